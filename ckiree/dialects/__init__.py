@@ -1,0 +1,1 @@
+"""The CK tile vocabulary, and typed builders over MLIR's dialects."""

@@ -1,0 +1,76 @@
+"""Conversions between element types, rounding to nearest even."""
+
+from contextvars import ContextVar
+
+import ml_dtypes
+import numpy as np
+from iree.compiler import ir
+from iree.compiler.dialects import arith, llvm
+
+from ckiree.dialects.dtypes import BF16, E4M3, E5M2, F16, F32, F64, I8, I16, I32, DType
+from ckiree.dialects.values import Value, constant, ir_type, select
+
+# Whether the kernel being built is for CUDA, whose instructions IREE's own lowering of arith and math ops passes over.
+FOR_CUDA = ContextVar("FOR_CUDA", default=False)
+_INFINITY_BITS = 0x7F800000
+
+
+def convert(value: Value, dtype: DType) -> Value:
+    """`value` as `dtype`. Integers count as signed, and floats become integers by truncation."""
+    source, lanes = value.dtype, value.lanes
+    if source == dtype:
+        return value
+    if not source.is_float and not dtype.is_float:
+        return value.resize(dtype)
+    if source == BF16:
+        return convert((value.bitcast(I16).resize(I32, signed=False) << 16).bitcast(F32), dtype)
+    if source.is_fp8:
+        return convert(_widen_fp8(value), dtype)
+    if dtype == BF16:
+        wide = convert(value, F32)
+        truncate = llvm.fptrunc if FOR_CUDA.get() else arith.truncf
+        narrow = truncate(ir.Type.parse("bf16" if lanes == 1 else f"vector<{lanes}xbf16>"), wide.ir)
+        return Value(arith.bitcast(ir_type(BF16, lanes), narrow), BF16, lanes)
+    if dtype.is_fp8:
+        return _round_to_fp8(convert(value, F32), dtype)
+    if {source, dtype} == {F64, F16}:  # CPUs have no such instruction.
+        return convert(convert(value, F32), dtype)
+    if source.is_float and dtype.is_float:
+        change = arith.extf if dtype.bits > source.bits else arith.truncf
+    else:
+        change = arith.fptosi if source.is_float else arith.sitofp
+    return Value(change(ir_type(dtype, lanes), value.ir), dtype, lanes)
+
+
+def _widen_fp8(value: Value) -> Value:
+    dtype = value.dtype
+    bits = value.bitcast(I8).resize(I16, signed=False)
+    if dtype == E5M2:
+        return (bits << 8).bitcast(F16)
+    magnitude, sign = bits & 0x7F, (bits & 0x80) << 8
+    is_nan = magnitude.eq(0x7F) if dtype == E4M3 else bits.eq(0x80)
+    if dtype.mantissa == 3:  # Every exponent fits in f16's field, subnormals included.
+        half = (magnitude << 7 | sign).bitcast(F16) * 2.0 ** (F16.bias - dtype.bias)
+    else:  # The top exponent would read as infinity, so normal numbers are halved by their exponent.
+        shifted = magnitude << 8 | sign
+        half = select(magnitude < 8, shifted.bitcast(F16) * 0.5, (shifted - (1 << 10)).bitcast(F16))
+    return select(is_nan, float("nan"), half)
+
+
+def _round_to_fp8(value: Value, dtype: DType) -> Value:
+    """Values past the largest become NaN, or infinity in E5M2, as in NumPy and PyTorch."""
+    bits = value.bitcast(I32)
+    magnitude, sign = bits & 0x7FFFFFFF, bits >> 24 & 0x80
+    dropped = F32.mantissa - dtype.mantissa
+    rebiased = magnitude - (F32.bias - dtype.bias << F32.mantissa)
+    normal = (rebiased + ((1 << dropped - 1) - 1) + (magnitude >> dropped & 1)) >> dropped
+    # Adding a large power of two leaves a subnormal's rounded fraction in the low bits.
+    large = constant(2.0 ** (dropped + 1 - dtype.bias), F32)
+    subnormal = (magnitude.bitcast(F32) + large).bitcast(I32) - large.bitcast(I32)
+    code = select(rebiased < 1 << F32.mantissa, subnormal, normal)
+    largest = int(np.array(ml_dtypes.finfo(dtype.name).max).view(np.uint8))
+    if dtype in (E4M3, E5M2):
+        code = select(magnitude > _INFINITY_BITS, 0x7F, select(code > largest, largest + 1, code)) | sign
+    else:  # The code of negative zero is the only NaN.
+        code = select(code > largest, 0x80, select(code.eq(0), 0, code | sign))
+    return code.resize(I8).bitcast(dtype)

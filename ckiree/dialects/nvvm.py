@@ -1,0 +1,119 @@
+"""NVIDIA's asynchronous copies, barriers, clusters and shared-memory matrix moves."""
+
+from collections.abc import Sequence
+
+from iree.compiler import ir
+from iree.compiler.dialects import llvm, nvvm
+
+from ckiree.dialects.dtypes import BOOL, I32
+from ckiree.dialects.memory import Pointer
+from ckiree.dialects.values import Bool, Int, Value, ir_type, select, value_of
+
+CLUSTER_SHARED = 7
+_SUSPEND_NANOSECONDS = 10_000_000
+
+
+def i32(number: Int) -> ir.Value:
+    return value_of(number, I32).ir
+
+
+def in_space(pointer: Pointer, space: int) -> ir.Value:
+    return llvm.addrspacecast(ir.Type.parse(f"!llvm.ptr<{space}>"), pointer.ir)
+
+
+def struct_of(types: Sequence[ir.Type]) -> ir.Type:
+    return llvm.StructType.get_literal(list(types))
+
+
+def fields_of(struct: ir.Value) -> list[ir.Value]:
+    return [llvm.extractvalue(type_, struct, [index]) for index, type_ in enumerate(struct.type.body)]
+
+
+def sync_warp() -> None:
+    nvvm.bar_warp_sync(i32(-1))
+
+
+def sync_threads(barrier: Int, threads: int) -> None:
+    """Waits for `threads` threads of the block at a numbered barrier. The whole block's is number 0."""
+    nvvm.barrier(barrier_id=i32(barrier), number_of_threads=i32(threads))
+
+
+def elect() -> Value:
+    """True in one thread of a converged warp."""
+    return Value(nvvm.elect_sync(), BOOL)
+
+
+def set_registers(count: int, *, more: bool) -> None:
+    nvvm.setmaxregister(count, nvvm.SetMaxRegisterAction.increase if more else nvvm.SetMaxRegisterAction.decrease)
+
+
+def copy_async(to: Pointer, source: Pointer, size_bytes: int, *, valid: Bool = True) -> None:
+    """Starts a copy from global to shared memory. Unless `valid`, it reads nothing and writes zeros."""
+    cache = nvvm.LoadCacheModifierKind.CG if size_bytes == 16 else nvvm.LoadCacheModifierKind.CA
+    read = None if valid is True else i32(select(valid, size_bytes, 0))
+    nvvm.cp_async_shared_global(to.ir, source.ir, size_bytes, cache, cp_size=read)
+
+
+def commit_copies() -> None:
+    nvvm.cp_async_commit_group()
+
+
+def wait_for_copies(pending_groups: int) -> None:
+    nvvm.cp_async_wait_group(pending_groups)
+
+
+def fence_async_proxy() -> None:
+    """Makes ordinary writes to shared memory visible to wgmma and TMA."""
+    nvvm.fence_proxy(nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)
+
+
+def init_barrier(barrier: Pointer, arrivals: int) -> None:
+    nvvm.mbarrier_init(barrier.ir, i32(arrivals))
+
+
+def publish_barriers() -> None:
+    nvvm.fence_mbarrier_init()
+
+
+def arrive(barrier: Pointer) -> None:
+    nvvm.mbarrier_arrive(barrier.ir)
+
+
+def arrive_expecting(barrier: Pointer, size_bytes: Int) -> None:
+    nvvm.mbarrier_arrive_expect_tx(barrier.ir, i32(size_bytes))
+
+
+def arrive_after_copies(barrier: Pointer) -> None:
+    """Arrives once this thread's `copy_async` calls so far have landed."""
+    nvvm.cp_async_mbarrier_arrive(barrier.ir, noinc=True)
+
+
+def wait(barrier: Pointer, parity: Int) -> None:
+    nvvm.mbarrier_try_wait_parity(barrier.ir, i32(parity), i32(_SUSPEND_NANOSECONDS))
+
+
+def sync_cluster() -> None:
+    nvvm.cluster_arrive()
+    nvvm.cluster_wait()
+
+
+def in_block(pointer: Pointer, rank: Int) -> Pointer:
+    """The same place in the shared memory of another block of the cluster."""
+    mapped = nvvm.mapa(ir.Type.parse(f"!llvm.ptr<{CLUSTER_SHARED}>"), pointer.ir, i32(rank))
+    return Pointer(mapped, pointer.dtype, CLUSTER_SHARED)
+
+
+def _matrix_form(transposed: bool) -> tuple[nvvm.MMALayout, ir.Attribute, nvvm.LdStMatrixEltType]:
+    layout = nvvm.MMALayout.col if transposed else nvvm.MMALayout.row
+    return layout, ir.Attribute.parse("#nvvm.ld_st_matrix_shape<m = 8, n = 8>"), nvvm.LdStMatrixEltType.B16
+
+
+def load_matrices(row: Pointer, count: int, *, transposed: bool = False) -> list[Value]:
+    """One register from each of `count` 8 x 16-byte matrices. Lane i points at row i % 8 of matrix i // 8."""
+    type_ = ir_type(I32) if count == 1 else struct_of([ir_type(I32)] * count)
+    loaded = nvvm.ldmatrix(row.ir, count, *_matrix_form(transposed), results=[type_])
+    return [Value(register, I32) for register in ([loaded] if count == 1 else fields_of(loaded))]
+
+
+def store_matrices(row: Pointer, registers: Sequence[Value], *, transposed: bool = False) -> None:
+    nvvm.stmatrix(row.ir, [register.ir for register in registers], *_matrix_form(transposed))

@@ -1,0 +1,219 @@
+"""SSA values with Python's operators.
+
+Python numbers mix freely with values and fold away, so one formula serves static and run-time sizes.
+`//`, `%` and `>>` are unsigned, and comparisons are signed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import ml_dtypes  # noqa: F401  (registers bfloat16 and fp8 with NumPy)
+import numpy as np
+from iree.compiler import ir
+from iree.compiler.dialects import arith, vector
+
+from ckiree.dialects.dtypes import BOOL, I32, I64, INTEGERS, DType
+
+# A value, or a Python number that stands for a constant.
+Int: TypeAlias = Any
+Bool: TypeAlias = Any
+
+
+def ir_type(dtype: DType, lanes: int = 1) -> ir.Type:
+    return ir.Type.parse(dtype.storage if lanes == 1 else f"vector<{lanes}x{dtype.storage}>")
+
+
+def _operator(integer: str, floating: str = "", *, flip: bool = False) -> Callable[[Value, Any], Any]:
+    def apply(self: Value, other: Any) -> Any:
+        if not isinstance(other, Value | int | float):
+            return NotImplemented
+        return _binary(integer, floating, *((other, self) if flip else (self, other)))
+
+    return apply
+
+
+def _comparison(integer: str, floating: str = "") -> Callable[[Value, Any], Value]:
+    def apply(self: Value, other: Any) -> Value:
+        left, right = unify(self, other)
+        if left.dtype.is_float:
+            result = arith.cmpf(arith.CmpFPredicate[floating], left.ir, right.ir)
+        else:
+            result = arith.cmpi(arith.CmpIPredicate[integer], left.ir, right.ir)
+        return Value(result, BOOL, left.lanes)
+
+    return apply
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A scalar, or a vector of several `lanes`."""
+
+    ir: ir.Value
+    dtype: DType
+    lanes: int = 1
+
+    __add__, __radd__ = _operator("addi", "addf"), _operator("addi", "addf", flip=True)
+    __sub__, __rsub__ = _operator("subi", "subf"), _operator("subi", "subf", flip=True)
+    __mul__, __rmul__ = _operator("muli", "mulf"), _operator("muli", "mulf", flip=True)
+    __truediv__, __rtruediv__ = _operator("", "divf"), _operator("", "divf", flip=True)
+    __floordiv__, __rfloordiv__ = _operator("divui"), _operator("divui", flip=True)
+    __mod__, __rmod__ = _operator("remui"), _operator("remui", flip=True)
+    __and__, __rand__ = _operator("andi"), _operator("andi", flip=True)
+    __or__, __ror__ = _operator("ori"), _operator("ori", flip=True)
+    __xor__, __rxor__ = _operator("xori"), _operator("xori", flip=True)
+    __lshift__, __rlshift__ = _operator("shli"), _operator("shli", flip=True)
+    __rshift__ = _operator("shrui")
+    __lt__, __le__ = _comparison("slt", "OLT"), _comparison("sle", "OLE")
+    __gt__, __ge__ = _comparison("sgt", "OGT"), _comparison("sge", "OGE")
+    eq, ne, below = _comparison("eq", "OEQ"), _comparison("ne", "UNE"), _comparison("ult")
+
+    def __invert__(self) -> Value:
+        return self ^ constant(-1, self.dtype)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a run-time value has no truth while a kernel is built; use `when` or `select`")
+
+    def __getitem__(self, index: int | slice) -> Value:
+        if isinstance(index, slice):
+            return pack(self.elements()[index])
+        return self if self.lanes == 1 else Value(vector.extract(self.ir, [], [index]), self.dtype)
+
+    def elements(self) -> list[Value]:
+        if self.lanes == 1:
+            return [self]
+        return [Value(element, self.dtype) for element in vector.ToElementsOp(self.ir).results]
+
+    def broadcast(self, lanes: int) -> Value:
+        if lanes == self.lanes:
+            return self
+        return Value(vector.broadcast(ir_type(self.dtype, lanes), self.ir), self.dtype, lanes)
+
+    def bitcast(self, dtype: DType) -> Value:
+        """The same bits as elements of `dtype`, of which there may be more or fewer."""
+        lanes = self.lanes * self.dtype.bits // dtype.bits
+        if dtype.storage == self.dtype.storage:
+            return Value(self.ir, dtype, lanes)
+        if lanes == self.lanes:
+            return Value(arith.bitcast(ir_type(dtype, lanes), self.ir), dtype, lanes)
+        source = self.ir if self.lanes > 1 else vector.broadcast(ir.VectorType.get([1], self.ir.type), self.ir)
+        result = vector.bitcast(ir.VectorType.get([lanes], ir_type(dtype)), source)
+        return Value(result if lanes > 1 else vector.extract(result, [], [0]), dtype, lanes)
+
+    def resize(self, dtype: DType, *, signed: bool = True) -> Value:
+        """An integer at another width."""
+        if dtype.bits == self.dtype.bits:
+            return self
+        extend = arith.extsi if signed and self.dtype != BOOL else arith.extui
+        change = extend if dtype.bits > self.dtype.bits else arith.trunci
+        return Value(change(ir_type(dtype, self.lanes), self.ir), dtype, self.lanes)
+
+
+def constant(number: float, dtype: DType, lanes: int = 1) -> Value:
+    element = ir_type(dtype)
+    if dtype.storage != dtype.mlir:
+        number = int(np.array(number, dtype.name).view(INTEGERS[dtype.bits].name))
+    if dtype.storage.startswith("f"):
+        attribute = ir.FloatAttr.get(element, float(number))
+    else:
+        half = 1 << dtype.bits - 1
+        attribute = ir.IntegerAttr.get(element, (int(number) + half) % (2 * half) - half)
+    return Value(arith.ConstantOp(element, attribute).result, dtype).broadcast(lanes)
+
+
+def value_of(number: Any, dtype: DType | None = None) -> Value:
+    """A value for a number or a value. Integers are resized to `dtype`."""
+    if isinstance(number, Value):
+        return number.resize(dtype) if dtype and not dtype.is_float else number
+    if dtype is None:
+        dtype = BOOL if isinstance(number, bool) else I32 if -(2**31) <= number < 2**31 else I64
+    return constant(number, dtype)
+
+
+def unify(left: Any, right: Any) -> tuple[Value, Value]:
+    """Two values of one type: numbers take the other's, integers widen and scalars broadcast."""
+    typed = [each for each in (left, right) if isinstance(each, Value)] or [value_of(left)]
+    dtype = max((each.dtype for each in typed), key=lambda each: each.bits)
+    if dtype == I32 and any(isinstance(each, int) and not -(2**31) <= each < 2**31 for each in (left, right)):
+        dtype = I64
+    lanes = max(each.lanes for each in typed)
+    return value_of(left, dtype).broadcast(lanes), value_of(right, dtype).broadcast(lanes)
+
+
+def _binary(integer: str, floating: str, left: Any, right: Any) -> Any:
+    commutes = integer in ("addi", "muli", "andi", "ori", "xori")
+    if commutes and not isinstance(left, Value):
+        left, right = right, left
+    if isinstance(right, int) and not left.dtype.is_float:
+        if integer == "andi" and isinstance(right, bool):
+            return left if right else False
+        if right == (1 if integer in ("muli", "divui") else 0) and integer not in ("andi", "remui"):
+            return left
+        if (integer, right) in (("muli", 0), ("remui", 1)):
+            return 0
+    left, right = unify(left, right)
+    assert not left.dtype.is_float or left.dtype.storage == left.dtype.mlir, f"widen {left.dtype} first"
+    return Value(
+        getattr(arith, floating if left.dtype.is_float else integer)(left.ir, right.ir), left.dtype, left.lanes
+    )
+
+
+def pack(parts: Sequence[Value]) -> Value:
+    """The lanes of all `parts`, in order, as one value."""
+    if len(parts) == 1:
+        return parts[0]
+    elements = [element.ir for part in parts for element in part.elements()]
+    dtype = parts[0].dtype
+    return Value(vector.from_elements(ir_type(dtype, len(elements)), elements), dtype, len(elements))
+
+
+def select(condition: Bool, chosen: Any, otherwise: Any) -> Any:
+    if not isinstance(condition, Value):
+        return chosen if condition else otherwise
+    chosen, otherwise = unify(chosen, otherwise)
+    lanes = max(condition.lanes, chosen.lanes)
+    result = arith.select(condition.ir, chosen.broadcast(lanes).ir, otherwise.broadcast(lanes).ir)
+    return Value(result, chosen.dtype, lanes)
+
+
+def minimum(left: Int, right: Int) -> Int:
+    return select(left < right, left, right)
+
+
+def maximum(left: Int, right: Int) -> Int:
+    return select(left > right, left, right)
+
+
+def within(index: Int, size: Int) -> Bool:
+    """Whether 0 <= index < size."""
+    if isinstance(index, Value) or isinstance(size, Value):
+        return value_of(index).below(size)
+    return 0 <= index < size
+
+
+def fma(left: Value, right: Value, total: Value) -> Value:
+    """left * right + total, rounded once."""
+    left, right = left.broadcast(total.lanes), right.broadcast(total.lanes)
+    if not total.dtype.is_float:
+        return left * right + total
+    fused = ir.Operation.create("llvm.intr.fma", [total.ir.type], [left.ir, right.ir, total.ir])
+    return Value(fused.result, total.dtype, total.lanes)
+
+
+def ceil_div(size: Int, step: Int) -> Int:
+    return (size + (step - 1)) // step
+
+
+def round_up(size: Int, step: Int) -> Int:
+    return ceil_div(size, step) * step
+
+
+def unravel(index: Int, sizes: Sequence[Int]) -> list[Int]:
+    """The row-major coordinates of `index`. The first is not wrapped, so it shows an index past the end."""
+    coordinates = []
+    for size in reversed(sizes[1:]):
+        coordinates.append(index % size)
+        index = index // size
+    return [index, *reversed(coordinates)] if sizes else []

@@ -1,0 +1,1 @@
+"""From linalg with `ck.tile` attributes to dispatches and a vmfb."""

@@ -1,0 +1,286 @@
+"""Scalar expressions read from linalg: what each element of an operand or a result is, apart from any schedule."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any, TypeVar, dataclass_transform
+
+from ckiree.dialects.dtypes import BOOL, I64, DType
+
+Same = TypeVar("Same")
+
+
+class Node:
+    """An immutable tree whose branches may be shared. Names in it stand for loop indices and run-time sizes."""
+
+    @cached_property
+    def parts(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, field.name) for field in fields(self))  # type: ignore[arg-type]
+
+    @cached_property
+    def children(self) -> tuple[Node, ...]:
+        return tuple(_nodes_in(self.parts))
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        return frozenset().union(*(child.names for child in self.children))
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self.parts)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: Any) -> bool:
+        return self is other or type(self) is type(other) and hash(self) == hash(other) and self.parts == other.parts
+
+    def find(self, kind: type[Same]) -> list[Same]:
+        """The distinct nodes of a kind, innermost first."""
+        seen: dict[Node, None] = {}
+
+        def visit(node: Node) -> None:
+            if node not in seen:
+                for child in node.children:
+                    visit(child)
+                seen[node] = None
+
+        visit(self)
+        return [node for node in seen if isinstance(node, kind)]
+
+    def rewrite(self: Same, changes: Mapping[Any, Any]) -> Same:
+        """A copy with names replaced by polynomials or integers, and nodes by other nodes, all at once."""
+        done = {(Name(old) if isinstance(old, str) else old): new for old, new in changes.items()}
+
+        def visit(item: Any) -> Any:
+            if isinstance(item, tuple):
+                return tuple(map(visit, item))
+            if not isinstance(item, Node):
+                return item
+            if item not in done:
+                done[item] = item._rebuilt(visit)
+            return done[item]
+
+        return visit(self)
+
+    def _rebuilt(self, visit: Callable[[Any], Any]) -> Node:
+        return replace(self, **{field.name: visit(part) for field, part in zip(fields(self), self.parts)})  # type: ignore[type-var, arg-type]
+
+
+def _nodes_in(item: Any) -> Iterator[Node]:
+    if isinstance(item, Node):
+        yield item
+    elif isinstance(item, tuple):
+        for part in item:
+            yield from _nodes_in(part)
+
+
+@dataclass_transform(frozen_default=True, eq_default=False)
+def node(cls: type[Same]) -> type[Same]:
+    return dataclass(frozen=True, eq=False)(cls)
+
+
+@node
+class Name(Node):
+    """A factor of a polynomial that a schedule binds."""
+
+    text: str
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        return frozenset([self.text])
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+@node
+class Poly(Node):
+    """An integer polynomial, such as an offset or a size. Its factors are names, digits or integer expressions."""
+
+    terms: tuple[tuple[tuple[Node, ...], int], ...] = ()
+    dtype = I64
+
+    @staticmethod
+    def of(item: int | str | Node) -> Poly:
+        if isinstance(item, Poly):
+            return item
+        if isinstance(item, Const):
+            item = int(item.number)
+        if isinstance(item, int):
+            return Poly._collect({(): item})
+        return Poly((((Name(item) if isinstance(item, str) else item,), 1),))
+
+    @staticmethod
+    def _collect(terms: Mapping[tuple[Node, ...], int]) -> Poly:
+        return Poly(tuple(sorted(((factors, scale) for factors, scale in terms.items() if scale), key=repr)))
+
+    def __add__(self, other: int | Poly) -> Poly:
+        total = Counter(dict(self.terms))
+        total.update(dict(Poly.of(other).terms))
+        return Poly._collect(total)
+
+    def __mul__(self, other: int | Poly) -> Poly:
+        total: Counter[tuple[Node, ...]] = Counter()
+        for factors, scale in self.terms:
+            for other_factors, other_scale in Poly.of(other).terms:
+                total[tuple(sorted(factors + other_factors, key=repr))] += scale * other_scale
+        return Poly._collect(total)
+
+    def __sub__(self, other: int | Poly) -> Poly:
+        return self + Poly.of(other) * -1
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    @property
+    def static(self) -> int | None:
+        """The value, if nothing in it varies."""
+        return None if self.children else dict(self.terms).get((), 0)
+
+    def stride(self, name: str) -> Poly:
+        """The change from `name` = 0 to `name` = 1."""
+        return self.rewrite({name: 1}) - self.rewrite({name: 0})
+
+    def multiple(self, known: Mapping[str, int] | None = None) -> int:
+        """A number that always divides the value, given `known` divisors of names. It is 0 for the value 0."""
+
+        def divisor(factor: Node) -> int:
+            if isinstance(factor, Digit):
+                return (
+                    math.gcd(factor.index.multiple(known), factor.size.multiple(known))
+                    if factor.unit.static == 1
+                    else 1
+                )
+            return factor.of if isinstance(factor, Multiple) else (known or {}).get(getattr(factor, "text", ""), 1)
+
+        return math.gcd(*(scale * math.prod(map(divisor, factors)) for factors, scale in self.terms))
+
+    def _rebuilt(self, visit: Callable[[Any], Any]) -> Poly:
+        products = (math.prod((Poly.of(visit(each)) for each in factors), start=scale) for factors, scale in self.terms)
+        return sum(products, Poly())
+
+    def __repr__(self) -> str:
+        return " + ".join("*".join([str(scale), *map(repr, factors)]) for factors, scale in self.terms) or "0"
+
+
+@node
+class Digit(Node):
+    """index // unit % size: one coordinate of a flattened index. A size of 0 leaves it unwrapped."""
+
+    index: Poly
+    unit: Poly
+    size: Poly
+    dtype = I64
+
+
+def digits(index: str | Poly, sizes: Mapping[str, int | Poly]) -> dict[str, Poly]:
+    """The row-major coordinates of `index`, for `rewrite`."""
+    result = {name: Poly() for name in sizes}
+    moving = [name for name, size in sizes.items() if Poly.of(size).static not in (0, 1)]
+    unit = Poly.of(1)
+    for name in reversed(moving):
+        size = Poly.of(0 if name == moving[0] else sizes[name])
+        result[name] = Poly.of(index if len(moving) == 1 else Digit(Poly.of(index), unit, size))
+        unit *= sizes[name]
+    return result
+
+
+@node
+class Multiple(Node):
+    """An index that the IR promises to be a multiple of a number."""
+
+    index: Poly
+    of: int
+    dtype = I64
+
+
+@node
+class Const(Node):
+    number: float
+    dtype: DType
+
+
+@node
+class Load(Node):
+    """The element at `offset` in a buffer. A `wide` buffer may need 64-bit offsets."""
+
+    buffer: str
+    dtype: DType
+    offset: Poly
+    wide: bool = False
+
+
+@node
+class Sum(Node):
+    """A finished reduction, which the schedule supplies: the `slot`-th that an output element needs."""
+
+    slot: int
+    dtype: DType
+    at: tuple[Poly, ...] = ()  # Which element of the reduction, while the module is being read.
+
+
+@node
+class Apply(Node):
+    """An op of the arith or math dialect, with its attributes as text."""
+
+    op: str
+    dtype: DType
+    arguments: tuple[Expr, ...]
+    attributes: tuple[tuple[str, str], ...] = ()
+
+
+Expr = Poly | Const | Load | Sum | Apply
+
+
+def converted(value: Expr, dtype: DType) -> Expr:
+    return value if value.dtype == dtype else Apply("convert", dtype, (value,))
+
+
+def in_range(index: Poly, size: int | Poly) -> Expr:
+    """Whether 0 <= index < size."""
+    return Apply("within", BOOL, (index, Poly.of(size)))
+
+
+def both(left: Expr | None, right: Expr | None) -> Expr | None:
+    """The conjunction of two conditions, where None is true."""
+    return Apply("arith.andi", BOOL, (left, right)) if left and right else left or right
+
+
+def step(item: Node, name: str, lanes: int) -> int | None:
+    """How an index changes across `lanes` steps of `name` that start at a multiple of `lanes`, if it does so evenly."""
+    if name not in item.names:
+        return 0
+    if isinstance(item, Name):
+        return 1
+    if (
+        isinstance(item, Digit)
+        and step(item.index, name, lanes) == 1
+        and item.index.multiple({name: lanes}) % lanes == 0
+    ):
+        if item.unit.multiple() % lanes == 0:
+            return 0
+        return 1 if item.unit.static == 1 and item.size.multiple() % lanes == 0 else None
+    if isinstance(item, Poly):
+        total = 0
+        for factors, scale in item.terms:
+            steps = [step(factor, name, lanes) for factor in factors]
+            if None in steps or any(steps) and len(factors) > 1:
+                return None
+            total += scale * sum(each or 0 for each in steps)
+        return total
+    return 0 if not isinstance(item, Digit) and all(step(child, name, lanes) == 0 for child in item.children) else None
+
+
+def vector_width(offset: Poly, name: str, extent: int | Poly, most: int) -> int:
+    """The most elements, a power of two, that are adjacent and aligned in memory along `name`."""
+    lanes = most
+    while lanes > 1:
+        aligned = offset.multiple({name: lanes}) % lanes == 0 and Poly.of(extent).multiple() % lanes == 0
+        if aligned and step(offset, name, lanes) == 1:
+            break
+        lanes //= 2
+    return lanes

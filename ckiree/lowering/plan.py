@@ -1,0 +1,46 @@
+"""What a schedule gives back: dispatches, their scratch memory, and an account of its choices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from ckiree.lowering.expressions import Poly
+
+if TYPE_CHECKING:
+    from ckiree.lowering.block import Block
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dispatch:
+    """One launch. `body` emits the code of one block."""
+
+    name: str
+    body: Callable[[Block], None]
+    blocks: int
+    threads: int = 1
+    shared_bytes: int = 0
+    shared_alignment: int = 16
+    cluster: int = 1
+    blocks_per_processor: int = 0  # If given, registers are limited so that this many blocks fit.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    schedules: tuple[Any, ...]  # Frozen dataclasses, which `describe` prints.
+    dispatches: tuple[Dispatch, ...]
+    microseconds: float = 0.0  # The cost model's estimate.
+    scratch: dict[str, Poly] = field(default_factory=dict)  # Bytes, by buffer name.
+    # For fields of the tile: the value that the kernel has, or a sentence on what it does instead.
+    tile: dict[str, Any] = field(default_factory=dict)
+
+    def then(self, other: Plan) -> Plan:
+        return replace(
+            self,
+            schedules=self.schedules + other.schedules,
+            dispatches=self.dispatches + other.dispatches,
+            microseconds=self.microseconds + other.microseconds,
+            scratch=self.scratch | other.scratch,
+            tile=self.tile | other.tile,
+        )

@@ -1,0 +1,148 @@
+"""Emits the code of expressions inside a kernel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from iree.compiler import ir
+
+from ckiree.dialects.convert import convert
+from ckiree.dialects.dtypes import F16, F32, I32, I64, DType
+from ckiree.dialects.memory import Pointer
+from ckiree.dialects.values import Bool, Int, Value, constant, ir_type, pack, select, value_of, within
+from ckiree.lowering.expressions import Apply, Const, Digit, Expr, Load, Multiple, Name, Node, Poly, Sum, step
+
+_CONVERSIONS = {"convert", "arith.extf", "arith.truncf", "arith.sitofp", "arith.fptosi", "arith.index_cast"}
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The values of names, and of expressions that were computed further out."""
+
+    buffer: Callable[[str, DType], Pointer]
+    names: Mapping[str, Int]
+    hoisted: Mapping[Node, Any] = field(default_factory=dict)
+
+    def bind(self, **names: Int) -> Scope:
+        assert not any(names.keys() & node.names for node in self.hoisted), "a hoisted value would go stale"
+        return replace(self, names={**self.names, **names})
+
+    def hoist(self, *roots: Node) -> Scope:
+        """Reads now, once, the table entries and other indices under `roots` that need no further names."""
+        factors = {factor: None for root in roots for poly in root.find(Poly) for factor in poly.children}
+        ready = [factor for factor in factors if not isinstance(factor, Name) and factor.names <= self.names.keys()]
+        evaluation = _Evaluation(self)
+        return replace(self, hoisted={**self.hoisted, **{factor: evaluation.run(factor) for factor in ready}})
+
+    def size(self, poly: Poly) -> Int:
+        """A 32-bit size or index; a Python integer if it is static."""
+        result = _Evaluation(self).polynomial(poly, wide=False)
+        return result.resize(I32) if isinstance(result, Value) else result
+
+    def pointer(self, place: Load, *, where: Bool = True) -> Pointer:
+        """The element's address. Unless `where` holds, it is the start of the buffer, which is safe to read."""
+        return _Evaluation(self).pointer(place, where)
+
+    def evaluate(
+        self, expr: Expr, *, along: str = "", lanes: int = 1, sums: Sequence[Value] = (), where: Bool = True
+    ) -> Value:
+        """The values at `lanes` steps of the name `along`, which is a multiple of `lanes`.
+
+        Unless `where` holds, the indices may be out of range, and the result means nothing.
+        """
+        return value_of(_Evaluation(self, along, lanes, sums, where).run(expr), expr.dtype).broadcast(lanes)
+
+    def holds(self, condition: Expr | None) -> Bool:
+        return True if condition is None else _Evaluation(self).run(condition)
+
+
+class _Evaluation:
+    """One pass over an expression. What is the same in all lanes stays scalar."""
+
+    def __init__(self, scope: Scope, along: str = "", lanes: int = 1, sums: Sequence[Value] = (), where: Bool = True):
+        self.scope, self.along, self.lanes, self.sums, self.where = scope, along, lanes, sums, where
+        self.done = dict(scope.hoisted)
+
+    def run(self, item: Node) -> Any:
+        if item not in self.done:
+            self.done[item] = self._compute(item)
+        return self.done[item]
+
+    def _compute(self, item: Node) -> Any:
+        match item:
+            case Name():
+                return self.scope.names[item.text]
+            case Const():
+                return constant(item.number, item.dtype)
+            case Sum():
+                return self.sums[item.slot]
+            case Multiple():
+                return self.polynomial(item.index, wide=True)
+            case Digit():
+                index, unit, size = (self.polynomial(part, wide=False) for part in (item.index, item.unit, item.size))
+                return index // unit if item.size.static == 0 else index // unit % size
+            case Poly():
+                return self.polynomial(item, wide=False) if self._step(item) == 0 else self._lane_by_lane(item)
+            case Load():
+                return self._load(item)
+            case Apply():
+                return _apply(item, [self.run(argument) for argument in item.arguments])
+        raise AssertionError(item)
+
+    def polynomial(self, poly: Poly, *, wide: bool) -> Int:
+        """The value in the first lane."""
+        if self.lanes > 1:
+            return _Evaluation(self.scope, where=self.where).polynomial(poly, wide=wide)
+        total: Int = 0
+        for factors, scale in sorted(poly.terms, key=lambda term: not term[0]):  # A constant comes last, to fold.
+            values = [self.run(factor) for factor in factors]
+            total += math.prod((v.resize(I64) if wide and isinstance(v, Value) else v for v in values), start=scale)
+        return total
+
+    def pointer(self, place: Load, where: Bool) -> Pointer:
+        offset = self.polynomial(place.offset, wide=place.wide)
+        return self.scope.buffer(place.buffer, place.dtype) + (offset if where is True else select(where, offset, 0))
+
+    def _step(self, item: Node) -> int | None:
+        return step(item, self.along, self.lanes) if self.lanes > 1 else 0
+
+    def _load(self, load: Load) -> Value:
+        stride = self._step(load.offset)
+        if stride == 0:
+            return self.pointer(load, self.where).load()
+        if stride == 1:
+            aligned = math.gcd(load.offset.multiple({self.along: self.lanes}), self.lanes)
+            return self.pointer(load, self.where).load(self.lanes, aligned=aligned)
+        return self._lane_by_lane(load)
+
+    def _lane_by_lane(self, expr: Expr) -> Value:
+        first = self.scope.names[self.along]
+        scopes = (replace(self.scope, names={**self.scope.names, self.along: first + i}) for i in range(self.lanes))
+        return pack([scope.evaluate(expr, where=self.where) for scope in scopes])
+
+
+def _apply(item: Apply, arguments: list[Any]) -> Any:
+    if item.op == "within":
+        return within(*arguments)
+    values = [value_of(value, source.dtype) for value, source in zip(arguments, item.arguments)]
+    if item.op in _CONVERSIONS:
+        return convert(values[0], item.dtype)
+    if item.op == "arith.select":
+        return select(*values)
+    if item.op == "arith.bitcast":
+        return values[0].bitcast(item.dtype)
+
+    def working_type(dtype: DType) -> DType:
+        return F32 if dtype == F16 or dtype.storage != dtype.mlir else dtype
+
+    lanes, dtype = max(value.lanes for value in values), working_type(item.dtype)
+    operands = [convert(value, working_type(value.dtype)).broadcast(lanes).ir for value in values]
+    attributes = {name: ir.Attribute.parse(text) for name, text in item.attributes}
+    op = "arith.extui" if item.op == "arith.index_castui" else item.op
+    if op == "arith.extui" and values[0].dtype.bits >= dtype.bits:
+        return values[0].resize(dtype)
+    result = ir.Operation.create(op, [ir_type(dtype, lanes)], operands, attributes).result
+    return convert(Value(result, dtype, lanes), item.dtype)

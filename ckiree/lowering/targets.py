@@ -1,0 +1,100 @@
+"""One record of hardware facts for each target."""
+
+from dataclasses import dataclass, replace
+
+from ckiree.errors import ArgumentError
+from ckiree.runtime import devices
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    name: str
+    driver: str  # IREE's name: "local-task", "cuda" or "hip".
+    lanes: int  # Threads in a warp or wave.
+    processors: int  # SMs or CUs. Only speed depends on it.
+    shared_bytes: int  # For one block.
+    clock_ghz: float
+    memory_gb_per_s: float
+    matrix_flops_per_clock: int  # f16, on one processor.
+    matrix_unit: str = ""
+    ptx: int = 0
+    vector_bytes: int = 16
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.driver == "local-task"
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.driver == "cuda"
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.matrix_unit == "wgmma"
+
+    @property
+    def bytes_per_clock(self) -> float:
+        """One processor's share of the memory bandwidth."""
+        return self.memory_gb_per_s / self.clock_ghz / self.processors
+
+
+_CPU = Target(
+    name="cpu", driver="local-task", lanes=1, processors=64, shared_bytes=1 << 20, clock_ghz=3.0, memory_gb_per_s=50,
+    matrix_flops_per_clock=64,
+    vector_bytes=64 if "AVX512F" in devices.cpu_features() else 32 if "AVX2" in devices.cpu_features() else 16,
+)  # fmt: skip
+_A100 = Target(
+    name="sm_80", driver="cuda", lanes=32, processors=108, shared_bytes=166912, clock_ghz=1.41, memory_gb_per_s=1800,
+    matrix_flops_per_clock=2048, matrix_unit="mma.sync", ptx=76,
+)  # fmt: skip
+_A10 = replace(
+    _A100, name="sm_86", processors=72, shared_bytes=101376, memory_gb_per_s=550, matrix_flops_per_clock=1024
+)
+_MI250 = Target(
+    name="gfx90a", driver="hip", lanes=64, processors=104, shared_bytes=65536, clock_ghz=1.7, memory_gb_per_s=1400,
+    matrix_flops_per_clock=1024, matrix_unit="mfma",
+)  # fmt: skip
+_MI300 = replace(
+    _MI250, name="gfx942", processors=304, clock_ghz=2.1, memory_gb_per_s=4300, matrix_flops_per_clock=2048
+)
+_RDNA3 = Target(
+    name="gfx1100", driver="hip", lanes=32, processors=96, shared_bytes=65536, clock_ghz=2.5, memory_gb_per_s=850,
+    matrix_flops_per_clock=512, matrix_unit="wmma",
+)  # fmt: skip
+
+TARGETS = {
+    target.name: target
+    for target in (
+        _CPU,
+        _A100,
+        _A10,
+        replace(_A10, name="sm_89", processors=128, clock_ghz=2.5, memory_gb_per_s=850, ptx=84),
+        replace(
+            _A100, name="sm_90a", processors=132, shared_bytes=232448, clock_ghz=1.8, memory_gb_per_s=3000,
+            matrix_flops_per_clock=4096, matrix_unit="wgmma", ptx=83,
+        ),
+        replace(_A10, name="sm_120", processors=170, clock_ghz=2.4, memory_gb_per_s=1600, ptx=87),
+        _MI250,
+        _MI300,
+        replace(_MI300, name="gfx950", processors=256, shared_bytes=163840, memory_gb_per_s=6500, matrix_flops_per_clock=4096),
+        _RDNA3,
+        replace(_RDNA3, name="gfx1201", processors=64, memory_gb_per_s=580, matrix_flops_per_clock=1024),
+    )
+}  # fmt: skip
+PRODUCTS = {
+    "a100": "sm_80", "a10": "sm_86", "rtx3090": "sm_86", "l4": "sm_89", "l40s": "sm_89", "rtx4090": "sm_89",
+    "sm_90": "sm_90a", "h100": "sm_90a", "h200": "sm_90a", "rtx5090": "sm_120", "mi210": "gfx90a", "mi250": "gfx90a",
+    "mi300a": "gfx942", "mi300x": "gfx942", "mi325x": "gfx942", "mi350x": "gfx950", "mi355x": "gfx950",
+    "rx7900xtx": "gfx1100", "rx9070xt": "gfx1201",
+}  # fmt: skip
+
+
+def find_target(name: str) -> Target:
+    """The target for an architecture, a product, or "cuda" or "rocm" for the GPU that is present."""
+    key = str(name).lower()
+    if key in ("cuda", "rocm"):
+        key = devices.architecture(key)
+    key = PRODUCTS.get(key, key)
+    if key not in TARGETS:
+        raise ArgumentError(f"unknown target {name!r}; use {', '.join(TARGETS)}, cuda, rocm, or a product such as h100")
+    return TARGETS[key]

@@ -1,0 +1,1 @@
+"""Per operation: the problem, its linalg form and its NumPy reference."""

@@ -1,0 +1,1 @@
+"""Artifacts, the cache, buffers and launching. Nothing here needs the compiler."""
