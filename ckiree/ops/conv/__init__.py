@@ -1,0 +1,1 @@
+"""Grouped convolution, in all three directions."""

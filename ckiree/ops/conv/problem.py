@@ -1,0 +1,185 @@
+"""The shapes, types and options of a grouped convolution."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from ckiree.errors import ArgumentError
+from ckiree.ops.problem import ACTIVATIONS, FLOATS, LARGEST_SIZE, ArrayType, Contraction, choice, integer
+
+# In each direction, the argument that holds each of the image x, the weights w and the output y.
+ARGUMENTS = {"fwd": {"x": "x", "w": "w"}, "bwd_data": {"y": "dy", "w": "w"}, "bwd_weight": {"x": "x", "y": "dy"}}
+RESULTS = {"fwd": "y", "bwd_data": "x", "bwd_weight": "w"}
+# The axes of x and of w, with * for the spatial ones. Where G is missing, it is the outer part of C, or of w's K.
+_PATTERNS = {"N*C": "K*C", "NC*": "KC*", "GN*C": "GK*C", "N*GC": "GK*C", "NGC*": "GK*C"}
+LAYOUTS = {pattern.replace("*", space): pattern for pattern in _PATTERNS for space in ("W", "HW", "DHW")}
+_OPERAND_TYPES = (*FLOATS, "int8")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conv(Contraction):
+    """A direction and its two operands:
+
+    - "fwd": `x` and `w`.
+    - "bwd_data": `dy` and `w`, with the `input_size`.
+    - "bwd_weight": `x` and `dy`, with the `filter_size`.
+
+    `out_order` is the result's order in memory, as in `ArrayType`.
+    """
+
+    kind: ClassVar[str] = "conv"
+
+    direction: str = "bwd_weight"
+    x: Any = None
+    w: Any = None
+    dy: Any = None
+    filter_size: Any = None
+    input_size: Any = None
+    stride: Any = 1
+    padding: Any = 0
+    dilation: Any = 1
+    groups: int | None = None
+    layout: str | None = None
+    out_order: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        choice(self.direction, "direction", list(ARGUMENTS))
+        choice(self.activation, "activation", (None, *ACTIVATIONS))
+        for name in ("x", "w", "dy"):
+            if (getattr(self, name) is None) == (name in ARGUMENTS[self.direction].values()):
+                raise ArgumentError(
+                    f"direction={self.direction!r} takes {' and '.join(ARGUMENTS[self.direction].values())}"
+                )
+        operands = {
+            name: ArrayType.of(getattr(self, name), name, self.dtype, _OPERAND_TYPES)
+            for name in ARGUMENTS[self.direction].values()
+        }
+        self._set(**operands)
+        self._check_layout()
+        self._check_window()
+        self._check_sizes()
+        self._check_arithmetic(operands)
+        result = ArrayType(self.shape(RESULTS[self.direction]), order=self.out_order)
+        self._set(out_order=ArrayType.of(result, "the result", self.out_dtype, [self.out_dtype]).order)
+        if self.bias is not None:
+            self._check_bias()
+
+    def _check_layout(self) -> None:
+        if self.layout is None:
+            rank = len((self.x or self.dy).shape)
+            self._set(layout={3: "NWC", 5: "NDHWC"}.get(rank, "NHWC"))
+        choice(self.layout, "layout", list(LAYOUTS))
+        for tensor, name in ARGUMENTS[self.direction].items():
+            if len(getattr(self, name).shape) != len(self.axes(tensor)):
+                raise ArgumentError(
+                    f"{name} has shape {getattr(self, name).shape}; layout {self.layout} needs {len(self.axes(tensor))} axes"
+                )
+        if self.groups is None:
+            layout = str(self.layout)
+            self._set(groups=(self.x or self.dy).shape[layout.index("G")] if "G" in layout else 1)
+        self._set(groups=integer(self.groups, "groups"))
+
+    def _per_axis(self, name: str) -> list[Any]:
+        given = getattr(self, name)
+        if given is None:
+            raise ArgumentError(f"direction={self.direction!r} needs {name}")
+        values = list(given) if isinstance(given, list | tuple) else [given] * self.rank
+        if len(values) != self.rank:
+            raise ArgumentError(
+                f"{name}={given!r} must be a number, or have an entry for each of {self.rank} spatial axes"
+            )
+        return values
+
+    def _check_window(self) -> None:
+        for name, tensor, letter in (("filter_size", "w", "f"), ("input_size", "x", "i")):
+            if (array := getattr(self, tensor)) and getattr(self, name) is None:
+                self._set(
+                    **{name: [size for size, axis in zip(array.shape, self.axes(tensor)) if axis[0][0] == letter]}
+                )
+        for name in ("filter_size", "input_size", "stride", "dilation"):
+            self._set(**{name: tuple(integer(value, name) for value in self._per_axis(name))})
+        pairs = [pair if isinstance(pair, list | tuple) else (pair, pair) for pair in self._per_axis("padding")]
+        if any(len(pair) != 2 for pair in pairs):
+            raise ArgumentError(f"padding={self.padding!r} must give each axis a number or a (before, after) pair")
+        self._set(padding=tuple(tuple(integer(side, "padding", 0) for side in pair) for pair in pairs))
+        if min(self.output_size) < 1:
+            raise ArgumentError(
+                f"a {self.filter_size} filter with dilation {self.dilation} does not fit in an input of "
+                f"{self.input_size} with padding {self.padding}"
+            )
+
+    def _check_sizes(self) -> None:
+        sizes = self.sizes()
+        for tensor, name in ARGUMENTS[self.direction].items():
+            if getattr(self, name).shape != self.shape(tensor):
+                raise ArgumentError(
+                    f"{name} has shape {getattr(self, name).shape}, but with layout={self.layout}, groups={self.groups}, "
+                    f"stride={self.stride}, padding={self.padding} and a {self.filter_size} filter it must be "
+                    f"{self.shape(tensor)}; groups must divide the channel counts"
+                )
+        if not sizes["c"] or not sizes["k"]:
+            raise ArgumentError(
+                f"each of the {self.groups} groups needs channels, but has C={sizes['c']} and K={sizes['k']}"
+            )
+        padded = sizes["n"] * math.prod(size + sum(pair) for size, pair in zip(self.input_size, self.padding))
+        if max(padded, math.prod(self.filter_size) * max(sizes["c"], sizes["k"])) > LARGEST_SIZE:
+            raise ArgumentError(
+                f"a batch's padded pixels ({padded}), and a filter's taps x channels, must be below 2^31"
+            )
+
+    def _check_bias(self) -> None:
+        default = self.dtype if self.dtype in FLOATS[:4] else "float32"
+        self._set(bias=ArrayType.of(self.bias, "bias", default, (*FLOATS[:4], "int32")))
+        groups, channels = (self.sizes()[name] for name in self.bias_axes)
+        if self.bias.shape not in [(groups * channels,), (groups, channels)]:
+            raise ArgumentError(
+                f"bias has shape {self.bias.shape}; it must be {(groups * channels,)}, one for each channel"
+            )
+
+    @property
+    def rank(self) -> int:
+        return sum(letter in "DHW" for letter in str(self.layout))
+
+    @property
+    def bias_axes(self) -> tuple[str, str]:
+        return "g", "c" if self.direction == "bwd_data" else "k"
+
+    @property
+    def output_size(self) -> tuple[int, ...]:
+        axes = zip(self.input_size, self.padding, self.filter_size, self.dilation, self.stride)
+        return tuple((size + sum(pad) - (taps - 1) * gap - 1) // stride + 1 for size, pad, taps, gap, stride in axes)
+
+    def axes(self, tensor: str) -> list[tuple[str, ...]]:
+        """For each axis of "x", "w" or "y", the indices that it flattens, out of g, n, k, c, i0..., f0... and o0...."""
+        pattern = LAYOUTS[str(self.layout)]
+        letters = {"x": pattern, "w": _PATTERNS[pattern], "y": pattern.replace("C", "K")}[tensor].lower()
+        grouped = "" if "g" in letters else "c" if tensor == "x" else "k"
+        spatial: list[tuple[str, ...]] = [(f"{dict(x='i', w='f', y='o')[tensor]}{axis}",) for axis in range(self.rank)]
+        before, after = ([("g", each) if each == grouped else (each,) for each in part] for part in letters.split("*"))
+        return [*before, *spatial, *after]
+
+    def sizes(self) -> dict[str, int]:
+        """The extent of every index. k and c count the channels of one group."""
+        sizes = {"g": self.groups or 1}
+        for letter, extents in (("i", self.input_size), ("f", self.filter_size), ("o", self.output_size)):
+            sizes |= {f"{letter}{axis}": extent for axis, extent in enumerate(extents)}
+        for tensor, name in ARGUMENTS[self.direction].items():
+            for size, axis in zip(getattr(self, name).shape, self.axes(tensor)):
+                sizes.setdefault(axis[-1], size // sizes["g"] if len(axis) > 1 else size)
+        return sizes
+
+    def shape(self, tensor: str) -> tuple[int, ...]:
+        sizes = self.sizes()
+        return tuple(math.prod(sizes[name] for name in axis) for axis in self.axes(tensor))
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(size for name, size in self.sizes().items() if name[0] != "i")
+
+    def inputs(self) -> dict[str, ArrayType]:
+        names = [*ARGUMENTS[self.direction].values(), *["bias"] * bool(self.bias)]
+        return {name: getattr(self, name) for name in names}
+
+    def outputs(self) -> list[ArrayType]:
+        return [ArrayType(self.shape(RESULTS[self.direction]), self.out_dtype, self.out_order)]

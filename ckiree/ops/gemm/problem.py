@@ -1,0 +1,188 @@
+"""The shapes, types and options of a grouped GEMM."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from ckiree.dialects.dtypes import BY_NAME
+from ckiree.errors import ArgumentError
+from ckiree.ops.problem import ACTIVATIONS, FLOATS, INDICES, ArrayType, Contraction, choice, integer
+
+_MATRIX_TYPES = (*FLOATS, "int8")
+_FACTOR_TYPES = (*FLOATS[:4], "int32")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedGemm(Contraction):
+    """One of three forms:
+
+    - "list": `a` and `b` are lists of [M, K] and [K, N] shapes, and `bias` and the scales are lists too.
+    - "ragged_m": `a` [M, K], `b` [G, K, N] and `offsets` [G] give [M, N]. With `gather` [M], `a` has any rows.
+    - "ragged_k": `a` [M, K], `b` [K, N] and `offsets` [G] give [G, M, N].
+
+    A list's shapes, and the ragged size, only guide the schedule: the kernel takes others too.
+    An `aligned` list kernel needs every row of every matrix to start and end on 16 bytes; by default it is
+    aligned if these shapes allow it.
+    """
+
+    kind: ClassVar[str] = "grouped_gemm"
+
+    a: Any
+    b: Any
+    offsets: Any = None
+    gather: Any = None
+    scale_a: Any = None
+    scale_b: Any = None
+    aligned: bool | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        choice(self.activation, "activation", (None, *ACTIVATIONS, "swiglu"))
+        if self.offsets is None:
+            self._check_list()
+        else:
+            self._check_ragged()
+        for sizes in self.shapes:
+            for size in sizes:
+                integer(size, "a matrix's shape", 0)
+            if self.activation == "swiglu" and sizes[1] % 2:
+                raise ArgumentError(f"activation='swiglu' halves N, so N={sizes[1]} must be even")
+        operands = {name: self.first(name) for name in "ab"}
+        self._check_arithmetic(operands, scaled=bool(self.scale_a or self.scale_b))
+        if self.form == "list":
+            self._check_alignment()
+
+    def _checked(self, name: str, given: Any, label: str) -> ArrayType:
+        if name in ("a", "b"):
+            return ArrayType.of(given, label, self.dtype, _MATRIX_TYPES)
+        if name in ("offsets", "gather"):
+            return ArrayType.of(given, label, "int32", INDICES)
+        like_operands = name == "bias" and self.dtype in FLOATS[:4]
+        return ArrayType.of(given, label, self.dtype if like_operands else "float32", _FACTOR_TYPES)
+
+    def _check_list(self) -> None:
+        if self.gather is not None:
+            raise ArgumentError("gather needs offsets, and b of shape [G, K, N]")
+        for name, given in self.inputs().items():
+            if not isinstance(given, list | tuple) or not given or isinstance(given[0], int):
+                raise ArgumentError(f"without offsets, {name} must be a list with an entry for each group")
+            if len(given) != len(self.a):
+                raise ArgumentError(f"a has {len(self.a)} groups and {name} has {len(given)}; they must be equal")
+            arrays = tuple(self._checked(name, each, f"{name}[{index}]") for index, each in enumerate(given))
+            if len({(array.dtype, array.order) for array in arrays}) > 1:
+                raise ArgumentError(f"the entries of {name} must all have one type, rank and layout")
+            self._set(**{name: arrays})
+        for index, (a, b) in enumerate(zip(self.a, self.b)):
+            if len(a.shape) != 2 or len(b.shape) != 2 or a.shape[1] != b.shape[0]:
+                raise ArgumentError(
+                    f"a[{index}] is {a.shape} and b[{index}] is {b.shape}; they must be [M, K] and [K, N]"
+                )
+            m, n = a.shape[0], b.shape[1]
+            for name, shapes in {"bias": [(n,)], "scale_a": [(), (m,)], "scale_b": [(), (n,)]}.items():
+                if arrays := getattr(self, name):
+                    _require_shape(arrays[index], f"{name}[{index}]", shapes)
+
+    def _check_ragged(self) -> None:
+        self._set(**{name: self._checked(name, given, name) for name, given in self.inputs().items()})
+        a, b = self.a.shape, self.b.shape
+        if len(a) != 2 or len(b) not in (2, 3) or a[1] != b[-2]:
+            raise ArgumentError(f"a is {a} and b is {b}; with offsets they must be [M, K], and [G, K, N] or [K, N]")
+        if len(self.offsets.shape) != 1 or not self.groups or len(b) == 3 and b[0] != self.groups:
+            raise ArgumentError(
+                f"offsets is {self.offsets.shape} and b is {b}; offsets must hold the end of each group"
+            )
+        if self.gather and (len(self.gather.shape) != 1 or len(b) != 3):
+            raise ArgumentError(f"gather is {self.gather.shape} and b is {b}; they must be [M] and [G, K, N]")
+        groups, m, n = self.groups, a[0], b[-1]
+        per_row = [(), (m,)] + [(groups, m)] * (self.form == "ragged_k")
+        for name, shapes in {
+            "bias": [(groups, n)],
+            "scale_a": per_row,
+            "scale_b": [(), (groups,), (groups, n)],
+        }.items():
+            if array := getattr(self, name):
+                _require_shape(array, name, shapes)
+
+    def _check_alignment(self) -> None:
+        multiples = self.aligned_sizes()
+        possible = all(size % multiple == 0 for sizes in self.shapes for size, multiple in zip(sizes, multiples))
+        if self.aligned and not possible:
+            raise ArgumentError(f"aligned=True needs every (M, N, K) to be a multiple of {multiples}")
+        self._set(aligned=possible if self.aligned is None else bool(self.aligned))
+
+    def aligned_sizes(self) -> tuple[int, int, int]:
+        """What M, N and K must be multiples of, for all rows of a list's matrices to be whole 16-byte vectors."""
+        multiples = {
+            "m": 1,
+            "n": (2 if self.activation == "swiglu" else 1) * 16 // BY_NAME[self.out_dtype].bytes,
+            "k": 1,
+        }
+        for array, axes in ((self.first("a"), "mk"), (self.first("b"), "kn")):
+            inner = axes[array.order[-1]]
+            multiples[inner] = max(multiples[inner], 16 // array.element.bytes)
+        return multiples["m"], multiples["n"], multiples["k"]
+
+    @property
+    def form(self) -> str:
+        return "list" if self.offsets is None else "ragged_m" if len(self.b.shape) == 3 else "ragged_k"
+
+    @property
+    def groups(self) -> int:
+        return len(self.a) if self.form == "list" else self.offsets.shape[0]
+
+    @property
+    def shapes(self) -> list[tuple[int, int, int]]:
+        """The (M, N, K) of each group of a list, or of the whole of a ragged problem."""
+        pairs = zip(self.a, self.b) if self.form == "list" else [(self.a, self.b)]
+        return [((self.gather or a).shape[0], b.shape[-1], a.shape[1]) for a, b in pairs]
+
+    @property
+    def flops(self) -> int:
+        return sum(2 * math.prod(sizes) for sizes in self.shapes)
+
+    def first(self, name: str) -> ArrayType:
+        """The type of an input, or of its first group."""
+        return getattr(self, name)[0] if self.form == "list" else getattr(self, name)
+
+    def inputs(self) -> dict[str, Any]:
+        names = ("a", "b", "offsets", "gather", "bias", "scale_a", "scale_b")
+        return {name: getattr(self, name) for name in names if name in ("a", "b") or getattr(self, name) is not None}
+
+    def outputs(self) -> list[ArrayType]:
+        leading = (self.groups,) if self.form == "ragged_k" else ()
+        halves = 2 if self.activation == "swiglu" else 1
+        order = tuple(range(len(leading) + 2))
+        return [ArrayType((*leading, m, n // halves), self.out_dtype, order) for m, n, _ in self.shapes]
+
+    def typical(self) -> tuple[int, int, int, int]:
+        """Groups, M, N and K of a like problem, from so few classes that new sizes seldom need a new kernel."""
+        if self.form == "list":
+            side = min(
+                (self.flops / 2 / 16) ** (1 / 3), 2 * math.sqrt(sum(m * n for m, n, _ in self.shapes) / self.groups)
+            )
+            return 16, *[256 if side < 320 else 512 if side < 720 else 1024] * 3  # type: ignore[return-value]
+        m, n, k = self.shapes[0]
+        per_group = (m if self.form == "ragged_m" else k) / self.groups
+        size = 32 if per_group <= 48 else 256 if per_group <= 1024 else 4096
+        return (self.groups, size, n, k) if self.form == "ragged_m" else (self.groups, m, n, size)
+
+    def representative(self) -> "GroupedGemm":
+        """The one problem that stands for all those with the same kernel."""
+        groups, m, n, k = self.typical()
+        if self.form == "list":
+            shapes = {"a": (m, k), "b": (k, n), "bias": (n,), "scale_a": (m,), "scale_b": (n,)}
+        elif self.form == "ragged_m":
+            shapes = {"a": (groups * m, k), "gather": (groups * m,), "scale_a": (groups * m,)}
+        else:
+            shapes = {"a": (m, groups * k), "b": (groups * k, n)}
+        changes: dict[str, Any] = {}
+        for name in shapes.keys() & self.inputs().keys():
+            array = self.first(name)
+            array = replace(array, shape=shapes[name] if array.shape else ())
+            changes[name] = [array] * groups if self.form == "list" else array
+        return replace(self, **changes)
+
+
+def _require_shape(array: ArrayType, argument: str, shapes: list[Any]) -> None:
+    if array.shape not in shapes:
+        raise ArgumentError(f"{argument} has shape {array.shape}; it must be {' or '.join(map(str, shapes))}")

@@ -1,0 +1,160 @@
+"""What the problem classes share: array types, option checks and their JSON form."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import ml_dtypes  # noqa: F401  (registers bfloat16 and fp8 with NumPy)
+import numpy as np
+
+from ckiree.dialects.dtypes import BY_NAME, BY_MLIR, DType
+from ckiree.dialects.tile import ReduceTile, Tile
+from ckiree.errors import ArgumentError, DTypeError
+
+FP8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
+FLOATS = ("float16", "bfloat16", "float32", "float64", *FP8)
+INDICES = ("int32", "int64")
+ACTIVATIONS = ("relu", "gelu", "silu")
+LARGEST_SIZE = 2**31 - 1024  # Kernels index each axis, rounded up to whole tiles, in 32 bits.
+_ALIASES = {"fp16": "f16", "fp32": "f32", "fp64": "f64", "fp8": "f8E4M3FN", "bf8": "f8E5M2"}
+
+
+def dtype_name(dtype: Any, argument: str, allowed: Collection[str] = BY_NAME) -> str:
+    """NumPy's name for a NumPy or PyTorch type, or for a name such as "f16", "fp8" or "bfloat16"."""
+    text = np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else str(dtype).removeprefix("torch.")
+    known = BY_NAME.get(text) or BY_MLIR.get(_ALIASES.get(text, text))
+    if known is None or known.name not in allowed:
+        raise DTypeError(f"{argument} is {text}; it must be one of {', '.join(allowed)}")
+    return known.name
+
+
+def integer(value: Any, argument: str, least: float = 1, most: float = LARGEST_SIZE) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise DTypeError(f"{argument} holds {value!r}; it takes integers")
+    if not least <= int(value) <= most:
+        raise ArgumentError(f"{argument} holds {value}; it must be from {least} to {most}")
+    return int(value)
+
+
+def choice(value: Any, argument: str, allowed: Sequence[Any]) -> None:
+    if value not in allowed:
+        raise ArgumentError(f"{argument}={value!r} must be one of {', '.join(map(str, allowed))}")
+
+
+@dataclass(frozen=True)
+class ArrayType:
+    """An array without its data. Where a problem takes one, a plain shape does too.
+
+    `order` lists the axes from the outermost in memory; "column" swaps the last two, as `b.T` does.
+    """
+
+    shape: tuple[int, ...]
+    dtype: Any = None
+    order: Any = None
+
+    @staticmethod
+    def of(given: Any, argument: str, dtype: Any, allowed: Collection[str]) -> "ArrayType":
+        """`given`, checked and with its defaults filled in."""
+        if isinstance(given, dict):
+            given = ArrayType(**given)
+        array = given if isinstance(given, ArrayType) else ArrayType(given)
+        if not isinstance(array.shape, list | tuple):
+            raise DTypeError(f"{argument} is {array.shape!r}; it must be a shape or an ArrayType")
+        shape = tuple(integer(size, f"the shape of {argument}", 0, math.inf) for size in array.shape)
+        axes = tuple(range(len(shape)))
+        named = {None: axes, "row": axes, "column": axes[:-2] + axes[-2:][::-1]}
+        order = tuple(array.order) if isinstance(array.order, list | tuple) else named.get(array.order)
+        if order is None or sorted(order) != list(axes):
+            raise ArgumentError(f"the order of {argument} is {array.order!r}; it must be 'row', 'column' or its axes")
+        name = dtype_name(dtype if array.dtype is None else array.dtype, f"the type of {argument}", allowed)
+        return ArrayType(shape, name, order)
+
+    @property
+    def element(self) -> DType:
+        return BY_NAME[self.dtype]
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.element.bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    """result = alpha * op + beta * out. `dtype` is the type of every operand that does not name its own."""
+
+    kind: ClassVar[str]
+    tile_class: ClassVar[type[Tile] | type[ReduceTile]] = Tile
+
+    dtype: Any = "float16"
+    out_dtype: Any = None
+    alpha: float = 1.0
+    beta: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._set(dtype=dtype_name(self.dtype, "dtype"))
+        for name in ("alpha", "beta"):
+            value = getattr(self, name)
+            if not isinstance(value, Real):
+                raise DTypeError(f"{name} is a {type(value).__name__}; it must be a number")
+            self._set(**{name: float(value)})
+
+    def _set(self, **values: Any) -> None:
+        """Stores arguments in their checked, canonical form."""
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
+
+    def _set_out_dtype(self, default: str) -> None:
+        given = default if self.out_dtype is None else self.out_dtype
+        self._set(out_dtype=dtype_name(given, "out_dtype", (*FLOATS, "int8", *INDICES)))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"kind": self.kind} | {name: value for name, value in asdict(self).items() if value is not None}
+
+    if TYPE_CHECKING:
+
+        def inputs(self) -> dict[str, Any]:
+            """The type of each argument of the kernel, in order, but for `out`."""
+
+        def outputs(self) -> list[ArrayType]: ...
+
+        @property
+        def flops(self) -> int: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contraction(Problem):
+    """result = activation(alpha * op + bias) + beta * out."""
+
+    bias: Any = None
+    activation: str | None = None
+    split_k: int | None = None
+    compute_dtype: Any = None  # "tf32", an fp8 type, or a pair of them for the two operands.
+
+    def _check_arithmetic(self, operands: dict[str, ArrayType], *, scaled: bool = False) -> None:
+        first, second = (operand.element for operand in operands.values())
+        if first != second and not (first.is_fp8 and second.is_fp8 or {first.bits, second.bits} == {8, 16}):
+            pair = " and ".join(f"{name} is {operand.dtype}" for name, operand in operands.items())
+            raise DTypeError(f"{pair}; they must be the same, or an 8-bit type beside fp8 or a 16-bit float")
+        if self.split_k is not None:
+            self._set(split_k=integer(self.split_k, "split_k", 1, 1024))
+        if self.compute_dtype == "tf32":
+            if first.name != "float32":
+                raise DTypeError(f"compute_dtype='tf32' needs float32 operands, not {first}")
+        elif self.compute_dtype is not None:
+            pair_of_types = (
+                self.compute_dtype if isinstance(self.compute_dtype, list | tuple) else [self.compute_dtype] * 2
+            )
+            if len(pair_of_types) != 2 or not (first.is_float and second.is_float and first.bits < 64):
+                raise DTypeError(
+                    f"compute_dtype={self.compute_dtype!r} must be one or two types, for floats of up to 32 bits"
+                )
+            self._set(
+                compute_dtype=tuple(dtype_name(each, "compute_dtype, unless 'tf32',", FP8) for each in pair_of_types)
+            )
+        widest = max(first, second, key=lambda dtype: dtype.bits)
+        exact = not scaled and self.activation in (None, "relu")
+        self._set_out_dtype(
+            "bfloat16" if widest.is_fp8 else widest.name if widest.is_float else "int32" if exact else "float32"
+        )

@@ -1,0 +1,87 @@
+"""The shape, type and options of a reduction."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from ckiree.dialects.dtypes import sum_type
+from ckiree.dialects.tile import ReduceTile
+from ckiree.errors import ArgumentError
+from ckiree.ops.problem import FLOATS, ArrayType, Problem, choice, integer
+
+EXTREMES = ("min", "max", "absmax")
+OPS = ("sum", "mean", "prod", *EXTREMES, "norm1", "norm2", "sum_squares")
+LARGEST_RANK = 12
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reduce(Problem):
+    """Reduces `x` over `axis`: one axis, several, or all of them if it is None."""
+
+    kind: ClassVar[str] = "reduce"
+    tile_class: ClassVar[type[ReduceTile]] = ReduceTile
+
+    x: Any
+    axis: Any = None
+    op: str = "sum"
+    keepdims: bool = False
+    return_indices: bool = False
+    nan: str = "propagate"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        choice(self.op, "op", OPS)
+        choice(self.nan, "nan", ("propagate", "skip"))
+        self._set(x=ArrayType.of(self.x, "x", self.dtype, (*FLOATS, "int8", "int32")))
+        self._set(keepdims=bool(self.keepdims), return_indices=bool(self.return_indices))
+        self._check_axes()
+        if self.op in EXTREMES and not self.length:
+            raise ArgumentError(f"op={self.op!r} has no value over the empty axes {self.axis} of shape {self.x.shape}")
+        if self.op not in EXTREMES and (self.return_indices or self.nan == "skip"):
+            raise ArgumentError(f"return_indices and nan='skip' need op to be min, max or absmax, not {self.op!r}")
+        self._set_out_dtype(self._default_out_dtype())
+
+    def _check_axes(self) -> None:
+        rank = len(self.x.shape)
+        if rank > LARGEST_RANK:
+            raise ArgumentError(f"x has {rank} axes; the most is {LARGEST_RANK}")
+        given = range(rank) if self.axis is None else self.axis if isinstance(self.axis, list | tuple) else [self.axis]
+        axes = sorted(integer(axis, f"axis, for x of shape {self.x.shape},", -rank, rank - 1) % rank for axis in given)
+        if len(set(axes)) < len(axes):
+            raise ArgumentError(f"axis={self.axis!r} names an axis twice")
+        self._set(axis=tuple(axes))
+
+    def _default_out_dtype(self) -> str:
+        element = self.x.element
+        if element.is_float:
+            return "float32" if element.is_fp8 and self.op not in EXTREMES else element.name
+        if self.op in ("mean", "norm2"):
+            return "float32" if element.bits == 8 else "float64"
+        return element.name if self.op in ("min", "max") else self.sum_dtype
+
+    @property
+    def sum_dtype(self) -> str:
+        """The type in which elements are combined."""
+        if self.x.dtype == "int32" and self.op not in ("min", "max"):
+            return "float64" if self.op == "norm2" else "int64"
+        return "float32" if self.x.dtype == "int8" and self.op == "norm2" else sum_type(self.x.element).name
+
+    @property
+    def length(self) -> int:
+        """The number of elements behind each result."""
+        return math.prod(self.x.shape[axis] for axis in self.axis)
+
+    @property
+    def flops(self) -> int:
+        return math.prod(self.x.shape)
+
+    def inputs(self) -> dict[str, ArrayType]:
+        return {"x": self.x}
+
+    def outputs(self) -> list[ArrayType]:
+        sizes = enumerate(self.x.shape)
+        shape = tuple(
+            1 if axis in self.axis else size for axis, size in sizes if self.keepdims or axis not in self.axis
+        )
+        dtypes = [self.out_dtype, *["int64"] * self.return_indices]
+        return [ArrayType(shape, dtype, tuple(range(len(shape)))) for dtype in dtypes]
