@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from iree.compiler import ir
 
-from ckiree.tools.emulator.lanes import Value, select, settle
+from ckiree.tools.emulator.lanes import Value, select
 from ckiree.tools.emulator.operation import Op, Rules, Type, identity
 
 _INTEGER_TESTS = ("==", "!=", "<", "<=", ">", ">=", "<", "<=", ">", ">=")
@@ -94,7 +94,7 @@ def _extreme(function: Callable[..., Value], zeros: Callable[..., Value]) -> Cal
 
 
 def _from_math(function: Callable[[float], float]) -> Callable[[Op], str]:
-    return _rounded(lambda value: np.vectorize(function, otypes=[float])(settle(value))[()])
+    return _rounded(lambda value: np.vectorize(function, otypes=[float])(value)[()])
 
 
 def _flushed(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
@@ -104,7 +104,7 @@ def _flushed(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
     return lambda value: flush(function(flush(value)))
 
 
-_INTRINSICS = {
+_INTRINSICS: dict[str, Callable[[Value], Value]] = {
     "llvm.nvvm.ex2.approx.ftz": _flushed(np.exp2),
     "llvm.nvvm.ex2.approx": np.exp2,
     "llvm.nvvm.rcp.approx.ftz": _flushed(np.reciprocal),

@@ -57,8 +57,10 @@ def pack(scalars: Sequence[Value]) -> np.ndarray:
 
 
 def select(condition: Value, chosen: Value, otherwise: Value) -> Value:
-    if not condition.ndim or chosen is otherwise:
-        return chosen if chosen is otherwise or condition else otherwise
+    if chosen is otherwise:
+        return chosen
+    if not condition.ndim:
+        return chosen if condition else otherwise
     if isinstance(chosen, np.ndarray | np.generic):
         return np.where(condition, chosen, otherwise)
     return tuple(select(condition, *pair) for pair in zip(chosen, otherwise))

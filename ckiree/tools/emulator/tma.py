@@ -22,6 +22,7 @@ _FIELDS = np.dtype(
     + [(name, "u4", 5) for name in ("global_dim", "box_dim", "element_stride")]
     + [(name, "u4") for name in ("rank", "elemtype", "swizzle_mode")]
 )
+_OFFSETS: dict[str, int] = {name: field[1] for name, field in (_FIELDS.fields or {}).items()}
 
 
 def swizzled(addresses: np.ndarray, row_bytes: int) -> np.ndarray:
@@ -101,11 +102,11 @@ def _set_field(strand: Strand, mask: Mask, pointer: Value, values: Value, offset
 
 def _replace(op: Op) -> str:
     field, case = op.keyword("field"), op.keyword("new_value_attr")
-    op.require(field in (_FIELDS.names or ()), f"the field {field}")
+    op.require(field in _OFFSETS, f"the field {field}")
     number = int("".join(filter(str.isdigit, case)) or 0)  # "u16" counts bits, and "b128" bytes.
     value = op.arguments[1] if op.arguments[1:] else np.uint32(number // 8 if field == "elemtype" else number)
     type_ = _FIELDS[field].base
-    offset = (_FIELDS.fields or {})[field][1] + op.get("ord", 0) * type_.itemsize
+    offset = _OFFSETS[field] + op.get("ord", 0) * type_.itemsize
     return op.act(_set_field, op.arguments[0], value, offset, type_)
 
 
@@ -160,7 +161,8 @@ def _corner(op: Op, coordinates: list[str], unsupported: list[str]) -> list[str]
 
 def _load_box(op: Op) -> str:
     to, descriptor, coordinates, barrier, _, multicast, _, predicate = op.segments()
-    return op.act(_load, *to, *descriptor, *barrier, *multicast or [np.uint16(0)], *_corner(op, coordinates, predicate))
+    blocks = multicast[0] if multicast else np.uint16(0)
+    return op.act(_load, *to, *descriptor, *barrier, blocks, *_corner(op, coordinates, predicate))
 
 
 def _store_box(op: Op) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ckiree.tools.emulator.lanes import Mask, Value, settle, spread
 from ckiree.tools.emulator.memory import buffer_base, in_block
-from ckiree.tools.emulator.operation import Op, Rules, acting, identity, ignored
+from ckiree.tools.emulator.operation import Op, Rules, acting, ignored
 from ckiree.tools.emulator.threads import Strand
 
 _SOURCE_LANES = {"idx": lambda lane, offset: offset, "xor": np.bitwise_xor, "up": np.subtract, "down": np.add}
@@ -61,7 +61,7 @@ RULES: Rules = {
     "hal.interface.constant.load": lambda op: f"constants[{op.get('ordinal')}]",
     "hal.interface.binding.subspan": lambda op: op.source(np.int64(buffer_base(op.get("binding")))),
     "memref.alloc": lambda op: "shared",
-    "memref.extract_aligned_pointer_as_index": lambda op: op.call(np.uint64, identity(op)),
+    "memref.extract_aligned_pointer_as_index": lambda op: op.call(np.uint64, *op.arguments),
     "nvvm.read.ptx.sreg.cluster.ctarank": lambda op: "rank",
     "nvvm.mapa": lambda op: op.call(in_block, *op.arguments),
     "gpu.shuffle": lambda op: op.act(_shuffle, *op.arguments, _SOURCE_LANES[op.keyword("mode")]),
