@@ -79,6 +79,12 @@ def _nodes_in(item: Any) -> Iterator[Node]:
             yield from _nodes_in(part)
 
 
+def nodes_of(record: Any) -> list[Node]:
+    """The trees in the fields of a dataclass."""
+    values = (getattr(record, field.name) for field in fields(record))
+    return [each for value in values for each in _nodes_in(tuple(value.values()) if isinstance(value, dict) else value)]
+
+
 @dataclass_transform(frozen_default=True, eq_default=False)
 def node(cls: type[Same]) -> type[Same]:
     return dataclass(frozen=True, eq=False)(cls)
@@ -141,6 +147,16 @@ class Poly(Node):
         """The value, if nothing in it varies."""
         return None if self.children else dict(self.terms).get((), 0)
 
+    @property
+    def factor(self) -> Node | None:
+        """The one factor, if that is all there is."""
+        return self.children[0] if len(self.children) == 1 and self.terms == ((self.children, 1),) else None
+
+    @property
+    def name(self) -> str:
+        """The one name, if that is all there is."""
+        return self.factor.text if isinstance(self.factor, Name) else ""
+
     def stride(self, name: str) -> Poly:
         """The change from `name` = 0 to `name` = 1."""
         return self.rewrite({name: 1}) - self.rewrite({name: 0})
@@ -187,6 +203,26 @@ def digits(index: str | Poly, sizes: Mapping[str, int | Poly]) -> dict[str, Poly
         result[name] = Poly.of(index if len(moving) == 1 else Digit(Poly.of(index), unit, size))
         unit *= sizes[name]
     return result
+
+
+def flatten(name: str, sizes: Mapping[str, int | Poly], *users: Node) -> dict[str, Poly]:
+    """Like `digits`, but neighbours that all `users` index as one axis stay one, so that they need no division."""
+    polys = [poly for user in users for poly in user.find(Poly)]
+
+    def adjacent(outer: str, inner: str) -> bool:
+        as_one = {outer: Poly(), inner: Poly.of(outer) * merged[inner] + Poly.of(inner)}
+        return all(poly.rewrite(as_one) == poly for poly in polys if poly.names & {outer, inner})
+
+    merged: dict[str, Poly] = {}
+    for outer, size in reversed(list(sizes.items())):
+        inner = next(reversed(merged), None)
+        if Poly.of(size).static == 1:
+            continue
+        if inner and adjacent(outer, inner):
+            merged[inner] *= size
+        else:
+            merged[outer] = Poly.of(size)
+    return dict.fromkeys(sizes, Poly()) | digits(name, dict(reversed(merged.items())))
 
 
 @node

@@ -15,8 +15,6 @@ from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Bool, Int, Value, constant, ir_type, pack, select, value_of, within
 from ckiree.lowering.expressions import Apply, Const, Digit, Expr, Load, Multiple, Name, Node, Poly, Sum, step
 
-_CONVERSIONS = {"convert", "arith.extf", "arith.truncf", "arith.sitofp", "arith.fptosi", "arith.index_cast"}
-
 
 @dataclass(frozen=True)
 class Scope:
@@ -85,9 +83,13 @@ class _Evaluation:
                 index, unit, size = (self.polynomial(part, wide=False) for part in (item.index, item.unit, item.size))
                 return index // unit if item.size.static == 0 else index // unit % size
             case Poly():
-                return self.polynomial(item, wide=False) if self._step(item) == 0 else self._lane_by_lane(item)
+                return self.polynomial(item, wide=True) if self._step(item) == 0 else self._lane_by_lane(item)
             case Load():
                 return self._load(item)
+            case Apply(op="within", arguments=(Poly() as index, Poly() as size)):
+                if self._step(item) != 0:
+                    return self._lane_by_lane(item)
+                return within(self.polynomial(index, wide=False), self.polynomial(size, wide=False))
             case Apply():
                 return _apply(item, [self.run(argument) for argument in item.arguments])
         raise AssertionError(item)
@@ -125,10 +127,8 @@ class _Evaluation:
 
 
 def _apply(item: Apply, arguments: list[Any]) -> Any:
-    if item.op == "within":
-        return within(*arguments)
     values = [value_of(value, source.dtype) for value, source in zip(arguments, item.arguments)]
-    if item.op in _CONVERSIONS:
+    if item.op == "convert":
         return convert(values[0], item.dtype)
     if item.op == "arith.select":
         return select(*values)

@@ -62,7 +62,7 @@ class Gemm:
     b: Operand
     sum_type: DType
     output: Output
-    shifts: tuple[int, ...] = (0,)  # Sum(i) of output column n is that of b's column n + shifts[i].
+    shifts: tuple[Poly, ...] = (Poly(),)  # Sum(i) of output column n is that of b's column n + shifts[i].
     ragged: Ragged | None = None
     elements: Poly  # A bound on the number of output elements.
     typical: tuple[int, int, int, int]  # Groups, m, n and k to choose a schedule by.
@@ -117,7 +117,7 @@ class Conv:
 
 @dataclass(frozen=True, kw_only=True)
 class Reduction:
-    """For each index of the `kept` names, combines `element` over the `reduced` names, starting from `initial`.
+    """For each index of the `kept` names, combines `element` over the `reduced` names.
 
     Sum(0) is the result. With a `position`, Sum(1) is its value at the first element that gave the result.
     """
@@ -125,8 +125,7 @@ class Reduction:
     kept: dict[str, int]
     reduced: dict[str, int]
     element: Expr
-    combiner: str  # An op of the arith dialect, such as "arith.addf".
-    initial: float
+    combiner: str  # One of `combiners.COMBINERS`.
     position: Poly | None = None
     outputs: tuple[Output, ...]
     tile: ReduceTile | None = None

@@ -1,0 +1,35 @@
+"""The ops of the arith dialect that a reduction may combine with."""
+
+import math
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith
+
+from ckiree.dialects.dtypes import DType
+
+_FLOAT_IDENTITIES = {
+    "addf": 0,
+    "mulf": 1,
+    "maximumf": -math.inf,
+    "minimumf": math.inf,
+    "maxnumf": math.nan,
+    "minnumf": math.nan,
+}
+COMBINERS = tuple(f"arith.{name}" for name in (*_FLOAT_IDENTITIES, "addi", "muli", "maxsi", "minsi"))
+
+
+def identity(combiner: str, dtype: DType) -> float:
+    limit = 1 << dtype.bits - 1
+    return (_FLOAT_IDENTITIES | {"addi": 0, "muli": 1, "maxsi": -limit, "minsi": limit - 1})[
+        combiner.removeprefix("arith.")
+    ]
+
+
+def takes_over(combiner: str, new: ir.Value, best: ir.Value) -> ir.Value:
+    """Whether a later element is strictly better than the extreme so far, under the combiner's rule for NaN."""
+    greater = "max" in combiner
+    if combiner.endswith("si"):
+        return arith.cmpi(arith.CmpIPredicate.sgt if greater else arith.CmpIPredicate.slt, new, best)
+    better_or_nan = arith.cmpf(arith.CmpFPredicate.UGT if greater else arith.CmpFPredicate.ULT, new, best)
+    must_be_number = new if combiner.endswith("numf") else best
+    return arith.andi(better_or_nan, arith.cmpf(arith.CmpFPredicate.ORD, must_be_number, must_be_number))

@@ -1,0 +1,107 @@
+"""Reads a sum of products with sliding windows as a convolution."""
+
+import math
+from typing import Any
+
+from ckiree.lowering.expressions import Poly
+from ckiree.lowering.reading.fusion import Match, fusions
+from ckiree.lowering.reading.product import Product, numbered_sums
+from ckiree.lowering.reading.tracer import Unsupported
+from ckiree.lowering.specs import Axis, Conv, Output
+
+
+def _roles(product: Product, image: int) -> dict[str, int]:
+    """Which operand is x, y and w. Any choice computes the same; the batch is the outermost axis of x that can be."""
+    first, second = (number for number in range(3) if number != image)
+    outermost = next((index.name for index in product.maps[image] if index.name not in product.loops(0, 1, 2)), "")
+    if not any(outermost in product.loops(other, image) for other in (first, second)):
+        volumes = [
+            math.prod(size.static or 1 for size in product.tracer.shape(product.op.operands[n]))
+            for n in (first, second)
+        ]
+        first_is_y = volumes[0] >= volumes[1]
+    else:
+        first_is_y = outermost in product.loops(first, image)
+    return {"x": image, "y": first if first_is_y else second, "w": second if first_is_y else first}
+
+
+def read_conv(product: Product) -> Match:
+    tracer, maps = product.tracer, product.maps
+    images = [number for number, indices in enumerate(maps) if not all(index.name for index in indices)]
+    sizes = {name: size.static or 0 for name, size in product.sizes.items() if size.static is not None}
+    if len(images) != 1 or len(sizes) < len(product.sizes):
+        raise Unsupported("a contraction that is no convolution of static shape")
+    roles = _roles(product, images[0])
+    x, y, w = roles.values()
+
+    renaming, counts = {}, {}
+    for name, operands in {"g": (0, 1, 2), "n": (y, x), "k": (w, y), "c": (w, x)}.items():
+        loops = list(product.loops(*operands))
+        loops = [loop for loop in loops if any(index.name == loop for index in maps[operands[0]])]
+        if len(loops) > 1:
+            raise Unsupported("a convolution with several batch or channel axes")
+        renaming |= {loop: Poly.of(name) for loop in loops}
+        counts[name] = sizes[loops[0]] if loops else 1
+
+    windows: list[dict[str, Any]] = []
+    indices = {number: list(each) for number, each in enumerate(maps)}
+    for position, window in enumerate(maps[x]):
+        if window.name:
+            continue
+        outputs, taps = ([index.name for index in maps[each] if index.name in window.names] for each in (y, w))
+        steps = [window.stride(name).static or 0 for name in outputs + taps]
+        if len(outputs) != 1 or len(taps) != 1 or len(window.terms) != 2 or min(steps) < 1:
+            raise Unsupported("a window that is no output times a stride plus a tap times a dilation")
+        renaming |= {outputs[0]: Poly.of(f"o{len(windows)}"), taps[0]: Poly.of(f"f{len(windows)}")}
+        indices[x][position] = Poly.of(f"i{len(windows)}")
+        padded = tracer.shape(product.op.operands[x])[position].static
+        windows.append(
+            dict(input=padded, output=sizes[outputs[0]], filter=sizes[taps[0]], stride=steps[0], dilation=steps[1])
+        )
+    if len(renaming) != len(sizes) or len(windows) > 3 or any(window["input"] is None for window in windows):
+        raise Unsupported("a convolution with further loops")
+    indices = {number: [index.rewrite(renaming) for index in each] for number, each in indices.items()}
+
+    bounds: dict[Poly, Poly] = {}
+    inputs = {name: product.factor(n, indices[n], bounds if n == x else None) for name, n in roles.items() if n != 2}
+    for index, size in bounds.items():
+        _unpad(windows, index, size, -1)
+    if "x" in inputs:
+        unpadded = {f"i{axis}": Poly.of(f"i{axis}") + window.get("padding", 0) for axis, window in enumerate(windows)}
+        inputs["x"] = inputs["x"].rewrite(unpadded)
+
+    extents = {index.name: size for index, size in zip(indices[2], tracer.shape(product.op.result))}
+    for last, needed in fusions(tracer, product.op, product.result(indices[2], extents)):
+        if len(needed) != 1:
+            continue
+        ((tensor, term),) = needed.items()
+        value, shifts = numbered_sums(term)
+        cropped = [name for name in extents if term.extents[name] != extents[name]]
+        if len(shifts) != 1 or any(name[0] != "i" for name in cropped):
+            continue
+        for name in cropped:
+            _unpad(windows, Poly.of(name) + shifts[0].get(name, 0), term.extents[name], 1)
+        conv = Conv(
+            direction=next(name for name, number in roles.items() if number == 2),
+            groups=counts["g"],
+            batch=counts["n"],
+            k=counts["k"],
+            c=counts["c"],
+            axes=tuple(Axis(**window) for window in windows),
+            inputs=inputs,
+            sum_type=product.sum_type,
+            output=Output(term.output(tracer, tensor).place, value),
+            options=product.options(),
+        )
+        return Match(conv, [tensor], last)
+    raise Unsupported("a result that is not used")
+
+
+def _unpad(windows: list[dict[str, Any]], index: Poly, size: Poly, sign: int) -> None:
+    """Records that `index`, which is some i plus `sign` times its padding, runs over `size`."""
+    for axis, window in enumerate(windows):
+        padding = ((index - Poly.of(f"i{axis}")) * sign).static
+        if padding is not None and padding >= 0 and size.static is not None:
+            window.update(input=size.static, padding=padding)
+            return
+    raise Unsupported("padding that is not on a spatial axis")

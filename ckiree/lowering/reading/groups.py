@@ -1,0 +1,133 @@
+"""Reads an `scf.for` around a matrix product on slices as a grouped GEMM."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from iree.compiler import ir
+
+from ckiree.lowering.expressions import Apply, Expr, Load, Poly, Sum
+from ckiree.lowering.reading.fusion import Match, Term, fusions
+from ckiree.lowering.reading.gemm import GemmReader
+from ckiree.lowering.reading.product import Product
+from ckiree.lowering.reading.tracer import Tracer, Unsupported, flat_index, producer, reassociation, subscripts
+from ckiree.lowering.specs import Output, Ragged
+
+_START, _COUNT = Poly.of("start"), Poly.of("count")
+
+
+def read_groups(tracer: Tracer, loop: Any) -> Match:
+    """The loop carries the result, and, if the groups are ragged, the index where the last one ended."""
+    body = loop.regions[0].blocks[0]
+    ops = [op.operation for op in body]
+    first, groups, step = (Poly.of(tracer.scalar(bound)) for bound in loop.operands[:3])
+    carried = list(zip(body.arguments[1:], loop.operands[3:], ops[-1].operands, loop.results))
+    tensors = [each for each in carried if isinstance(each[0].type, ir.RankedTensorType)]
+    starts = [each for each in carried if isinstance(each[0].type, ir.IndexType)]
+    if (first.static, step.static, len(tensors)) != (0, 1, 1) or len(starts) > 1 or len(carried) != 1 + len(starts):
+        raise Unsupported("a loop that does not build one tensor, a group at a time")
+    so_far, initial, updated, result = tensors[0]
+    tracer.aliases[so_far] = initial
+    tracer.scalars[body.arguments[0]] = Poly.of("g")
+    ragged = _read_ragged(tracer, ops, *starts[0][:3]) if starts else None
+
+    roots = [op for op in ops if (maps := subscripts(op)) and any(i.names - _names(maps[-1]) for i in maps[0])]
+    if len(roots) != 1:
+        raise Unsupported("a loop that does not hold exactly one matrix product")
+    reader = GemmReader(Product.read(tracer, roots[0]))
+    _, needed = next(fusions(tracer, roots[0], reader.result))
+    if len(needed) != 1:
+        raise Unsupported("a loop in which the product has several uses")
+    term = _inserted(tracer, updated, so_far, needed)
+    shape = tracer.shape(result)
+    elements = math.prod(shape, start=Poly.of(1))
+
+    by_rows = ragged is not None and [_COUNT] == list(term.extents.values())[:1]
+    whole = _covers(term, shape, groups, ragged)
+    if not whole:
+        _require_disjoint(term, by_rows)
+    placeholder = Sum(-1, term.value.dtype)
+    for last, needed in fusions(tracer, loop, {result: replace(term, value=placeholder)}):
+        if len(needed) != 1 or not whole and last != loop:
+            continue
+        ((tensor, final),) = needed.items()
+        if final.extents != term.extents:
+            continue
+        place = final.output(tracer, tensor).place
+        gemm, renaming = reader.spec(
+            replace(final, value=final.value.rewrite({placeholder: term.value})), place, elements, groups
+        )
+        if ragged and whole and by_rows:
+            spare = final.value.rewrite({placeholder: tracer.element(initial, term.indices)})
+            ragged = replace(ragged, spare=Output(place, spare).rewrite(renaming))
+        return Match(replace(gemm, ragged=ragged), [tensor], last, None if whole else initial)
+    raise Unsupported("a loop whose last index is used")
+
+
+def _names(indices: list[Poly]) -> frozenset[str]:
+    return frozenset().union(*(index.names for index in indices))
+
+
+def _read_ragged(tracer: Tracer, ops: list[Any], start: ir.Value, initial: ir.Value, end: ir.Value) -> Ragged:
+    """Every kernel clamps the ends, so the clamps that the IR may have are taken off."""
+    tracer.scalars[start] = _START
+    raw: Expr = tracer.scalar(end)
+    limits = [
+        tracer.shape(op.operands[0])[axis]
+        for op in ops
+        if op.name == "tensor.extract_slice"
+        for axis, offset in enumerate(op.attributes["static_offsets"])
+        if offset < 0 and op.opview.offsets[sum(n < 0 for n in list(op.attributes["static_offsets"])[:axis])] == start
+    ]
+    while isinstance(clamp := Poly.of(raw).factor, Apply) and clamp.op in ("arith.maxsi", "arith.minsi"):
+        raw, bound = sorted(clamp.arguments, key=lambda argument: "g" not in argument.names)
+        if clamp.op == "arith.minsi" and not bound.names & {"g", "start"}:
+            limits.insert(0, Poly.of(bound))
+        elif clamp.op != "arith.maxsi" or bound != _START:
+            raise Unsupported("group ends with other clamps than the last end and the size")
+    if "start" in raw.names or not limits or Poly.of(tracer.scalar(initial)).static != 0:
+        raise Unsupported("groups that do not run from 0 to ends read from a tensor")
+    tracer.scalars[end] = _START + _COUNT
+    return Ragged(raw, limits[0])
+
+
+def _inserted(tracer: Tracer, tensor: ir.Value, so_far: ir.Value, product: dict[ir.Value, Term]) -> Term:
+    """The product's place in `tensor`, which must be `so_far` with only that part replaced."""
+    destinations: list[tuple[ir.Value, list[Poly]]] = []
+
+    def visit(value: ir.Value) -> Term:
+        if value in product:
+            return product[value]
+        op = producer(value)
+        if op is None or op.name not in ("tensor.insert_slice", "tensor.collapse_shape"):
+            raise Unsupported("a loop that does not insert the product into its result")
+        term, sizes = visit(op.operands[0]), tracer.shape(op.operands[0])
+        if op.name == "tensor.insert_slice":
+            indices = tracer.in_whole(op, op.operands[0], term.indices)
+            destinations.append((op.operands[1], indices))
+        else:
+            groups = reassociation(op)
+            indices = [flat_index([term.indices[i] for i in group], [sizes[i] for i in group]) for group in groups]
+        return replace(term, indices=tuple(indices))
+
+    term = visit(tensor)
+    if not destinations or destinations[-1][0] != so_far or len({tracer.element(*each) for each in destinations}) > 1:
+        raise Unsupported("a loop that moves other parts of its result")
+    return term
+
+
+def _covers(term: Term, shape: list[Poly], groups: Poly, ragged: Ragged | None) -> bool:
+    """Whether the groups, and the spare rows after ragged ones, write every element."""
+    ranges = {Poly.of(name): extent for name, extent in term.extents.items()} | {Poly.of("g"): groups}
+    if ragged:
+        rows = next(iter(term.extents))
+        ranges[_START + Poly.of(rows)] = ragged.limit if term.extents[rows] == _COUNT else Poly()
+    split = any(index.names & {"g", "start"} for index in term.indices)
+    return split and all(ranges.get(index) == size for index, size in zip(term.indices, shape))
+
+
+def _require_disjoint(term: Term, by_rows: bool) -> None:
+    """Groups run at once, so each must have a place of its own. A table of offsets is taken at its word."""
+    from_table = any("g" in load.names for index in term.indices for load in index.find(Load))
+    if not (from_table or Poly.of("g") in term.indices or by_rows and any("start" in i.names for i in term.indices)):
+        raise Unsupported("groups that may write to the same elements")
