@@ -1,5 +1,7 @@
 """The errors that a user can cause. Every message is one line."""
 
+import re
+
 
 class CkireeError(Exception):
     """The base of every error below."""
@@ -23,3 +25,14 @@ class CompileError(CkireeError, ValueError):
 
 class DeviceError(CkireeError, RuntimeError):
     """The device is absent, or failed to run a kernel."""
+
+
+def first_line(error: BaseException) -> str:
+    """An error's cause, without the source location and the stack that IREE adds."""
+    line = str(error).strip().partition("\n")[0]
+    return re.sub(r"\S+\.(?:c|cc|h):\d+: ", "", line)[:300] or type(error).__name__
+
+
+def one_line(error: BaseException) -> str:
+    """Any error as the command line shows it."""
+    return str(error) if isinstance(error, CkireeError) else f"{type(error).__name__}: {first_line(error)}"

@@ -1,12 +1,61 @@
 """What hardware this machine has."""
 
+import functools
+import re
+from collections.abc import Iterable
+
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found, unused-ignore]
+
+from ckiree.errors import DeviceError, first_line
+
+GPU_KINDS = {"cuda": "cuda", "hip": "rocm"}  # By IREE's name for the driver.
+# PTX also runs on every later GPU, but for sm_90a's.
+_PORTABLE_CUDA_TARGETS = (120, 89, 86, 80)
 
 
 def cpu_features() -> list[str]:
     return sorted(name for name, present in __cpu_features__.items() if present)
 
 
-def architecture(kind: str) -> str:
-    """The target name of the first "cuda" or "rocm" GPU."""
-    raise NotImplementedError
+def missing_cpu_features(needed: Iterable[str]) -> list[str]:
+    # NumPy's versions name different groups of features, so an unknown name proves nothing.
+    return [name for name in needed if not __cpu_features__.get(name, True)]
+
+
+@functools.cache
+def architecture(kind: str, index: int = 0) -> str:
+    """The target name of a "cuda" or "rocm" GPU."""
+    try:
+        return _cuda_architecture(index) if kind == "cuda" else _rocm_architecture(index)
+    except (ImportError, OSError, RuntimeError, LookupError) as error:
+        raise DeviceError(f"no usable {kind} GPU: {first_line(error)}") from error
+
+
+def best_target() -> str:
+    """The target of the GPU that is present, or else "cpu"."""
+    for kind in GPU_KINDS.values():
+        try:
+            return architecture(kind)
+        except DeviceError:
+            continue
+    return "cpu"
+
+
+def _cuda_architecture(index: int) -> str:
+    from ckiree.runtime import cuda
+
+    capability = cuda.compute_capability(index)
+    if capability == 90:
+        return "sm_90a"
+    for target in _PORTABLE_CUDA_TARGETS:
+        if capability >= target:
+            return f"sm_{target}"
+    raise DeviceError(f"it is sm_{capability}, and the oldest target is sm_80")
+
+
+def _rocm_architecture(index: int) -> str:
+    from iree.runtime import get_driver
+
+    driver = get_driver("hip")
+    details = driver.dump_device_info(driver.query_available_devices()[index]["device_id"])
+    return re.findall(r"gfx[0-9a-f]+", details)[0]

@@ -1,6 +1,7 @@
 """What an artifact says about itself. It travels as JSON in the entry function's reflection attributes."""
 
 import json
+import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -51,6 +52,9 @@ class Direct:
     scratch: list[Scratch]
     sizes: list[str]
     launches: list[Launch]
+
+    def scratch_bytes(self, sizes: dict[str, int]) -> list[int]:
+        return [each.bytes * math.prod(sizes[name] for name in each.times) for each in self.scratch]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -73,7 +73,8 @@ class Conv(Contraction):
         for tensor, name in ARGUMENTS[self.direction].items():
             if len(getattr(self, name).shape) != len(self.axes(tensor)):
                 raise ArgumentError(
-                    f"{name} has shape {getattr(self, name).shape}; layout {self.layout} needs {len(self.axes(tensor))} axes"
+                    f"{name} has shape {getattr(self, name).shape}; "
+                    f"layout {self.layout} needs {len(self.axes(tensor))} axes"
                 )
         if self.groups is None:
             layout = str(self.layout)
@@ -114,7 +115,8 @@ class Conv(Contraction):
         for tensor, name in ARGUMENTS[self.direction].items():
             if getattr(self, name).shape != self.shape(tensor):
                 raise ArgumentError(
-                    f"{name} has shape {getattr(self, name).shape}, but with layout={self.layout}, groups={self.groups}, "
+                    f"{name} has shape {getattr(self, name).shape}, but with layout={self.layout}, "
+                    f"groups={self.groups}, "
                     f"stride={self.stride}, padding={self.padding} and a {self.filter_size} filter it must be "
                     f"{self.shape(tensor)}; groups must divide the channel counts"
                 )
@@ -150,9 +152,9 @@ class Conv(Contraction):
         axes = zip(self.input_size, self.padding, self.filter_size, self.dilation, self.stride)
         return tuple((size + sum(pad) - (taps - 1) * gap - 1) // stride + 1 for size, pad, taps, gap, stride in axes)
 
-    def axes(self, tensor: str) -> list[tuple[str, ...]]:
+    def axes(self, tensor: str, layout: str | None = None) -> list[tuple[str, ...]]:
         """For each axis of "x", "w" or "y", the indices that it flattens, out of g, n, k, c, i0..., f0... and o0...."""
-        pattern = LAYOUTS[str(self.layout)]
+        pattern = LAYOUTS[layout or str(self.layout)]
         letters = {"x": pattern, "w": _PATTERNS[pattern], "y": pattern.replace("C", "K")}[tensor].lower()
         grouped = "" if "g" in letters else "c" if tensor == "x" else "k"
         spatial: list[tuple[str, ...]] = [(f"{dict(x='i', w='f', y='o')[tensor]}{axis}",) for axis in range(self.rank)]
@@ -169,9 +171,10 @@ class Conv(Contraction):
                 sizes.setdefault(axis[-1], size // sizes["g"] if len(axis) > 1 else size)
         return sizes
 
-    def shape(self, tensor: str) -> tuple[int, ...]:
+    def shape(self, tensor: str, layout: str | None = None) -> tuple[int, ...]:
+        """The shape of "x", "w" or "y" in this problem's layout, or in another."""
         sizes = self.sizes()
-        return tuple(math.prod(sizes[name] for name in axis) for axis in self.axes(tensor))
+        return tuple(math.prod(sizes[name] for name in axis) for axis in self.axes(tensor, layout))
 
     @property
     def flops(self) -> int:

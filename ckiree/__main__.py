@@ -1,0 +1,3 @@
+from ckiree.tools.cli import main
+
+main()

@@ -1,0 +1,60 @@
+"""From a problem or MLIR text to a kernel. The compiler is imported only when the cache lacks that kernel."""
+
+import functools
+from typing import TYPE_CHECKING
+
+from ckiree.dialects.tile import ReduceTile, Tile
+from ckiree.errors import CompileError, DTypeError, TileError
+from ckiree.lowering.targets import Target, find_target
+from ckiree.ops.problem import Problem
+from ckiree.runtime.cache import cached
+from ckiree.runtime.kernel import Kernel
+
+if TYPE_CHECKING:
+    from ckiree.lowering.pipeline import Lowered
+
+AnyTile = Tile | ReduceTile
+
+
+def compile(problem: Problem | str, tile: AnyTile | None = None, target: str = "cpu") -> Kernel:
+    """Compiles a `GroupedGemm`, a `Conv`, a `Reduce`, or a linalg module's text. `tile` overrides a `ck.tile`."""
+    _check(problem, tile)
+    return _compiled(problem, tile, find_target(target))
+
+
+def linalg(problem: Problem | str, tile: AnyTile | None = None) -> str:
+    """The module that lowering starts from."""
+    _check(problem, tile)
+    if isinstance(problem, str):
+        return problem
+    from ckiree.ops.linalg import build_module
+
+    return build_module(problem, tile)
+
+
+def lowered(problem: Problem | str, tile: AnyTile | None, target: Target) -> "Lowered":
+    from ckiree.lowering.pipeline import lower
+
+    return lower(linalg(problem, tile), target, tile if isinstance(problem, str) else None)
+
+
+def _check(problem: object, tile: object) -> None:
+    if not isinstance(problem, Problem | str):
+        raise DTypeError(f"problem is a {type(problem).__name__}; it must be a GroupedGemm, Conv, Reduce or MLIR text")
+    classes = (problem.tile_class,) if isinstance(problem, Problem) else (Tile, ReduceTile)
+    if tile is not None and not isinstance(tile, classes):
+        names = " or a ".join(each.__name__ for each in classes)
+        raise TileError(f"tile is a {type(tile).__name__}; this problem takes a {names}")
+
+
+@functools.lru_cache(maxsize=512)
+def _compiled(problem: Problem | str, tile: AnyTile | None, target: Target) -> Kernel:
+    def build() -> bytes:
+        try:
+            from ckiree.lowering.backend import compile_vmfb
+        except ImportError as error:
+            raise CompileError(f"compiling needs the iree-base-compiler package: {error}") from error
+        return compile_vmfb(lowered(problem, tile, target).text, target)
+
+    source = problem if isinstance(problem, str) else problem.to_dict()
+    return cached([source, repr(tile), repr(target)], build)

@@ -1,0 +1,59 @@
+"""Grouped GEMM in NumPy."""
+
+from typing import Any
+
+import numpy as np
+
+from ckiree.ops.gemm.problem import GroupedGemm
+
+
+def linear(problem: GroupedGemm, inputs: dict[str, Any], alpha: float) -> list[np.ndarray]:
+    """alpha * scales * (a @ b) + bias for each output, from float64 inputs."""
+    if problem.form == "list":
+        return [_product(alpha, **dict(zip(inputs, group))) for group in zip(*inputs.values())]
+    return [(_ragged_m if problem.form == "ragged_m" else _ragged_k)(alpha, **inputs)]
+
+
+def terms(problem: GroupedGemm, inputs: dict[str, Any]) -> list[Any]:
+    """How many products each element of each output adds up."""
+    if problem.form == "ragged_k":
+        spans = _spans(inputs["offsets"], inputs["a"].shape[1])
+        return [np.array([span.stop - span.start for span in spans])[:, None, None]]
+    return [b.shape[-2] for b in (inputs["b"] if problem.form == "list" else [inputs["b"]])]
+
+
+def _product(alpha: float, a: Any, b: Any, bias: Any = 0.0, scale_a: Any = 1.0, scale_b: Any = 1.0) -> np.ndarray:
+    return alpha * ((a @ b) * np.reshape(scale_a, (-1, 1)) * scale_b) + bias
+
+
+def _spans(offsets: np.ndarray, rows: int) -> list[slice]:
+    ends = np.maximum.accumulate(np.clip(offsets.astype(np.int64), 0, rows)).tolist()
+    return [slice(start, end) for start, end in zip([0, *ends], ends)]
+
+
+def _of_group(factors: dict[str, np.ndarray], group: int) -> dict[str, np.ndarray]:
+    # A vector scale_a has an entry for each row, where every other factor's first axis is the group.
+    shared = {"scale_a": 1}
+    return {name: each[group] if each.ndim > shared.get(name, 0) else each for name, each in factors.items()}
+
+
+def _gathered(rows: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    result = np.zeros((len(indices), *rows.shape[1:]))
+    valid = (indices >= 0) & (indices < len(rows))
+    result[valid] = rows[indices[valid]]
+    return result
+
+
+def _ragged_m(alpha: float, a: Any, b: Any, offsets: Any, gather: Any = None, **factors: Any) -> np.ndarray:
+    scale_a = np.broadcast_to(factors.pop("scale_a", 1.0), len(a))
+    if gather is not None:
+        a, scale_a = _gathered(a, gather), _gathered(scale_a, gather)
+    result = np.zeros((len(a), b.shape[2]))
+    for group, span in enumerate(_spans(offsets, len(a))):
+        result[span] = _product(alpha, a[span], b[group], scale_a=scale_a[span], **_of_group(factors, group))
+    return result
+
+
+def _ragged_k(alpha: float, a: Any, b: Any, offsets: Any, **factors: Any) -> np.ndarray:
+    spans = enumerate(_spans(offsets, len(b)))
+    return np.stack([_product(alpha, a[:, span], b[span], **_of_group(factors, group)) for group, span in spans])

@@ -1,0 +1,170 @@
+"""What a problem's result should be, and how far from that a right kernel may land."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ckiree.ops.conv import reference as conv
+from ckiree.ops.gemm import reference as gemm
+from ckiree.ops.gemm.problem import GroupedGemm
+from ckiree.ops.problem import Contraction, Problem
+from ckiree.ops.reduce.problem import EXTREMES, Reduce
+from ckiree.ops.reduce.reference import reduced
+
+_ROUNDOFF = {"float32": 2.0**-24, "float64": 2.0**-52}  # In float64 the reference errs as much as the kernel.
+_TF32_PRODUCT_ERROR = 2.0**-9  # Both operands may be truncated to 10 fraction bits.
+_STEEPEST = 1.2  # No activation has a greater slope.
+_ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
+    None: lambda z: z,
+    "relu": lambda z: np.maximum(z, 0),
+    "gelu": lambda z: z / 2 * np.vectorize(math.erfc, otypes=[float])(-z / math.sqrt(2)),
+    "silu": lambda z: z / (1 + np.exp(-z)),
+}
+
+
+@np.errstate(all="ignore")
+def reference(problem: Problem, *inputs: Any, out: Any = None) -> Any:
+    """The result for NumPy `inputs`, arranged as a kernel returns it. `out` holds the old values, for beta.
+
+    Floats are float64, not rounded to the output type. Integers are rounded to nearest even, and saturate.
+    """
+    values = [value for value, _ in _estimates(problem, inputs, out, with_errors=False)]
+    results = [
+        value.astype(np.float64) if output.element.is_float else rounded(value, output.dtype)
+        for value, output in zip(values, problem.outputs())
+    ]
+    if isinstance(problem, GroupedGemm) and problem.form == "list":
+        return results
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+@np.errstate(all="ignore")
+def mismatch(problem: Problem, result: Any, *inputs: Any, out: Any = None) -> str | None:
+    """One line on how `result` is wrong, or None if it is right.
+
+    An element is right if it is the rounding of a value within the summation error of the reference.
+    """
+    results, outputs = _as_list(result), problem.outputs()
+    if len(results) != len(outputs):
+        return f"there are {len(results)} results, not {len(outputs)}"
+    estimates = _estimates(problem, inputs, out, with_errors=True)
+    for number, (got, output, (value, error)) in enumerate(zip(results, outputs, estimates)):
+        if (got.shape, got.dtype.name) != (value.shape, output.dtype):
+            return f"result {number} is {got.dtype.name} {got.shape}, not {output.dtype} {value.shape}"
+        error = np.where(np.isfinite(error), error, 0)
+        ends = (value - error, value + error) if error.any() else (value, value)
+        wide = np.float64 if output.element.is_float else np.int64
+        low, high = (rounded(end, output.dtype).astype(wide) for end in ends)
+        got = got.astype(wide)
+        # An end is NaN where the reference is, or where it overflows a type without infinities.
+        right = (np.fmin(low, high) <= got) & (got <= np.fmax(low, high)) | np.isnan(got) & np.isnan(low + high)
+        if not right.all():
+            first = tuple(np.argwhere(~right)[0].tolist())
+            return (
+                f"{np.count_nonzero(~right)} of {right.size} elements of result {number} are wrong; {list(first)} "
+                f"is {got[first]}, not {value[first]} +- {np.broadcast_to(error, value.shape)[first]:.2g}"
+            )
+    return None
+
+
+def check(problem: Problem, result: Any, *inputs: Any, out: Any = None) -> None:
+    """Raises an AssertionError if there is a `mismatch`."""
+    if message := mismatch(problem, result, *inputs, out=out):
+        raise AssertionError(message)
+
+
+def rounded(values: Any, dtype: str) -> np.ndarray:
+    values = np.asarray(values)
+    if not dtype.startswith("int"):
+        return values.astype(np.float64).astype(dtype)
+    limits = np.iinfo(dtype)
+    whole = np.rint(np.nan_to_num(values)) if values.dtype.kind == "f" else values.astype(np.int64)
+    return np.where(whole >= limits.max, limits.max, np.maximum(whole, limits.min).astype(dtype))
+
+
+def _as_list(arrays: Any) -> list[np.ndarray]:
+    return [np.asarray(each) for each in (arrays if isinstance(arrays, list | tuple) else [arrays])]
+
+
+def _each(function: Callable[[Any], Any], given: Any) -> Any:
+    return [function(each) for each in given] if isinstance(given, list | tuple) else function(given)
+
+
+def _estimates(problem: Any, inputs: Sequence[Any], out: Any, *, with_errors: bool) -> list[tuple[Any, Any]]:
+    """Each output's exact values, and the error that a kernel may have before its last rounding."""
+    if isinstance(problem, Reduce):
+        estimates = _reduction(problem, np.asarray(inputs[0]), with_errors)
+    else:
+        estimates = _contraction(problem, inputs, with_errors)
+    if problem.beta:
+        olds = _as_list(out)[: 1 if isinstance(problem, Reduce) else None]
+        for number, old in enumerate(olds):
+            (value, error), addend = estimates[number], problem.beta * old.astype(np.float64)
+            estimates[number] = value + addend, error + 3 * _roundoff(problem) * (abs(value) + abs(addend))
+    return [(np.asarray(value), error) for value, error in estimates]
+
+
+def _roundoff(problem: Any) -> float:
+    first = next(iter(problem.inputs().values()))
+    dtype = (first[0] if isinstance(first, tuple) else first).dtype
+    return _ROUNDOFF[
+        "float64" if (dtype, problem.out_dtype) == ("int32", "float64") or dtype == "float64" else "float32"
+    ]
+
+
+def _summation_error(terms: Any, magnitude: Any, total: Any) -> Any:
+    """In roundoffs, for a sum in any order whose terms' absolute values add up to `magnitude`.
+
+    Independent roundings grow as the square root of their number. The worst case, `terms * magnitude`, would
+    exceed the result itself in a long sum, and let anything pass.
+    """
+    return (8 + np.sqrt(terms) / 2) * magnitude + np.sqrt(terms) * abs(total)
+
+
+def _reduction(problem: Reduce, x: np.ndarray, with_errors: bool) -> list[tuple[Any, Any]]:
+    value, *indices = reduced(problem, x)
+    roundoffs = np.zeros(())
+    if with_errors and problem.op not in EXTREMES and value.dtype.kind == "f":
+        magnitude = reduced(problem, np.abs(x))[0] if problem.op in ("sum", "mean") else abs(value)
+        roundoffs = _summation_error(problem.length * (problem.sum_dtype[0] == "f"), abs(magnitude), value)
+        roundoffs = roundoffs + problem.length * abs(value) * (problem.op == "prod")
+    if problem.alpha != 1:
+        value = problem.alpha * value
+        roundoffs = abs(problem.alpha) * roundoffs + 3 * abs(value)
+    return [(value, _roundoff(problem) * roundoffs), *((each, 0) for each in indices)]
+
+
+def _contraction(problem: Contraction, inputs: Sequence[Any], with_errors: bool) -> list[tuple[Any, Any]]:
+    op: Any = gemm if isinstance(problem, GroupedGemm) else conv
+    given = dict(zip(problem.inputs(), inputs, strict=True))
+    numbers = [name for name in given if name not in ("offsets", "gather")]
+    integers = [_as_list(given[name])[0].dtype.kind == "i" for name in numbers]
+    if isinstance(problem.compute_dtype, tuple):
+        for name, dtype in zip(numbers, problem.compute_dtype):
+            given[name] = _each(lambda array: array.astype(np.float32).astype(dtype), given[name])
+    given |= {name: _each(lambda array: np.asarray(array).astype(np.float64), given[name]) for name in numbers}
+    sums = op.linear(problem, given, problem.alpha)
+    exact = all(integers) and problem.alpha == 1 and problem.activation in (None, "relu")
+    if not with_errors or exact and not given.keys() & {"scale_a", "scale_b"}:
+        return [_activated(problem.activation, value, np.zeros_like(value)) for value in sums]
+
+    magnitudes = op.linear(problem, given | {name: _each(np.abs, given[name]) for name in numbers}, abs(problem.alpha))
+    estimates = []
+    for value, magnitude, terms in zip(sums, magnitudes, op.terms(problem, given)):
+        terms = 0 if all(integers[:2]) else terms
+        # Matrix units truncate after every 8 or more terms, which errs to one side. Activations are approximated.
+        steps = terms / 8 + 16 * (problem.activation not in (None, "relu"))
+        error = _roundoff(problem) * (_summation_error(terms, magnitude, value) + steps * abs(value))
+        error += _TF32_PRODUCT_ERROR * magnitude * (problem.compute_dtype == "tf32")
+        estimates.append(_activated(problem.activation, value, error))
+    return estimates
+
+
+def _activated(activation: str | None, value: np.ndarray, error: np.ndarray) -> tuple[Any, Any]:
+    if activation != "swiglu":
+        return _ACTIVATIONS[activation](value), error * (_STEEPEST if activation else 1)
+    (gate, factor), (gate_error, factor_error) = np.split(value, 2, axis=-1), np.split(error, 2, axis=-1)
+    gate, gate_error = _activated("silu", gate, gate_error)
+    return gate * factor, gate_error * (abs(factor) + factor_error) + abs(gate) * factor_error

@@ -1,0 +1,146 @@
+"""Checks a call's arrays against a manifest once, and then gets each like call to an executor with little work."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from ckiree.errors import ArgumentError, DTypeError
+from ckiree.runtime.arguments import Arguments
+from ckiree.runtime.manifest import Argument, Manifest
+from ckiree.runtime.spaces import ALIGNMENT, Array, Layout, Space, overlap
+
+LARGEST_RUN_TIME_SIZE = 2**31 - 1024
+_REMEMBERED_CALLS = 1024
+
+Call = Callable[[Arguments], list[Array]]
+# Takes the manifest's inputs and outputs, each aligned and dense in its order, and returns the outputs. A module
+# without `direct` ignores those given, and returns new ones.
+Run = Callable[[list[Array], list[Array]], list[Array]]
+
+
+class Executor(Protocol):
+    def bind(self, space: Space, sizes: dict[str, int]) -> Run:
+        """A way to run the module on arrays in `space` that have these run-time sizes."""
+
+
+class CallCache(dict[Hashable, Call]):
+    def remember(self, key: Hashable, call: Call) -> Call:
+        if len(self) >= _REMEMBERED_CALLS:
+            self.clear()
+        self[key] = call
+        return call
+
+
+def check_dtype(name: str, layout: Layout, dtype: str) -> None:
+    if layout.dtype != dtype:
+        raise DTypeError(f"{name} is {layout.dtype}; it must be {dtype}")
+
+
+def check_writable(name: str, layout: Layout) -> None:
+    if layout.size and any(size > 1 and not stride for size, stride in zip(layout.shape, layout.strides)):
+        raise ArgumentError(f"{name} is broadcast, so its elements share memory; it must have a place for each")
+
+
+def _match(name: str, layout: Layout, argument: Argument, sizes: dict[str, int]) -> None:
+    """Checks an array against its declaration, and adds the run-time sizes that it settles to `sizes`."""
+    check_dtype(name, layout, argument.dtype)
+    for size, declared in zip(layout.shape, argument.shape):
+        if isinstance(declared, str) and declared != "?" and len(layout.shape) == len(argument.shape):
+            sizes.setdefault(declared, size)
+    expected = _resolved(argument, sizes)
+    if len(expected) != len(layout.shape) or any(want not in ("?", size) for want, size in zip(expected, layout.shape)):
+        raise ArgumentError(f"{name} has shape {list(layout.shape)}; it must be [{', '.join(map(str, expected))}]")
+
+
+def _resolved(argument: Argument, sizes: dict[str, int]) -> list[int | str]:
+    return [sizes.get(size, size) if isinstance(size, str) else size for size in argument.shape]
+
+
+def _check_offsets(inputs: dict[str, Array]) -> None:
+    offsets, a = inputs["offsets"], inputs["a"]
+    rows = a.shape[1] if inputs["b"].ndim == 2 else len(inputs["gather"] if "gather" in inputs else a)
+    wrong = np.flatnonzero((np.diff(offsets.astype(np.int64), prepend=0) < 0) | (offsets > rows))
+    if wrong.size:
+        raise ArgumentError(
+            f"offsets[{wrong[0]}] is {offsets[wrong[0]]}; offsets are the groups' cumulative ends, "
+            f"so they must not decrease, and must be from 0 to {rows}"
+        )
+
+
+class DenseCall:
+    """A call with one array for each of the manifest's inputs."""
+
+    def __init__(self, manifest: Manifest, executor: Executor, space: Space, arguments: Arguments) -> None:
+        self._space = space
+        self._has_host_offsets = bool(manifest.problem) and isinstance(arguments.inputs.get("offsets"), np.ndarray)
+        names = [argument.name for argument in manifest.inputs]
+        self._old_values_at = names.index("out") if "out" in names else None
+        if len(arguments.outs) > len(manifest.outputs):
+            raise ArgumentError(f"out holds {len(arguments.outs)} arrays, for {len(manifest.outputs)} results")
+
+        sizes: dict[str, int] = {}
+        declared = [argument for argument in manifest.inputs if argument.name != "out"]
+        self._inputs = self._matched(declared, list(arguments.inputs.values()), sizes)
+        self._outs = self._matched(manifest.outputs, arguments.outs, sizes, written=True)
+        for name, size in sizes.items():
+            if size > LARGEST_RUN_TIME_SIZE:
+                raise ArgumentError(f"the run-time size {name} is {size}; the most is {LARGEST_RUN_TIME_SIZE}")
+
+        shapes = [_resolved(output, sizes) for output in manifest.outputs]
+        self._allocators: list[Callable[[], Array]] = [
+            space.allocator(shape, output.dtype, output.order)  # type: ignore[arg-type]
+            for shape, output in zip(shapes, manifest.outputs)
+            if all(isinstance(size, int) for size in shape)
+        ]
+        is_empty = all(0 in shape for shape in shapes) and len(self._allocators) == len(shapes)
+        if not manifest.direct and not is_empty:
+            self._allocators = []
+        self._run: Run = (lambda inputs, outputs: outputs) if is_empty else executor.bind(space, sizes)
+
+    def _matched(
+        self, declared: Sequence[Argument], arrays: list[Array], sizes: dict[str, int], *, written: bool = False
+    ) -> list[tuple[Argument, bool, int]]:
+        """For each array: its declaration, whether its layout serves as it is, and its bytes."""
+        matched = []
+        for argument, array in zip(declared, arrays):
+            layout = Layout.of(array)
+            _match("out" if written else argument.name, layout, argument, sizes)
+            if written:
+                check_writable("out", layout)
+            serves = layout.space is self._space and layout.is_dense(argument.order)
+            matched.append((argument, serves, layout.size * layout.itemsize))
+        return matched
+
+    def __call__(self, arguments: Arguments) -> list[Array]:
+        if self._has_host_offsets:
+            _check_offsets(arguments.inputs)
+        space, address = self._space, self._space.address
+        inputs = [
+            array if serves and not address(array) % ALIGNMENT else space.staged(array, argument.dtype, argument.order)
+            for array, (argument, serves, _) in zip(arguments.inputs.values(), self._inputs)
+        ]
+        if arguments.outs:
+            return self._run_into(inputs, arguments.outs)
+        return self._run(inputs, [allocate() for allocate in self._allocators])
+
+    def _run_into(self, inputs: list[Array], outs: list[Array]) -> list[Array]:
+        space = self._space
+        read = [(space.address(array), size) for array, (_, _, size) in zip(inputs, self._inputs)]
+        outputs = []
+        for out, (argument, serves, size) in zip(outs, self._outs):
+            if serves and not (start := space.address(out)) % ALIGNMENT and not overlap(read, [(start, size)]):
+                outputs.append(out)
+            elif self._old_values_at is not None:
+                outputs.append(space.staged(out, argument.dtype, argument.order))
+            else:
+                outputs.append(space.allocator(out.shape, argument.dtype, argument.order)())
+        if self._old_values_at is not None:
+            inputs.insert(self._old_values_at, outputs[0])
+        results = self._run(inputs, outputs + [allocate() for allocate in self._allocators[len(outs) :]])
+        for out, result in zip(outs, results):
+            if result.shape != out.shape:
+                raise ArgumentError(f"out has shape {list(out.shape)}; it must be {list(result.shape)}")
+            if result is not out:
+                space.copy(out, result)
+        return results

@@ -1,0 +1,144 @@
+"""Launches a module's PTX on PyTorch's current stream, which IREE's CUDA driver cannot use."""
+
+import contextlib
+import ctypes
+import functools
+import math
+import struct
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from cuda.bindings import driver
+
+from ckiree.errors import DeviceError
+from ckiree.runtime.calls import Run
+from ckiree.runtime.manifest import Direct
+from ckiree.runtime.spaces import Array, Gpu, Space
+
+_SUCCESS = driver.CUresult.CUDA_SUCCESS
+_SCRATCH_ALIGNMENT = 256  # As much as cuMemAlloc gives, and more than TMA descriptors need.
+
+
+def checked(returned: tuple[Any, ...], action: str) -> Any:
+    """The value that a driver call returned after its status, if it has one."""
+    if returned[0] != _SUCCESS:
+        raise DeviceError(f"CUDA cannot {action}: {returned[0].name}")
+    return returned[-1]
+
+
+def _device(index: int) -> Any:
+    checked(driver.cuInit(0), "start")
+    return checked(driver.cuDeviceGet(index), f"find GPU {index}")
+
+
+def compute_capability(index: int) -> int:
+    names = (f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}" for part in ("MAJOR", "MINOR"))
+    major, minor = (
+        checked(driver.cuDeviceGetAttribute(getattr(driver.CUdevice_attribute, name), _device(index)), "query the GPU")
+        for name in names
+    )
+    return 10 * major + minor
+
+
+@functools.cache
+def _primary_context(index: int) -> Any:
+    return checked(driver.cuDevicePrimaryCtxRetain(_device(index)), f"open GPU {index}")
+
+
+@contextlib.contextmanager
+def current(index: int) -> Iterator[None]:
+    """Enters the context that PyTorch and IREE use on a GPU. A new thread has none."""
+    checked(driver.cuCtxPushCurrent(_primary_context(index)), f"use GPU {index}")
+    try:
+        yield
+    finally:
+        driver.cuCtxPopCurrent()
+
+
+def is_capturing(stream: int) -> bool:
+    # The default stream cannot be captured, and asking about it needs a current context.
+    none = driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
+    return bool(stream) and checked(driver.cuStreamIsCapturing(stream), "query the stream") != none
+
+
+@functools.cache
+def load_function(index: int, ptx: bytes, name: str, shared_bytes: int = 0) -> Any:
+    """The driver's compilation of a kernel. It stays loaded, since a captured graph may launch it at any time."""
+    with current(index):
+        action = f"load {name} on this sm_{compute_capability(index)} GPU"
+        module = checked(driver.cuModuleLoadData(ptx + b"\0"), action)
+        function = checked(driver.cuModuleGetFunction(module, name.encode()), action)
+        attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        checked(
+            driver.cuFuncSetAttribute(function, attribute, shared_bytes), f"{action} with {shared_bytes} shared bytes"
+        )
+    return function
+
+
+def find_ptx(binary: bytes, name: str) -> bytes:
+    """The text of the executable that holds a kernel. A vmfb stores it as a NUL-terminated string."""
+    entry = binary.index(f".entry {name}(".encode())
+    return binary[binary.rindex(b".version ", 0, entry) : binary.index(b"\0", entry)]
+
+
+class Parameters:
+    """Launches kernels on one GPU that take parameters of these `struct` formats, each a multiple of 8 bytes."""
+
+    def __init__(self, index: int, formats: Sequence[str]) -> None:
+        self._context, self._lock = _primary_context(index), threading.Lock()
+        self._format = struct.Struct("<" + "".join(formats))
+        self._values = (ctypes.c_uint64 * (self._format.size // 8))()
+        starts = (struct.calcsize("<" + "".join(formats[:number])) for number in range(len(formats)))
+        self._pointers = (ctypes.c_void_p * len(formats))(*(ctypes.addressof(self._values) + at for at in starts))
+        self._address = ctypes.addressof(self._pointers)
+
+    def launch(self, launches: Sequence[tuple[Any, ...]], stream: int, *values: Any) -> None:
+        """Each launch is a function, its grid and block sizes, and its shared bytes."""
+        with self._lock:  # The driver reads the values without the GIL.
+            self._format.pack_into(self._values, 0, *values)
+            driver.cuCtxPushCurrent(self._context)
+            try:
+                for launch in launches:
+                    checked(driver.cuLaunchKernel(*launch, stream, self._address, 0), "launch a kernel")
+            finally:
+                driver.cuCtxPopCurrent()
+
+
+class Launcher:
+    """Runs a module's dispatches without waiting for them. Scratch memory comes from PyTorch's allocator."""
+
+    def __init__(self, binary: bytes, direct: Direct, buffers: int) -> None:
+        self._direct = direct
+        self._ptx = [find_ptx(binary, launch.name) for launch in direct.launches]
+        # A 32-bit size is the first half of its little-endian 8 bytes.
+        self._formats = ["Q"] * (buffers + len(direct.scratch) + len(direct.sizes))
+
+    def load(self, index: int) -> list[tuple[Any, ...]]:
+        launches = []
+        for ptx, each in zip(self._ptx, self._direct.launches):
+            function = load_function(index, ptx, each.name, each.shared_bytes)
+            launches.append((function, each.blocks, 1, 1, each.threads, 1, 1, each.shared_bytes))
+        return [launch for launch in launches if launch[1]]
+
+    def bind(self, space: Space, sizes: dict[str, int]) -> Run:
+        assert isinstance(space, Gpu)
+        launches, launch = self.load(space.index), Parameters(space.index, self._formats).launch
+        constants = [min(sizes[name], 2**31 - 1) for name in self._direct.sizes]
+        starts, total = [], 0
+        for size in self._direct.scratch_bytes(sizes):
+            starts.append(total)
+            total += math.ceil(max(size, 1) / _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        allocate_scratch, stream, anchor = space.allocator([total], "uint8"), space.stream, space.anchor.data_ptr()
+
+        def run(inputs: list[Array], outputs: list[Array]) -> list[Array]:
+            pointers = [array.data_ptr() or anchor for array in inputs + outputs]
+            if starts:
+                # The allocator gives this out again only to later work on the same stream.
+                scratch = allocate_scratch()
+                base = scratch.data_ptr()
+                pointers += [base + start for start in starts]
+            launch(launches, stream(), *pointers, *constants)
+            return outputs
+
+        return run

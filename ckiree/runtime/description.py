@@ -1,0 +1,53 @@
+"""A manifest as text for people."""
+
+from typing import Any
+
+from ckiree.runtime.manifest import Argument, Manifest
+
+_LISTED_GROUPS = 4
+
+
+def describe(manifest: Manifest) -> str:
+    problem = manifest.problem or {}
+    given = manifest.tile or {}
+    sections = {
+        "Problem": [f"{name}: {_value(value)}" for name, value in problem.items() if name != "kind"],
+        "Inputs": [_argument(argument) for argument in manifest.inputs],
+        "Outputs": [_argument(argument) for argument in manifest.outputs],
+        "Tile": [f"{name} = {value}: {manifest.tile_notes.get(name, 'given')}" for name, value in given.items()]
+        or ["chosen by the compiler"],
+        "Schedules": [_schedule(schedule) for schedule in manifest.schedules] or ["IREE's own pipelines"],
+    }
+    if direct := manifest.direct:
+        sections["Dispatches"] = [
+            f"{launch.name}: {launch.blocks} blocks of {launch.threads} threads, {launch.shared_bytes} shared bytes"
+            for launch in direct.launches
+        ]
+        sections["Scratch"] = [" x ".join([f"{each.bytes} bytes", *each.times]) for each in direct.scratch]
+    lines = [f"{problem.get('kind', manifest.function)} for {manifest.target} (artifact format {manifest.format})"]
+    for title, entries in sections.items():
+        lines += [title, *(f"  {entry}" for entry in entries)] if entries else []
+    return "\n".join(lines)
+
+
+def _array(dtype: str, shape: Any, order: Any) -> str:
+    stored = "" if list(order) == sorted(order) else f", stored in axis order {list(order)}"
+    return f"{dtype} [{', '.join(map(str, shape))}]{stored}"
+
+
+def _argument(argument: Argument) -> str:
+    return f"{argument.name}: {_array(argument.dtype, argument.shape, argument.order)}"
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, dict):
+        return _array(**value)
+    if isinstance(value, list | tuple) and value and isinstance(value[0], dict):
+        more = [f"and {len(value) - _LISTED_GROUPS} more"] * (len(value) > _LISTED_GROUPS)
+        return "; ".join([*map(_value, value[:_LISTED_GROUPS]), *more])
+    return str(value)
+
+
+def _schedule(schedule: dict[str, Any]) -> str:
+    parameters = ", ".join(f"{name}={value}" for name, value in schedule.items() if name != "schedule")
+    return f"{schedule['schedule']}({parameters})"

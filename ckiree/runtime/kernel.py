@@ -1,0 +1,95 @@
+"""A compiled kernel: calling, saving and loading it."""
+
+import functools
+import os
+from typing import TYPE_CHECKING, Any
+
+from ckiree.errors import ArgumentError, DeviceError
+from ckiree.runtime import devices
+from ckiree.runtime.arguments import Arguments
+from ckiree.runtime.calls import Call, CallCache, DenseCall, Executor
+from ckiree.runtime.description import describe
+from ckiree.runtime.files import read_bytes, write_atomically
+from ckiree.runtime.lists import ListCall
+from ckiree.runtime.manifest import Manifest
+from ckiree.runtime.spaces import HOST
+from ckiree.runtime.vm import VmExecutor, read_manifest
+
+if TYPE_CHECKING:
+    from ckiree.runtime.cuda import Launcher
+
+
+class Kernel:
+    """Call it with the problem's inputs, in order or by name, and optionally `out=`.
+
+    CUDA tensors are launched on PyTorch's current stream, and all else runs through IREE's runtime, unless an
+    `executor` replaces both.
+    """
+
+    def __init__(self, manifest: Manifest, binary: bytes = b"", executor: Executor | None = None) -> None:
+        self.manifest, self.binary, self._executor = manifest, binary, executor
+        problem = manifest.problem or {}
+        self.takes_lists = problem.get("kind") == "grouped_gemm" and "offsets" not in problem
+        hidden = ("out", "table") if self.takes_lists else ("out",)
+        self.input_names = [argument.name for argument in manifest.inputs if argument.name not in hidden]
+        self.reads_out = bool(problem["beta"]) if problem else len(self.input_names) < len(manifest.inputs)
+        self._vm = VmExecutor(binary, manifest)
+        self._calls = CallCache()
+
+    @staticmethod
+    def from_bytes(binary: bytes, source: str = "the artifact") -> "Kernel":
+        manifest = read_manifest(binary, source)
+        if manifest.driver == HOST.driver and (missing := devices.missing_cpu_features(manifest.cpu_features)):
+            raise DeviceError(f"{source} needs {', '.join(missing)}, which this CPU lacks; compile it on this machine")
+        return Kernel(manifest, binary)
+
+    def __call__(self, *inputs: Any, out: Any = None, **named: Any) -> Any:
+        names = self.input_names
+        if len(inputs) + len(named) != len(names) or named and named.keys() != set(names[len(inputs) :]):
+            given = f"{len(inputs)} arrays" + "".join(f" and {name}" for name in named)
+            raise ArgumentError(f"this kernel takes {', '.join(names)}, but was given {given}")
+        values = (*inputs, *(named[name] for name in names[len(inputs) :])) if named else inputs
+        arguments = Arguments(dict(zip(names, values)), out, self.takes_lists)
+        call = self._calls.get(arguments.key) or self._calls.remember(arguments.key, self.prepare(arguments))
+        return arguments.deliver(call(arguments))
+
+    def prepare(self, arguments: Arguments) -> Call:
+        """Checks the arguments, and returns a function that runs the kernel on any with the same key."""
+        manifest, space = self.manifest, arguments.space()
+        if space is not HOST and space.driver != manifest.driver:
+            raise ArgumentError(f"the arrays are on {space}, and the kernel's target is {manifest.target}")
+        if self.reads_out and not arguments.outs:
+            raise ArgumentError("beta is not 0, so out must be given, holding the values to add to")
+        is_direct = space.driver == "cuda" and bool(manifest.direct) and not self._executor
+        executor = self.launcher if is_direct else self._executor or self._vm
+        if self.takes_lists:
+            return ListCall(manifest, executor, space, arguments, writes_anywhere=is_direct)
+        return DenseCall(manifest, executor, space, arguments)
+
+    @functools.cached_property
+    def launcher(self) -> "Launcher":
+        from ckiree.runtime.cuda import Launcher
+
+        assert self.manifest.direct
+        return Launcher(self.binary, self.manifest.direct, len(self.manifest.inputs) + len(self.manifest.outputs))
+
+    def through_iree(self) -> "Kernel":
+        """The same kernel, run by IREE's runtime on CUDA tensors too. Each call then waits for the GPU."""
+        return Kernel(self.manifest, self.binary, self._vm)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        if not self.binary:
+            raise ArgumentError("this kernel was not compiled to a .vmfb, so there is nothing to save")
+        write_atomically(path, self.binary)
+
+    def describe(self) -> str:
+        """The problem, the signature, what became of each field of the tile, and the dispatches."""
+        return describe(self.manifest)
+
+    def __repr__(self) -> str:
+        return f"<Kernel({', '.join(self.input_names)}) for {self.manifest.target}>"
+
+
+def load(path: str | os.PathLike[str]) -> Kernel:
+    """A kernel that `Kernel.save` or `ckiree compile` wrote. It is executable code: load only what you trust."""
+    return Kernel.from_bytes(read_bytes(path), os.fspath(path))

@@ -1,0 +1,189 @@
+"""Calls a list of GEMMs: one buffer for each operand, and a table that finds each group's part of it.
+
+A row of the table holds M, N and K, then an element offset and a leading dimension for each buffer.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ckiree.errors import ArgumentError
+from ckiree.runtime.arguments import Arguments
+from ckiree.runtime.calls import Executor, check_dtype, check_writable
+from ckiree.runtime.manifest import Argument, Manifest
+from ckiree.runtime.spaces import ALIGNMENT, Array, Gpu, Layout, Space, dense_strides, overlap
+
+Column = tuple[int, ...]
+
+
+class _Operand:
+    """The arrays that share one buffer."""
+
+    def __init__(
+        self, space: Space, argument: Argument, shapes: list[Any], order: list[int], multiples: list[int]
+    ) -> None:
+        self._space, self._name, self._dtype = space, argument.name, argument.dtype
+        self._shapes, self._order = shapes, order
+        self._itemsize = np.dtype(argument.dtype).itemsize
+        self._offset_multiple, self._leading_multiple = multiples
+        step = math.lcm(ALIGNMENT // self._itemsize, self._offset_multiple)
+        offsets, self.size = [], 0
+        for shape in shapes:
+            offsets.append(self.size)
+            self.size += -(-math.prod(shape) // step) * step
+        self._views = [(shape, dense_strides(shape, order), offset) for shape, offset in zip(shapes, offsets)]
+        self._dense_leading = [shape[order[1]] if len(order) == 2 else 0 for shape in shapes]
+        self.packed_columns = (tuple(offsets), tuple(self._dense_leading))
+        self.allocate = space.allocator([self.size], argument.dtype)
+        self._leading: list[int | None] = []  # None for an array that cannot be used where it is.
+        self._extents: list[int] = []
+
+    def match(self, arrays: list[Array]) -> None:
+        if len(arrays) != len(self._shapes):
+            raise ArgumentError(f"a has {len(self._shapes)} groups and {self._name} has {len(arrays)}")
+        for group, (array, shape) in enumerate(zip(arrays, self._shapes)):
+            name, layout = f"{self._name}[{group}]", Layout.of(array)
+            check_dtype(name, layout, self._dtype)
+            if layout.shape != shape:
+                raise ArgumentError(f"{name} has shape {list(layout.shape)}; it must be {list(shape)}")
+            if self._name == "out":
+                check_writable(name, layout)
+            if len(shape) == 2:
+                leading = layout.leading_dimension(self._order)
+            else:
+                leading = 0 if layout.is_dense(self._order) else None
+            serves = layout.space is self._space and leading is not None and not leading % self._leading_multiple
+            self._leading.append(leading if serves else None)
+            self._extents.append(layout.extent)
+
+    def views(self, buffer: Array) -> list[Array]:
+        view = self._space.view
+        return [view(buffer, *place) for place in self._views]
+
+    def packed(self, arrays: list[Array]) -> Array:
+        buffer = self.allocate()
+        for view, array in zip(self.views(buffer), arrays):
+            self._space.copy(view, array)
+        return buffer
+
+    def scattered(self, arrays: list[Array], base: int) -> tuple[Column, Column] | None:
+        """The columns that reach `arrays` from the address `base`, if a kernel can use them all where they are."""
+        if None in self._leading:
+            return None
+        address, step = self._space.address, self._itemsize * self._offset_multiple
+        distances = [address(array) - base if extent else 0 for array, extent in zip(arrays, self._extents)]
+        if math.gcd(step, *distances) != step:
+            return None
+        return tuple([distance // self._itemsize for distance in distances]), tuple(self._leading)  # type: ignore[arg-type]
+
+    def mended(self, arrays: list[Array], base: int, copies: list[Array]) -> tuple[Column, Column]:
+        """Like `scattered`, with a copy of each array that needs one. `copies` keeps those alive."""
+        offsets, leadings, address = [], [], self._space.address
+        for array, leading, dense in zip(arrays, self._leading, self._dense_leading):
+            if leading is None or (address(array) - base) % (self._itemsize * self._offset_multiple):
+                array, leading = self._space.staged(array, self._dtype, self._order), dense
+                copies.append(array)
+            offsets.append((address(array) - base) // self._itemsize if math.prod(array.shape) else 0)
+            leadings.append(leading)
+        return tuple(offsets), tuple(leadings)
+
+    def spans(self, arrays: list[Array]) -> list[tuple[int, int]]:
+        """The memory of the arrays that may be used in place."""
+        places = zip(arrays, self._extents, self._leading)
+        return [(self._space.address(array), extent) for array, extent, leading in places if leading is not None]
+
+
+class ListCall:
+    """On a CUDA device the table reaches the arrays where they are. Elsewhere they are packed into new buffers."""
+
+    def __init__(
+        self, manifest: Manifest, executor: Executor, space: Space, arguments: Arguments, *, writes_anywhere: bool
+    ) -> None:
+        assert manifest.problem
+        problem, declared = manifest.problem, manifest.inputs[:-1]
+        sizes = _matrix_sizes(arguments.inputs["a"], arguments.inputs["b"])
+        multiples = manifest.table_multiples or [1] * (3 + 2 * len(declared))
+        halves = 2 if problem.get("activation") == "swiglu" else 1
+        _check_multiples(sizes, [multiples[0], math.lcm(multiples[1], halves), multiples[2]])
+
+        operands = []
+        for number, argument in enumerate(declared):
+            name = argument.name
+            order = [0, 1] if name == "out" else problem[name][0]["order"]
+            shapes = [_shape(name, m, n // halves if name == "out" else n, k)[: len(order)] for m, n, k in sizes]
+            operands.append(_Operand(space, argument, shapes, order, multiples[3 + 2 * number : 5 + 2 * number]))
+            if name != "out" or arguments.outs:
+                operands[-1].match(arguments.inputs.get(name, arguments.outs))
+        *self._operands, self._out = operands
+
+        self._space, self._size_columns = space, tuple(zip(*sizes))
+        self._reads_out, self._writes_anywhere = bool(problem["beta"]), writes_anywhere
+        self._anchors: list[Array] = []
+        if isinstance(space, Gpu) and space.driver == "cuda" and manifest.direct:
+            from ckiree.runtime.tables import device_table
+
+            self._anchors = [space.anchor.view(getattr(space.torch, argument.dtype)) for argument in declared]
+            self._device_table = device_table
+        extents = [*(operand.size for operand in operands), len(sizes)]
+        run_time_sizes = {str(argument.shape[0]): extent for argument, extent in zip(manifest.inputs, extents)}
+        self._run = executor.bind(space, run_time_sizes) if self._out.size else None
+
+    def __call__(self, arguments: Arguments) -> list[Array]:
+        if self._run is None:
+            return self._out.views(self._out.allocate())
+        inputs, outs, copies = list(arguments.inputs.values()), arguments.outs, []  # type: ignore[var-annotated]
+        columns, out_columns = self._size_columns, None
+        if self._anchors:
+            buffers, base = self._anchors[:-1], self._space.address(self._anchors[0])
+            for operand, arrays in zip(self._operands, inputs):
+                columns += operand.scattered(arrays, base) or operand.mended(arrays, base, copies)
+            if outs and self._writes_anywhere and not self._overlaps(inputs, outs):
+                out_columns = self._out.scattered(outs, base)
+        else:
+            buffers = [operand.packed(arrays) for operand, arrays in zip(self._operands, inputs)]
+            columns += tuple(column for operand in self._operands for column in operand.packed_columns)
+
+        if out_columns:
+            self._run([*buffers, self._anchors[-1], self._table(columns + out_columns)], [self._anchors[-1]])
+            return list(outs)
+        packed = self._out.packed(outs) if self._reads_out else self._out.allocate()
+        (packed,) = self._run([*buffers, packed, self._table(columns + self._out.packed_columns)], [packed])
+        results = self._out.views(packed)
+        for out, result in zip(outs, results):
+            self._space.copy(out, result)
+        return results
+
+    def _overlaps(self, inputs: list[list[Array]], outs: list[Array]) -> bool:
+        read = [span for operand, arrays in zip(self._operands, inputs) for span in operand.spans(arrays)]
+        return overlap(read, self._out.spans(outs))
+
+    def _table(self, columns: tuple[Column, ...]) -> Array:
+        if self._anchors:
+            return self._device_table(self._space, columns)  # type: ignore[arg-type]
+        return self._space.staged(np.array(columns, np.int64).T, "int64", (0, 1))
+
+
+def _shape(name: str, m: int, n: int, k: int) -> tuple[int, ...]:
+    return {"a": (m, k), "b": (k, n), "bias": (n,), "scale_a": (m,), "scale_b": (n,), "out": (m, n)}[name]
+
+
+def _matrix_sizes(a: list[Array], b: list[Array]) -> list[tuple[int, int, int]]:
+    if len(a) != len(b):
+        raise ArgumentError(f"a has {len(a)} groups and b has {len(b)}")
+    for group, (left, right) in enumerate(zip(a, b)):
+        if left.ndim != 2 or right.ndim != 2:
+            raise ArgumentError(
+                f"a[{group}] and b[{group}] have {left.ndim} and {right.ndim} axes; they must be [M, K] and [K, N]"
+            )
+    return [(left.shape[0], right.shape[1], left.shape[1]) for left, right in zip(a, b)]
+
+
+def _check_multiples(sizes: list[tuple[int, int, int]], multiples: list[int]) -> None:
+    for group, row in enumerate(sizes):
+        for name, size, multiple in zip("MNK", row, multiples):
+            if size % multiple:
+                raise ArgumentError(
+                    f"group {group} has {name}={size}, and this kernel needs a multiple of {multiple}; "
+                    "one compiled with aligned=False takes any size"
+                )

@@ -1,0 +1,174 @@
+"""The two places where kernels find arrays: NumPy's host memory, and PyTorch's memory on a GPU."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (registers bfloat16 and fp8 with NumPy)
+import numpy as np
+
+from ckiree.runtime import devices, dlpack
+
+ALIGNMENT = 16
+Array = Any  # A NumPy array, or a PyTorch tensor on a GPU.
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
+    """In elements, for the axes in `order` from the outermost."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis] = step
+        step *= max(1, shape[axis])
+    return tuple(strides)
+
+
+class Space:
+    driver: str  # IREE's name for it.
+    index = 0
+    address: Callable[[Array], int]
+
+    def target(self) -> str:
+        raise NotImplementedError
+
+    def allocator(self, shape: Sequence[int], dtype: str, order: Sequence[int] = (0,)) -> Callable[[], Array]:
+        """A function that returns new, aligned, dense arrays."""
+        raise NotImplementedError
+
+    def view(self, buffer: Array, shape: Sequence[int], strides: Sequence[int], offset: int) -> Array:
+        """Part of a whole allocation. Strides and the offset count elements."""
+        raise NotImplementedError
+
+    def copy(self, destination: Array, source: Array) -> None:
+        raise NotImplementedError
+
+    def staged(self, array: Array, dtype: str, order: Sequence[int]) -> Array:
+        """A copy of `array` that a kernel can use."""
+        copy = self.allocator(array.shape, dtype, order)()
+        self.copy(copy, array)
+        return copy
+
+
+class Host(Space):
+    driver = "local-task"
+
+    def __init__(self) -> None:
+        self.address = lambda array: array.ctypes.data
+
+    def __str__(self) -> str:
+        return "the CPU"
+
+    def target(self) -> str:
+        return "cpu"
+
+    def allocator(self, shape: Sequence[int], dtype: str, order: Sequence[int] = (0,)) -> Callable[[], Array]:
+        stored, inverse = [shape[axis] for axis in order], np.argsort(order).tolist()
+        return lambda: np.empty(stored, dtype).transpose(inverse)
+
+    def view(self, buffer: Array, shape: Sequence[int], strides: Sequence[int], offset: int) -> Array:
+        size = buffer.itemsize
+        return np.ndarray(shape, buffer.dtype, buffer.view(np.uint8), offset * size, [each * size for each in strides])
+
+    def copy(self, destination: Array, source: Array) -> None:
+        destination[...] = source
+
+
+class Gpu(Space):
+    def __init__(self, index: int) -> None:
+        import torch
+
+        self.torch, self.index, self.device = torch, index, torch.device("cuda", index)
+        self.driver = "hip" if torch.version.hip else "cuda"
+        self.address = torch.Tensor.data_ptr
+        self.stream = functools.partial(torch._C._cuda_getCurrentRawStream, index)
+        # An aligned address for empty arrays, which have none, and for offsets that reach scattered ones.
+        self.anchor = self.allocator([256], "uint8")()
+
+    def __str__(self) -> str:
+        return str(self.device)
+
+    def target(self) -> str:
+        return devices.architecture(devices.GPU_KINDS[self.driver], self.index)
+
+    def allocator(self, shape: Sequence[int], dtype: str, order: Sequence[int] = (0,)) -> Callable[[], Array]:
+        options = {"dtype": getattr(self.torch, dtype), "device": self.device}
+        return functools.partial(self.torch.empty_strided, tuple(shape), dense_strides(shape, order), **options)
+
+    def view(self, buffer: Array, shape: Sequence[int], strides: Sequence[int], offset: int) -> Array:
+        return buffer.as_strided(shape, strides, offset)
+
+    def copy(self, destination: Array, source: Array) -> None:
+        if not isinstance(source, np.ndarray):
+            destination.detach().copy_(source.detach())
+        elif source.ndim:
+            plain = np.array(source, source.dtype.name, order="C")
+            destination.copy_(self.torch.from_dlpack(dlpack.exportable(plain)), non_blocking=True)
+        else:
+            destination.fill_(source.item())  # Unlike a transfer, this can be captured in a graph.
+
+
+HOST = Host()
+gpu = functools.cache(Gpu)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All that is known of an array without its address and its contents."""
+
+    space: Space
+    dtype: str
+    itemsize: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # In elements.
+    plain: bool = True  # False if the bytes are swapped, or the strides split elements.
+
+    @staticmethod
+    def of(array: Array) -> "Layout":
+        if not isinstance(array, np.ndarray):
+            dtype = str(array.dtype).removeprefix("torch.")
+            return Layout(gpu(array.device.index), dtype, array.element_size(), tuple(array.shape), array.stride())
+        size = max(1, array.itemsize)
+        plain = array.dtype.isnative and not any(stride % size for stride in array.strides)
+        strides = tuple(stride // size for stride in array.strides)
+        return Layout(HOST, array.dtype.name, size, array.shape, strides, plain)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def extent(self) -> int:
+        """The bytes from the first element to the end of the last, if no stride is negative."""
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides))
+        return (last + 1) * self.itemsize if self.size else 0
+
+    def is_dense(self, order: Sequence[int]) -> bool:
+        pairs = zip(self.shape, self.strides, dense_strides(self.shape, order))
+        return self.plain and (not self.size or all(size == 1 or stride == dense for size, stride, dense in pairs))
+
+    def order(self) -> tuple[int, ...]:
+        """The axes from the outermost in memory. Those whose stride says nothing stay in their places."""
+        telling = [axis for axis, size in enumerate(self.shape) if self.size and size > 1 and self.strides[axis]]
+        by_stride = iter(sorted(telling, key=lambda axis: -abs(self.strides[axis])))
+        return tuple(next(by_stride) if axis in telling else axis for axis in range(len(self.shape)))
+
+    def leading_dimension(self, order: Sequence[int]) -> int | None:
+        """The stride between a matrix's rows, or its columns if `order` is (1, 0); None if they are not contiguous."""
+        outer, inner = order
+        if not self.plain or self.size and self.shape[inner] > 1 and self.strides[inner] != 1:
+            return None
+        if not self.size or self.shape[outer] == 1:
+            return self.shape[inner]
+        return self.strides[outer] if self.shape[inner] <= self.strides[outer] < 2**31 else None
+
+
+def overlap(first: list[tuple[int, int]], second: list[tuple[int, int]]) -> bool:
+    """Whether one of the `first` (address, bytes) spans shares memory with one of the `second`."""
+    ends = [0, 0]
+    spans = [(start, size, side) for side, each in enumerate((first, second)) for start, size in each if size]
+    for start, size, side in sorted(spans):
+        if start < ends[1 - side]:
+            return True
+        ends[side] = max(ends[side], start + size)
+    return False

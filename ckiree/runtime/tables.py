@@ -1,0 +1,63 @@
+"""Gets the table of a list of GEMMs onto a CUDA device, without synchronising."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from ckiree.runtime import cuda
+from ckiree.runtime.spaces import Array, Gpu
+
+_WORDS = 496  # A launch's parameters hold at most 4 KiB.
+_NAME = "ckiree_write_table"
+# The table travels as kernel parameters, which the driver copies at once and a captured graph owns.
+# A memcpy would need host memory that lives exactly as long as the graph.
+PTX = f"""
+.version 7.0
+.target sm_80
+.address_size 64
+
+.visible .entry {_NAME}(.param .u64 table, .param .align 8 .b8 words[{8 * _WORDS}])
+{{
+    .reg .u32 %thread;
+    .reg .u64 %offset, %source, %destination, %word;
+    mov.u32 %thread, %tid.x;
+    mul.wide.u32 %offset, %thread, 8;
+    mov.u64 %source, words;
+    add.u64 %source, %source, %offset;
+    ld.param.u64 %word, [%source];
+    ld.param.u64 %destination, [table];
+    cvta.to.global.u64 %destination, %destination;
+    add.u64 %destination, %destination, %offset;
+    st.global.u64 [%destination], %word;
+    ret;
+}}
+""".encode()
+
+
+def device_table(space: Gpu, columns: tuple[tuple[int, ...], ...]) -> Array:
+    """An int64 table with these columns, ready for later work on the current stream."""
+    stream = space.stream()
+    # A graph must write its own table on each replay: a remembered one may be freed before the graph is.
+    upload = _upload if cuda.is_capturing(stream) else _remembered_upload
+    return upload(space, stream, columns)
+
+
+@functools.cache
+def _writer(index: int) -> tuple[Any, cuda.Parameters]:
+    return cuda.load_function(index, PTX, _NAME), cuda.Parameters(index, ["Q", f"{8 * _WORDS}s"])
+
+
+def _upload(space: Gpu, stream: int, columns: tuple[tuple[int, ...], ...]) -> Array:
+    rows = np.array(columns, np.int64).T
+    table, words = space.allocator(rows.shape, "int64", (0, 1))(), rows.ravel()
+    function, parameters = _writer(space.index)
+    for start in range(0, len(words), _WORDS):
+        part = words[start : start + _WORDS]
+        launch = (function, 1, 1, 1, len(part), 1, 1, 0)
+        parameters.launch([launch], stream, table.data_ptr() + 8 * start, part.tobytes())
+    return table
+
+
+# Each stream has tables of its own, so that none is read before it is written, or freed while it is read.
+_remembered_upload = functools.lru_cache(maxsize=32)(_upload)

@@ -1,0 +1,179 @@
+"""Reads and runs a vmfb with IREE's runtime."""
+
+import contextlib
+import ctypes
+import functools
+import io
+import operator
+import os
+import threading
+import zipfile
+from collections.abc import Callable
+from typing import Any
+
+import iree.runtime as rt
+import numpy as np
+from iree.runtime.dtypes import map_dtype_to_hal_element_type
+
+from ckiree.errors import ArgumentError, DeviceError, first_line
+from ckiree.runtime import devices
+from ckiree.runtime.calls import Run
+from ckiree.runtime.manifest import REFLECTION_KEY, Argument, Manifest
+from ckiree.runtime.spaces import ALIGNMENT, HOST, Array, Gpu, Space
+
+_HOST_MEMORY = int(rt.MemoryType.DEVICE_LOCAL | rt.MemoryType.HOST_VISIBLE)
+_HOST_USAGE = int(rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING)
+_DEVICE_MEMORY, _DEVICE_USAGE = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)
+_FIRST_PROCESS = os.getpid()
+
+Invoker = Callable[[Callable[[], None]], object]
+
+_instance = rt.VmInstance()
+_opening = threading.Lock()
+
+
+def read_manifest(binary: bytes, source: str) -> Manifest:
+    """`source` names the bytes in errors."""
+    try:
+        # A vmfb is also a zip file, whose checksums cover the kernels. IREE's own checks do not.
+        if damaged := zipfile.ZipFile(io.BytesIO(binary)).testzip():
+            raise zipfile.BadZipFile(damaged)
+        module = rt.VmModule.copy_buffer(_instance, binary)
+    except Exception as error:  # Damaged zip headers raise errors of many classes.
+        raise ArgumentError(f"{source} is not a whole, undamaged .vmfb file of IREE 3.14") from error
+    for name in module.function_names:
+        if text := module.lookup_function(name).reflection.get(REFLECTION_KEY):
+            try:
+                return Manifest.from_json(text)
+            except ArgumentError as error:
+                raise ArgumentError(f"{source}: {error}") from error
+            except (KeyError, TypeError, ValueError) as error:
+                raise ArgumentError(f"{source} has a manifest that cannot be read: {error}") from error
+    raise ArgumentError(f"{source} was not compiled by ckiree; iree-run-module runs other .vmfb files")
+
+
+@functools.cache
+def _open_device(uri: str) -> tuple[Any, Any]:
+    device = rt.get_device(uri)
+    return device, rt.create_hal_module(_instance, device)
+
+
+@functools.cache
+def _element_type(dtype: str) -> int:
+    return int(map_dtype_to_hal_element_type(dtype))
+
+
+def _bytes_of(array: np.ndarray) -> Any:
+    """A dense array's memory as a writable buffer, which IREE asks for even where it only reads."""
+    return (ctypes.c_char * array.nbytes).from_address(array.ctypes.data)
+
+
+class _Session:
+    """A module on one device. It runs one call at a time."""
+
+    def __init__(self, binary: bytes, manifest: Manifest, index: int) -> None:
+        self._manifest, self._on_cpu, self.lock = manifest, manifest.driver == HOST.driver, threading.Lock()
+        if self._on_cpu:
+            uri = HOST.driver if os.getpid() == _FIRST_PROCESS else "local-sync"  # A fork has no worker threads.
+        else:
+            uri = f"{manifest.driver}://{index}"
+        self._device, hal = _open_device(uri)
+        module = rt.VmModule.copy_buffer(_instance, binary)
+        self._context = rt.VmContext(_instance, [hal, module])
+        self._function = module.lookup_function(manifest.direct.into if manifest.direct else manifest.function)
+
+    def run(self, space: Space, inputs: list[Array], outputs: list[Array], invoker: Invoker) -> list[Array]:
+        manifest, buffers = self._manifest, {}
+        given = list(zip(manifest.inputs + manifest.outputs, inputs + outputs if manifest.direct else inputs))
+        arguments, returned = rt.VmVariantList(len(given)), rt.VmVariantList(len(manifest.outputs))
+        for number, (argument, array) in enumerate(given):
+            if id(array) not in buffers:
+                buffers[id(array)] = self._buffer(array, is_read=number < len(inputs))
+            shape = [array.shape[axis] for axis in argument.order]
+            arguments.push_ref(rt.HalBufferView(buffers[id(array)], shape, _element_type(argument.dtype)))
+        if isinstance(space, Gpu):
+            space.torch.cuda.current_stream(space.index).synchronize()  # IREE has a stream of its own.
+        invoker(lambda: self._context.invoke(self._function, arguments, returned))
+        if not manifest.direct:
+            views = (returned.get_as_object(number, rt.HalBufferView) for number in range(len(manifest.outputs)))
+            return [self._result(space, view, output) for view, output in zip(views, manifest.outputs)]
+        if space is HOST and not self._on_cpu:
+            for array in outputs:
+                self._download(buffers[id(array)], array)
+        return outputs
+
+    def _buffer(self, array: Array, *, is_read: bool) -> Any:
+        allocator = self._device.allocator
+        if not array.nbytes:
+            return allocator.allocate_buffer(_DEVICE_MEMORY, _DEVICE_USAGE, ALIGNMENT)
+        if not isinstance(array, np.ndarray):
+            import torch
+
+            # As bytes, since IREE imports neither fp8 nor permuted tensors.
+            raw = array.detach().as_strided([array.numel()], [1]).view(torch.uint8)
+            return self._device.from_dlpack_capsule(torch.utils.dlpack.to_dlpack(raw)).get_buffer()
+        if self._on_cpu:
+            return allocator.import_host_allocation(_bytes_of(array), _HOST_MEMORY, _HOST_USAGE)
+        if is_read:
+            return allocator.allocate_buffer_copy(_DEVICE_MEMORY, _DEVICE_USAGE, self._device, _bytes_of(array))
+        return allocator.allocate_buffer(_DEVICE_MEMORY, _DEVICE_USAGE, array.nbytes)
+
+    def _download(self, buffer: Any, array: np.ndarray) -> None:
+        if array.nbytes:
+            view = rt.HalBufferView(buffer, [buffer.byte_length()], _element_type("uint8"))
+            contents = rt.DeviceArray(self._device, view).to_host()
+            ctypes.memmove(array.ctypes.data, contents.ctypes.data, array.nbytes)
+
+    def _result(self, space: Space, view: Any, output: Argument) -> Array:
+        """A copy of a buffer that the module allocated, so that no result depends on IREE's objects staying alive."""
+        shape = [view.shape[output.order.index(axis)] for axis in range(len(output.order))]
+        result = space.allocator(shape, output.dtype, output.order)()
+        if not isinstance(space, Gpu):
+            self._download(view.get_buffer(), result)
+        elif result.nbytes:
+            raw = rt.HalBufferView(view.get_buffer(), [result.nbytes], _element_type("uint8"))
+            dlpack_device = {"cuda": 2, "hip": 10}[space.driver]
+            source = space.torch.from_dlpack(self._device.create_dlpack_capsule(raw, dlpack_device, space.index))
+            space.copy(result, source.view(result.dtype).as_strided(shape, result.stride()))
+            space.torch.cuda.current_stream(space.index).synchronize()
+        return result
+
+
+class VmExecutor:
+    """Runs a module and waits for it. Host arrays are copied to a GPU and back; all others are used in place.
+
+    `invoker` is handed the call once its buffers are on the device, so that it can time that call alone.
+    """
+
+    def __init__(self, binary: bytes, manifest: Manifest, invoker: Invoker = operator.call) -> None:
+        self._binary, self._manifest, self._invoker = binary, manifest, invoker
+        self._sessions: dict[tuple[int, int], _Session] = {}
+
+    def bind(self, space: Space, sizes: dict[str, int]) -> Run:
+        if kind := devices.GPU_KINDS.get(self._manifest.driver):
+            devices.architecture(kind, space.index)  # Says plainly when there is no such GPU.
+        return functools.partial(self._run, space)
+
+    def _run(self, space: Space, inputs: list[Array], outputs: list[Array]) -> list[Array]:
+        try:
+            with self._gpu_context(space.index):
+                session = self._session(space.index)
+                with session.lock:
+                    return session.run(space, inputs, outputs, self._invoker)
+        except (RuntimeError, ValueError, IndexError) as error:
+            message = f"IREE cannot run this {self._manifest.target} module: {first_line(error)}"
+            raise DeviceError(message) from error
+
+    def _gpu_context(self, index: int) -> contextlib.AbstractContextManager[None]:
+        if self._manifest.driver != "cuda":
+            return contextlib.nullcontext()
+        from ckiree.runtime import cuda
+
+        return cuda.current(index)
+
+    def _session(self, index: int) -> _Session:
+        key = (os.getpid(), index)
+        if key not in self._sessions:
+            with _opening:
+                self._sessions.setdefault(key, _Session(self._binary, self._manifest, index))
+        return self._sessions[key]

@@ -1,0 +1,1 @@
+"""Times the public functions beside the fastest vendor and PyTorch routes. Only the measuring process needs PyTorch."""

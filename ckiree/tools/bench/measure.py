@@ -1,0 +1,93 @@
+"""Checks and times one case. This runs in a process of its own, which a faulting or hanging kernel may take down."""
+
+import functools
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+
+from ckiree.errors import DeviceError, first_line
+from ckiree.ops import Conv, GroupedGemm
+from ckiree.ops.problem import FP8
+from ckiree.tools.bench import timing
+from ckiree.tools.bench.cases import Case, Settings
+from ckiree.tools.bench.peers import Routes, peers, worst_error
+from ckiree.tools.bench.tensors import routed_sizes, sample_tensors
+from ckiree.tools.clock import blocking_us
+from ckiree.tools.problems import function_call, moved_bytes
+
+# An H100's measured peaks, in operations and in bytes per microsecond.
+_H100_FLOPS = {"float16": 798e6, "bfloat16": 798e6, "float32": 67e6} | dict.fromkeys(FP8, 2 * 798e6)
+_H100_BYTES = 3.0e6
+_LAUNCH_US = 2.0
+
+
+def start(settings: Settings) -> str:
+    """Sets PyTorch up, and names the device. It raises once a kernel has faulted."""
+    warnings.simplefilter("ignore")
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = False
+    if settings.target == "cpu":
+        return f"the CPU ({torch.get_num_threads()} threads), PyTorch {torch.__version__}"
+    if not torch.cuda.is_available():
+        raise DeviceError(f"PyTorch {torch.__version__} sees no GPU; install a GPU build, or give --target cpu")
+    torch.cuda.synchronize()
+    return f"{torch.cuda.get_device_name()} ({settings.target}), PyTorch {torch.__version__}"
+
+
+def warm_peers(case: Case, settings: Settings) -> None:
+    """Fills torch.compile's disk cache."""
+    start(settings)
+    _working_peers(case, settings, sample_tensors(case.problem, "cuda", settings.routing), {})
+    torch.cuda.empty_cache()
+
+
+def measure(case: Case, settings: Settings) -> dict[str, Any]:
+    on_gpu = settings.target != "cpu"
+    inputs = sample_tensors(case.problem, "cuda" if on_gpu else "cpu", settings.routing)
+    ours = function_call(case.problem, list(inputs.values()))
+    kernel = case.kernel(settings.target)
+    if settings.runtime == "iree":
+        ours = functools.partial(kernel.through_iree(), **inputs)
+    error = worst_error(case.problem, inputs, ours())
+    record: dict[str, Any] = {"valid": error <= 1, "error": error if np.isfinite(error) else None, "peer_failures": {}}
+    routes = {"ours": ours} | (
+        _working_peers(case, settings, inputs, record["peer_failures"]) if settings.peers else {}
+    )
+
+    if on_gpu:
+        work = timing.device_work(routes)
+        times = {name: timing.total(each) for name, each in work.items()}
+        record["kernels_us"] = work["ours"]
+        record["wall_us"], record["host_us"] = timing.queued_us(ours, times["ours"])
+    else:
+        times = {name: blocking_us(route) for name, route in routes.items()}
+        record["wall_us"] = times["ours"]
+    record |= {"us": times.pop("ours"), "peers_us": times, "schedules": kernel.manifest.schedules}
+    if times:
+        record["ratio"] = min(times.values()) / record["us"]
+    if settings.target == "sm_90a":
+        record["floor_us"] = floor_us(case, settings)
+    return record
+
+
+def _working_peers(case: Case, settings: Settings, inputs: dict[str, Any], failures: dict[str, str]) -> Routes:
+    """The peers that can do this case, warmed up."""
+    is_channels_first = isinstance(case.problem, Conv) and str(case.problem.layout).startswith("NC")
+    routes = peers(case.problem, inputs, on_gpu=settings.target != "cpu", only_channels_first=is_channels_first)
+    for name, route in routes.items():
+        try:
+            route()
+            route()
+        except Exception as error:
+            failures[name] = first_line(error)
+    return {name: route for name, route in routes.items() if name not in failures}
+
+
+def floor_us(case: Case, settings: Settings) -> float:
+    """The least time that an H100 could take."""
+    problem, size = case.problem, moved_bytes(case.problem)
+    if isinstance(problem, GroupedGemm) and problem.form == "ragged_m":  # An empty group's weights are not read.
+        size -= problem.b.bytes * int((routed_sizes(problem, settings.routing) == 0).sum()) // problem.groups
+    return _LAUNCH_US + max(problem.flops / _H100_FLOPS[problem.dtype], size / _H100_BYTES)

@@ -1,0 +1,149 @@
+"""The same problems in PyTorch: the routes to beat, and a more precise one that checks our result."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ckiree.ops import Conv, GroupedGemm, Reduce
+from ckiree.ops.conv.problem import ARGUMENTS, RESULTS
+from ckiree.ops.problem import Problem
+from ckiree.tools.bench.cublas import grouped_batched_gemm
+from ckiree.tools.bench.tensors import channels_first
+
+Routes = dict[str, Callable[[], Any]]
+_NORMS = {"absmax": torch.inf, "norm1": 1, "norm2": 2}
+
+
+def peers(problem: Problem, inputs: dict[str, Any], *, on_gpu: bool, only_channels_first: bool = False) -> Routes:
+    if isinstance(problem, Reduce):
+        return _eager_and_compiled(lambda x: _reduce(problem, x), [inputs["x"]], on_gpu)
+    # On a CPU, PyTorch's fastest route for float16 is through float32.
+    dtype = torch.float32 if not on_gpu and problem.dtype != "bfloat16" else None
+    if isinstance(problem, Conv):
+        formats = ["channels_first", *["channels_last"] * (not only_channels_first)]
+        return {name: _conv(problem, inputs, dtype, last=name == "channels_last") for name in formats}
+    assert isinstance(problem, GroupedGemm)
+    if on_gpu and problem.form != "list":
+        return _grouped_mm(problem, **inputs)
+    routes: Routes = {"cublas_loop" if on_gpu else "loop": lambda: _gemm_loop(problem, inputs, dtype)}
+    if on_gpu and problem.aligned:  # cuBLAS's grouped kernels need rows of whole 16-byte vectors.
+        routes["cublas_grouped"] = grouped_batched_gemm(inputs["a"], inputs["b"])
+    return routes
+
+
+def worst_error(problem: Problem, inputs: dict[str, Any], result: Any) -> float:
+    """The largest error of any element, as a share of what rounding explains. Above 1, or NaN, the result is wrong."""
+    wide, summation = (torch.float64, 2e-4) if problem.dtype == "float32" else (torch.float32, 4e-3)
+    if isinstance(problem, Conv):
+        result = channels_first(problem, RESULTS[problem.direction], result)
+        # Searching for the fastest algorithm would take longer than the one call.
+        with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
+            expected = _conv(problem, inputs, wide, last=False)().reshape(result.shape)
+    elif isinstance(problem, GroupedGemm):
+        expected = _gemm_loop(problem, inputs, wide)
+    else:
+        assert isinstance(problem, Reduce)
+        expected = _reduce(problem, inputs["x"].to(wide))
+    shares = [torch.zeros(())]
+    for got, want in zip(*(each if isinstance(each, list | tuple) else [each] for each in (result, expected))):
+        if not got.is_floating_point():
+            shares.append(torch.tensor(0.0 if torch.equal(got, want) else torch.inf))
+        elif got.numel():
+            limits = torch.finfo(got.dtype)
+            allowed = limits.eps / 2 * want.abs() + (summation * want.square().mean().sqrt() + limits.tiny)
+            shares.append(((got.to(wide) - want).abs() / allowed).max().float().cpu())
+    return torch.stack(shares).max().item()
+
+
+def _eager_and_compiled(function: Callable[..., Any], arguments: list[Any], on_gpu: bool) -> Routes:
+    routes: Routes = {"eager": functools.partial(function, *arguments)}
+    if on_gpu:
+        torch.compiler.reset()  # Dynamo stops compiling a function after a few shapes.
+        routes["compiled"] = functools.partial(torch.compile(function, dynamic=False), *arguments)
+    return routes
+
+
+def _reduce(problem: Reduce, x: torch.Tensor) -> Any:
+    axes, op = problem.axis, problem.op
+    if problem.return_indices or op == "prod":
+        if len(axes) > 1:
+            x = x.movedim(axes, tuple(range(-len(axes), 0))).flatten(-len(axes))
+        function = {"prod": torch.prod, "min": torch.min}.get(op, torch.max)
+        return function(x.abs() if op == "absmax" else x, axes[0] if len(axes) == 1 else -1)
+    if op in _NORMS:
+        return torch.linalg.vector_norm(x, _NORMS[op], axes)
+    function = {"mean": torch.mean, "min": torch.amin, "max": torch.amax}.get(op, torch.sum)
+    return function(x.square() if op == "sum_squares" else x, axes)
+
+
+def _conv(problem: Conv, inputs: dict[str, Any], dtype: Any, *, last: bool) -> Callable[[], Any]:
+    """`dtype`, if given, is converted to in each call."""
+    tensors = {
+        tensor: channels_first(problem, tensor, inputs[name]) for tensor, name in ARGUMENTS[problem.direction].items()
+    }
+    missing = RESULTS[problem.direction]
+    tensors[missing] = next(iter(tensors.values())).new_empty(problem.shape(missing, "NC" + "DHW"[-problem.rank :]))
+    stride, dilation, padding = list(problem.stride), list(problem.dilation), [pair[0] for pair in problem.padding]
+    if problem.rank == 1:  # PyTorch has channels last only in 2-D and 3-D.
+        tensors = {tensor: array.unsqueeze(2) for tensor, array in tensors.items()}
+        stride, dilation, padding = [1, *stride], [1, *dilation], [0, *padding]
+    channels_last = torch.channels_last_3d if problem.rank == 3 else torch.channels_last
+    memory_format = channels_last if last else torch.contiguous_format
+    # Unlike `contiguous`, a new tensor has the format's strides on axes of size 1 too.
+    stored = [torch.empty_like(tensors[each], memory_format=memory_format).copy_(tensors[each]) for each in "yxw"]
+    window = (stride, padding, dilation, False, [0] * len(stride), problem.groups)
+
+    def run() -> torch.Tensor:
+        y, x, w = [each.to(dtype) for each in stored] if dtype else stored
+        if missing == "y":
+            return torch.ops.aten.convolution(x, w, None, *window)
+        gradients = torch.ops.aten.convolution_backward(y, x, w, None, *window, [missing == "x", missing == "w", False])
+        return gradients["xw".index(missing)]
+
+    return run
+
+
+def _swiglu(values: torch.Tensor) -> torch.Tensor:
+    gate, factor = values.chunk(2, dim=-1)
+    return torch.nn.functional.silu(gate) * factor
+
+
+def _gemm_loop(problem: GroupedGemm, inputs: dict[str, Any], dtype: Any) -> Any:
+    def product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        return left.to(dtype) @ right.to(dtype) if dtype else left @ right
+
+    a, b = inputs["a"], inputs["b"]
+    if problem.form == "list":
+        return [product(left, right) for left, right in zip(a, b)]
+    ends = inputs["offsets"].tolist()
+    spans = [slice(start, end) for start, end in zip([0, *ends], ends)]
+    if problem.form == "ragged_k":
+        return torch.stack([product(a[:, span], b[span]) for span in spans])
+    a = a[inputs["gather"]] if problem.gather else a
+    parts = [product(a[span], right) for span, right in zip(spans, b)]
+    if problem.scale_a:
+        parts = [
+            part * inputs["scale_a"][span, None] * scale for part, span, scale in zip(parts, spans, inputs["scale_b"])
+        ]
+    return _swiglu(torch.cat(parts)) if problem.activation else torch.cat(parts)
+
+
+def _grouped_mm(problem: GroupedGemm, a: Any, b: Any, offsets: Any, gather: Any = None, **scales: Any) -> Routes:
+    if scales:
+        factors = scales["scale_a"], scales["scale_b"]
+        return {
+            "scaled_grouped_mm": lambda: torch._scaled_grouped_mm(
+                a, b, *factors, offs=offsets, out_dtype=torch.bfloat16
+            )
+        }
+    if problem.dtype == "float16":  # PyTorch's grouped kernel is for bfloat16 alone.
+        a, b = a.bfloat16(), b.bfloat16()
+    if gather is None:
+        return {"grouped_mm": lambda: torch._grouped_mm(a, b, offs=offsets)}
+
+    def fused(a: Any, b: Any, offsets: Any, gather: Any) -> torch.Tensor:
+        return _swiglu(torch._grouped_mm(a[gather], b, offs=offsets))
+
+    return _eager_and_compiled(fused, [a, b, offsets, gather], on_gpu=True)

@@ -1,0 +1,90 @@
+"""Runs a benchmark, and reports each case as it ends."""
+
+import contextlib
+import itertools
+import json
+import statistics
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from ckiree.runtime.files import write_atomically
+from ckiree.tools.bench.cases import Case, Settings
+from ckiree.tools.bench.workers import Measurer, compile_all
+
+Record = dict[str, Any]
+_HEADER = f"{'case':38} {'us':>9} {'wall':>9} {'host':>6} {'floor':>8} {'ratio':>6}  peers, us"
+
+
+def benchmark(
+    cases: list[Case],
+    settings: Settings,
+    say: Callable[[str], None],
+    *,
+    json_path: str | None = None,
+    timeout: float = 120,
+    verbose: bool = False,
+) -> bool:
+    """Whether every case ran and was right. The JSON file is rewritten after each, so an interrupted run keeps it."""
+    records: list[Record] = []
+
+    def save(device: str | None = None) -> None:
+        if json_path:
+            data = {"device": device, "settings": asdict(settings), "cases": records, "families": _families(records)}
+            write_atomically(json_path, json.dumps(data, indent=1).encode())
+
+    save()
+    with contextlib.closing(Measurer(settings, timeout)) as measurer:
+        say(f"Compiling {len(cases)} cases for {settings.target}")
+        failures = compile_all(cases, settings)
+        device = measurer.device()
+        say(
+            f"{device}; {'wall' if settings.target == 'cpu' else 'device'} time; ratio = fastest peer / ours\n{_HEADER}"
+        )
+        for record in measurer.records(cases, failures):
+            records.append(record)
+            say("\n".join([_line(record), *(_details(record) if verbose else [])]))
+            save(device)
+    for family, summary in _families(records).items():
+        figures = [f"{summary['valid']} of {summary['cases']} right"]
+        figures += (
+            [f"geometric mean {summary['ratio']:.2f}x, least {summary['least']:.2f}x"] if "ratio" in summary else []
+        )
+        figures += [f"{summary['share_of_floor']:.0%} of the floor's speed"] if "share_of_floor" in summary else []
+        say(f"{family}: {'; '.join(figures)}")
+    return all(record["valid"] for record in records)
+
+
+def _line(record: Record) -> str:
+    label = f"{record['family']}/{record['name']}"
+    if "failure" in record:
+        return f"{label:38} FAILED: {record['failure']}"
+    columns = {"us": "9.1f", "wall_us": "9.1f", "host_us": "6.1f", "floor_us": "8.1f", "ratio": "6.2f"}
+    cells = [format(record[key], spec) if key in record else "-".rjust(int(spec[0])) for key, spec in columns.items()]
+    notes = [f"{name} {time:.1f}" for name, time in record["peers_us"].items()]
+    notes += [f"{name} failed ({cause[:80]})" for name, cause in record["peer_failures"].items()]
+    if not record["valid"]:
+        notes.append(f"WRONG by {record['error']:.3g} times the tolerance" if record["error"] else "WRONG")
+    return f"{label:38} {' '.join(cells)}  {', '.join(notes)}".rstrip()
+
+
+def _details(record: Record) -> list[str]:
+    kernels = [f"    {time:9.1f}  {name[:80]}" for name, time in record.get("kernels_us", [])]
+    return kernels + [
+        f"    {' '.join(f'{key}={value}' for key, value in each.items())}" for each in record.get("schedules", [])
+    ]
+
+
+def _families(records: list[Record]) -> dict[str, Record]:
+    """Each family's figures, over the cases that were right."""
+    families = {}
+    for family, group in itertools.groupby(records, key=lambda record: record["family"]):
+        members = list(group)
+        valid = [record for record in members if record["valid"]]
+        summary: Record = {"cases": len(members), "valid": len(valid)}
+        if ratios := [record["ratio"] for record in valid if "ratio" in record]:
+            summary |= {"ratio": statistics.geometric_mean(ratios), "least": min(ratios)}
+        if shares := [record["floor_us"] / record["us"] for record in valid if "floor_us" in record]:
+            summary["share_of_floor"] = statistics.geometric_mean(shares)
+        families[family] = summary
+    return families

@@ -1,0 +1,48 @@
+"""A problem's inputs as PyTorch tensors, made on the device."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ckiree.ops import Conv, GroupedGemm
+from ckiree.ops.problem import ArrayType, Problem
+from ckiree.ops.samples import group_sizes
+
+
+def sample_tensors(problem: Problem, device: str, routing: str) -> dict[str, Any]:
+    torch.manual_seed(0)
+
+    def sample(name: str, array: ArrayType) -> torch.Tensor:
+        dtype = getattr(torch, array.dtype)
+        if isinstance(problem, GroupedGemm) and name == "offsets":
+            return torch.tensor(routed_sizes(problem, routing).cumsum(), dtype=dtype, device=device)
+        if isinstance(problem, GroupedGemm) and name == "gather":
+            return torch.randint(problem.a.shape[0], array.shape, dtype=dtype, device=device)
+        drawn = torch.bfloat16 if array.element.is_fp8 else dtype
+        stored = torch.empty([array.shape[axis] for axis in array.order], dtype=drawn, device=device)
+        stored.uniform_(0.5 if name.startswith("scale") else -1, 1)
+        return stored.to(dtype).permute(np.argsort(array.order).tolist())
+
+    return {
+        name: [sample(name, each) for each in given] if isinstance(given, tuple) else sample(name, given)
+        for name, given in problem.inputs().items()
+    }
+
+
+def routed_sizes(problem: GroupedGemm, routing: str) -> np.ndarray:
+    """Each group's rows: "skewed" gives one group half of them, and "sparse" leaves seven groups in eight empty."""
+    random, groups = np.random.default_rng(0), problem.groups
+    rows = problem.shapes[0][0 if problem.form == "ragged_m" else 2]
+    favoured = rows // 2 if routing == "skewed" and groups > 1 else 0
+    used = max(1, groups // 8) if routing == "sparse" else groups - bool(favoured)
+    sizes = np.append(group_sizes(rows - favoured, used, random), [favoured] * (groups - used)).astype(np.int64)
+    return sizes if routing == "uneven" else random.permutation(sizes)
+
+
+def channels_first(problem: Conv, tensor: str, array: torch.Tensor) -> torch.Tensor:
+    """ "x", "w" or "y" with the axes that PyTorch's convolutions take."""
+    layout, sizes = "NC" + "DHW"[-problem.rank :], problem.sizes()
+    given, wanted = ([index for axis in problem.axes(tensor, each) for index in axis] for each in (None, layout))
+    unfolded = array.reshape([sizes[index] for index in given]).permute([given.index(index) for index in wanted])
+    return unfolded.reshape(problem.shape(tensor, layout))

@@ -1,0 +1,202 @@
+"""The `ckiree` command."""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ckiree import compilation
+from ckiree.errors import ArgumentError, CkireeError, DTypeError, one_line
+from ckiree.lowering.targets import find_target
+from ckiree.ops import problem_from_dict
+from ckiree.ops.problem import Problem
+from ckiree.runtime.devices import best_target
+from ckiree.runtime.files import write_atomically
+from ckiree.runtime.kernel import Kernel, load
+from ckiree.tools import running
+from ckiree.tools.bench import cases
+from ckiree.tools.bench.report import benchmark
+from ckiree.tools.flags import EXAMPLE_OPS, OPS, given_flags, problem_flags, problem_of
+from ckiree.tools.reading import read_json, read_text, read_tile
+
+_USAGE, _FAILURE, _INTERRUPTED = 2, 1, 130
+_tile = click.option("--tile", help="'ck' for the tile of CK's example, a JSON file, or a CK type string.")
+_target = click.option("--target", help="Such as cpu, h100 or gfx942. By default the GPU that is present, else cpu.")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+def cli() -> None:
+    """Grouped GEMM, grouped convolution and reduce with Composable Kernel (CK) tiles, compiled through IREE.
+
+    OP is grouped-gemm, conv-bwd-weight, conv-fwd, conv-bwd-data or reduce. With no problem flags, it is the problem of
+    CK's example. Start with `ckiree run`.
+    """
+
+
+@cli.command()
+@click.argument("what", metavar="[OP|FILE.mlir|FILE.vmfb]", required=False)
+@_tile
+@_target
+@click.option("--emulate", is_flag=True, help="Runs a GPU target's kernel on the CPU; sm_90a by default.")
+@click.option("--json", "as_json", is_flag=True, help="Prints one JSON object for each run.")
+@click.option("--input", "inputs", multiple=True, metavar="FILE.npy", help="Once for each input, in place of samples.")
+@click.option("--output", "outputs", multiple=True, metavar="FILE.npy", help="Once for each result.")
+@problem_flags
+def run(
+    what: str | None,
+    tile: str | None,
+    target: str | None,
+    emulate: bool,
+    as_json: bool,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    **flags: Any,
+) -> None:
+    """Compiles, runs, checks against NumPy and times a problem; by default, CK's three examples.
+
+    \b
+      ckiree run grouped-gemm --mnk 300,128,64 --mnk 20,256,96 --activation gelu
+      ckiree run k.vmfb --input x.npy --output y.npy
+    """
+    if what is None:
+        given_flags(flags, "all three examples at once; name an OP")
+        if inputs or outputs:
+            raise ArgumentError("--input and --output need an OP or a file")
+    failures = []
+    for name in [what] if what else EXAMPLE_OPS:
+        kernel = _kernel(name, tile, target, flags, emulate=emulate)
+        if not as_json:
+            click.echo(f"{name} on {kernel.manifest.target}{', emulated' if emulate else ''}")
+        problem = kernel.manifest.problem
+        record = running.run(kernel, problem_from_dict(problem) if problem else None, inputs, outputs)
+        for line in [json.dumps({"name": name} | record)] if as_json else running.report(record):
+            click.echo(line)
+        failures += [f"{name}: {record['mismatch']}"] if "mismatch" in record else []
+    if failures:
+        raise CkireeError("; ".join(failures))
+
+
+@cli.command("compile")
+@click.argument("what", metavar="OP|FILE.mlir")
+@_tile
+@_target
+@click.option(
+    "--emit", type=click.Choice(["vmfb", "linalg", "lowered", "asm"]), default="vmfb", help="The stage to write."
+)
+@click.option("-o", "--output", metavar="FILE", help="Text is printed without it.")
+@problem_flags
+def compile_(what: str, tile: str | None, target: str | None, emit: str, output: str | None, **flags: Any) -> None:
+    """Writes a .vmfb artifact, or one of the stages before it.
+
+    \b
+      ckiree compile conv-bwd-weight --tile ck --target gfx942 -o k.vmfb
+      ckiree compile matmul.mlir --target h100 --emit asm
+    """
+    source = _source(what, flags)
+    chosen, found = read_tile(tile, source), find_target(target or best_target())
+    if emit == "vmfb":
+        if not output:
+            raise ArgumentError("a .vmfb is binary, so give -o FILE")
+        compilation.compile(source, chosen, found.name).save(output)
+        return
+    text = compilation.linalg(source, chosen) if emit == "linalg" else compilation.lowered(source, chosen, found).text
+    if emit == "asm":
+        from ckiree.lowering.backend import assembly
+
+        text = "\n".join(assembly(text, found))
+    if output:
+        write_atomically(output, text.encode())
+    else:
+        click.echo(text)
+
+
+@cli.command()
+@click.argument("what", metavar="OP|FILE.mlir|FILE.vmfb")
+@_tile
+@_target
+@click.option("--json", "as_json", is_flag=True, help="Prints the manifest.")
+@problem_flags
+def describe(what: str, tile: str | None, target: str | None, as_json: bool, **flags: Any) -> None:
+    """Shows a kernel's signature, its schedule, and what became of each field of its tile.
+
+    \b
+      ckiree describe grouped-gemm --tile ck --target h100
+    """
+    kernel = _kernel(what, tile, target, flags)
+    click.echo(kernel.manifest.to_json() if as_json else kernel.describe())
+
+
+@cli.command()
+@click.argument("workloads", metavar="[WORKLOADS.json]", required=False)
+@click.option("--only", multiple=True, metavar="PATTERN", help="Cases whose FAMILY/NAME holds this glob; repeatable.")
+@click.option("--json", "json_path", metavar="FILE", help="Also writes the results there.")
+@_target
+@click.option("--runtime", type=click.Choice(["direct", "iree"]), default="direct", help="What launches our kernels.")
+@click.option("--layout", type=click.Choice(list(cases.LAYOUTS)), help="The convolutions' layout.")
+@click.option("--dtype", help="f16, bf16, f32 or fp8, in place of each case's own. fp8 keeps only ragged M.")
+@click.option("--routing", type=click.Choice(cases.ROUTINGS), default="uneven", help="How ragged rows are shared out.")
+@click.option("--peers/--no-peers", default=True, help="Whether to time cuDNN, cuBLAS and PyTorch too.")
+@click.option("--timeout", type=click.FloatRange(0, 1e6, min_open=True), default=120, help="Seconds for one case.")
+@click.option("--verbose", is_flag=True, help="Shows our schedules, and each of our kernels' times.")
+def bench(
+    workloads: str | None, json_path: str | None, target: str | None, timeout: float, verbose: bool, **options: Any
+) -> None:
+    """Checks and times our kernels beside their fastest peers; by default, on CK's three examples.
+
+    \b
+      ckiree bench benchmarks/workloads.json --only reduce/ --only 'conv_fwd/resnext*'
+    """
+    settings = cases.Settings(target=find_target(target or best_target()).name, **options)
+    if settings.target not in ("cpu", best_target()):
+        raise ArgumentError(f"this machine's device is {best_target()}, so it cannot time {settings.target}")
+    chosen = cases.cases(read_json(workloads) if workloads else cases.CK_EXAMPLES, settings)
+    if not benchmark(chosen, settings, click.echo, json_path=json_path, timeout=timeout, verbose=verbose):
+        raise CkireeError("some cases failed or gave wrong results")
+
+
+def _source(what: str, flags: dict[str, Any]) -> Problem | str:
+    if what in OPS:
+        return problem_of(what, flags)
+    if Path(what).suffix != ".mlir":
+        raise ArgumentError(f"{what!r} is neither a .mlir file nor an OP: {', '.join(OPS)}")
+    given_flags(flags, what)
+    return read_text(what)
+
+
+def _kernel(what: str, tile: str | None, target: str | None, flags: dict[str, Any], *, emulate: bool = False) -> Kernel:
+    if what not in OPS and Path(what).suffix != ".mlir" and (Path(what).suffix or Path(what).is_file()):
+        given_flags(flags, what)
+        if tile or target or emulate:
+            raise ArgumentError(f"{what} is already compiled, so --tile, --target and --emulate do not apply")
+        return load(what)
+    source = _source(what, flags)
+    if emulate:
+        from ckiree.tools.emulation import emulated
+
+        return emulated(source, read_tile(tile, source), target or "sm_90a")
+    return compilation.compile(source, read_tile(tile, source), target or best_target())
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs the command. Any error is one line, unless CKIREE_DEBUG is set."""
+    try:
+        cli.main(arguments, prog_name="ckiree", standalone_mode=False)
+        return
+    except click.exceptions.NoArgsIsHelpError as error:
+        click.echo(error.format_message())
+        sys.exit(_USAGE)
+    except click.ClickException as error:
+        message, status = error.format_message(), error.exit_code
+    except click.Abort:
+        message, status = "interrupted", _INTERRUPTED
+    except Exception as error:
+        if os.environ.get("CKIREE_DEBUG"):
+            raise
+        status = _USAGE if isinstance(error, ArgumentError | DTypeError) else _FAILURE
+        message = one_line(error)
+    click.echo(f"ckiree: {' '.join(message.split())}", err=True)
+    sys.exit(status)

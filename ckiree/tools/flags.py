@@ -1,0 +1,127 @@
+"""The command line's problem flags. One that is left out has its value in CK's example."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from ckiree.errors import ArgumentError
+from ckiree.ops import Reduce
+from ckiree.ops.problem import ACTIVATIONS, ArrayType, Problem
+from ckiree.ops.reduce.problem import OPS as REDUCE_OPS
+from ckiree.tools import examples
+from ckiree.tools.problems import GEMM_FORMS, SCALINGS, conv_problem, gemm_problem
+
+OPS = ("grouped-gemm", "conv-bwd-weight", "conv-fwd", "conv-bwd-data", "reduce")
+EXAMPLE_OPS = ("grouped-gemm", "conv-bwd-weight", "reduce")
+
+
+class _Integers(click.ParamType):  # type: ignore[type-arg, unused-ignore]
+    name = "N,N,..."
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> tuple[int, ...]:
+        try:
+            return tuple(int(part) for part in re.split("[,x]", value))
+        except ValueError:
+            self.fail(f"{value!r} must be integers joined by commas or by x", param, ctx)
+
+
+_INTEGERS, _LAYOUTS = _Integers(), click.Choice(["row", "column"])
+_SWITCH: dict[str, Any] = {"is_flag": True}
+_ALL, _CONTRACTIONS = "gemm conv reduce", "gemm conv"
+# Each flag's families of OPs, its help, and its settings for click.
+_FLAGS: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "dtype": (_ALL, "The operands' type: f16, bf16, f32, f64, int8, int32, fp8, bf8 or NumPy's name.", {}),
+    "out-dtype": (_ALL, "The result's type.", {}),
+    "alpha": (_ALL, "Multiplies the result.", {"type": float}),
+    "beta": (_ALL, "Adds this times the old values of the output.", {"type": float}),
+    "b-dtype": (_CONTRACTIONS, "The second operand's type, if it differs.", {}),
+    "compute-dtype": (_CONTRACTIONS, "tf32, an fp8 type, or two joined by a comma.", {}),
+    "groups": (_CONTRACTIONS, "The number of groups. A list repeats its --mnk to reach it.", {"type": int}),
+    "bias": (_CONTRACTIONS, "Adds a bias.", _SWITCH),
+    "activation": (_CONTRACTIONS, "swiglu is for GEMM only.", {"type": click.Choice([*ACTIVATIONS, "swiglu"])}),
+    "split-k": (_CONTRACTIONS, "Sums K in this many parts.", {"type": int}),
+    "form": ("gemm", "Separate matrices, or offsets along M or K.", {"type": click.Choice(GEMM_FORMS)}),
+    "mnk": ("gemm", "M,N,K, once for each group of a list, or once in all.", {"type": _INTEGERS, "multiple": True}),
+    "a-layout": ("gemm", "A's major axis.", {"type": _LAYOUTS}),
+    "b-layout": ("gemm", "B's major axis.", {"type": _LAYOUTS}),
+    "tokens": ("gemm", "Gathers the M rows of ragged_m out of this many.", {"type": int}),
+    "scales": ("gemm", "Takes scale_a and scale_b.", {"type": click.Choice(SCALINGS)}),
+    "unaligned": ("gemm", "Makes a list's kernel take any sizes and addresses.", _SWITCH),
+    "batch": ("conv", "N.", {"type": int}),
+    "k": ("conv", "Output channels in each group.", {"type": int}),
+    "c": ("conv", "Input channels in each group.", {"type": int}),
+    "input-size": ("conv", "The image's 1 to 3 spatial sizes.", {"type": _INTEGERS}),
+    "filter-size": ("conv", "One number, or one for each axis; so are the next four.", {"type": _INTEGERS}),
+    "stride": ("conv", "The step between outputs.", {"type": _INTEGERS}),
+    "dilation": ("conv", "The step between taps.", {"type": _INTEGERS}),
+    "padding": ("conv", "Zeros on both sides.", {"type": _INTEGERS}),
+    "padding-after": ("conv", "Zeros at the end, if that differs.", {"type": _INTEGERS}),
+    "layout": ("conv", "NHWC, NCHW, GNHWC, NHWGC or NGCHW, or their 1-D or 3-D forms.", {}),
+    "shape": ("reduce", "The input's shape.", {"type": _INTEGERS}),
+    "order": ("reduce", "The input's axes from the outermost in memory.", {"type": _INTEGERS}),
+    "axis": ("reduce", "The axes to reduce; with --shape, all by default.", {"type": _INTEGERS}),
+    "op": ("reduce", "What to compute.", {"type": click.Choice(REDUCE_OPS)}),
+    "keepdims": ("reduce", "Keeps reduced axes, with size 1.", _SWITCH),
+    "indices": ("reduce", "Also returns where each extreme is.", _SWITCH),
+    "nan": ("reduce", "What an extreme does with NaN.", {"type": click.Choice(["propagate", "skip"])}),
+}
+
+
+def problem_flags(command: Callable[..., Any]) -> Callable[..., Any]:
+    for name, (families, text, settings) in reversed(_FLAGS.items()):
+        spellings = [f"--{name}", *[f"-{name}"] * (len(name) == 1)]
+        command = click.option(*spellings, help=f"({', '.join(families.split())}) {text}", **settings)(command)
+    return command
+
+
+def given_flags(flags: dict[str, Any], what: str) -> dict[str, Any]:
+    """The flags that were given. `what` is an OP or a file, and they must all apply to it."""
+    family = "gemm" if what == "grouped-gemm" else what.partition("-")[0] if what in OPS else None
+    given = {name: value for name, value in flags.items() if value is not None and value is not False and value != ()}
+    for name in given:
+        if family not in _FLAGS[spelling := name.replace("_", "-")][0].split():
+            raise ArgumentError(f"--{spelling} does not apply to {what}")
+    return given
+
+
+def problem_of(op: str, flags: dict[str, Any]) -> Problem:
+    given = given_flags(flags, op)
+    if "," in given.get("compute_dtype", ""):
+        given["compute_dtype"] = given["compute_dtype"].split(",")
+    if op == "grouped-gemm":
+        return _gemm(**given)
+    return _reduce(**given) if op == "reduce" else _conv(op.removeprefix("conv-").replace("-", "_"), **given)
+
+
+def _gemm(form: str = "list", unaligned: bool = False, **given: Any) -> Problem:
+    shapes = examples.GEMM_SHAPES
+    example = {"mnk": shapes} if form == "list" else {"mnk": shapes[-1:], "groups": len(shapes)}
+    return gemm_problem(form=form, aligned=False if unaligned else None, **example | given)
+
+
+def _conv(direction: str, input_size: tuple[int, ...] = examples.CONV_SIZES["input"], **given: Any) -> Problem:
+    def per_axis(name: str, default: tuple[int, ...]) -> tuple[int, ...]:
+        values = given.pop(name, default)
+        if len(values) not in (1, len(input_size)):
+            raise ArgumentError(
+                f"--{name.replace('_', '-')} has {len(values)} numbers, for {len(input_size)} spatial axes"
+            )
+        return values * (len(input_size) // len(values))
+
+    before = per_axis("padding", (examples.CONV_SIZES["padding"],))
+    window: dict[str, Any] = {
+        "input": input_size,
+        "filter": per_axis("filter_size", examples.CONV_SIZES["filter"][:1]),
+        "stride": per_axis("stride", (1,)),
+        "dilation": per_axis("dilation", (1,)),
+        "padding": list(zip(before, per_axis("padding_after", before))),
+        "layout": f"GN{'DHW'[-len(input_size) :]}C",
+    }
+    return conv_problem(direction=direction, **examples.CONV_SIZES | window | given)
+
+
+def _reduce(shape: Any = None, order: Any = None, indices: bool = False, **given: Any) -> Problem:
+    example: dict[str, Any] = {"axis": None if shape else examples.REDUCE_AXES}
+    return Reduce(x=ArrayType(shape or examples.REDUCE_SHAPE, order=order), return_indices=indices, **example | given)

@@ -1,0 +1,127 @@
+"""Problems from their sizes, as CK's command lines and workload files state them, and as calls of the functions."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ckiree import functions
+from ckiree.errors import ArgumentError
+from ckiree.ops import Conv, GroupedGemm, Reduce
+from ckiree.ops.conv.problem import ARGUMENTS, LAYOUTS
+from ckiree.ops.problem import ArrayType, Problem, choice, integer
+
+GEMM_FORMS = ("list", "ragged_m", "ragged_k")
+SCALINGS = ("tensor", "row")
+
+
+def gemm_problem(
+    *,
+    form: str = "list",
+    mnk: Sequence[Sequence[int]],
+    groups: int | None = None,
+    tokens: int | None = None,
+    a_layout: str | None = None,
+    b_layout: str | None = None,
+    b_dtype: str | None = None,
+    bias: bool = False,
+    scales: str | None = None,
+    **options: Any,
+) -> GroupedGemm:
+    """`mnk` has each group of a list, or the one whole of a ragged problem. `tokens` is the rows to gather from.
+
+    By default the ragged axis of "ragged_k" is outermost in memory, and otherwise K is innermost.
+    """
+    choice(form, "form", GEMM_FORMS)
+    if not mnk or any(len(sizes) != 3 for sizes in mnk) or form != "list" and len(mnk) != 1:
+        raise ArgumentError(f"mnk is {mnk}; it must hold M, N and K, for each group of a list or once if ragged")
+    if tokens is not None and form != "ragged_m":
+        raise ArgumentError(f"only the form ragged_m gathers rows, not {form}")
+    usual = ("column", "row") if form == "ragged_k" else ("row", "column")
+
+    def operands(m: int, n: int, k: int, *outer: int) -> dict[str, Any]:
+        arrays: dict[str, Any] = {
+            "a": ArrayType((m if tokens is None else tokens, k), order=a_layout or usual[0]),
+            "b": ArrayType((*outer, k, n) if form == "ragged_m" else (k, n), b_dtype, b_layout or usual[1]),
+        }
+        if bias:
+            arrays["bias"] = (*outer, n)
+        if scales:
+            arrays["scale_a"], arrays["scale_b"] = (arrays["a"].shape[:1], (*outer, n)) if scales == "row" else ((), ())
+        return arrays
+
+    if form == "list":
+        repeats = integer(len(mnk) if groups is None else groups, "groups", 1, 1 << 20)
+        each = [operands(*mnk[group % len(mnk)]) for group in range(repeats)]
+        return GroupedGemm(**options | {name: [group[name] for group in each] for name in each[0]})
+    groups = integer(groups, "groups")
+    gather = None if tokens is None else (mnk[0][0],)
+    return GroupedGemm(**operands(*mnk[0], groups), offsets=(groups,), gather=gather, **options)
+
+
+def conv_problem(
+    *,
+    direction: str,
+    groups: int,
+    batch: int,
+    k: int,
+    c: int,
+    filter: Sequence[int],
+    input: Sequence[int],
+    layout: str | None = None,
+    stride: Any = 1,
+    dilation: Any = 1,
+    padding: Any = 0,
+    b_dtype: str | None = None,
+    bias: bool = False,
+    **options: Any,
+) -> Conv:
+    """`k` and `c` count one group's channels. The default is channels last. `b_dtype` is the second operand's."""
+    if not 1 <= len(input) <= 3 or len(filter) != len(input):
+        raise ArgumentError(f"input {list(input)} and filter {list(filter)} must have the same 1 to 3 axes")
+    spatial = "DHW"[-len(input) :]
+    layout = layout or f"N{spatial}C"
+    choice(layout, f"for {len(input)} spatial axes, layout", [each for each in LAYOUTS if _spatial(each) == spatial])
+    window = dict(
+        stride=stride, dilation=dilation, padding=padding, groups=groups, filter_size=filter, input_size=input
+    )
+    # A channels-last forward problem gives the output's size; relabelled, it gives every shape in any layout.
+    forward = Conv(direction="fwd", x=(batch, *input, groups * c), w=(groups * k, *filter, c), **window)
+    sizes = forward.sizes()
+    choice(direction, "direction", list(ARGUMENTS))
+    operands = zip(ARGUMENTS[direction].items(), (None, b_dtype))
+    shapes: dict[str, Any] = {
+        name: ArrayType(forward.shape(tensor, layout), dtype) for (tensor, name), dtype in operands
+    }
+    problem = Conv(direction=direction, layout=layout, **shapes, **window, **options)
+    return replace(problem, bias=(groups * sizes[problem.bias_axes[1]],)) if bias else problem
+
+
+def _spatial(layout: str) -> str:
+    return "".join(letter for letter in layout if letter in "DHW")
+
+
+def function_call(problem: Problem, inputs: Sequence[Any], **keywords: Any) -> Callable[[], Any]:
+    """The call of a public function that computes `problem` on `inputs`."""
+    names = ["alpha", "beta", "out_dtype"]
+    function: Callable[..., Any]
+    if isinstance(problem, Reduce):
+        function = functions.reduce
+        names += ["axis", "op", "keepdims", "return_indices", "nan"]
+    else:
+        function = functions.grouped_gemm
+        names += ["activation", "split_k", "compute_dtype"]
+    if isinstance(problem, Conv):
+        function = getattr(functions, f"conv_{problem.direction}")
+        names += ["stride", "padding", "dilation", "groups", "layout"]
+        names += {"bwd_weight": ["filter_size"], "bwd_data": ["input_size"]}.get(problem.direction, [])
+    options = {name: getattr(problem, name) for name in names}
+    return functools.partial(function, **dict(zip(problem.inputs(), inputs)), **options, **keywords)
+
+
+def moved_bytes(problem: Problem) -> int:
+    """The size of the inputs and the outputs."""
+    inputs = [
+        array for given in problem.inputs().values() for array in (given if isinstance(given, tuple) else [given])
+    ]
+    return sum(array.bytes for array in inputs + problem.outputs())

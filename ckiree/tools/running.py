@@ -1,0 +1,86 @@
+"""`ckiree run`: one kernel on samples or on files, checked and timed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ckiree.errors import ArgumentError
+from ckiree.ops import Reduce
+from ckiree.ops.problem import ArrayType, Problem
+from ckiree.ops.reference import mismatch
+from ckiree.ops.samples import sample_array, sample_inputs, sample_out
+from ckiree.runtime.kernel import Kernel
+from ckiree.runtime.vm import VmExecutor
+from ckiree.tools.clock import blocking_us
+from ckiree.tools.problems import moved_bytes
+from ckiree.tools.reading import read_array, write_array
+
+
+def run(
+    kernel: Kernel, problem: Problem | None, input_paths: Sequence[str] = (), output_paths: Sequence[str] = ()
+) -> dict[str, Any]:
+    """A record of the run. Samples of a `problem` are checked against NumPy; an emulated kernel is not timed."""
+    if input_paths:
+        problem, (inputs, old) = None, _from_files(kernel, input_paths)
+    else:
+        inputs, old = (sample_inputs(problem), sample_out(problem)) if problem else _from_signature(kernel)
+
+    def call(through: Kernel) -> Any:
+        out = [array.copy() for array in old] if isinstance(old, list) else old if old is None else old.copy()
+        return through(*inputs, out=out)
+
+    result = call(kernel)
+    arrays = result if isinstance(result, list | tuple) else [result]
+    if output_paths and len(output_paths) != len(arrays):
+        raise ArgumentError(f"--output was given {len(output_paths)} times, for {len(arrays)} results")
+    for path, array in zip(output_paths, arrays):
+        write_array(path, array)
+
+    record: dict[str, Any] = {"target": kernel.manifest.target, "emulated": not kernel.binary}
+    if kernel.binary:
+
+        def timed(invoke: Any) -> None:
+            record["ms"] = blocking_us(invoke, seconds=0.2) / 1e3
+
+        call(Kernel(kernel.manifest, kernel.binary, VmExecutor(kernel.binary, kernel.manifest, timed)))
+    if problem and "ms" in record:
+        record |= {} if isinstance(problem, Reduce) else {"tflops": problem.flops / 1e9 / record["ms"]}
+        record["gb_per_s"] = moved_bytes(problem) / 1e6 / record["ms"]
+    if problem:
+        cause = mismatch(problem, result, *inputs, out=old)
+        record |= {"valid": cause is None} | ({"mismatch": cause} if cause else {})
+    return record
+
+
+def report(record: dict[str, Any]) -> list[str]:
+    """CK's lines for a record."""
+    units = {"ms": "ms", "tflops": "TFlops", "gb_per_s": "GB/s"}
+    figures = [f"{record[key]:.4g} {unit}" for key, unit in units.items() if key in record]
+    lines = [f"Perf: {', '.join(figures)}"] if figures else []
+    return lines + ([f"valid:{'y' if record['valid'] else 'n'}"] if "valid" in record else [])
+
+
+def _from_files(kernel: Kernel, paths: Sequence[str]) -> tuple[list[Any], Any]:
+    """The inputs, and the old values of the output. A list's files are all its a, then all its b, and so on."""
+    names = [*kernel.input_names, *["out"] * kernel.reads_out]
+    dtypes = {argument.name: argument.dtype for argument in kernel.manifest.inputs}
+    groups = max(1, len(paths) // len(names)) if kernel.takes_lists else 1
+    if len(paths) != groups * len(names):
+        each = " for every group" if kernel.takes_lists else ""
+        raise ArgumentError(f"--input was given {len(paths)} times; this kernel takes {', '.join(names)}{each}")
+    arrays: dict[str, Any] = {}
+    for number, name in enumerate(names):
+        group = [read_array(path, dtypes[name]) for path in paths[number * groups : (number + 1) * groups]]
+        arrays[name] = group if kernel.takes_lists else group[0]
+    return [arrays[name] for name in kernel.input_names], arrays.get("out")
+
+
+def _from_signature(kernel: Kernel) -> tuple[list[Any], Any]:
+    random, arrays = np.random.default_rng(0), {}
+    for argument in kernel.manifest.inputs:
+        if any(isinstance(size, str) for size in argument.shape):
+            raise ArgumentError(f"{argument.name} has run-time sizes, so give each input with --input")
+        array = ArrayType(tuple(map(int, argument.shape)), argument.dtype, argument.order)
+        arrays[argument.name] = sample_array(array, random)
+    return [arrays[name] for name in kernel.input_names], arrays.get("out")
