@@ -62,6 +62,11 @@ def wait_for_copies(pending_groups: int) -> None:
     nvvm.cp_async_wait_group(pending_groups)
 
 
+def prefetch(source: Pointer) -> None:
+    """Starts bringing a sector of global memory into L2."""
+    nvvm.prefetch(source.ir, cache_level=nvvm.PrefetchCacheLevel.L2)
+
+
 def fence_async_proxy() -> None:
     """Makes ordinary writes to shared memory visible to wgmma and TMA."""
     nvvm.fence_proxy(nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)
@@ -94,6 +99,15 @@ def wait(barrier: Pointer, parity: Int) -> None:
 
 def sync_cluster() -> None:
     nvvm.cluster_arrive()
+    nvvm.cluster_wait()
+
+
+def arrive_in_cluster() -> None:
+    """Tells `wait_for_cluster` that this thread is running. It orders no memory."""
+    nvvm.cluster_arrive_relaxed()
+
+
+def wait_for_cluster() -> None:
     nvvm.cluster_wait()
 
 
