@@ -1,6 +1,6 @@
 """Checks a call's arrays against a manifest once, and then gets each like call to an executor with little work."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -57,9 +57,9 @@ def _resolved(argument: Argument, sizes: dict[str, int]) -> list[int | str]:
     return [sizes.get(size, size) if isinstance(size, str) else size for size in argument.shape]
 
 
-def _check_offsets(inputs: dict[str, Array]) -> None:
+def _check_offsets(inputs: Mapping[str, np.ndarray]) -> None:
     offsets, a = inputs["offsets"], inputs["a"]
-    rows = a.shape[1] if inputs["b"].ndim == 2 else len(inputs["gather"] if "gather" in inputs else a)
+    rows = a.shape[1] if inputs["b"].ndim == 2 else len(inputs.get("gather", a))
     wrong = np.flatnonzero((np.diff(offsets.astype(np.int64), prepend=0) < 0) | (offsets > rows))
     if wrong.size:
         raise ArgumentError(

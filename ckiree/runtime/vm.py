@@ -24,6 +24,8 @@ from ckiree.runtime.spaces import ALIGNMENT, HOST, Array, Gpu, Space
 _HOST_MEMORY = int(rt.MemoryType.DEVICE_LOCAL | rt.MemoryType.HOST_VISIBLE)
 _HOST_USAGE = int(rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING)
 _DEVICE_MEMORY, _DEVICE_USAGE = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)
+_STAGING_MEMORY = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.HOST_CACHED | rt.MemoryType.DEVICE_VISIBLE)
+_STAGING_USAGE = int(rt.BufferUsage.TRANSFER_TARGET | rt.BufferUsage.MAPPING_SCOPED)
 _FIRST_PROCESS = os.getpid()
 
 Invoker = Callable[[Callable[[], None]], object]
@@ -118,24 +120,26 @@ class _Session:
             return allocator.allocate_buffer_copy(_DEVICE_MEMORY, _DEVICE_USAGE, self._device, _bytes_of(array))
         return allocator.allocate_buffer(_DEVICE_MEMORY, _DEVICE_USAGE, array.nbytes)
 
-    def _download(self, buffer: Any, array: np.ndarray) -> None:
-        if array.nbytes:
-            view = rt.HalBufferView(buffer, [buffer.byte_length()], _element_type("uint8"))
-            contents = rt.DeviceArray(self._device, view).to_host()
-            ctypes.memmove(array.ctypes.data, contents.ctypes.data, array.nbytes)
+    def _copy(self, source: Any, destination: Any) -> None:
+        done = self._device.create_semaphore(0)
+        self._device.queue_copy(source, destination, [], [(done, 1)])
+        rt.HalFence.create_at(done, 1).wait()
+
+    def _download(self, buffer: Any, array: Array) -> None:
+        if not array.nbytes:
+            return
+        if self._on_cpu or not isinstance(array, np.ndarray):
+            self._copy(buffer, self._buffer(array, is_read=False))
+            return
+        staging = self._device.allocator.allocate_buffer(_STAGING_MEMORY, _STAGING_USAGE, buffer.byte_length())
+        self._copy(buffer, staging)
+        np.frombuffer(_bytes_of(array), np.uint8)[:] = staging.map().asarray([array.nbytes], np.dtype(np.uint8))
 
     def _result(self, space: Space, view: Any, output: Argument) -> Array:
         """A copy of a buffer that the module allocated, so that no result depends on IREE's objects staying alive."""
         shape = [view.shape[output.order.index(axis)] for axis in range(len(output.order))]
         result = space.allocator(shape, output.dtype, output.order)()
-        if not isinstance(space, Gpu):
-            self._download(view.get_buffer(), result)
-        elif result.nbytes:
-            raw = rt.HalBufferView(view.get_buffer(), [result.nbytes], _element_type("uint8"))
-            dlpack_device = {"cuda": 2, "hip": 10}[space.driver]
-            source = space.torch.from_dlpack(self._device.create_dlpack_capsule(raw, dlpack_device, space.index))
-            space.copy(result, source.view(result.dtype).as_strided(shape, result.stride()))
-            space.torch.cuda.current_stream(space.index).synchronize()
+        self._download(view.get_buffer(), result)
         return result
 
 

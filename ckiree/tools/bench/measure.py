@@ -26,7 +26,6 @@ _LAUNCH_US = 2.0
 def start(settings: Settings) -> str:
     """Sets PyTorch up, and names the device. It raises once a kernel has faulted."""
     warnings.simplefilter("ignore")
-    torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = False
     if settings.target == "cpu":
         return f"the CPU ({torch.get_num_threads()} threads), PyTorch {torch.__version__}"
@@ -50,6 +49,7 @@ def measure(case: Case, settings: Settings) -> dict[str, Any]:
     kernel = case.kernel(settings.target)
     if settings.runtime == "iree":
         ours = functools.partial(kernel.through_iree(), **inputs)
+    torch.backends.cudnn.benchmark = False  # The search would take longer than the check's one call.
     error = worst_error(case.problem, inputs, ours())
     record: dict[str, Any] = {"valid": error <= 1, "error": error if np.isfinite(error) else None, "peer_failures": {}}
     routes = {"ours": ours} | (
@@ -76,6 +76,7 @@ def _working_peers(case: Case, settings: Settings, inputs: dict[str, Any], failu
     """The peers that can do this case, warmed up."""
     is_channels_first = isinstance(case.problem, Conv) and str(case.problem.layout).startswith("NC")
     routes = peers(case.problem, inputs, on_gpu=settings.target != "cpu", only_channels_first=is_channels_first)
+    torch.backends.cudnn.benchmark = True
     for name, route in routes.items():
         try:
             route()

@@ -38,9 +38,7 @@ def worst_error(problem: Problem, inputs: dict[str, Any], result: Any) -> float:
     wide, summation = (torch.float64, 2e-4) if problem.dtype == "float32" else (torch.float32, 4e-3)
     if isinstance(problem, Conv):
         result = channels_first(problem, RESULTS[problem.direction], result)
-        # Searching for the fastest algorithm would take longer than the one call.
-        with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
-            expected = _conv(problem, inputs, wide, last=False)().reshape(result.shape)
+        expected = _conv(problem, inputs, wide, last=False)().reshape(result.shape)
     elif isinstance(problem, GroupedGemm):
         expected = _gemm_loop(problem, inputs, wide)
     else:
