@@ -1,9 +1,14 @@
 """Lists the schedules that can run a spec on a target, and picks the one that the cost model ranks first."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from ckiree.dialects.tile import ReduceTile, Tile
+from ckiree.dialects.tile import GEMM_SPECIALIZATIONS, ReduceTile, Tile
+from ckiree.errors import TileError
 from ckiree.lowering import reduce
+from ckiree.lowering.conv.implicit import implicit_gemm
+from ckiree.lowering.conv.specialization import recognise
+from ckiree.lowering.gemm import cpu, tiling
 from ckiree.lowering.plan import Plan
 from ckiree.lowering.specs import Conv, Gemm, Reduction, Spec
 from ckiree.lowering.targets import Target
@@ -16,6 +21,23 @@ def plan_for(spec: Spec, target: Target) -> Plan:
 def candidates(spec: Spec, target: Target) -> Iterator[Plan]:
     if isinstance(spec, Reduction):
         yield from reduce.candidates(spec, target)
+    elif isinstance(spec, Conv):
+        recognised = Plan(schedules=(recognise(spec),), dispatches=())
+        named = {"specialization": spec.options.tile and spec.options.tile.specialization}
+        yield from (replace(recognised.then(plan), tile=plan.tile | named) for plan in _conv_candidates(spec, target))
+    else:
+        named = spec.options.tile and spec.options.tile.specialization
+        if named and named not in GEMM_SPECIALIZATIONS:
+            raise TileError(f"tile specialization={named!r} is for convolutions")
+        yield from _gemm_candidates(spec, target)
+
+
+def _gemm_candidates(gemm: Gemm, target: Target) -> Iterator[Plan]:
+    yield from (cpu if target.is_cpu else tiling).candidates(gemm, target)
+
+
+def _conv_candidates(conv: Conv, target: Target) -> Iterator[Plan]:
+    yield from _gemm_candidates(implicit_gemm(conv), target)
 
 
 def tile_of(spec: Spec) -> Tile | ReduceTile | None:

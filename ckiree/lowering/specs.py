@@ -80,6 +80,10 @@ class Axis:
     dilation: int = 1
     padding: int = 0
 
+    @property
+    def reads_padding(self) -> bool:
+        return self.padding > 0 or (self.output - 1) * self.stride + (self.filter - 1) * self.dilation >= self.input
+
 
 @dataclass(frozen=True, kw_only=True)
 class Conv:

@@ -1,0 +1,1 @@
+"""Rewrites of a convolution: as a GEMM, or on repacked operands."""

@@ -1,0 +1,1 @@
+"""Matrix products on any target. Convolutions come here as implicit GEMMs."""

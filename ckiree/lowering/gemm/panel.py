@@ -1,0 +1,49 @@
+"""One operand's tile in shared memory. The same XOR swizzle keeps every kind of read free of bank conflicts."""
+
+import math
+from dataclasses import dataclass
+
+from ckiree.dialects import wgmma
+from ckiree.dialects.dtypes import I8, DType
+from ckiree.dialects.memory import Pointer
+from ckiree.dialects.values import Int
+
+ALIGNMENT = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Panel:
+    """`count` rows or columns by `depth`. Its contiguous axis is cut into slabs of at most 128 bytes."""
+
+    dtype: DType
+    count: int
+    depth: int
+    k_major: bool
+
+    @property
+    def bytes(self) -> int:
+        return self.count * self.depth * self.dtype.bytes
+
+    @property
+    def row_bytes(self) -> int:
+        return math.gcd(128, (self.depth if self.k_major else self.count) * self.dtype.bytes)
+
+    @property
+    def slab_bytes(self) -> int:
+        return (self.count if self.k_major else self.depth) * self.row_bytes
+
+    def unswizzled(self, index: Int, k: Int) -> Int:
+        row, along = (index, k) if self.k_major else (k, index)
+        along_bytes = along * self.dtype.bytes
+        return along_bytes // self.row_bytes * self.slab_bytes + row * self.row_bytes + along_bytes % self.row_bytes
+
+    def place(self, base: Pointer, index: Int, k: Int) -> Pointer:
+        return (base.cast(I8) + wgmma.swizzle(self.unswizzled(index, k), self.row_bytes)).cast(self.dtype)
+
+    def matrix(self, base: Pointer, index: Int = 0) -> wgmma.Matrix:
+        """The panel as a wgmma operand, from a row or column. `unswizzled(0, k)` moves it along the depth."""
+        next_run = 16 if self.k_major else self.slab_bytes
+        start = base.cast(I8) + self.unswizzled(index, 0)
+        return wgmma.Matrix.at(
+            start.cast(self.dtype), self.row_bytes, transposed=not self.k_major, next_run_bytes=next_run
+        )

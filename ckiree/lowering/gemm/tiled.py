@@ -1,0 +1,238 @@
+"""The portable GPU GEMM, shaped as CK's is: copy panels to shared memory, multiply them, shuffle the sums out."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from ckiree.dialects import nvvm
+from ckiree.dialects.control import fold, loop, when
+from ckiree.dialects.convert import convert
+from ckiree.dialects.memory import VECTOR_BYTES, Pointer
+from ckiree.dialects.values import Int, Value, minimum, pack, round_up, select, unravel
+from ckiree.lowering.block import Block
+from ckiree.lowering.gemm.engines import Engine, Source, Wgmma
+from ckiree.lowering.gemm.panel import ALIGNMENT, Panel
+from ckiree.lowering.gemm.results import Results
+from ckiree.lowering.gemm.sides import Side
+from ckiree.lowering.gemm.walk import Grid, Work, fill_spare_rows, walk
+from ckiree.lowering.specs import Gemm
+from ckiree.lowering.targets import Target
+
+HALF_RUN = 16  # Under swiglu, a tile's columns alternate between the two halves in runs of this.
+_SHUFFLE_BYTES = 34 << 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class TiledGemm:
+    """Teams of threads, `teams_m` by `teams_n`, each run a grid of the engine's instructions."""
+
+    instruction: str
+    rows: int
+    columns: int
+    depth: int
+    teams_m: int
+    teams_n: int
+    stages: int
+    splits: int
+
+
+@dataclass(frozen=True)
+class TiledKernel:
+    gemm: Gemm
+    target: Target
+    schedule: TiledGemm
+    engine: Engine
+    sides: tuple[Side, Side]
+    results: Results
+
+    @property
+    def threads(self) -> int:
+        return self.schedule.teams_m * self.schedule.teams_n * self.engine.threads
+
+    @cached_property
+    def panels(self) -> list[Panel]:
+        schedule, engine = self.schedule, self.engine
+        return [
+            Panel(dtype=engine.dtype, count=count, depth=schedule.depth, k_major=side.k_major or not engine.transposes)
+            for side, count in zip(self.sides, (schedule.rows, schedule.columns))
+        ]
+
+    @property
+    def stage_bytes(self) -> int:
+        return sum(round_up(panel.bytes, ALIGNMENT) for panel in self.panels)
+
+    def is_async(self, side: Side, panel: Panel) -> bool:
+        """Whether the copy can go straight to shared memory, past the registers."""
+        as_stored = side.operand.plain and side.dtype == panel.dtype and side.k_major == panel.k_major
+        return bool(
+            self.target.is_cuda and as_stored and side.lanes * side.dtype.bytes >= 4 and self.schedule.stages > 1
+        )
+
+    @cached_property
+    def shuffle(self) -> tuple[int, int]:
+        """The rows and columns of sums that go through shared memory at once."""
+        schedule, room = self.schedule, max(self.schedule.stages * self.stage_bytes, _SHUFFLE_BYTES)
+        row_unit = schedule.teams_m * self.engine.rows
+        column_unit = math.lcm(schedule.teams_n * self.engine.columns, HALF_RUN * self.sides[1].halves)
+        shapes = [
+            (rows, columns)
+            for rows in range(row_unit, schedule.rows + 1, row_unit)
+            for columns in range(column_unit, schedule.columns + 1, column_unit)
+            if schedule.rows % rows == 0 and schedule.columns % columns == 0
+        ]
+        fitting = [shape for shape in shapes if self._shuffle_bytes(*shape) <= room]
+        return max(fitting, key=lambda shape: (math.prod(shape), shape[1])) if fitting else shapes[0]
+
+    def _shuffle_bytes(self, rows: int, columns: int) -> int:
+        return rows * (columns * self.gemm.sum_type.bytes + VECTOR_BYTES)
+
+    @property
+    def shared_bytes(self) -> int:
+        return max(self.schedule.stages * self.stage_bytes, self._shuffle_bytes(*self.shuffle))
+
+    def emit(self, blocks: int, block: Block) -> None:
+        schedule = self.schedule
+        columns = schedule.columns // self.sides[1].halves
+        grid = Grid(rows=schedule.rows, columns=columns, depth=schedule.depth, splits=schedule.splits, blocks=blocks)
+        end = walk(block, self.gemm, grid, lambda work, _: self._write(block, work, self._multiply(block, work)))
+        fill_spare_rows(block, self.gemm, end, blocks, block.thread, self.threads)
+
+    def _starts(self, block: Block) -> list[list[Int]]:
+        """The first row, and the first column, of each instruction of this thread's team."""
+        schedule, engine = self.schedule, self.engine
+        team = unravel(block.thread // engine.threads, (schedule.teams_m, schedule.teams_n))
+        axes = zip(
+            team, (schedule.teams_m, schedule.teams_n), (engine.rows, engine.columns), (schedule.rows, schedule.columns)
+        )
+        return [[mine * size + first for first in range(0, total, teams * size)] for mine, teams, size, total in axes]
+
+    def _multiply(self, block: Block, work: Work) -> list[list[Value]]:
+        schedule, engine, starts = self.schedule, self.engine, self._starts(block)
+        ahead = max(schedule.stages - 1, 1)
+        copiers = [self._copier(block, work, side, panel) for side, panel in zip(self.sides, self.panels)]
+        any_async = any(map(self.is_async, self.sides, self.panels))
+
+        def bases(step: Int) -> list[Pointer]:
+            first = block.shared + step % schedule.stages * self.stage_bytes
+            return [first, first + round_up(self.panels[0].bytes, ALIGNMENT)]
+
+        def start_copies(step: Int) -> list[Callable[[], None]]:
+            pending = [store for copier, base in zip(copiers, bases(step)) for store in copier(step, base)]
+            if any_async:
+                nvvm.commit_copies()
+            return pending
+
+        with when(work.steps > 0):
+            for step in loop(0, ahead):
+                for store in start_copies(step):
+                    store()
+
+        @fold(0, work.steps, [[engine.zeros() for _ in starts[1]] for _ in starts[0]])
+        def sums(step: Value, sums: list[list[Value]]) -> list[list[Value]]:
+            if any_async:
+                nvvm.wait_for_copies(ahead - 1)
+            if isinstance(engine, Wgmma):
+                nvvm.fence_async_proxy()
+            block.sync()
+            pending = start_copies(step + ahead)
+            sums = engine.multiply(block.thread % engine.threads, *map(Source, self.panels, bases(step), starts), sums)
+            engine.finish()
+            if schedule.stages == 1:
+                block.sync()
+            for store in pending:
+                store()
+            return sums
+
+        if any_async:
+            nvvm.wait_for_copies(0)
+        return sums
+
+    def _copier(self, block: Block, work: Work, side: Side, panel: Panel) -> Callable[[Int, Pointer], list]:
+        """A function that starts a step's copy, and returns the stores to shared memory that are left to do."""
+        outer, inner = (panel.count, panel.depth) if side.k_major else (panel.depth, panel.count)
+        vectors = outer * inner // side.lanes
+        k_end = minimum(work.k, work.k_start + work.steps * panel.depth)
+        slots = []
+        for first in range(0, vectors, self.threads):
+            line, along = _spread(block.thread, first, inner // side.lanes, self.threads)
+            index, k = (line, along * side.lanes) if side.k_major else (along * side.lanes, line)
+            active = True if first + self.threads <= vectors else block.thread < vectors - first
+            slots.append((index, k, active, *side.at(work, index, HALF_RUN)))
+
+        def copy(step: Int, base: Pointer) -> list[Callable[[], None]]:
+            stores = []
+            for index, k, active, scope, exists in slots:
+                depth = work.k_start + step * panel.depth + k
+                scope = scope.bind(k=select(depth < k_end, depth, 0) if side.operand.guard else depth)
+                valid = exists & (depth < k_end) & scope.holds(side.operand.guard)
+                if self.is_async(side, panel):
+                    with when(active):
+                        source = scope.pointer(side.operand.plain)
+                        nvvm.copy_async(panel.place(base, index, k), source, side.lanes * side.dtype.bytes, valid=valid)
+                    continue
+                loaded = scope.evaluate(side.operand.value, along=side.along, lanes=side.lanes, where=valid)
+
+                def store(
+                    index: Int = index, k: Int = k, active: Int = active, valid: Int = valid, loaded: Value = loaded
+                ) -> None:
+                    with when(active):
+                        _store_vector(side, panel, base, index, k, select(valid, convert(loaded, panel.dtype), 0))
+
+                stores.append(store)
+            return stores
+
+        return copy
+
+    def _write(self, block: Block, work: Work, sums: list[list[Value]]) -> None:
+        """Passes the sums through shared memory, so that the epilogue runs in a loop and stores whole vectors."""
+        schedule, engine, results, halves = self.schedule, self.engine, self.results, self.sides[1].halves
+        (rows, columns), dtype = self.shuffle, self.gemm.sum_type
+        staged, pitch = block.shared.cast(dtype), columns + VECTOR_BYTES // dtype.bytes
+        passes = (schedule.rows // rows, schedule.columns // columns)
+        starts = self._starts(block)
+        per_pass = [len(each) // count for each, count in zip(starts, passes)]
+        runs = [[engine.runs(block.thread % engine.threads, each, *self.panels) for each in row] for row in sums]
+
+        for this_pass in loop(0, math.prod(passes)):
+            block.sync()
+            for number in range(math.prod(passes)):
+                first_i, first_j = (count * each for count, each in zip(per_pass, unravel(number, passes)))
+                with when(this_pass.eq(number)):
+                    for i, row in enumerate(starts[0][: per_pass[0]]):
+                        for j, column in enumerate(starts[1][: per_pass[1]]):
+                            for run in runs[first_i + i][first_j + j]:
+                                (staged + ((row + run.row) * pitch + column + run.column)).store(run.sums)
+            block.sync()
+
+            pass_row, pass_column = unravel(this_pass, passes)
+            by_rows, outputs = results.along == "n", columns // halves
+            for vector in loop(block.thread, rows * outputs // results.lanes, self.threads):
+                line, along = unravel(vector * results.lanes, (0, outputs if by_rows else rows))
+                row, column = (line, along) if by_rows else (along, line)
+                m, n = work.row + pass_row * rows + row, work.column + pass_column * outputs + column
+                with when((m < work.row_end) & (n < work.n)):
+                    place = staged + (row * pitch + column // HALF_RUN * (HALF_RUN * halves) + column % HALF_RUN)
+                    values = [
+                        _read(place + half * HALF_RUN, results.lanes, 1 if by_rows else pitch) for half in range(halves)
+                    ]
+                    results.store(work.scope.bind(m=m, n=n), values)
+        block.sync()
+
+
+def _spread(thread: Value, first: int, per_line: int, threads: int) -> tuple[Int, Int]:
+    """The line and the place in it of vector `first + thread`. Where it can, a thread keeps its place."""
+    if threads % per_line == 0:
+        return thread // per_line + first // per_line, thread % per_line
+    return (thread + first) // per_line, (thread + first) % per_line
+
+
+def _store_vector(side: Side, panel: Panel, base: Pointer, index: Int, k: Int, value: Value) -> None:
+    width = min(value.lanes, VECTOR_BYTES // panel.dtype.bytes) if side.k_major == panel.k_major else 1
+    for lane in range(0, value.lanes, width):
+        place = panel.place(base, index, k + lane) if side.k_major else panel.place(base, index + lane, k)
+        place.store(value if width == value.lanes else value[lane : lane + width])
+
+
+def _read(first: Pointer, lanes: int, stride: int) -> Value:
+    return first.load(lanes) if stride == 1 else pack([(first + lane * stride).load() for lane in range(lanes)])

@@ -1,0 +1,233 @@
+"""Candidates for the portable GPU GEMM: its own shapes, or those that a CK tile allows, with their costs."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from ckiree.dialects.tile import Tile
+from ckiree.dialects.values import ceil_div
+from ckiree.errors import TileError
+from ckiree.lowering.gemm.engines import Engine, Wgmma, common_type, engines
+from ckiree.lowering.gemm.panel import ALIGNMENT
+from ckiree.lowering.gemm.results import Results, finish_splits, split_choices
+from ckiree.lowering.gemm.sides import Side, sides_of
+from ckiree.lowering.gemm.tiled import HALF_RUN, TiledGemm, TiledKernel
+from ckiree.lowering.gemm.walk import most_tiles
+from ckiree.lowering.plan import Dispatch, Plan
+from ckiree.lowering.specs import Gemm
+from ckiree.lowering.targets import Target
+
+_SIDES = (128, 64, 32, 16)
+_MOST_SUM_REGISTERS = 128
+_REGISTER_FILE = 65536
+_MEMORY_CLOCKS = 1100  # From a load's issue to its data.
+_CANDIDATES = 4
+
+
+def candidates(gemm: Gemm, target: Target) -> Iterator[Plan]:
+    tile, sides = gemm.options.tile or Tile(), sides_of(gemm)
+    failures: list[str] = []
+    kernels = [kernel for shape in _shapes(gemm, tile) if (kernel := _kernel(gemm, target, sides, *shape, failures))]
+    if not kernels:
+        raise TileError(failures[-1])
+    timed = [(_clocks(each), each) for kernel in kernels for each in _with_splits(kernel)]
+    for clocks, kernel in sorted(timed, key=lambda pair: pair[0])[:_CANDIDATES]:
+        schedule, resident = kernel.schedule, _resident(kernel)
+        tiles = most_tiles(gemm, schedule.rows, schedule.columns // len(gemm.shifts))
+        blocks = target.processors * resident if tiles is None else min(max(tiles * schedule.splits, 1), 1 << 20)
+        dispatch = Dispatch(
+            name="gemm",
+            body=partial(kernel.emit, blocks),
+            blocks=blocks,
+            threads=kernel.threads,
+            shared_bytes=kernel.shared_bytes,
+            shared_alignment=ALIGNMENT if isinstance(kernel.engine, Wgmma) else 16,
+            blocks_per_processor=1,
+        )
+        microseconds = 2 + clocks / target.clock_ghz / 1000
+        plan = Plan(
+            schedules=(schedule,), dispatches=(dispatch,), microseconds=microseconds, tile=_account(kernel, tile)
+        )
+        yield finish_splits(plan, gemm, schedule.splits, target)
+
+
+def _shapes(gemm: Gemm, tile: Tile) -> Iterator[tuple[int, int, int]]:
+    """Rows, columns and threads."""
+    _, m, n, _ = gemm.typical
+
+    def sizes(given: int | None, xdl: int | None, repeats: int | None, extent: int, least: int) -> list[int]:
+        unit = max((xdl or 1) * (repeats or 1), least)
+        useful = [size for size in _SIDES if size % unit == 0 and size < 2 * max(extent, unit, 16)]
+        return [given] if given else useful or [unit]
+
+    halves = len(gemm.shifts)
+    return itertools.product(
+        sizes(tile.m_per_block, tile.m_per_xdl, tile.m_xdl_per_wave, m, 16),
+        sizes(tile.n_per_block, tile.n_per_xdl, tile.n_xdl_per_wave, n * halves, HALF_RUN * halves),
+        [tile.block_size] if tile.block_size else [512, 256, 128, 64] if tile.given() else [256, 128, 64],
+    )
+
+
+def _arrangement(gemm: Gemm, target: Target, rows: int, columns: int, threads: int) -> tuple[Engine, int, int] | None:
+    """The best engine that tiles a block, and its teams along each axis."""
+    tile, fitting = gemm.options.tile or Tile(), []
+    for teams_n in (1, 2, 4, 8, 16):
+        for rank, engine in enumerate(engines(gemm, target, columns // teams_n)):
+            teams_m, spare = divmod(threads, engine.threads * teams_n)
+            if teams_m and not spare and rows % (teams_m * engine.rows) == columns % (teams_n * engine.columns) == 0:
+                other_xdl = engine.name == "mfma" and tile.m_per_xdl not in (None, engine.rows)
+                other_waves = tile.waves("m") not in (None, teams_m) and not isinstance(engine, Wgmma)
+                reads = rows // teams_m + columns // teams_n
+                fitting.append(
+                    ((other_xdl, -engine.flops_per_clock, rank, other_waves, reads), (engine, teams_m, teams_n))
+                )
+    return min(fitting, key=lambda pair: pair[0])[1] if fitting else None
+
+
+def _kernel(
+    gemm: Gemm, target: Target, sides: tuple[Side, Side], rows: int, columns: int, threads: int, failures: list[str]
+) -> TiledKernel | None:
+    """The kernel of this shape, or None with the reason added to `failures`."""
+    tile, dtype = gemm.options.tile or Tile(), common_type(gemm)
+    a, b = (
+        _narrowed(side, width)
+        for side, width in zip(sides, (tile.a_src_scalar_per_vector, tile.b_src_scalar_per_vector))
+    )
+    # Narrow loads cost a register each, so their steps are shorter.
+    depth = tile.k_step or (128 if min(a.lanes, b.lanes) * dtype.bytes >= 16 and target.is_cuda else 64) // max(
+        dtype.bytes, 2
+    )
+    shape = f"a {rows}x{columns}x{depth} tile of {dtype} with {threads} threads"
+    needed = (rows + columns) * depth * dtype.bytes
+    arrangement = _arrangement(gemm, target, rows, columns, threads)
+    sum_registers = rows * columns * gemm.sum_type.bytes // 4 // threads
+    if needed > target.shared_bytes:
+        failures.append(f"{shape} needs {needed} bytes of shared memory; {target.name} has {target.shared_bytes}")
+    elif threads > 1024 or sum_registers > _most_sum_registers(target, threads, given=bool(tile.given())):
+        failures.append(f"{shape} needs {sum_registers} registers a thread for its sums; {target.name} has too few")
+    elif not arrangement or depth % max(arrangement[0].depth, 16 // dtype.bytes) or columns % (HALF_RUN * b.halves):
+        failures.append(f"{shape} cannot be cut into whole matrix instructions and warps on {target.name}")
+    else:
+        engine, teams_m, teams_n = arrangement
+        a, b = (_narrowed(side, depth if side.k_major else HALF_RUN) for side in (a, b))
+        name = f"{engine.name} {engine.rows}x{engine.columns}x{engine.depth} {engine.dtype}"
+        schedule = TiledGemm(
+            instruction=name,
+            rows=rows,
+            columns=columns,
+            depth=depth,
+            teams_m=teams_m,
+            teams_n=teams_n,
+            stages=2,
+            splits=1,
+        )
+        kernel = TiledKernel(
+            gemm, target, schedule, engine, (a, b), Results.of(gemm, 1, tile.c_scalar_per_vector or 16)
+        )
+        wanted = (tile.num_prefetch or (3 if all(map(kernel.is_async, kernel.sides, kernel.panels)) else 1)) + 1
+        for stages in range(min(wanted, 9), 0, -1):
+            kernel = replace(kernel, schedule=replace(schedule, stages=stages))
+            room = target.shared_bytes // (2 if stages > 3 and not tile.num_prefetch else 1)
+            if kernel.shared_bytes + ALIGNMENT * isinstance(engine, Wgmma) <= room:
+                return kernel
+        failures.append(
+            f"{shape} needs {kernel.shared_bytes} bytes of shared memory; {target.name} has {target.shared_bytes}"
+        )
+    return None
+
+
+def _most_sum_registers(target: Target, threads: int, *, given: bool) -> int:
+    if not given:
+        return _MOST_SUM_REGISTERS // 2
+    return 2 * _MOST_SUM_REGISTERS if target.matrix_unit == "mfma" else min(192, _REGISTER_FILE // threads * 3 // 4)
+
+
+def _narrowed(side: Side, most: int | None) -> Side:
+    return replace(side, lanes=min(side.lanes, most & -most)) if most else side
+
+
+def _typical_work(kernel: TiledKernel) -> tuple[int, int]:
+    """Tiles, and the steps in each."""
+    schedule, (groups, m, n, k) = kernel.schedule, kernel.gemm.typical
+    tiles = groups * ceil_div(m, schedule.rows) * ceil_div(n * len(kernel.gemm.shifts), schedule.columns)
+    return max(tiles, 1), ceil_div(k, schedule.depth)
+
+
+def _with_splits(kernel: TiledKernel) -> Iterator[TiledKernel]:
+    gemm, tile = kernel.gemm, kernel.gemm.options.tile or Tile()
+    for splits in split_choices(gemm, *_typical_work(kernel), kernel.target.processors * _resident(kernel)):
+        results = kernel.results if splits == 1 else Results.of(gemm, splits, tile.c_scalar_per_vector or 16)
+        yield replace(kernel, schedule=replace(kernel.schedule, splits=splits), results=results)
+
+
+def _slots(kernel: TiledKernel) -> list[int]:
+    """The vectors that a thread copies from each operand in a step."""
+    return [
+        ceil_div(panel.count * panel.depth // side.lanes, kernel.threads)
+        for side, panel in zip(kernel.sides, kernel.panels)
+    ]
+
+
+def _resident(kernel: TiledKernel) -> int:
+    """About how many blocks one processor holds."""
+    sums = kernel.schedule.rows * kernel.schedule.columns * kernel.gemm.sum_type.bytes // 4 // kernel.threads
+    registers = min(255, sums + 48 + 4 * sum(_slots(kernel)))
+    by_memory = (kernel.target.shared_bytes + ALIGNMENT) // (kernel.shared_bytes + 2 * ALIGNMENT)
+    return max(1, min(by_memory, _REGISTER_FILE // (registers * kernel.threads), 8))
+
+
+def _clocks(kernel: TiledKernel) -> float:
+    """The larger of one processor's work, the chain of one block's waits, and the time to move the data."""
+    schedule, target, gemm = kernel.schedule, kernel.target, kernel.gemm
+    tiles, steps = _typical_work(kernel)
+    tiles, steps = tiles * schedule.splits, ceil_div(steps, schedule.splits)
+    multiply = 2 * schedule.rows * schedule.columns * schedule.depth / kernel.engine.flops_per_clock
+    copy = sum(panel.bytes for panel in kernel.panels) / 40 + sum(_slots(kernel)) * kernel.threads / 10
+    write = schedule.rows * schedule.columns / 8
+    work = ceil_div(tiles, target.processors) * (steps * (max(multiply, copy) + 0.3 * min(multiply, copy)) + write)
+    step_latency = max(multiply + copy + 150, _MEMORY_CLOCKS / max(schedule.stages - 1, 1))
+    waits = ceil_div(tiles, target.processors * _resident(kernel)) * (steps * step_latency + write + 2 * _MEMORY_CLOCKS)
+    partials = tiles * schedule.rows * schedule.columns * gemm.sum_type.bytes * 2 * (schedule.splits > 1)
+    return max(work, waits) + partials / target.bytes_per_clock / target.processors / 2 + 3000 * (schedule.splits > 1)
+
+
+def _account(kernel: TiledKernel, tile: Tile) -> dict[str, Any]:
+    """What this kernel has for each of CK's fields."""
+    schedule, engine, (a, b) = kernel.schedule, kernel.engine, kernel.sides
+    rows, columns = kernel.shuffle
+    layout = "shared memory is XOR-swizzled in 16-byte vectors, with no padding"
+    threads = "consecutive threads copy consecutive vectors of the contiguous axis"
+    account: dict[str, Any] = {
+        "block_size": kernel.threads,
+        "m_per_block": schedule.rows,
+        "n_per_block": schedule.columns,
+        "k_per_block": schedule.depth,
+        "k0_per_block": tile.k0_per_block,
+        "m_per_xdl": engine.rows,
+        "n_per_xdl": engine.columns,
+        "m_xdl_per_wave": schedule.rows // schedule.teams_m // engine.rows,
+        "n_xdl_per_wave": schedule.columns // schedule.teams_n // engine.columns,
+        "num_prefetch": max(schedule.stages - 1, 1),
+        "c_shuffle_m_xdl": rows // schedule.teams_m // engine.rows,
+        "c_shuffle_n_xdl": columns // schedule.teams_n // engine.columns,
+        "c_cluster_lengths": threads.replace("copy", "store"),
+        "c_scalar_per_vector": kernel.results.lanes,
+        "num_groups_to_merge": 1,
+        "specialization": "every edge is masked, so nothing is padded",
+        **dict.fromkeys(("pipeline", "scheduler"), f"copies run ahead through {schedule.stages} shared-memory stages"),
+        **dict.fromkeys(
+            ("transpose_src_scalar_per_vector", "transpose_dst_scalar_per_vector"), "operands are read in place"
+        ),
+        **dict.fromkeys(("k1", "ak1", "bk1", "a_lds_extra", "b_lds_extra"), layout),
+    }
+    for name, side, panel in zip("ab", (a, b), kernel.panels):
+        account |= dict.fromkeys(
+            (f"{name}_cluster_lengths", f"{name}_cluster_order", f"{name}_src_access_order"), threads
+        )
+        axes = len(getattr(tile, f"{name}_cluster_lengths") or (0, 0, 0))
+        account[f"{name}_src_vector_dim"] = axes - 1 if side.k_major else axes - 2
+        account[f"{name}_src_scalar_per_vector"] = side.lanes
+        account[f"{name}_dst_scalar_per_vector"] = side.lanes if side.k_major == panel.k_major else 1
+    return account
