@@ -66,7 +66,8 @@ def _size(size: Poly, inputs: Mapping[str, ir.Value]) -> ir.Value:
 
 
 def new_tensor(type_: ir.Type, shape: Sequence[Poly], inputs: Mapping[str, ir.Value]) -> ir.Value:
-    return flow.tensor_empty(
+    # IREE would merge equal `flow.tensor.empty` ops into one buffer.
+    return flow.tensor_alloca(
         type_, [_size(size, inputs) for size, fixed in zip(shape, type_.shape) if fixed == DYNAMIC]
     )
 
