@@ -105,8 +105,12 @@ class _Evaluation:
         return total
 
     def pointer(self, place: Load, where: Bool) -> Pointer:
-        offset = self.polynomial(place.offset, wide=place.wide)
-        return self.scope.buffer(place.buffer, place.dtype) + (offset if where is True else select(where, offset, 0))
+        start = self.scope.buffer(place.buffer, place.dtype)
+        if where is not True:
+            return start + select(where, self.polynomial(place.offset, wide=place.wide), 0)
+        # Added apart, the constant becomes an immediate, and neighbouring elements share one address register.
+        shift = dict(place.offset.terms).get((), 0)
+        return start + self.polynomial(place.offset - shift, wide=place.wide) + shift
 
     def _step(self, item: Node) -> int | None:
         return step(item, self.along, self.lanes) if self.lanes > 1 else 0
