@@ -119,6 +119,7 @@ RULES: Rules = {
     "nvvm.cp.async.shared.global": lambda op: op.act(_copy, op.get("size"), *op.arguments),
     "nvvm.cp.async.commit.group": lambda op: op.act(lambda strand, mask: strand.copies.commit(mask)),
     "nvvm.cp.async.wait.group": lambda op: op.act(lambda strand, mask, n: strand.copies.wait(mask, n), op.get("n")),
+    "nvvm.prefetch": lambda op: op.act(_gather, *op.arguments, 1, 1),
     "nvvm.ldmatrix": lambda op: op.act(_load_matrices, *op.arguments, op.get("num"), _is_transposed(op)),
     "nvvm.stmatrix": lambda op: op.act(_store_matrices, op.arguments[0], op.arguments[1:], _is_transposed(op)),
 }
