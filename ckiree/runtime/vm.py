@@ -13,6 +13,7 @@ from typing import Any
 
 import iree.runtime as rt
 import numpy as np
+from iree.runtime._binding import disable_leak_checker
 from iree.runtime.dtypes import map_dtype_to_hal_element_type
 
 from ckiree.errors import ArgumentError, DeviceError, first_line
@@ -57,7 +58,14 @@ def read_manifest(binary: bytes, source: str) -> Manifest:
 @functools.cache
 def _open_device(uri: str) -> tuple[Any, Any]:
     device = rt.get_device(uri)
+    os.register_at_fork(after_in_child=functools.partial(_abandon, device))
     return device, rt.create_hal_module(_instance, device)
+
+
+def _abandon(device: Any) -> None:
+    """Keeps a fork from ever destroying an inherited device, which would wait for threads that it does not have."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(device))
+    disable_leak_checker()
 
 
 @functools.cache

@@ -53,7 +53,8 @@ def gemm_problem(
     if form == "list":
         repeats = integer(len(mnk) if groups is None else groups, "groups", 1, 1 << 20)
         each = [operands(*mnk[group % len(mnk)]) for group in range(repeats)]
-        return GroupedGemm(**options | {name: [group[name] for group in each] for name in each[0]})
+        options |= {name: [group[name] for group in each] for name in each[0]}
+        return GroupedGemm(**options)
     groups = integer(groups, "groups")
     gather = None if tokens is None else (mnk[0][0],)
     return GroupedGemm(**operands(*mnk[0], groups), offsets=(groups,), gather=gather, **options)

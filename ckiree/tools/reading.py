@@ -84,7 +84,8 @@ def _from_type_string(text: str) -> Tile:
 
 def read_array(path: str, dtype: str) -> np.ndarray:
     """A .npy file. That format has no names for bfloat16 and fp8, so raw elements of its size are taken as `dtype`."""
-    data = read_bytes(path)
+    # ml_dtypes saves E5M2 under a name that NumPy cannot read back.
+    data = read_bytes(path).replace(b"{'descr': '<f1'", b"{'descr': '|V1'", 1)
     try:
         array = np.lib.format.read_array(io.BytesIO(data))
     except Exception as error:  # NumPy evaluates the header, which can fail in many ways.

@@ -1,0 +1,162 @@
+"""CUDA tensors on PyTorch's streams, and what can be checked of that without a GPU."""
+
+import re
+import subprocess
+import threading
+from importlib import metadata
+
+import pytest
+
+import ckiree as ck
+
+cuda = pytest.importorskip("ckiree.runtime.cuda")
+tables = pytest.importorskip("ckiree.runtime.tables")
+gpu = pytest.mark.gpu
+
+
+@pytest.fixture
+def whole(torch):
+    torch.manual_seed(0)
+    return lambda *shape: torch.randint(-2, 3, shape, device="cuda").half()
+
+
+def assert_products(results, a, b):
+    assert len(results) == len(a)
+    for result, left, right in zip(results, a, b):
+        assert result.is_cuda and result.float().equal(left.float() @ right.float())
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        ck.Reduce(x=(2, 1 << 20), axis=1, op="max", return_indices=True, beta=1),
+        ck.GroupedGemm(a=(64, 64), b=(2, 64, 64), offsets=(2,), split_k=2),
+        ck.GroupedGemm(a=[(64, 64)], b=[(64, 64)], bias=[(64,)], split_k=2),
+    ],
+    ids=["reduce", "ragged", "list"],
+)
+def test_the_ptx_takes_the_parameters_that_the_manifest_promises(problem):
+    kernel = ck.compile(problem, target="sm_90a")
+    direct = kernel.manifest.direct
+    buffers = len(kernel.manifest.inputs) + len(kernel.manifest.outputs) + len(direct.scratch)
+    for launch in direct.launches:
+        ptx = cuda.find_ptx(kernel.binary, launch.name).decode()
+        assert ptx.count(".entry ") == 1 and ptx.count("{") == ptx.count("}")
+        parameters = ptx.partition(f".entry {launch.name}(")[2].partition(")")[0]
+        assert re.findall(r"\.param \.[ub](\d+)", parameters) == ["64"] * buffers + ["32"] * len(direct.sizes)
+
+
+def test_the_table_writer_assembles(tmp_path):
+    try:
+        ptxas = next(file.locate() for file in metadata.files("nvidia-cuda-nvcc") if file.name == "ptxas")
+    except metadata.PackageNotFoundError:
+        pytest.skip("no ptxas")
+    (tmp_path / "table.ptx").write_bytes(tables.PTX)
+    subprocess.run([ptxas, "-arch=sm_90a", "table.ptx"], cwd=tmp_path, check=True)
+
+
+@gpu
+def test_tensors_of_any_layout(torch, whole):
+    x = whole(9, 16)
+    for view in (x, x.T, x.flatten()[1:129].view(8, 16), x[:, ::2], x[:0], x[:, :0]):
+        assert ck.reduce(view, axis=1).equal(view.sum(1))
+    out, expected = x[0, :9], x.sum(1) + x[0, :9]
+    assert ck.reduce(x, axis=1, out=out, beta=1) is out and out.equal(expected)
+    with pytest.raises(ck.ArgumentError, match="one device"):
+        ck.reduce(x, axis=1, out=torch.empty(9).half())
+    with pytest.raises(ck.ArgumentError, match="target is cpu"):
+        ck.reduce(x, axis=1, target="cpu")
+
+
+@gpu
+def test_other_dlpack_objects_stay_on_the_gpu(torch, whole):
+    x = whole(9, 16)
+    foreign = type("Foreign", (), {"__dlpack__": x.__dlpack__, "__dlpack_device__": x.__dlpack_device__})()
+    assert torch.from_dlpack(ck.reduce(foreign, axis=1)).equal(x.sum(1))
+
+
+@gpu
+def test_host_offsets_beside_gpu_operands(whole):
+    a, b = whole(40, 64), whole(2, 64, 64)
+    result = ck.grouped_gemm(a, b, offsets=[8, 40], scale_a=1.0)
+    assert_products(result.split([8, 32]), a.split([8, 32]), b)
+
+
+@gpu
+def test_scattered_lists(torch, whole):
+    a = [whole(9, 70)[1:, 1:65], whole(64, 7).T, whole(0, 64), whole(33, 0)]
+    b = [whole(64, 5), whole(64, 40)[:, 3:], whole(64, 8), whole(0, 3)]
+    assert_products(ck.grouped_gemm(a, b), a, b)
+    around = [torch.full((50, 50), torch.nan, device="cuda").half() for _ in a]
+    out = [each[1 : 1 + len(left), 1 : 1 + right.shape[1]] for each, left, right in zip(around, a, b)]
+    assert_products(ck.grouped_gemm(a, b, out=out), a, b)
+    assert [int((~each.isnan()).sum()) for each in around] == [each.numel() for each in out]
+
+
+@gpu
+def test_a_list_may_overwrite_its_input(whole):
+    a, b = [whole(256, 256)], [whole(256, 256)]
+    before = [a[0].clone()]
+    assert_products(ck.grouped_gemm(a, b, out=a), before, b)
+
+
+@gpu
+def test_4096_groups(torch, whole):
+    a, b = whole(4096, 8, 16), whole(4096, 16, 8)
+    assert torch.stack(ck.grouped_gemm(a.unbind(), b.unbind())).equal(a @ b)
+
+
+@gpu
+def test_threads_on_their_own_streams(torch, whole):
+    a, b, right = [whole(64, 64), whole(32, 64)], [whole(64, 64), whole(64, 64)], []
+    expected = torch.cat(ck.grouped_gemm(a, b))
+    torch.cuda.synchronize()
+
+    def work(stream):
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(20_000_000)  # A launch on another stream would run before the next line does.
+            doubled = [each * 2 for each in a]
+            right.append(torch.cat(ck.grouped_gemm(doubled, b)).equal(expected * 2))
+
+    threads = [threading.Thread(target=work, args=(each,)) for each in (torch.cuda.Stream(), torch.cuda.Stream(), None)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert right == [True] * 3
+
+
+@gpu
+def test_a_graph_replays_with_new_offsets_and_may_hold_the_first_call(torch, whole):
+    a, b, offsets = whole(48, 72), whole(2, 72, 40), torch.tensor([8, 48], dtype=torch.int32, device="cuda")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = ck.grouped_gemm(a, b, offsets=offsets)
+    for first in (8, 0, 31):
+        offsets[0] = first
+        graph.replay()
+        assert_products(result.split([first, 48 - first]), a.split([first, 48 - first]), b)
+
+
+@gpu
+def test_a_graph_keeps_its_table(torch, whole):
+    a, b = [whole(8 + size, 64) for size in range(70)], [whole(64, 64) for _ in range(70)]
+    ck.grouped_gemm(a, b)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = ck.grouped_gemm(a, b)
+    for groups in range(1, 70):  # More tables than are remembered.
+        ck.grouped_gemm(a[:groups], b[:groups])
+    torch.cuda.empty_cache()
+    for _ in range(2):
+        a[-1].neg_()
+        graph.replay()
+        assert_products(results, a, b)
+
+
+@gpu
+def test_tensors_through_the_iree_runtime(torch, whole):
+    a, b = [whole(64, 64), whole(8, 128)], [whole(64, 64), whole(128, 32)]
+    problem = ck.GroupedGemm(a=[(64, 64)], b=[(64, 64)])
+    assert_products(ck.compile(problem, target="cuda").through_iree()(a, b), a, b)
+    text = "func.func @main(%x: tensor<8x128xf16>) -> tensor<8x128xf16> {"
+    text += "%y = arith.addf %x, %x : tensor<8x128xf16> return %y : tensor<8x128xf16> }"
+    assert ck.compile(text, target="cuda")(a[1]).equal(a[1] * 2)
