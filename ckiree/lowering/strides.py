@@ -3,7 +3,25 @@
 import math
 from collections.abc import Mapping
 
+from ckiree.dialects.dtypes import I32, I64, DType
 from ckiree.lowering.expressions import Digit, Load, Multiple, Name, Node, Poly
+
+_LARGEST_NARROW = 2**30  # Leaves room for a walk to overshoot in 32 bits.
+
+
+def count(sizes: Mapping[str, int]) -> int:
+    return math.prod(sizes.values())
+
+
+def index_type(size: int) -> DType:
+    return I32 if size < _LARGEST_NARROW else I64
+
+
+def row_major(sizes: Mapping[str, int]) -> Poly:
+    offset = Poly()
+    for name, size in sizes.items():
+        offset = offset * size + Poly.of(name)
+    return offset
 
 
 def main_load(value: Node, sizes: Mapping[str, int]) -> Load | None:
@@ -12,7 +30,8 @@ def main_load(value: Node, sizes: Mapping[str, int]) -> Load | None:
     def size_bytes(load: Load) -> int:
         return load.dtype.bytes * math.prod(sizes.get(name, 1) for name in load.names)
 
-    return max(value.find(Load), key=size_bytes, default=None)
+    indices = {load for poly in value.find(Poly) for load in poly.find(Load)}
+    return max((load for load in value.find(Load) if load not in indices), key=size_bytes, default=None)
 
 
 def distance(load: Load | None, name: str) -> float:
@@ -32,7 +51,7 @@ def innermost_run(sizes: Mapping[str, int], load: Load | None) -> dict[str, int]
     """The last names of `sizes` that step evenly through memory, as one axis would."""
     run: dict[str, int] = {}
     for name in reversed(sizes):
-        if run and distance(load, name) != distance(load, next(reversed(run))) * math.prod(run.values()):
+        if run and distance(load, name) != distance(load, next(reversed(run))) * count(run):
             break
         run = {name: sizes[name], **run}
     return run

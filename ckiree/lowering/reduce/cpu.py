@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 
 from ckiree.dialects.control import branch, loop
 from ckiree.dialects.dtypes import I64
-from ckiree.dialects.values import Int, Value, ceil_div, minimum, value_of
+from ckiree.dialects.values import Int, Value, ceil_div, value_of
 from ckiree.lowering.block import Block
 from ckiree.lowering.plan import Dispatch, Plan
 from ckiree.lowering.reduce import forms
-from ckiree.lowering.reduce.forms import SPLIT, count
+from ckiree.lowering.reduce.forms import SPLIT
 from ckiree.lowering.reduce.partials import Combiner, Partial, pairwise_tree, write
 from ckiree.lowering.scope import Scope
 from ckiree.lowering.specs import Reduction
-from ckiree.lowering.strides import innermost_run
+from ckiree.lowering.strides import count, innermost_run
 from ckiree.lowering.targets import Target
 
 _TASK_ELEMENTS = 1 << 17  # Enough to repay handing a task to a thread.

@@ -5,23 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from ckiree.dialects.dtypes import I32, I64, DType
+from ckiree.dialects.dtypes import I64, DType
 from ckiree.lowering.expressions import Load, Node, Poly, Sum, converted, flatten
 from ckiree.lowering.specs import Output, Reduction
-from ckiree.lowering.strides import distance, in_memory_order, main_load
+from ckiree.lowering.strides import count, distance, in_memory_order, index_type, main_load, row_major
 
 AnyNode = TypeVar("AnyNode", bound=Node)
 
 SPLIT = "reduce_split"  # Names the part of the reduced axes that a block works on.
-_LARGEST_NARROW = 2**30  # Leaves room for a walk to overshoot in 32 bits.
-
-
-def count(sizes: Mapping[str, int]) -> int:
-    return math.prod(sizes.values())
-
-
-def index_type(size: int) -> DType:
-    return I32 if size < _LARGEST_NARROW else I64
 
 
 def source(spec: Reduction) -> Load | None:
@@ -77,13 +68,6 @@ def position_type(spec: Reduction) -> DType | None:
         return spec.position.factor.dtype
     last = spec.position.rewrite({name: size - 1 for name, size in (spec.kept | spec.reduced).items()}).static
     return I64 if last is None else index_type(last)
-
-
-def row_major(sizes: Mapping[str, int]) -> Poly:
-    offset = Poly()
-    for name, size in sizes.items():
-        offset = offset * size + Poly.of(name)
-    return offset
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
-from itertools import product
 
 from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.dialects.values import ceil_div
@@ -14,11 +13,10 @@ from ckiree.lowering.expressions import vector_width
 from ckiree.lowering.plan import Dispatch, Plan
 from ckiree.lowering.reduce import forms, kernel
 from ckiree.lowering.reduce.cost import Work, microseconds
-from ckiree.lowering.reduce.forms import count
 from ckiree.lowering.reduce.partials import Combiner
 from ckiree.lowering.reduce.schedule import KEPT, MOST_THREADS, REDUCED, GpuReduce, tile_fields, with_tile
 from ckiree.lowering.specs import Reduction
-from ckiree.lowering.strides import innermost_run
+from ckiree.lowering.strides import count, innermost_run
 from ckiree.lowering.targets import Target
 
 _LISTED = 24

@@ -7,10 +7,11 @@ from ckiree.dialects.control import loop, when
 from ckiree.dialects.memory import VECTOR_BYTES, Pointer
 from ckiree.dialects.values import Bool, Int, Value, ceil_div, minimum, round_up, value_of
 from ckiree.lowering.block import Block
-from ckiree.lowering.reduce.forms import SPLIT, count, flattened, index_type
+from ckiree.lowering.reduce.forms import SPLIT, flattened
 from ckiree.lowering.reduce.partials import Combiner, Partial, lanes_of, pairwise_tree, write
 from ckiree.lowering.reduce.schedule import KEPT, REDUCED, GpuReduce
 from ckiree.lowering.specs import Reduction
+from ckiree.lowering.strides import count, index_type
 
 
 def blocks(spec: Reduction, schedule: GpuReduce) -> int:
