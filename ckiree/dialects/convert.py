@@ -7,8 +7,8 @@ import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm
 
-from ckiree.dialects.dtypes import BF16, E4M3, E5M2, F16, F32, F64, I8, I16, I32, DType
-from ckiree.dialects.values import Value, constant, ir_type, select
+from ckiree.dialects.dtypes import BF16, E4M3, E5M2, F16, F32, F64, I8, I32, INTEGERS, DType
+from ckiree.dialects.values import Value, constant, ir_type, pack, select
 
 # Whether the kernel being built is for CUDA, whose instructions IREE's own lowering of arith and math ops passes over.
 FOR_CUDA = ContextVar("FOR_CUDA", default=False)
@@ -23,7 +23,7 @@ def convert(value: Value, dtype: DType) -> Value:
     if not source.is_float and not dtype.is_float:
         return value.resize(dtype)
     if source == BF16:
-        return convert((value.bitcast(I16).resize(I32, signed=False) << 16).bitcast(F32), dtype)
+        return convert(_in_upper_halves(value).bitcast(F32), dtype)
     if source.is_fp8:
         return convert(_widen_fp8(value), dtype)
     if dtype == BF16:
@@ -42,19 +42,30 @@ def convert(value: Value, dtype: DType) -> Value:
     return Value(change(ir_type(dtype, lanes), value.ir), dtype, lanes)
 
 
+def _in_upper_halves(value: Value) -> Value:
+    """Integers twice as wide, with the bits of `value` on top and zeros below."""
+    narrow, wide = INTEGERS[value.dtype.bits], INTEGERS[2 * value.dtype.bits]
+    if FOR_CUDA.get() and value.lanes > 1:  # One byte permutation for each word, in place of unpacking and shifting.
+        zero = constant(0, narrow)
+        return pack([part for element in value.bitcast(narrow).elements() for part in (zero, element)]).bitcast(wide)
+    return value.bitcast(narrow).resize(wide, signed=False) << narrow.bits
+
+
 def _widen_fp8(value: Value) -> Value:
-    dtype = value.dtype
-    bits = value.bitcast(I8).resize(I16, signed=False)
+    dtype, bits = value.dtype, _in_upper_halves(value)
     if dtype == E5M2:
-        return (bits << 8).bitcast(F16)
-    magnitude, sign = bits & 0x7F, (bits & 0x80) << 8
-    is_nan = magnitude.eq(0x7F) if dtype == E4M3 else bits.eq(0x80)
+        return bits.bitcast(F16)
+    rebias = 2.0 ** (F16.bias - dtype.bias)
+    if dtype == E4M3:  # Two numbers to a word. Only NaN's magnitude carries, which fills f16's exponent.
+        bits, each = (bits, 1) if value.lanes % 2 else (bits.bitcast(I32), 0x10001)
+        magnitude, top = bits & 0x7F00 * each, constant(0x8000 * each, bits.dtype)
+        return ((magnitude | magnitude + 0x100 * each & top) >> 1 | bits & top).bitcast(F16) * rebias
+    magnitude, sign = bits & 0x7F00, bits & 0x8000
     if dtype.mantissa == 3:  # Every exponent fits in f16's field, subnormals included.
-        half = (magnitude << 7 | sign).bitcast(F16) * 2.0 ** (F16.bias - dtype.bias)
+        half = (magnitude >> 1 | sign).bitcast(F16) * rebias
     else:  # The top exponent would read as infinity, so normal numbers are halved by their exponent.
-        shifted = magnitude << 8 | sign
-        half = select(magnitude < 8, shifted.bitcast(F16) * 0.5, (shifted - (1 << 10)).bitcast(F16))
-    return select(is_nan, float("nan"), half)
+        half = select(magnitude < 0x800, bits.bitcast(F16) * rebias, (bits - (1 << 10)).bitcast(F16))
+    return select(bits.eq(0x8000), float("nan"), half)
 
 
 def _round_to_fp8(value: Value, dtype: DType) -> Value:
