@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ckiree.dialects.values import ceil_div
+from ckiree.dialects.values import ceil_div, round_up
 from ckiree.lowering.reduce.schedule import KEPT, REDUCED, GpuReduce
 from ckiree.lowering.targets import Target
 
@@ -23,21 +23,28 @@ class Work:
     is_cached: bool
 
 
+def registers(work: Work, schedule: GpuReduce) -> int:
+    """For one thread, with all the loads of a step in flight."""
+    loads = schedule.per_thread(KEPT) * schedule.per_thread(REDUCED) // schedule.vector
+    partials = max(schedule.per_thread(KEPT), schedule.vector // 2) * work.partial_bytes // 4
+    return round_up(18 + loads * ceil_div(schedule.vector * work.element_bytes, 4) + 3 * partials // 2, 8)
+
+
+def resident_blocks(work: Work, schedule: GpuReduce, target: Target) -> int:
+    blocks = ceil_div(work.sizes[KEPT], schedule.block_tile(KEPT)) * schedule.splits
+    room = min(2048, 65536 // registers(work, schedule)) // schedule.threads
+    return max(1, min(32, room, ceil_div(blocks, target.processors) + schedule.in_cluster))
+
+
 def microseconds(work: Work, schedule: GpuReduce, target: Target) -> float:
     results, length = work.sizes
     blocks = ceil_div(results, schedule.block_tile(KEPT)) * schedule.splits
     patches = ceil_div(length, schedule.span(REDUCED) * schedule.splits)
     steps = ceil_div(patches, schedule.repeats[REDUCED])
     elements = schedule.per_thread(KEPT) * schedule.thread_tile[REDUCED] * patches
-    loads = schedule.per_thread(KEPT) * schedule.per_thread(REDUCED) // schedule.vector
-    registers = (
-        20
-        + loads * ceil_div(schedule.vector * work.element_bytes, 4)
-        + schedule.per_thread(KEPT) * work.partial_bytes / 4
-    )
-    resident = max(1, min(32, 2048 // schedule.threads, int(65536 / registers / schedule.threads)))
     per_processor = ceil_div(blocks, target.processors)
-    waves = ceil_div(per_processor, resident)
+    waves = ceil_div(per_processor, schedule.resident)
+    spills = max(1, registers(work, schedule) * schedule.threads * schedule.resident / 65536) ** 2
 
     stretch = min(schedule.span(schedule.contiguous), work.run) * work.element_bytes
     if schedule.span(schedule.contiguous) >= work.run:
@@ -55,6 +62,7 @@ def microseconds(work: Work, schedule: GpuReduce, target: Target) -> float:
     ending = 0.1 * (schedule.warps[REDUCED] > 1) + 0.004 * schedule.warps[REDUCED] + 0.7 * schedule.in_cluster
     return (
         1.4
+        + memory * (spills - 1)
         + ending
         + blocks * 2e-4 * (blocks < 2000)
         + (memory**3 + busiest**3 + latency**3 + arithmetic**3) ** (1 / 3)

@@ -12,7 +12,7 @@ from ckiree.errors import TileError
 from ckiree.lowering.expressions import vector_width
 from ckiree.lowering.plan import Dispatch, Plan
 from ckiree.lowering.reduce import forms, kernel
-from ckiree.lowering.reduce.cost import Work, microseconds
+from ckiree.lowering.reduce.cost import Work, microseconds, resident_blocks
 from ckiree.lowering.reduce.partials import Combiner
 from ckiree.lowering.reduce.schedule import KEPT, MOST_THREADS, REDUCED, GpuReduce, tile_fields, with_tile
 from ckiree.lowering.specs import Reduction
@@ -52,7 +52,7 @@ def _plan(name: str, spec: Reduction, schedule: GpuReduce, time: float) -> Plan:
         threads=schedule.threads,
         shared_bytes=kernel.shared_bytes(Combiner.of(spec), schedule),
         cluster=schedule.splits if schedule.in_cluster else 1,
-        blocks_per_processor=spec.tile and spec.tile.blocks_per_cu or 0,
+        blocks_per_processor=schedule.resident,
     )
     fields = tile_fields(schedule, spec.tile) if spec.tile else {}
     return Plan(schedules=(schedule,), dispatches=(dispatch,), microseconds=time, tile=fields)
@@ -62,7 +62,7 @@ def _ranked(spec: Reduction, target: Target, *, may_split: bool) -> list[tuple[f
     work, combiner = work_of(spec), Combiner.of(spec)
     shapes = _tiled(spec, work, target) if spec.tile else _shapes(work, target)
     schedules = {
-        each if spec.tile else _evened(each, work): None
+        _with_residency(each if spec.tile else _evened(each, work), spec, work, target): None
         for shape in shapes
         for each in (_splittings(shape, work, target) if may_split else [shape])
         if kernel.shared_bytes(combiner, each) <= target.shared_bytes
@@ -156,6 +156,10 @@ def _splittings(shape: GpuReduce, work: Work, target: Target) -> Iterator[GpuRed
     for splits in {target.processors * resident // tiles for resident in (1, 2, 4, 8, 16)}:
         if 1 < splits <= patches:
             yield replace(shape, splits=splits)
+
+
+def _with_residency(schedule: GpuReduce, spec: Reduction, work: Work, target: Target) -> GpuReduce:
+    return replace(schedule, resident=spec.tile and spec.tile.blocks_per_cu or resident_blocks(work, schedule, target))
 
 
 def _evened(schedule: GpuReduce, work: Work) -> GpuReduce:

@@ -30,6 +30,7 @@ class GpuReduce:
     repeats: Pair
     splits: int = 1
     in_cluster: bool = False
+    resident: int = 1  # Blocks on a processor. Without it, the assembler saves registers by delaying loads.
 
     @property
     def threads(self) -> int:
