@@ -1,0 +1,46 @@
+"""The dispatches of a direct schedule."""
+
+from functools import partial
+
+from ckiree.lowering import reduce
+from ckiree.lowering.direct import kernels
+from ckiree.lowering.direct.schedule import Direct, Division
+from ckiree.lowering.expressions import Load, Poly, Sum
+from ckiree.lowering.plan import Dispatch, Plan
+from ckiree.lowering.specs import Conv, Output, Reduction
+from ckiree.lowering.targets import Target
+
+
+def plan(conv: Conv, schedule: Direct, target: Target, resident: int = 0) -> Plan:
+    work = Division(conv, schedule)
+    second = _add_partials(conv, schedule.partials, target) if schedule.partials > 1 else None
+    output = Output(_partial_sum(conv), Sum(0, conv.sum_type)) if second else conv.output
+    dispatch = Dispatch(
+        name="direct",
+        body=partial(kernels.sum_weights, work, output) if work.sums_weights else partial(kernels.sum_image, work),
+        blocks=work.blocks,
+        threads=schedule.threads,
+        shared_bytes=work.shared_bytes,
+        blocks_per_processor=resident,
+    )
+    scratch = {"partials": Poly.of(schedule.partials * conv.elements("w") * conv.sum_type.bytes)} if second else {}
+    first = Plan(schedules=(schedule,), dispatches=(dispatch,), scratch=scratch)
+    return first.then(second) if second else first
+
+
+def _partial_sum(conv: Conv) -> Load:
+    offset = Poly.of("partial")
+    for name, size in conv.sizes("w").items():
+        offset = offset * size + Poly.of(name if size > 1 else 0)
+    return Load("partials", conv.sum_type, offset)
+
+
+def _add_partials(conv: Conv, partials: int, target: Target) -> Plan:
+    reduction = Reduction(
+        kept=conv.sizes("w"),
+        reduced={"partial": partials},
+        element=_partial_sum(conv),
+        combiner="arith.addf" if conv.sum_type.is_float else "arith.addi",
+        outputs=(conv.output,),
+    )
+    return min(reduce.candidates(reduction, target), key=lambda each: each.microseconds)
