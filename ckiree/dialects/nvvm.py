@@ -67,6 +67,12 @@ def prefetch(source: Pointer) -> None:
     nvvm.prefetch(source.ir, cache_level=nvvm.PrefetchCacheLevel.L2)
 
 
+def finish_copies() -> None:
+    """A thread must not exit while its copies, or the arrivals behind them, are in flight."""
+    commit_copies()
+    wait_for_copies(0)
+
+
 def fence_async_proxy() -> None:
     """Makes ordinary writes to shared memory visible to wgmma and TMA."""
     nvvm.fence_proxy(nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)

@@ -58,6 +58,16 @@ def zeros(dtype: DType, columns: int) -> Value:
     return Value(llvm.mlir_zero(struct_of([ir_type(dtype)] * (columns // 2))), dtype, columns // 2)
 
 
+def unset(dtype: DType, columns: int) -> Value:
+    """Registers for a first `multiply` that does not add."""
+    return Value(llvm.mlir_undef(struct_of([ir_type(dtype)] * (columns // 2))), dtype, columns // 2)
+
+
+def clocks(columns: int) -> float:
+    """The time of one instruction: that of its arithmetic, or of reading its operands from shared memory."""
+    return max(columns / 2, 16 + columns / 4)
+
+
 @contextmanager
 def batch() -> Iterator[None]:
     """The `multiply` calls inside run asynchronously, as one group."""
@@ -66,7 +76,8 @@ def batch() -> Iterator[None]:
     nvvm.wgmma_commit_group_sync_aligned()
 
 
-def multiply(sums: Value, a: Matrix, b: Matrix) -> Value:
+def multiply(sums: Value, a: Matrix, b: Matrix, *, add: bool = True) -> Value:
+    """a @ b, plus `sums` if `add`."""
     shape = ir.Attribute.parse(f"#nvvm.shape<m = {ROWS}, n = {2 * sums.lanes}, k = {DEPTH_BYTES // a.dtype.bytes}>")
     row, column, types = nvvm.MMALayout.row, nvvm.MMALayout.col, nvvm.WGMMATypes
     result = nvvm.wgmma_mma_async(
@@ -78,7 +89,7 @@ def multiply(sums: Value, a: Matrix, b: Matrix) -> Value:
         types[TYPES[a.dtype]],
         types[TYPES[b.dtype]],
         types.s32 if sum_type(a.dtype) == I32 else types.f32,
-        nvvm.WGMMAScaleOut.one,
+        nvvm.WGMMAScaleOut.one if add else nvvm.WGMMAScaleOut.zero,
         nvvm.WGMMAScaleIn.one,
         nvvm.WGMMAScaleIn.one,
         column if a.transposed else row,

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from ckiree.dialects.tile import GEMM_SPECIALIZATIONS, ReduceTile, Tile
 from ckiree.errors import TileError
-from ckiree.lowering import reduce
+from ckiree.lowering import direct, reduce
 from ckiree.lowering.conv.implicit import implicit_gemm
 from ckiree.lowering.conv.specialization import recognise
 from ckiree.lowering.gemm import cpu, tiling
+from ckiree.lowering.hopper import conv_weights_tiling, gemm_tiling
 from ckiree.lowering.plan import Plan
 from ckiree.lowering.specs import Conv, Gemm, Reduction, Spec
 from ckiree.lowering.targets import Target
@@ -34,10 +35,17 @@ def candidates(spec: Spec, target: Target) -> Iterator[Plan]:
 
 def _gemm_candidates(gemm: Gemm, target: Target) -> Iterator[Plan]:
     yield from (cpu if target.is_cpu else tiling).candidates(gemm, target)
+    if target.is_hopper and not gemm.options.tile:
+        yield from gemm_tiling.candidates(gemm, target)
 
 
 def _conv_candidates(conv: Conv, target: Target) -> Iterator[Plan]:
     yield from _gemm_candidates(implicit_gemm(conv), target)
+    if target.is_cpu or conv.options.tile:
+        return
+    yield from direct.candidates(conv, target)
+    if target.is_hopper and conv.direction == "w":
+        yield from conv_weights_tiling.candidates(conv, target)
 
 
 def tile_of(spec: Spec) -> Tile | ReduceTile | None:

@@ -49,6 +49,12 @@ class Side:
     def k_major(self) -> bool:
         return self.along == "k"
 
+    @property
+    def is_indirect_in_depth(self) -> bool:
+        """Whether the guard, or an address, comes from memory that is indexed by k."""
+        roots = [*filter(None, [self.operand.guard]), *(load.offset for load in self.operand.find(Load))]
+        return any("k" in load.names for root in roots for load in root.find(Load))
+
     def at(self, work: Work, index: Int, run: int = 1) -> tuple[Scope, Bool]:
         """The scope of a tile's row or column, and whether that exists. What needs no depth is read here."""
         if self.outer == "m":

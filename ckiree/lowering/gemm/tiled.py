@@ -7,10 +7,10 @@ from functools import cached_property
 
 from ckiree.dialects import nvvm
 from ckiree.dialects.control import fold, loop, when
-from ckiree.dialects.convert import convert
 from ckiree.dialects.memory import VECTOR_BYTES, Pointer
-from ckiree.dialects.values import Int, Value, minimum, pack, round_up, select, unravel
+from ckiree.dialects.values import Int, Value, pack, round_up, unravel
 from ckiree.lowering.block import Block
+from ckiree.lowering.gemm.copier import Copier, can_copy_async
 from ckiree.lowering.gemm.engines import Engine, Source, Wgmma
 from ckiree.lowering.gemm.panel import ALIGNMENT, Panel
 from ckiree.lowering.gemm.results import Results
@@ -63,11 +63,7 @@ class TiledKernel:
         return sum(round_up(panel.bytes, ALIGNMENT) for panel in self.panels)
 
     def is_async(self, side: Side, panel: Panel) -> bool:
-        """Whether the copy can go straight to shared memory, past the registers."""
-        as_stored = side.operand.plain and side.dtype == panel.dtype and side.k_major == panel.k_major
-        return bool(
-            self.target.is_cuda and as_stored and side.lanes * side.dtype.bytes >= 4 and self.schedule.stages > 1
-        )
+        return self.target.is_cuda and self.schedule.stages > 1 and can_copy_async(side, panel)
 
     @cached_property
     def shuffle(self) -> tuple[int, int]:
@@ -110,7 +106,10 @@ class TiledKernel:
     def _multiply(self, block: Block, work: Work) -> list[list[Value]]:
         schedule, engine, starts = self.schedule, self.engine, self._starts(block)
         ahead = max(schedule.stages - 1, 1)
-        copiers = [self._copier(block, work, side, panel) for side, panel in zip(self.sides, self.panels)]
+        copiers = [
+            Copier(work, side, panel, block.thread, self.threads, run=HALF_RUN, is_async=self.is_async(side, panel))
+            for side, panel in zip(self.sides, self.panels)
+        ]
         any_async = any(map(self.is_async, self.sides, self.panels))
 
         def bases(step: Int) -> list[Pointer]:
@@ -118,7 +117,7 @@ class TiledKernel:
             return [first, first + round_up(self.panels[0].bytes, ALIGNMENT)]
 
         def start_copies(step: Int) -> list[Callable[[], None]]:
-            pending = [store for copier, base in zip(copiers, bases(step)) for store in copier(step, base)]
+            pending = [store for copier, base in zip(copiers, bases(step)) for store in copier.start(step, base)]
             if any_async:
                 nvvm.commit_copies()
             return pending
@@ -147,42 +146,6 @@ class TiledKernel:
         if any_async:
             nvvm.wait_for_copies(0)
         return sums
-
-    def _copier(self, block: Block, work: Work, side: Side, panel: Panel) -> Callable[[Int, Pointer], list]:
-        """A function that starts a step's copy, and returns the stores to shared memory that are left to do."""
-        outer, inner = (panel.count, panel.depth) if side.k_major else (panel.depth, panel.count)
-        vectors = outer * inner // side.lanes
-        k_end = minimum(work.k, work.k_start + work.steps * panel.depth)
-        slots = []
-        for first in range(0, vectors, self.threads):
-            line, along = _spread(block.thread, first, inner // side.lanes, self.threads)
-            index, k = (line, along * side.lanes) if side.k_major else (along * side.lanes, line)
-            active = True if first + self.threads <= vectors else block.thread < vectors - first
-            slots.append((index, k, active, *side.at(work, index, HALF_RUN)))
-
-        def copy(step: Int, base: Pointer) -> list[Callable[[], None]]:
-            stores = []
-            for index, k, active, scope, exists in slots:
-                depth = work.k_start + step * panel.depth + k
-                scope = scope.bind(k=select(depth < k_end, depth, 0) if side.operand.guard else depth)
-                valid = exists & (depth < k_end) & scope.holds(side.operand.guard)
-                if self.is_async(side, panel):
-                    with when(active):
-                        source = scope.pointer(side.operand.plain)
-                        nvvm.copy_async(panel.place(base, index, k), source, side.lanes * side.dtype.bytes, valid=valid)
-                    continue
-                loaded = scope.evaluate(side.operand.value, along=side.along, lanes=side.lanes, where=valid)
-
-                def store(
-                    index: Int = index, k: Int = k, active: Int = active, valid: Int = valid, loaded: Value = loaded
-                ) -> None:
-                    with when(active):
-                        _store_vector(side, panel, base, index, k, select(valid, convert(loaded, panel.dtype), 0))
-
-                stores.append(store)
-            return stores
-
-        return copy
 
     def _write(self, block: Block, work: Work, sums: list[list[Value]]) -> None:
         """Passes the sums through shared memory, so that the epilogue runs in a loop and stores whole vectors."""
@@ -218,20 +181,6 @@ class TiledKernel:
                     ]
                     results.store(work.scope.bind(m=m, n=n), values)
         block.sync()
-
-
-def _spread(thread: Value, first: int, per_line: int, threads: int) -> tuple[Int, Int]:
-    """The line and the place in it of vector `first + thread`. Where it can, a thread keeps its place."""
-    if threads % per_line == 0:
-        return thread // per_line + first // per_line, thread % per_line
-    return (thread + first) // per_line, (thread + first) % per_line
-
-
-def _store_vector(side: Side, panel: Panel, base: Pointer, index: Int, k: Int, value: Value) -> None:
-    width = min(value.lanes, VECTOR_BYTES // panel.dtype.bytes) if side.k_major == panel.k_major else 1
-    for lane in range(0, value.lanes, width):
-        place = panel.place(base, index, k + lane) if side.k_major else panel.place(base, index + lane, k)
-        place.store(value if width == value.lanes else value[lane : lane + width])
 
 
 def _read(first: Pointer, lanes: int, stride: int) -> Value:

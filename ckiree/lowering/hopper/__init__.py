@@ -1,0 +1,1 @@
+"""Warp-specialised schedules for sm_90a."""

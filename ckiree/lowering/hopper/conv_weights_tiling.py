@@ -1,0 +1,197 @@
+"""Candidates for backward-weight on halo tiles, with their costs."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from ckiree.dialects import wgmma
+from ckiree.dialects.dtypes import F32
+from ckiree.dialects.values import ceil_div, round_up
+from ckiree.lowering.expressions import Load, Poly, Sum
+from ckiree.lowering.gemm.results import PARTIALS, WORKSPACE_BYTES, sum_partials
+from ckiree.lowering.hopper.conv_weights import STEP_POSITIONS, HaloWeights, Patch, WeightsKernel
+from ckiree.lowering.hopper.halo import Image, Positions, forward_windows
+from ckiree.lowering.hopper.ring import room_bytes
+from ckiree.lowering.plan import Plan
+from ckiree.lowering.specs import Conv, Output
+from ckiree.lowering.targets import Target
+
+_WIDTHS = (8, 16, 32, 64)
+_MOST_COLUMNS = {2: 384, 3: 224}  # For each consumer, by their number.
+_MOST_INSTRUCTIONS = 200  # In one step; more would compile slowly.
+_MOST_TAPS = 256
+_CANDIDATES = 3
+
+
+def candidates(conv: Conv, target: Target, whole: tuple[Conv, Mapping[str, Poly]] | None = None) -> Iterator[Plan]:
+    """If `conv` is a rewrite of another, `whole` has that one, and `conv`'s weight indices in terms of its own."""
+    for kernel in sorted(
+        kernels(conv, target, always_partial=bool(whole)), key=lambda each: microseconds(each, target)
+    )[:_CANDIDATES]:
+        yield plan_of(kernel, target, whole)
+
+
+def _partial(conv: Conv) -> Load:
+    offset = Poly.of("split")
+    for name, size in conv.sizes("w").items():
+        offset = offset * size + Poly.of(name)
+    return Load(PARTIALS, F32, offset, wide=True)
+
+
+def plan_of(kernel: WeightsKernel, target: Target, whole: tuple[Conv, Mapping[str, Poly]] | None = None) -> Plan:
+    conv, schedule, ring = kernel.conv, kernel.schedule, kernel.ring
+    used_bytes = max(ring.bytes + kernel.overrun_bytes, kernel.staged_bytes)
+    dispatch = ring.dispatch("conv", kernel.emit, kernel.blocks, used_bytes, schedule.cluster)
+    plan = Plan(schedules=(schedule,), dispatches=(dispatch,), microseconds=_kernel_microseconds(kernel, target))
+    if kernel.output is conv.output:
+        return plan
+    original, indices = whole or (conv, {})
+    plan = replace(plan, scratch={PARTIALS: Poly.of(schedule.splits * conv.elements("w") * F32.bytes)})
+    return plan.then(
+        sum_partials(original.sizes("w"), schedule.splits, _partial(conv).rewrite(indices), original.output, target)
+    )
+
+
+def kernels(conv: Conv, target: Target, *, always_partial: bool = False) -> Iterator[WeightsKernel]:
+    dy, x = Image.of(conv, "y"), Image.of(conv, "x")
+    if (
+        not dy
+        or not x
+        or dy.load.dtype != x.load.dtype
+        or conv.sum_type != F32
+        or not conv.batch
+        or conv.taps > _MOST_TAPS
+    ):
+        return
+    partial = Output(_partial(conv), Sum(0, F32))
+    for positions, (k_width, c_width, merged) in itertools.product(
+        Positions.choices(conv.batch, forward_windows(conv)), _channel_shapes(conv, dy, x)
+    ):
+        starts, patches = _patches(positions, wgmma.ROWS // k_width, 256 // c_width)
+        for sets in _set_counts(conv, k_width, c_width, merged):
+            schedule = HaloWeights(
+                k_width=k_width, c_width=c_width, merged=merged, sets=sets, sliding_axes=positions.sliding,
+                strips=positions.strips, positions=STEP_POSITIONS, stages=2, consumers=3, cluster=1, splits=1,
+            )  # fmt: skip
+            if kernel := _with_consumers(WeightsKernel(conv, schedule, positions, dy, x, starts, patches, conv.output)):
+                for cluster, splits in _split_choices(kernel, target):
+                    output = partial if splits > 1 or always_partial else conv.output
+                    shared = replace(
+                        kernel, schedule=replace(kernel.schedule, cluster=cluster, splits=splits), output=output
+                    )
+                    yield from _with_stages(shared, target)
+
+
+def _channel_shapes(conv: Conv, dy: Image, x: Image) -> Iterator[tuple[int, int, int]]:
+    """The widths of k and c in one set, and the groups that fill it."""
+
+    def fitting(channels: int) -> int:
+        return next((width for width in _WIDTHS if width >= channels), _WIDTHS[-1])
+
+    for merged in (1, 2, 4, 8, 16, 32):
+        fits = merged == 1 or merged * max(conv.k, conv.c) <= _WIDTHS[-1] and merged < 2 * conv.groups + 8
+        if fits and dy.can_merge(merged) and x.can_merge(merged):
+            yield fitting(merged * conv.k), fitting(merged * conv.c), merged
+
+
+def _set_counts(conv: Conv, k_width: int, c_width: int, merged: int) -> list[int]:
+    """Enough sets to read whole cache lines, if the groups have so many."""
+    if conv.k > k_width or conv.c > c_width:
+        return [1]
+    most = min(ceil_div(conv.groups, merged), 128 // max(k_width, c_width))
+    return [
+        sets for sets in (1, 2, 3, 4, 6, 8) if sets <= most and (sets * max(k_width, c_width) >= 32 or sets == most)
+    ]
+
+
+def _patches(positions: Positions, most_rows: int, most_columns: int) -> tuple[list[tuple[int, ...]], list[Patch]]:
+    """The planes of x, and rectangles of evenly spaced taps that cover the sliding axes of the filter."""
+    planes: dict[tuple[int, ...], dict[int, list[int]]] = {}
+    ahead = []
+    windows = positions.windows[positions.outer :]
+    for tap, offsets in enumerate(itertools.product(*(window.offsets for window in windows))):
+        starts, distance = positions.tap((0,) * positions.outer + offsets)
+        planes.setdefault(starts[positions.outer :], {}).setdefault(tap // len(windows[-1].offsets), []).append(tap)
+        ahead.append(distance)
+
+    patches = []
+    for plane, by_row in enumerate(planes.values()):
+        rows = list(by_row.values())
+        if len(rows) == 1:  # One long row of taps is folded.
+            length = ceil_div(len(rows[0]), most_rows)
+            rows = [rows[0][first : first + length] for first in range(0, len(rows[0]), length)]
+        height, width = (
+            ceil_div(size, ceil_div(size, most))
+            for size, most in ((len(rows), most_rows), (len(rows[0]), most_columns))
+        )
+        for top, left in itertools.product(range(0, len(rows), height), range(0, len(rows[0]), width)):
+            if taps := [part for row in rows[top : top + height] if (part := row[left : left + width])]:
+                first = ahead[taps[0][0]]
+                down = ahead[taps[1][0]] - first if len(taps) > 1 else 1
+                patches.append(Patch(plane, taps, first, down, ahead[taps[0][1]] - first if len(taps[0]) > 1 else 1))
+    return list(planes), patches
+
+
+def _with_consumers(kernel: WeightsKernel) -> WeightsKernel | None:
+    for consumers in (3, 2):
+        trial = replace(kernel, schedule=replace(kernel.schedule, consumers=consumers))
+        columns = [sum(trial.columns(patch) for _, patch in units) for units in trial.units]
+        if max(columns) <= _MOST_COLUMNS[consumers] and (min(columns) or consumers == 2):
+            return trial
+    return None
+
+
+def _split_choices(kernel: WeightsKernel, target: Target) -> Iterator[tuple[int, int]]:
+    """Blocks in a cluster, and partial sums."""
+    items, conv = math.prod(kernel.item_sizes), kernel.conv
+    room = max(1, WORKSPACE_BYTES // (conv.elements("w") * F32.bytes))
+    for cluster in (1, 2, 4, 8):
+        per_wave = _usable_processors(target, cluster) / (items * cluster)
+        waves = [1] if per_wave >= 4 else [1, 2, 3]
+        counts = {conv.options.split_k or max(1, min(int(per_wave * each), room)) for each in waves}
+        yield from ((cluster, splits) for splits in sorted(counts) if cluster <= 2 or splits <= 2)
+
+
+def _usable_processors(target: Target, cluster: int) -> int:
+    """A cluster must fit in one of the chip's uneven groups of processors."""
+    return target.processors if cluster <= 2 else target.processors * 10 // 11 // cluster * cluster
+
+
+def _with_stages(kernel: WeightsKernel, target: Target) -> Iterator[WeightsKernel]:
+    """A few step lengths that fit, each trimmed so that the shares come out even."""
+    per_share = ceil_div(kernel.positions.count + kernel.lead, kernel.shares)
+    most = _MOST_INSTRUCTIONS // sum(map(len, kernel.units)) * STEP_POSITIONS
+    lengths = {
+        round_up(ceil_div(per_share, ceil_div(per_share, size)), STEP_POSITIONS) for size in (64, 128, 192, 256, 384)
+    }
+    for length in sorted(length for length in lengths if length <= most):
+        trial = replace(kernel, schedule=replace(kernel.schedule, positions=length))
+        stages = min(6, (room_bytes(target) - trial.overrun_bytes) // trial.ring.stage_bytes)
+        if stages >= 2 and trial.staged_bytes <= room_bytes(target):
+            yield replace(trial, schedule=replace(trial.schedule, stages=stages))
+
+
+def _kernel_microseconds(kernel: WeightsKernel, target: Target) -> float:
+    conv, schedule, planes = kernel.conv, kernel.schedule, [kernel.dy_plane, *kernel.x_planes]
+    instructions = sum(wgmma.clocks(kernel.columns(patch)) for units in kernel.units for _, patch in units)
+    multiply = instructions * schedule.positions / STEP_POSITIONS + 100
+    load = sum(plane.copy_clocks for plane in planes)
+    overlap = 0.1 if schedule.stages > 2 else 0.4
+    step = max(multiply, load) + overlap * min(multiply, load)
+    waves = ceil_div(kernel.blocks, _usable_processors(target, schedule.cluster))
+    operand_bytes = 2 * (conv.elements("x") + conv.elements("y"))
+    memory = operand_bytes / target.bytes_per_clock / target.processors * (1 + overlap / 2)
+    steps = waves * ceil_div(kernel.steps, kernel.shares) * step
+    stored = kernel.staged_bytes * kernel.output.place.dtype.bytes / F32.bytes / schedule.cluster
+    write = kernel.staged_bytes / (64 if schedule.cluster == 1 else 32) + stored / 24
+    clocks = max(steps, memory + multiply) + 0.05 * min(steps, memory) + waves * (load + write + 2000)
+    return 1.5 + clocks / target.clock_ghz / 1000
+
+
+def microseconds(kernel: WeightsKernel, target: Target) -> float:
+    """With a rough figure for the sum of the partials, which is too slow to plan for every kernel."""
+    partial_bytes = kernel.schedule.splits * kernel.conv.elements("w") * F32.bytes
+    return _kernel_microseconds(kernel, target) + (kernel.output is not kernel.conv.output) * (
+        2.2 + partial_bytes / 4e6
+    )
