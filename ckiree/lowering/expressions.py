@@ -308,7 +308,7 @@ def step(item: Node, name: str, lanes: int) -> int | None:
                 return None
             total += scale * sum(each or 0 for each in steps)
         return total
-    return 0 if not isinstance(item, Digit) and all(step(child, name, lanes) == 0 for child in item.children) else None
+    return 0 if all(step(child, name, lanes) == 0 for child in item.children) else None
 
 
 def vector_width(offset: Poly, name: str, extent: int | Poly, most: int) -> int:
