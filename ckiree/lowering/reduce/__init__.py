@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ckiree.lowering.plan import Dispatch, Plan
 from ckiree.lowering.reduce import cpu, gpu
-from ckiree.lowering.reduce.forms import arranged
+from ckiree.lowering.reduce.forms import Form
 from ckiree.lowering.specs import Reduction
 from ckiree.lowering.targets import Target
 
@@ -15,4 +15,4 @@ def candidates(spec: Reduction, target: Target) -> Iterator[Plan]:
         notes = dict.fromkeys(spec.tile.given() if spec.tile else (), "the result is empty, so nothing runs")
         yield Plan(schedules=(), dispatches=(nothing,), tile=notes)
     else:
-        yield from (cpu if target.is_cpu else gpu).candidates(arranged(spec), target)
+        yield from (cpu if target.is_cpu else gpu).candidates(Form.of(spec), target)

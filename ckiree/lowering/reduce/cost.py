@@ -13,6 +13,7 @@ class Work:
     """What the time depends on, apart from the schedule."""
 
     sizes: tuple[int, int]  # Results, and elements behind each.
+    rest: int  # Further elements behind each result, which are read one by one.
     contiguous: int
     run: int  # Elements that are adjacent in memory along the contiguous axis.
     vector: int
@@ -27,7 +28,12 @@ def registers(work: Work, schedule: GpuReduce) -> int:
     """For one thread, with all the loads of a step in flight."""
     loads = schedule.per_thread(KEPT) * schedule.per_thread(REDUCED) // schedule.vector
     partials = max(schedule.per_thread(KEPT), schedule.vector // 2) * work.partial_bytes // 4
-    return round_up(18 + loads * ceil_div(schedule.vector * work.element_bytes, 4) + 3 * partials // 2, 8)
+    loads_of_rest = schedule.per_thread(KEPT) * min(
+        4, ceil_div(work.rest, schedule.lanes[REDUCED] * schedule.warps[REDUCED])
+    )
+    return round_up(
+        18 + 2 * loads_of_rest + loads * ceil_div(schedule.vector * work.element_bytes, 4) + 3 * partials // 2, 8
+    )
 
 
 def resident_blocks(work: Work, schedule: GpuReduce, target: Target) -> int:
@@ -50,7 +56,8 @@ def microseconds(work: Work, schedule: GpuReduce, target: Target) -> float:
     if schedule.span(schedule.contiguous) >= work.run:
         stretch = max(stretch, 256)
     traffic = results * (
-        length * work.element_bytes * (1 + 8 / stretch) * max(1, 32 / stretch) + work.output_bytes * schedule.splits
+        (length + work.rest) * work.element_bytes * (1 + 8 / stretch) * max(1, 32 / stretch)
+        + work.output_bytes * schedule.splits
     )
     memory = traffic / (target.memory_gb_per_s * (1.7 if work.is_cached else 1.05) * 1e3)
     busiest = traffic / blocks * per_processor / 55e3
@@ -58,6 +65,11 @@ def microseconds(work: Work, schedule: GpuReduce, target: Target) -> float:
     merge = 8 if work.has_positions else 2
     instructions = 40 + elements * (merge * 0.7 + 1 + 6 / schedule.vector)
     instructions += schedule.per_thread(KEPT) * (math.log2(schedule.lanes[REDUCED]) * (merge + 3) + 6)
+    instructions += (
+        schedule.per_thread(KEPT)
+        * ceil_div(work.rest, schedule.lanes[REDUCED] * schedule.warps[REDUCED] * schedule.splits)
+        * 16
+    )
     arithmetic = instructions * schedule.threads * per_processor / (100e3 * target.clock_ghz)
     ending = 0.1 * (schedule.warps[REDUCED] > 1) + 0.004 * schedule.warps[REDUCED] + 0.7 * schedule.in_cluster
     return (

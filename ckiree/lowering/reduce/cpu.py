@@ -9,7 +9,7 @@ from ckiree.dialects.values import Int, Value, ceil_div, value_of
 from ckiree.lowering.block import Block
 from ckiree.lowering.plan import Dispatch, Plan
 from ckiree.lowering.reduce import forms
-from ckiree.lowering.reduce.forms import SPLIT
+from ckiree.lowering.reduce.forms import SPLIT, Form
 from ckiree.lowering.reduce.partials import Combiner, Partial, pairwise_tree, write
 from ckiree.lowering.scope import Scope
 from ckiree.lowering.specs import Reduction
@@ -31,13 +31,14 @@ class CpuReduce:
     splits: int  # Over the elements behind each result. A second dispatch combines them.
 
 
-def candidates(spec: Reduction, target: Target) -> Iterator[Plan]:
+def candidates(form: Form, target: Target) -> Iterator[Plan]:
+    spec = form.bulk
     schedule = _schedule(spec, target, may_split=True)
     if schedule.splits == 1:
-        plan = _plan("reduce", spec, schedule)
+        plan = _plan("reduce", form, schedule)
     else:
-        stages = forms.in_stages(spec, schedule.splits)
-        finish = _plan("reduce_finish", stages.second, _schedule(stages.second, target, may_split=False))
+        stages = forms.in_stages(form, schedule.splits)
+        finish = _plan("reduce_finish", stages.second, _schedule(stages.second.bulk, target, may_split=False))
         plan = replace(_plan("reduce", stages.first, schedule), scratch=stages.scratch).then(finish)
     note = f"a CPU has no warps; each task reads {schedule.vectors} vectors of {schedule.vector} elements in a step"
     yield replace(plan, tile=dict.fromkeys(spec.tile.given() if spec.tile else (), note))
@@ -59,10 +60,14 @@ def _schedule(spec: Reduction, target: Target, *, may_split: bool) -> CpuReduce:
     return CpuReduce(along_kept=along_kept, vector=vector, vectors=vectors, tasks=min(wanted, panels), splits=splits)
 
 
-def _plan(name: str, spec: Reduction, schedule: CpuReduce) -> Plan:
+def _plan(name: str, form: Form, schedule: CpuReduce) -> Plan:
     emit = _reduce_columns if schedule.along_kept else _reduce_rows
     blocks = schedule.tasks * schedule.splits
-    dispatch = Dispatch(name=name, body=lambda block: emit(spec, schedule, block), blocks=blocks)
+    dispatch = Dispatch(
+        name=name,
+        body=lambda block: emit(form.bulk, Combiner.of(form.bulk, form.dtypes), schedule, block),
+        blocks=blocks,
+    )
     return Plan(schedules=(schedule,), dispatches=(dispatch,))
 
 
@@ -82,10 +87,10 @@ def _outer_and_run(spec: Reduction, sizes: Mapping[str, int]) -> tuple[dict[str,
     return {name: size for name, size in sizes.items() if name not in run}, run
 
 
-def _reduce_columns(spec: Reduction, schedule: CpuReduce, block: Block) -> None:
+def _reduce_columns(spec: Reduction, combiner: Combiner, schedule: CpuReduce, block: Block) -> None:
     """Each panel of adjacent results is summed down its rows. A run's last panel ends in ever narrower vectors."""
     task, split, scope = _enter(schedule, block)
-    combiner, (outer, run) = Combiner.of(spec), _outer_and_run(spec, spec.kept)
+    outer, run = _outer_and_run(spec, spec.kept)
     flat = forms.flattened(spec, m_outer=outer, m=run, r=spec.reduced)
     width, length = schedule.vector * schedule.vectors, count(spec.reduced)
     whole, rest = divmod(count(run), width)
@@ -111,10 +116,10 @@ def _reduce_columns(spec: Reduction, schedule: CpuReduce, block: Block) -> None:
         )
 
 
-def _reduce_rows(spec: Reduction, schedule: CpuReduce, block: Block) -> None:
+def _reduce_rows(spec: Reduction, combiner: Combiner, schedule: CpuReduce, block: Block) -> None:
     """Each result takes its runs in steps of several vectors, and then the ends of the runs."""
     task, split, scope = _enter(schedule, block)
-    combiner, (outer, run) = Combiner.of(spec), _outer_and_run(spec, spec.reduced)
+    outer, run = _outer_and_run(spec, spec.reduced)
     flat = forms.flattened(spec, m=spec.kept, r_outer=outer, r=run)
     width = schedule.vector * schedule.vectors
     whole, rest = divmod(count(run), width)

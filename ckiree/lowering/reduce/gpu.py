@@ -1,97 +1,111 @@
 """Lists the GPU schedules of a reduction."""
 
-import heapq
+import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
+from operator import itemgetter
 
 from ckiree.dialects.memory import VECTOR_BYTES
+from ckiree.dialects.tile import ReduceTile
 from ckiree.dialects.values import ceil_div
 from ckiree.errors import TileError
-from ckiree.lowering.expressions import vector_width
+from ckiree.lowering.expressions import flatten, vector_width
 from ckiree.lowering.plan import Dispatch, Plan
 from ckiree.lowering.reduce import forms, kernel
 from ckiree.lowering.reduce.cost import Work, microseconds, resident_blocks
-from ckiree.lowering.reduce.partials import Combiner
+from ckiree.lowering.reduce.forms import Form
 from ckiree.lowering.reduce.schedule import KEPT, MOST_THREADS, REDUCED, GpuReduce, tile_fields, with_tile
-from ckiree.lowering.specs import Reduction
 from ckiree.lowering.strides import count, innermost_run
 from ckiree.lowering.targets import Target
 
-_LISTED = 24
+_LISTED = 6  # Of each way to finish.
 _CLUSTERS = (2, 4, 8)
-_SECOND_DISPATCH_MICROSECONDS = 2.0
 
 
-def candidates(spec: Reduction, target: Target) -> Iterator[Plan]:
+def candidates(form: Form, target: Target) -> Iterator[Plan]:
     @cache
-    def stages(splits: int) -> tuple[forms.Stages, Plan]:
-        both = forms.in_stages(spec, splits)
-        time, best = _ranked(both.second, target, may_split=False)[0]
+    def stages(is_peeled: bool, splits: int, fold: int) -> tuple[forms.Stages, Plan]:
+        both = forms.in_stages(variants[is_peeled, 1], splits, fold)
+        time, best = _ranked(both.second, target, finishing=True)[0]
         return both, _plan("reduce_finish", both.second, best, time)
 
-    for time, schedule in _ranked(spec, target, may_split=True):
-        if _finishes(schedule):
-            yield _plan("reduce", spec, schedule, time)
-        else:
-            both, finish = stages(schedule.splits)
-            first = _plan("reduce", both.first, schedule, time - _SECOND_DISPATCH_MICROSECONDS)
-            yield replace(first, scratch=both.scratch).then(finish)
+    variants = _variants(form)
+    for (is_peeled, fold), variant in variants.items():
+        for time, schedule in _ranked(variant, target, peeled=is_peeled, fold=fold):
+            if schedule.finishes:
+                yield _plan("reduce", variant, schedule, time)
+            else:
+                both, finish = stages(is_peeled, schedule.splits, fold)
+                yield replace(_plan("reduce", both.first, schedule, time), scratch=both.scratch).then(finish)
 
 
-def _finishes(schedule: GpuReduce) -> bool:
-    return schedule.splits == 1 or schedule.in_cluster
+def _variants(form: Form) -> dict[tuple[bool, int], Form]:
+    """The form, and others that read whole vectors where it cannot; by whether they are peeled, and their fold."""
+    spec, work, variants = form.bulk, work_of(form), {(False, 1): form}
+    widest = VECTOR_BYTES // work.element_bytes
+    if spec.tile or work.vector == widest or not spec.reduced or not work.sizes[REDUCED]:
+        return variants
+    if work.contiguous == REDUCED and (peeled := forms.peeled(form, widest)):
+        variants[True, 1] = peeled
+    *_, innermost = spec.reduced.values()
+    fold = widest // math.gcd(work.run, widest) if work.contiguous == KEPT else innermost
+    if 1 < fold <= innermost and fold < work.sizes[REDUCED]:
+        variants[False, fold] = forms.folded(form, fold)
+    return {key: each for key, each in variants.items() if each is form or work_of(each).vector > work.vector}
 
 
-def _plan(name: str, spec: Reduction, schedule: GpuReduce, time: float) -> Plan:
+def _plan(name: str, form: Form, schedule: GpuReduce, time: float) -> Plan:
     dispatch = Dispatch(
         name=name,
-        body=lambda block: kernel.Kernel(spec, schedule, block).emit(),
-        blocks=kernel.blocks(spec, schedule),
+        body=lambda block: kernel.Kernel(form, schedule, block).emit(),
+        blocks=kernel.blocks(form, schedule),
         threads=schedule.threads,
-        shared_bytes=kernel.shared_bytes(Combiner.of(spec), schedule),
+        shared_bytes=kernel.shared_bytes(form.dtypes, schedule),
         cluster=schedule.splits if schedule.in_cluster else 1,
         blocks_per_processor=schedule.resident,
     )
-    fields = tile_fields(schedule, spec.tile) if spec.tile else {}
+    fields = tile_fields(schedule, form.bulk.tile) if form.bulk.tile else {}
     return Plan(schedules=(schedule,), dispatches=(dispatch,), microseconds=time, tile=fields)
 
 
-def _ranked(spec: Reduction, target: Target, *, may_split: bool) -> list[tuple[float, GpuReduce]]:
-    work, combiner = work_of(spec), Combiner.of(spec)
-    shapes = _tiled(spec, work, target) if spec.tile else _shapes(work, target)
-    schedules = {
-        _with_residency(each if spec.tile else _evened(each, work), spec, work, target): None
-        for shape in shapes
-        for each in (_splittings(shape, work, target) if may_split else [shape])
-        if kernel.shared_bytes(combiner, each) <= target.shared_bytes
-    }
+def _ranked(
+    form: Form, target: Target, *, finishing: bool = False, peeled: bool = False, fold: int = 1
+) -> list[tuple[float, GpuReduce]]:
+    """The best schedules, each with the time of its own dispatch."""
+    work, tile = work_of(form), form.bulk.tile
+    schedules = {}
+    for shape in _tiled(tile, work, target) if tile else _shapes(work, target):
+        for each in [shape] if finishing else _splittings(replace(shape, peeled=peeled, fold=fold), work, target):
+            each = each if tile else _evened(each, work)
+            each = replace(each, resident=tile and tile.blocks_per_cu or resident_blocks(work, each, target))
+            if kernel.shared_bytes(form.dtypes, each) <= target.shared_bytes:
+                schedules[each] = None
     if not schedules:
-        raise TileError(
-            f"{spec.tile} needs more than the {target.shared_bytes} bytes of shared memory of {target.name}"
-        )
-    times = (
-        microseconds(work, each, target) + _SECOND_DISPATCH_MICROSECONDS * (not _finishes(each)) for each in schedules
-    )
-    return heapq.nsmallest(_LISTED, zip(times, schedules), key=lambda pair: pair[0])
+        raise TileError(f"{tile} needs more than the {target.shared_bytes} bytes of shared memory of {target.name}")
+    kinds = defaultdict(list)
+    for time, each in sorted(((microseconds(work, each, target), each) for each in schedules), key=itemgetter(0)):
+        kinds[each.finishes, each.in_cluster].append((time, each))
+    return [pair for kind in kinds.values() for pair in kind[:_LISTED]]
 
 
-def work_of(spec: Reduction) -> Work:
-    load, contiguous = forms.source(spec), KEPT if forms.is_kept_innermost(spec) else REDUCED
-    sizes = count(spec.kept), count(spec.reduced)
-    vector = 1
+def work_of(form: Form) -> Work:
+    spec, load = form.bulk, forms.source(form.bulk)
+    contiguous, vector = KEPT if forms.is_kept_innermost(spec) else REDUCED, 1
+    names = (spec.kept, spec.reduced)[contiguous]
     if load is not None:
-        flat = forms.flattened(replace(spec, element=load, position=None, outputs=()), m=spec.kept, r=spec.reduced)
-        offset = flat.element.offset  # type: ignore[union-attr]
-        vector = vector_width(offset, "mr"[contiguous], sizes[contiguous], VECTOR_BYTES // load.dtype.bytes)
+        offset = load.offset.rewrite(flatten("flat", names, spec.element))
+        vector = vector_width(offset, "flat", count(names), VECTOR_BYTES // load.dtype.bytes)
     return Work(
-        sizes=sizes,
+        sizes=(count(spec.kept), count(spec.reduced)),
+        rest=count(form.rest.reduced) if form.rest else 0,
         contiguous=contiguous,
-        run=max(1, count(innermost_run((spec.kept, spec.reduced)[contiguous], load))),
+        run=max(1, count(innermost_run(names, load))),
         vector=vector,
         element_bytes=load.dtype.bytes if load else 1,
-        partial_bytes=Combiner.of(spec).bytes,
+        partial_bytes=sum(dtype.bytes for dtype in form.dtypes),
         output_bytes=sum(output.place.dtype.bytes for output in spec.outputs),
         has_positions=spec.position is not None,
         is_cached=load is not None and not re.fullmatch(r"in\d+", load.buffer),
@@ -132,13 +146,12 @@ def _shapes(work: Work, target: Target) -> Iterator[GpuReduce]:
                     )  # fmt: skip
 
 
-def _tiled(spec: Reduction, work: Work, target: Target) -> set[GpuReduce]:
-    assert spec.tile
+def _tiled(tile: ReduceTile, work: Work, target: Target) -> list[GpuReduce]:
     shapes, refusals = {}, []
     for shape in _shapes(work, target):
         for start in (_evened(shape, work), replace(shape, repeats=(1, 1))):
             try:
-                shapes[with_tile(start, spec.tile, target)] = None
+                shapes[with_tile(start, tile, target)] = None
             except TileError as refusal:
                 refusals.append(refusal)
     if not shapes:
@@ -151,15 +164,11 @@ def _splittings(shape: GpuReduce, work: Work, target: Target) -> Iterator[GpuRed
     tiles, patches = ceil_div(work.sizes[KEPT], shape.block_tile(KEPT)), work.sizes[REDUCED] // shape.span(REDUCED)
     if tiles >= 8 * target.processors:
         return
-    if target.is_hopper:
+    if target.is_hopper and shape.fold == 1:
         yield from (replace(shape, splits=size, in_cluster=True) for size in _CLUSTERS if size <= patches)
     for splits in {target.processors * resident // tiles for resident in (1, 2, 4, 8, 16)}:
         if 1 < splits <= patches:
             yield replace(shape, splits=splits)
-
-
-def _with_residency(schedule: GpuReduce, spec: Reduction, work: Work, target: Target) -> GpuReduce:
-    return replace(schedule, resident=spec.tile and spec.tile.blocks_per_cu or resident_blocks(work, schedule, target))
 
 
 def _evened(schedule: GpuReduce, work: Work) -> GpuReduce:

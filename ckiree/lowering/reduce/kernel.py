@@ -1,21 +1,25 @@
 """The reduction kernel for CUDA and ROCm."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from ckiree.dialects import nvvm
 from ckiree.dialects.control import loop, when
+from ckiree.dialects.dtypes import DType
 from ckiree.dialects.memory import VECTOR_BYTES, Pointer
 from ckiree.dialects.values import Bool, Int, Value, ceil_div, minimum, round_up, value_of
 from ckiree.lowering.block import Block
-from ckiree.lowering.reduce.forms import SPLIT, flattened
-from ckiree.lowering.reduce.partials import Combiner, Partial, lanes_of, pairwise_tree, write
+from ckiree.lowering.reduce.forms import SPLIT, Form, flattened
+from ckiree.lowering.reduce.partials import Combiner, Partial, pairwise_tree, write
 from ckiree.lowering.reduce.schedule import KEPT, REDUCED, GpuReduce
-from ckiree.lowering.specs import Reduction
+from ckiree.lowering.reduce.walk import walk
 from ckiree.lowering.strides import count, index_type
 
+_REST_LOADS = 4
 
-def blocks(spec: Reduction, schedule: GpuReduce) -> int:
-    return ceil_div(count(spec.kept), schedule.block_tile(KEPT)) * schedule.splits
+
+def blocks(form: Form, schedule: GpuReduce) -> int:
+    return ceil_div(count(form.bulk.kept), schedule.block_tile(KEPT)) * schedule.splits
 
 
 def shared_rows(schedule: GpuReduce) -> int:
@@ -25,17 +29,19 @@ def shared_rows(schedule: GpuReduce) -> int:
     return schedule.warps[REDUCED] if schedule.warps[REDUCED] > 1 else 0
 
 
-def shared_bytes(combiner: Combiner, schedule: GpuReduce) -> int:
-    return round_up(shared_rows(schedule) * schedule.block_tile(KEPT), VECTOR_BYTES) * combiner.bytes
+def shared_bytes(dtypes: Sequence[DType], schedule: GpuReduce) -> int:
+    return round_up(shared_rows(schedule) * schedule.block_tile(KEPT), VECTOR_BYTES) * sum(
+        dtype.bytes for dtype in dtypes
+    )
 
 
 class Kernel:
-    """One block. Its threads count through the kept names as `m`, and through the reduced ones as `r`."""
+    """One block. It has a tile of results, which its threads, then its warps, then its cluster combine."""
 
-    def __init__(self, spec: Reduction, schedule: GpuReduce, block: Block) -> None:
-        self.spec, self.combiner = flattened(spec, m=spec.kept, r=spec.reduced), Combiner.of(spec)
-        self.schedule, self.block = schedule, block
-        self.results, self.length = count(spec.kept), count(spec.reduced)
+    def __init__(self, form: Form, schedule: GpuReduce, block: Block) -> None:
+        self.form, self.schedule, self.block = form, schedule, block
+        self.spec = flattened(form.bulk, m=form.bulk.kept)
+        self.combiner, self.results = Combiner.of(form.bulk, form.dtypes), count(form.bulk.kept)
         self.tile = schedule.block_tile(KEPT)
 
         # The blocks of a cluster are neighbours. Otherwise neighbours read adjacent memory.
@@ -48,14 +54,14 @@ class Kernel:
         self.scope, self.tables = block.scope.bind(**{SPLIT: self.split}), self._tables()
 
         self.lane, self.warp = self._place(block.lane, schedule.lanes), self._place(block.warp, schedule.warps)
-        first = self._first_in_block(KEPT)
-        self.columns = [first + offset for offset in self._offsets(KEPT, schedule.repeats[KEPT], schedule.span(KEPT))]
+        offsets = schedule.offsets(KEPT, schedule.repeats[KEPT], schedule.span(KEPT))
+        self.columns = [self._in_block(KEPT) * schedule.thread_tile[KEPT] + offset for offset in offsets]
 
     def emit(self) -> None:
         schedule = self.schedule
         if schedule.in_cluster:
             nvvm.arrive_in_cluster()
-        partials = [self._across_warp(partial) for partial in self._walk()]
+        partials = [self._across_warp(partial) for partial in self._thread_partials()]
         leads = _is_zero(self.lane[REDUCED])
         if not shared_rows(schedule):
             for column, partial in zip(self.columns, partials):
@@ -77,49 +83,22 @@ class Kernel:
         near, far = index % sizes[inner], index // sizes[inner] if sizes[1 - inner] > 1 else 0
         return (near, far) if inner == KEPT else (far, near)
 
-    def _first_in_block(self, axis: int) -> Int:
-        return (self.warp[axis] * self.schedule.lanes[axis] + self.lane[axis]) * self.schedule.thread_tile[axis]
-
-    def _offsets(self, axis: int, patches: int, stride: int) -> list[int]:
-        """Where a thread's loads start along an axis, from its first."""
-        within = range(0, self.schedule.thread_tile[axis], self.schedule.width(axis))
-        return [patch * stride + offset for patch in range(patches) for offset in within]
-
-    def _walk(self) -> list[Partial]:
-        """This thread's part of each of its results. Only loads that can pass the end of the axis are guarded."""
-        schedule, combiner = self.schedule, self.combiner
-        span, repeats, lanes = schedule.span(REDUCED), schedule.repeats[REDUCED], schedule.width(KEPT)
-        stride, dtype = span * schedule.splits, index_type(self.length)
-        first = value_of(self.split * span + self._first_in_block(REDUCED), dtype)
+    def _thread_partials(self) -> list[Partial]:
+        schedule, form = self.schedule, self.form
         results = [self.first_result + column for column in self.columns]
         if self.results % self.tile:  # Spare threads repeat the last result.
-            results = [minimum(m, self.results - lanes) for m in results]
+            results = [minimum(m, self.results - schedule.width(KEPT)) for m in results]
+        place = self.split * schedule.lanes[REDUCED] * schedule.warps[REDUCED] + self._in_block(REDUCED)
+        partials = walk(form.bulk, form.dtypes, schedule, self.scope, results, place)
+        if form.rest is None:
+            return partials
+        if schedule.contiguous == REDUCED:
+            schedule = replace(schedule, vector=1, thread_tile=(schedule.thread_tile[KEPT], 1))
+        rests = walk(form.rest, form.dtypes, replace(schedule, repeats=(1, _REST_LOADS)), self.scope, results, place)
+        return list(map(self.combiner.merge, partials, rests))
 
-        def batch(start: Value, patches: int, safe: int) -> list[Partial]:
-            places = [(start + offset, offset < safe) for offset in self._offsets(REDUCED, patches, stride)]
-            guarded = [(r, is_safe or r < self.length) for r, is_safe in places]
-            reads = [[self._read(m, r, where) for r, where in guarded] for m in results]
-            return [pairwise_tree(combiner.follow, each) for each in reads]
-
-        def whole_batch(step: Int) -> list[Partial]:
-            return batch(first + step * (repeats * stride), repeats, repeats * stride)
-
-        steps, rest = divmod(self.length, repeats * stride)
-        parts = []
-        if steps > 1:
-            parts.append(combiner.accumulate(0, value_of(steps, dtype), steps, [lanes] * len(results), whole_batch))
-        elif steps:
-            parts.append(whole_batch(0))
-        if rest:
-            parts.append(batch(first + (self.length - rest), ceil_div(rest, stride), rest - rest % stride))
-        if not parts:
-            return [combiner.neutral(lanes)] * len(results)
-        return [pairwise_tree(combiner.follow, each) for each in zip(*parts)]
-
-    def _read(self, m: Int, r: Int, where: Bool) -> Partial:
-        along = "m" if self.schedule.contiguous == KEPT else "r"
-        partial = self.combiner.read(self.spec, self.scope.bind(m=m, r=r), along, self.schedule.vector, where)
-        return partial if along == "m" else pairwise_tree(self.combiner.follow, lanes_of(partial))
+    def _in_block(self, axis: int) -> Int:
+        return self.warp[axis] * self.schedule.lanes[axis] + self.lane[axis]
 
     def _across_warp(self, partial: Partial) -> Partial:
         lanes = self.schedule.lanes
@@ -142,9 +121,10 @@ class Kernel:
                 self._finish(column, self._total(range(warps, warps + self.schedule.splits), column))
 
     def _tables(self) -> list[Pointer]:
-        entries = shared_bytes(self.combiner, self.schedule) // self.combiner.bytes
-        starts = 0, entries * self.combiner.dtypes[0].bytes
-        return [(self.block.shared + start).cast(dtype) for start, dtype in zip(starts, self.combiner.dtypes)]
+        dtypes = self.form.dtypes
+        return [
+            (self.block.shared + shared_bytes(dtypes[:i], self.schedule)).cast(each) for i, each in enumerate(dtypes)
+        ]
 
     def _put(self, tables: list[Pointer], row: Int, column: Int, partial: Partial) -> None:
         for table, part in zip(tables, partial):

@@ -11,7 +11,6 @@ from ckiree.dialects.control import fold, when
 from ckiree.dialects.dtypes import BOOL, I64, DType
 from ckiree.dialects.values import Bool, Int, Value, constant, minimum, pack, select
 from ckiree.lowering.expressions import Load, Poly, step, vector_width
-from ckiree.lowering.reduce.forms import position_type
 from ckiree.lowering.scope import Scope
 from ckiree.lowering.specs import Reduction
 
@@ -28,14 +27,9 @@ class Combiner:
     in_order: bool  # Whether positions grow as the reduced names do.
 
     @staticmethod
-    def of(spec: Reduction) -> "Combiner":
-        positions = position_type(spec)
-        dtypes = (spec.element.dtype, positions) if positions else (spec.element.dtype,)
-        return Combiner(spec.combiner, dtypes, _is_in_order(spec))
-
-    @property
-    def bytes(self) -> int:
-        return sum(dtype.bytes for dtype in self.dtypes)
+    def of(spec: Reduction, dtypes: tuple[DType, ...]) -> "Combiner":
+        strides = [spec.position.stride(name).static or 0 for name in spec.reduced] if spec.position else []
+        return Combiner(spec.combiner, dtypes, all(outer > inner for outer, inner in pairwise([*strides, 0])))
 
     def neutral(self, lanes: int = 1) -> Partial:
         """Its position matters only if every element is neutral, and then the first is the answer."""
@@ -94,8 +88,8 @@ class Combiner:
     def _positions(self, position: Poly, scope: Scope, along: str, lanes: int, where: Bool) -> Value:
         dtype, stride = self.dtypes[1], step(position, along, lanes)
         if stride is None:
-            expr = position.factor if position.factor in position.find(Load) else position
-            return scope.evaluate(expr, along=along, lanes=lanes, where=where).resize(dtype)  # type: ignore[arg-type]
+            expr = position.factor if isinstance(position.factor, Load) else position
+            return scope.evaluate(expr, along=along, lanes=lanes, where=where).resize(dtype)
         first = scope.evaluate(position, where=where).resize(dtype)
         return first + pack([constant(lane * stride, dtype) for lane in range(lanes)])
 
@@ -126,10 +120,3 @@ def write(spec: Reduction, scope: Scope, along: str, partial: Partial, where: Bo
 
 def _selected(condition: Bool, chosen: Partial, otherwise: Partial) -> Partial:
     return tuple(select(condition, *parts) for parts in zip(chosen, otherwise))
-
-
-def _is_in_order(spec: Reduction) -> bool:
-    if spec.position is None:
-        return True
-    strides = [spec.position.stride(name).static or 0 for name in spec.reduced]
-    return all(outer > inner for outer, inner in pairwise([*strides, 0]))

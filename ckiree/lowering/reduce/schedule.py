@@ -30,6 +30,8 @@ class GpuReduce:
     repeats: Pair
     splits: int = 1
     in_cluster: bool = False
+    peeled: bool = False  # Whether the unaligned ends of rows are read apart from their middles.
+    fold: int = 1  # Odd runs that are joined into one of whole vectors, for a second dispatch to combine.
     resident: int = 1  # Blocks on a processor. Without it, the assembler saves registers by delaying loads.
 
     @property
@@ -46,6 +48,16 @@ class GpuReduce:
 
     def block_tile(self, axis: int) -> int:
         return self.span(axis) * self.repeats[axis]
+
+    def offsets(self, axis: int, patches: int, stride: int) -> list[int]:
+        """Where a thread's loads start along an axis, from its first."""
+        within = range(0, self.thread_tile[axis], self.width(axis))
+        return [patch * stride + offset for patch in range(patches) for offset in within]
+
+    @property
+    def finishes(self) -> bool:
+        """Whether no second dispatch is needed."""
+        return self.fold == 1 and (self.splits == 1 or self.in_cluster)
 
     def per_thread(self, axis: int) -> int:
         return self.thread_tile[axis] * self.repeats[axis]
