@@ -14,13 +14,17 @@ State = TypeVar("State")
 
 
 def _flatten(state: Any) -> list[ir.Value]:
-    """The values of a state: one value or number, or nested lists and tuples of them."""
+    """The values of a state: one value or number, or nested lists, tuples and dicts of them."""
+    if isinstance(state, dict):
+        return _flatten(list(state.values()))
     if isinstance(state, list | tuple):
         return [value for part in state for value in _flatten(part)]
     return [value_of(state).ir]
 
 
 def _rebuild(like: Any, values: Iterator[ir.Value]) -> Any:
+    if isinstance(like, dict):
+        return {key: _rebuild(part, values) for key, part in like.items()}
     if isinstance(like, list | tuple):
         parts = [_rebuild(part, values) for part in like]
         return like._make(parts) if hasattr(like, "_make") else type(like)(parts)
