@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import reduce
 from operator import and_
 
 from ckiree.dialects import nvvm
 from ckiree.dialects.control import branch, when
 from ckiree.dialects.convert import convert
-from ckiree.dialects.dtypes import I32
-from ckiree.dialects.memory import VECTOR_BYTES
-from ckiree.dialects.values import Bool, Int, Value, ceil_div, constant, pack, round_up
-from ckiree.lowering.expressions import Expr, Load, Poly, flatten, step
+from ckiree.dialects.dtypes import I32, INTEGERS
+from ckiree.dialects.values import Bool, Int, Value, ceil_div, pack, round_up
+from ckiree.lowering.expressions import Load, Poly, Same, flatten, step
 from ckiree.lowering.scope import Scope
-from ckiree.lowering.specs import Conv, Output
+from ckiree.lowering.specs import Conv
 
 Offsets = tuple[int, ...]  # Along the batch and each spatial axis.
-Limits = tuple[tuple[int | None, int | None], ...]  # For each axis, the origins at which a pixel is in the image.
+Pixels = dict[Offsets, Value]
+Bounds = tuple[int | None, int | None]  # From and below which origin an offset is in range, where that may fail.
 SECTOR_BYTES = 32
 
 
@@ -45,8 +46,8 @@ class Span:
         low, high = sorted((self.low * scale, self.high * scale))
         return Span(self.value * scale, low, high, abs(self.multiple * scale))
 
-    def limits(self, offset: int, size: int) -> tuple[int | None, int | None] | None:
-        """The bounds that keep index + offset in range, rounded so that neighbours share them; None if none can."""
+    def bounds(self, offset: int, size: int) -> Bounds | None:
+        """Rounded so that neighbouring offsets share them; None if the offset is never in range."""
         if self.high + offset < 0 or self.low + offset >= size:
             return None
         return (
@@ -55,107 +56,99 @@ class Span:
         )
 
 
-def position_names(conv: Conv, image: str) -> list[str]:
-    return list(conv.sizes(image))[:-2]
-
-
-def by_channel(conv: Conv, image: str, *users: Expr | Output) -> dict[str, Poly]:
-    """Rewrites the group and its channel as one index, "channel"."""
-    return flatten("channel", dict(list(conv.sizes(image).items())[-2:]), *users)
-
-
 class Image:
     """`lanes` channels of x or y from `channel`, at pixels that are constant offsets from an origin."""
 
     def __init__(self, conv: Conv, name: str, scope: Scope, channel: Int, lanes: int) -> None:
-        self.sum_type, self.lanes, self.scope = conv.sum_type, lanes, scope.bind(channel=channel)
-        self.names = position_names(conv, name)
-        self.sizes = [conv.sizes(name)[each] for each in self.names]
-        item: Expr | Output = conv.output if name == conv.direction else conv.inputs[name]
-        self.item = item.rewrite(by_channel(conv, name, item))
+        self._sum_type, self._lanes, self._scope = conv.sum_type, lanes, scope.bind(channel=channel)
+        sizes = list(conv.sizes(name).items())
+        self._sizes, channels = dict(sizes[:-2]), dict(sizes[-2:])
+        self._value, self._place = conv.inputs.get(name, conv.output.value), conv.output.place
+        users = [self._value] if name in conv.inputs else [self._value, self._place]
+        self._by_channel = flatten("channel", channels, *users)
+        # The top bit of an address is a zero that LLVM cannot see. Given a constant for padding, it moves conversions
+        # into the branch of their loads, and each branch then waits for memory before the next can start.
+        zero = (scope.buffer(self._place.buffer, I32).address >> 63).resize(I32)
+        self._zero = zero.broadcast(ceil_div(self._value.dtype.bytes * lanes, I32.bytes))
 
-    def read(self, origin: Sequence[Span], pixels: Iterable[Offsets]) -> dict[Offsets, Value]:
+    def read(self, origin: Sequence[Span], pixels: Iterable[Offsets]) -> Pixels:
         """Starts the loads, and leaves out pixels that are always padding. `widen` gives the numbers."""
-        assert not isinstance(self.item, Output)
         scope, values = self._scope_at(origin), {}
-        zero = _as_words(constant(0, self.item.dtype, self.lanes))
-        for limits, alike in self._by_limits(origin, pixels).items():
-            loaded = branch(
-                _holds(origin, limits),
-                lambda: [
-                    _as_words(scope.evaluate(self._at(each), along="channel", lanes=self.lanes)) for each in alike
-                ],
-                lambda: [zero] * len(alike),
-                like=[zero] * len(alike),
-            )
-            values |= dict(zip(alike, loaded))
+
+        def load(pixel: Offsets) -> Value:
+            return _as_words(scope.evaluate(self._at(self._value, pixel), along="channel", lanes=self._lanes))
+
+        for inside, alike in self._by_mask(origin, pixels):
+            zeros = dict.fromkeys(alike, self._zero)
+            values |= branch(inside, lambda: {pixel: load(pixel) for pixel in alike}, lambda: zeros, like=zeros)
         return values
 
     def widen(self, words: Value) -> Value:
-        assert not isinstance(self.item, Output)
-        return convert(words.bitcast(self.item.dtype), self.sum_type)
+        return convert(words.bitcast(self._value.dtype)[: self._lanes], self._sum_type)
 
-    def write(self, origin: Sequence[Span], sums: Mapping[Offsets, Value]) -> None:
+    def write(self, origin: Sequence[Span], sums: Pixels) -> None:
         scope = self._scope_at(origin)
-        for limits, alike in self._by_limits(origin, sums).items():
-            with when(_holds(origin, limits)):
+        for inside, alike in self._by_mask(origin, sums):
+            with when(inside):
                 for pixel in alike:
-                    self._store(scope, self._at(pixel), sums[pixel])
+                    value = self._at(self._value, pixel)
+                    result = scope.evaluate(value, along="channel", lanes=self._lanes, sums=[sums[pixel]])
+                    self._store(scope, self._at(self._place, pixel), result)
 
-    def prefetch(self, origin: Sequence[Span], rows: Iterable[Offsets], axis: int, count: int, lane: Int) -> None:
-        """Asks L2 for `count` pixels along `axis` from each of `rows`. Lanes with one sector take different pixels."""
-        loads = [load for load in self.item.find(Load) if self.names[axis] in load.names]
+    def prefetch(self, origin: Sequence[Span], offsets: Sequence[Sequence[int]], lane: Int) -> None:
+        """Asks L2 for the box with these offsets along each axis. Lanes in one sector take different pixels."""
+        axis = max(reversed(range(len(offsets))), key=lambda each: len(offsets[each]))
+        row, loads = offsets[axis], [load for load in self._value.find(Load) if load.names & self._sizes.keys()]
         for load in loads:
-            adjacent = step(load.offset, "channel", self.lanes) == 1 or self.lanes == 1
-            sharing = max(1, SECTOR_BYTES // (self.lanes * load.dtype.bytes)) if adjacent else 1
-            sharing = min(sharing, count)
-            moved = list(origin)
-            moved[axis] += Span.counting(lane % sharing, 0, sharing)
-            pixels = [
-                (*row[:axis], row[axis] + min(each * sharing, count - sharing), *row[axis + 1 :])
-                for row in rows
-                for each in range(ceil_div(count, sharing))
-            ]
-            scope = self._scope_at(moved)
-            for limits, alike in self._by_limits(moved, pixels).items():
-                with when(_holds(moved, limits)):
+            adjacent = step(load.offset.rewrite(self._by_channel), "channel", self._lanes) == 1
+            sharing = min(len(row), max(1, self.granule // (self._lanes * load.dtype.bytes))) if adjacent else 1
+            spread, box = list(origin), list(offsets)
+            spread[axis] += Span.counting(lane % sharing, 0, sharing) * (row[sharing > 1] - row[0])
+            box[axis] = [row[min(first, len(row) - sharing)] for first in range(0, len(row), sharing)]
+            scope = self._scope_at(spread)
+            for inside, alike in self._by_mask(spread, itertools.product(*box)):
+                with when(
+                    inside & (lane % (self.granule // (self._lanes * load.dtype.bytes)) < sharing)
+                    if self.granule > 32
+                    else inside
+                ):
                     for pixel in alike:
-                        nvvm.prefetch(scope.pointer(load.rewrite(self._shifts(pixel))))
+                        nvvm.prefetch(scope.pointer(self._at(load, pixel)))
 
-    def _store(self, scope: Scope, output: Output, sums: Value) -> None:
-        value = scope.evaluate(output.value, along="channel", lanes=self.lanes, sums=[sums])
-        offset = output.place.offset
-        if step(offset, "channel", self.lanes) == 1:
-            aligned = math.gcd(offset.multiple({"channel": self.lanes}), self.lanes)
-            scope.pointer(output.place).store(value, aligned=aligned)
+    def _store(self, scope: Scope, place: Load, value: Value) -> None:
+        if step(place.offset, "channel", self._lanes) == 1:
+            aligned = math.gcd(place.offset.multiple({"channel": self._lanes}), self._lanes)
+            scope.pointer(place).store(value, aligned=aligned)
             return
         for lane, element in enumerate(value.elements()):
-            scope.bind(channel=scope.names["channel"] + lane).pointer(output.place).store(element)
+            scope.bind(channel=scope.names["channel"] + lane).pointer(place).store(element)
 
     def _scope_at(self, origin: Sequence[Span]) -> Scope:
-        return self.scope.bind(**{name: span.value for name, span in zip(self.names, origin)})
+        return self._scope.bind(**{name: span.value for name, span in zip(self._sizes, origin)})
 
-    def _shifts(self, pixel: Offsets) -> dict[str, Poly]:
-        return {name: Poly.of(name) + offset for name, offset in zip(self.names, pixel) if offset}
+    def _at(self, item: Same, pixel: Offsets) -> Same:
+        shifts = {name: Poly.of(name) + offset for name, offset in zip(self._sizes, pixel)}
+        return item.rewrite(shifts | self._by_channel)  # type: ignore[attr-defined]
 
-    def _at(self, pixel: Offsets):
-        return self.item.rewrite(self._shifts(pixel))
-
-    def _by_limits(self, origin: Sequence[Span], pixels: Iterable[Offsets]) -> dict[Limits, list[Offsets]]:
+    def _by_mask(self, origin: Sequence[Span], pixels: Iterable[Offsets]) -> list[tuple[Bool, list[Offsets]]]:
+        """The pixels that can be inside the image, grouped by the condition on which they are."""
         groups = defaultdict(list)
         for pixel in pixels:
-            found = (span.limits(offset, size) for span, offset, size in zip(origin, pixel, self.sizes))
-            if len(limits := tuple(each for each in found if each)) == len(pixel):
-                groups[limits].append(pixel)
-        return groups
+            found = (span.bounds(offset, size) for span, offset, size in zip(origin, pixel, self._sizes.values()))
+            if len(bounds := tuple(each for each in found if each)) == len(pixel):
+                groups[bounds].append(pixel)
+        return [(_within(origin, bounds), alike) for bounds, alike in groups.items()]
 
 
-def _holds(origin: Sequence[Span], limits: Limits) -> Bool:
-    conditions = [span.value >= low for span, (low, _) in zip(origin, limits) if low is not None]
-    conditions += [span.value < high for span, (_, high) in zip(origin, limits) if high is not None]
+def _within(origin: Sequence[Span], bounds: Sequence[Bounds]) -> Bool:
+    conditions = [span.value >= low for span, (low, _) in zip(origin, bounds) if low is not None]
+    conditions += [span.value < high for span, (_, high) in zip(origin, bounds) if high is not None]
     return reduce(and_, conditions, True)
 
 
 def _as_words(value: Value) -> Value:
-    """Whole registers pass through a branch untouched, where unpacking would wait for the load."""
-    return value.bitcast(I32) if value.dtype.bits < 32 and value.dtype.bits * value.lanes % 32 == 0 else value
+    """Whole registers pass through branches and loops untouched, where unpacking would wait for the load."""
+    bits = value.dtype.bits * value.lanes
+    if bits < 32 and bits in INTEGERS:
+        return value.bitcast(INTEGERS[bits]).resize(I32, signed=False)
+    return pack([value, *[value[0]] * (-bits % 32 // value.dtype.bits)]).bitcast(I32)

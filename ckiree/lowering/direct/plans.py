@@ -8,6 +8,7 @@ from ckiree.lowering.direct.schedule import Direct, Division
 from ckiree.lowering.expressions import Load, Poly, Sum
 from ckiree.lowering.plan import Dispatch, Plan
 from ckiree.lowering.specs import Conv, Output, Reduction
+from ckiree.lowering.strides import row_major
 from ckiree.lowering.targets import Target
 
 
@@ -29,10 +30,7 @@ def plan(conv: Conv, schedule: Direct, target: Target, resident: int = 0) -> Pla
 
 
 def _partial_sum(conv: Conv) -> Load:
-    offset = Poly.of("partial")
-    for name, size in conv.sizes("w").items():
-        offset = offset * size + Poly.of(name if size > 1 else 0)
-    return Load("partials", conv.sum_type, offset)
+    return Load("partials", conv.sum_type, row_major({"partial": 0, **conv.sizes("w")}))
 
 
 def _add_partials(conv: Conv, partials: int, target: Target) -> Plan:

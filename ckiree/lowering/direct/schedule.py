@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from ckiree.dialects.values import ceil_div
+from ckiree.dialects.values import Int, ceil_div, unravel
 from ckiree.lowering.direct.windows import Window, window
 from ckiree.lowering.specs import Axis, Conv
 
@@ -21,8 +21,9 @@ class Direct:
     groups: int = 1  # In one block. Its other threads take other tiles.
     segments: int = 1  # The pieces into which a walk is cut.
     partials: int = 1  # In backward-weight, the blocks that share a filter.
-    prefetch: int = 0  # How many steps ahead L2 is asked for the operands.
-    double: bool = False
+    read_ahead: bool = False  # Whether a step's loads start in the step before, at a cost in registers.
+    prefetch: int = 0  # How many steps before their loads L2 is asked for the operands.
+    granule: int = 32
 
 
 def axes_of(conv: Conv) -> tuple[Axis, ...]:
@@ -52,6 +53,8 @@ class Division:
         ]
         self.walk: Window = self.windows[schedule.walk]
         self.parts = math.prod(each.parts for each in self.windows)
+        self.parts_in_step = 1 if self.sums_weights else self.parts  # Sums of w have a block for each part.
+        self.thread_weights = math.prod(schedule.taps) * self.source_width * schedule.channels
         self.source_channels = ceil_div(schedule.channels, self.held_width) * self.source_width
         self.group_blocks = ceil_div(conv.groups, schedule.groups)
         self.lanes = schedule.groups * self.held_width // schedule.channels  # The threads that share a tile.
@@ -61,6 +64,11 @@ class Division:
     def channels(self, image: str) -> int:
         """Of one thread."""
         return self.schedule.channels if image == self.held else self.source_channels
+
+    def part(self, number: Int) -> list[Int]:
+        """Which part of the filter that is along each axis."""
+        counts = [each.parts for each in self.windows]
+        return [index if count > 1 else 0 for index, count in zip(unravel(number, counts), counts)]
 
     @property
     def tiles_per_block(self) -> int:
@@ -84,6 +92,12 @@ class Division:
     @cached_property
     def tiles(self) -> int:
         return math.prod(count * each.phases for count, each in zip(self.counts, self.windows))
+
+    @cached_property
+    def inner_axis(self) -> int:
+        """The axis along which a block's tiles are neighbours."""
+        divided = [axis for axis, count in enumerate(self.counts) if count * self.windows[axis].phases > 1]
+        return divided[-1] if divided else self.schedule.walk
 
     @property
     def blocks(self) -> int:

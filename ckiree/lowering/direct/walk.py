@@ -1,61 +1,57 @@
 """One thread's walk along a segment: where each step is, what it reads, and which products it has."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from ckiree.dialects.control import when
+from ckiree.dialects.control import State, fold, when
 from ckiree.dialects.values import Int, Value, minimum, pack, unravel
 from ckiree.lowering.block import Block
 from ckiree.lowering.direct.filters import Key
-from ckiree.lowering.direct.images import Image, Offsets, Span
+from ckiree.lowering.direct.images import Image, Offsets, Pixels, Span
 from ckiree.lowering.direct.schedule import Division
+
+Reads = dict[Image, Pixels]
 
 
 class Walk:
     """The walk of tile number `tile`, for the held channels from `channel`. It takes the steps `start` to `stop`."""
 
     def __init__(self, work: Division, block: Block, tile: Int, channel: Int) -> None:
-        self.work, self.block, self.axis, conv = work, block, work.schedule.walk, work.conv
+        self.work, self.block, self.axis = work, block, work.schedule.walk
         source_channel = channel // work.held_width * work.source_width
-        self.source = Image(conv, work.source, block.scope, source_channel, work.source_channels)
-        self.held = Image(conv, work.held, block.scope, channel, work.schedule.channels)
+        self.source = Image(work.conv, work.source, block.scope, source_channel, work.source_channels)
+        self.held = Image(work.conv, work.held, block.scope, channel, work.schedule.channels)
 
         extents = [extent for count, window in zip(work.counts, work.windows) for extent in (count, window.phases)]
         places = [Span.counting(index, 0, extent) for index, extent in zip(unravel(tile, extents), extents)]
-        self.tiles, self.phases = places[::2], places[1::2]
-        self.segment, steps = self.tiles[self.axis].value, work.walk.steps
-        self.start = self.segment * (work.segment_steps - work.overlap) + steps.start
-        self.stop = minimum(self.start + work.segment_steps, steps.stop)
-
-    def at(self, step: Int) -> Span:
-        return Span.counting(step, self.work.walk.steps.start, self.work.walk.steps.stop)
-
-    def held_origin(self, step: Span) -> list[Span]:
-        return [origin * window.held_scale for origin, window in zip(self._origin(step), self.work.windows)]
-
-    def source_origin(self, step: Span, part: Sequence[Int]) -> list[Span]:
-        return [
-            origin * window.source_scale + Span.counting(index, 0, window.parts) * window.part_shift
-            for origin, index, window in zip(self._origin(step), part, self.work.windows)
-        ]
+        self._tiles, self._phases = places[::2], places[1::2]
+        self.segment = self._tiles[self.axis].value
+        self.start = self.segment * (work.segment_steps - work.overlap) + work.walk.steps.start
+        self.stop = minimum(self.start + work.segment_steps, work.walk.steps.stop)
 
     def held_pixels(self, rows: Sequence[int]) -> list[Offsets]:
         return list(itertools.product(*(rows if window.walks else window.owned for window in self.work.windows)))
 
-    def moved(self, pixel: Offsets, steps: int) -> Offsets:
-        """The offsets that a held pixel had `steps` steps earlier."""
+    def earlier(self, pixel: Offsets, steps: int) -> Offsets:
+        """The offsets that a held pixel had `steps` steps before."""
         return (*pixel[: self.axis], pixel[self.axis] + steps * self.work.walk.held_advance, *pixel[self.axis + 1 :])
 
-    def read_source(self, step: Int, part: Sequence[Int]) -> dict[Offsets, Value]:
+    def read_source(self, step: Int, part: Sequence[Int]) -> Reads:
         pixels = itertools.product(*(window.sources for window in self.work.windows))
-        return self.source.read(self.source_origin(self.at(step), part), pixels)
+        return {self.source: self.source.read(self._source_origin(step, part), pixels)}
 
-    def products(self, sources: Mapping[Offsets, Value]) -> Iterator[tuple[Value, Offsets, Key]]:
+    def read_held(self, step: Int, rows: Sequence[int]) -> Reads:
+        return {self.held: self.held.read(self._held_origin(self._span(step)), self.held_pixels(rows))}
+
+    def write_held(self, step: Span, sums: Pixels) -> None:
+        self.held.write(self._held_origin(step), sums)
+
+    def products(self, sources: Pixels) -> Iterator[tuple[Value, Offsets, Key]]:
         """A step's products, as a source value for each held channel, the held pixel, and the weight between them."""
         work = self.work
+        groups = [lane // work.held_width * work.source_width for lane in range(work.schedule.channels)]
         for pixel in sorted(sources):
-            channels = self.source.widen(sources[pixel]).elements()
-            groups = [lane // work.held_width * work.source_width for lane in range(work.schedule.channels)]
+            channels = sources[pixel].elements()
             links = [[link for link in each.links if link.source == at] for each, at in zip(work.windows, pixel)]
             for channel in range(work.source_width):
                 value = pack([channels[group + channel] for group in groups])
@@ -63,36 +59,58 @@ class Walk:
                     _, held, tap = zip(*link)
                     yield value, held, (tap, channel)
 
-    def prefetch(self, step: Int, part: Sequence[Int]) -> None:
-        """Asks L2 for the thread's share of a step. Its halo is the share of its neighbours."""
-        work = self.work
-        if not work.schedule.prefetch or not self.block.target.is_cuda:
+    def prefetch_start(self, part: Sequence[Int]) -> None:
+        for step in range(self.work.schedule.prefetch + self.work.schedule.read_ahead):
+            self._prefetch(self.start + step, part)
+
+    def prefetch_after(self, step: Int, part: Sequence[Int]) -> None:
+        if self.work.schedule.prefetch:
+            self._prefetch(step + (self.work.schedule.prefetch + self.work.schedule.read_ahead), part)
+
+    def _prefetch(self, step: Int, part: Sequence[Int]) -> None:
+        if not self.block.target.is_cuda:
             return
-        inner = max(axis for axis in range(len(work.windows)) if axis != self.axis)
+        windows, lane = self.work.windows, self.block.thread
+        self.source.granule = self.held.granule = self.work.schedule.granule
         with when(step < self.stop):
-            shares = [
-                window.sources if window.walks else range(0, window.source_advance, window.phases)
-                for window in work.windows
-            ]
-            self._prefetch(self.source, self.source_origin(self.at(step), part), shares, inner)
-            if work.sums_weights:
-                shares = [self.fresh if window.walks else window.owned for window in work.windows]
-                self._prefetch(self.held, self.held_origin(self.at(step)), shares, inner)
+            self.source.prefetch(self._source_origin(step, part), [window.share for window in windows], lane)
+            if self.work.sums_weights:
+                self.held.prefetch(self._held_origin(self._span(step)), [window.fresh for window in windows], lane)
 
-    @property
-    def fresh(self) -> list[int]:
-        """The held rows that a step is the first to meet."""
-        return sorted({link.held for link in self.work.walk.links} - set(self.work.walk.carried))
-
-    def _prefetch(self, image: Image, origin: list[Span], shares: list[Sequence[int]], inner: int) -> None:
-        inner = max(range(len(shares)), key=lambda axis: (len(shares[axis]), axis))
-        count = len(shares[inner])
-        if shares[inner][-1] - shares[inner][0] >= count:
-            count = 1
-        else:
-            shares[inner] = shares[inner][:1]
-        image.prefetch(origin, list(itertools.product(*shares)), inner, count, self.block.thread)
+    def _span(self, step: Int) -> Span:
+        return Span.counting(step, self.work.walk.steps.start, self.work.walk.steps.stop)
 
     def _origin(self, step: Span) -> list[Span]:
-        places = zip(self.tiles, self.phases, self.work.windows)
+        places = zip(self._tiles, self._phases, self.work.windows)
         return [(step if window.walks else tile) * window.advance + phase for tile, phase, window in places]
+
+    def _held_origin(self, step: Span) -> list[Span]:
+        return [origin * window.held_scale for origin, window in zip(self._origin(step), self.work.windows)]
+
+    def _source_origin(self, step: Int, part: Sequence[Int]) -> list[Span]:
+        return [
+            origin * window.source_scale + Span.counting(index, 0, window.parts) * window.part_shift
+            for origin, index, window in zip(self._origin(self._span(step)), part, self.work.windows)
+        ]
+
+
+def widened(reads: Reads) -> Reads:
+    return {image: {pixel: image.widen(words) for pixel, words in each.items()} for image, each in reads.items()}
+
+
+def fold_reads(
+    start: Int, stop: Int, initial: State, read: Callable[[Int], Reads], *, ahead: bool
+) -> Callable[[Callable[[Value, Reads, State], State]], State]:
+    """Like `fold`, for a body that also takes what `read` loads. With `ahead`, loads start one iteration early."""
+
+    def build(body: Callable[[Value, Reads, State], State]) -> State:
+        @fold(start, stop, (initial, read(start) if ahead else {}))
+        def final(index: Value, carried: tuple[State, Reads]) -> tuple[State, Reads]:
+            state, loaded = carried
+            values = widened(loaded if ahead else read(index))
+            following = read(minimum(index + 1, stop - 1)) if ahead else {}
+            return body(index, values, state), following
+
+        return final[0]
+
+    return build

@@ -134,6 +134,17 @@ class Window:
         )
 
     @cached_property
+    def fresh(self) -> tuple[int, ...]:
+        """The held offsets that a step is the first to meet."""
+        return tuple(sorted({link.held for link in self.links} - set(self.carried)))
+
+    @cached_property
+    def share(self) -> tuple[int, ...]:
+        """The sources without the halo, which is the share of the neighbouring tiles."""
+        first = max(self.sources[0], min(0, self.sources[-1] + 1 - self.source_advance))
+        return tuple(each for each in self.sources if first <= each < first + self.source_advance)
+
+    @cached_property
     def lead(self) -> int:
         """The steps before a tile's own that add to it."""
         return (max(link.held for link in self.links) - self.owned[0]) // self.held_advance

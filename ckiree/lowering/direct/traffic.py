@@ -1,0 +1,64 @@
+"""What a schedule's accesses of x or y cost, given where the elements are."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+from ckiree.dialects.memory import VECTOR_BYTES
+from ckiree.dialects.values import ceil_div
+from ckiree.lowering.expressions import Apply
+from ckiree.lowering.specs import Conv
+from ckiree.lowering.strides import distance, main_load
+
+LINE_BYTES = 128
+_FUNCTION_INSTRUCTIONS = 30
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How an image lies in memory. Strides are in bytes."""
+
+    element_bytes: int
+    width: int  # Channels in a group.
+    channel_stride: int
+    group_stride: int
+    pixel_strides: tuple[int, ...]
+    instructions: float  # To convert an element, and for the elementwise ops that are fused with it.
+
+    @staticmethod
+    def of(conv: Conv, image: str) -> "Storage":
+        sizes, value = conv.sizes(image), conv.inputs.get(image, conv.output.value)
+        load = main_load(value, sizes) if image in conv.inputs else conv.output.place
+        size = load.dtype.bytes if load else conv.sum_type.bytes
+        *pixels, group, channel = (int(min(distance(load, name), 2**40)) * size for name in sizes)
+        ops = [each for each in value.find(Apply) if each.op != "convert" or each.dtype.is_fp8]
+        fused = sum(_FUNCTION_INSTRUCTIONS if each.op.startswith(("math.", "convert")) else 1 for each in ops)
+        narrow = (size < conv.sum_type.bytes) * (1 if image in conv.inputs else 0.5)  # Results are rounded in pairs.
+        return Storage(size, list(sizes.values())[-1], channel, group, tuple(pixels), fused + narrow)
+
+    def address(self, channel: int) -> int:
+        return channel // self.width * self.group_stride + channel % self.width * self.channel_stride
+
+    def adjacent(self, channels: int) -> bool:
+        return self.address(channels - 1) == (channels - 1) * self.element_bytes
+
+    def requests(self, channels: int) -> int:
+        """The instructions with which a thread accesses its channels of one pixel."""
+        size = channels * self.element_bytes
+        return size // math.gcd(size, VECTOR_BYTES) if self.adjacent(channels) else channels
+
+    def spread(self, channels: int, unit: int) -> float:
+        """The bytes in the aligned `unit`s that a block's run of channels touches, for each byte of the run."""
+        run = (
+            channels if self.adjacent(channels) else self.width if self.adjacent(self.width) else 1
+        ) * self.element_bytes
+        pixel = min(self.pixel_strides)
+        return 1.0 if run >= pixel else (run + unit - math.gcd(run, pixel, unit)) / run
+
+
+@lru_cache(maxsize=4096)
+def l1_clocks(storage: Storage, channels: int, lanes: int, sharing: int, tile_stride: int, warp: int) -> int:
+    """For a warp's access of one pixel, where `lanes` threads make up a tile, and `sharing` have the same channels."""
+    starts = (lane // lanes * tile_stride + storage.address(lane % lanes // sharing * channels) for lane in range(warp))
+    lines = len({start // LINE_BYTES for start in starts})
+    return max(storage.requests(channels) * lines, ceil_div(channels * storage.element_bytes * warp, LINE_BYTES))
