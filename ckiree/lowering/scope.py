@@ -110,6 +110,7 @@ class _Evaluation:
             return start + select(where, self.polynomial(place.offset, wide=place.wide), 0)
         # Added apart, the constant becomes an immediate, and neighbouring elements share one address register.
         shift = dict(place.offset.terms).get((), 0)
+        shift *= place.wide or abs(shift) < 2**30  # The rest must not overflow.
         return start + self.polynomial(place.offset - shift, wide=place.wide) + shift
 
     def _step(self, item: Node) -> int | None:
