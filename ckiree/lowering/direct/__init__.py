@@ -4,15 +4,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ckiree.lowering.direct.plans import plan
-from ckiree.lowering.direct.search import choices
+from ckiree.lowering.direct.search import choices, covers
 from ckiree.lowering.plan import Plan
 from ckiree.lowering.specs import Conv
 from ckiree.lowering.targets import Target
 
+_PLANS = 4
+
 
 def candidates(conv: Conv, target: Target) -> Iterator[Plan]:
-    if target.is_cpu or conv.options.tile is not None:
+    if target.is_cpu or not covers(conv):
         return
-    for choice in choices(conv, target):
+    for choice in choices(conv, target)[:_PLANS]:
         found = plan(conv, choice.schedule, target, choice.resident_blocks)
         yield replace(found, microseconds=found.microseconds + choice.microseconds)

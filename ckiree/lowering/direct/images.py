@@ -73,7 +73,8 @@ class Image:
 
     def read(self, origin: Sequence[Span], pixels: Iterable[Offsets]) -> Pixels:
         """Starts the loads, and leaves out pixels that are always padding. `widen` gives the numbers."""
-        scope, values = self._scope_at(origin), {}
+        scope = self._scope_at(origin)
+        values: Pixels = {}
 
         def load(pixel: Offsets) -> Value:
             return _as_words(scope.evaluate(self._at(self._value, pixel), along="channel", lanes=self._lanes))

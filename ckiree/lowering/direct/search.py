@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from ckiree.dialects.dtypes import I32
 from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.dialects.values import ceil_div
 from ckiree.lowering.direct import cost
@@ -12,6 +13,7 @@ from ckiree.lowering.direct.cost import Step, Storages
 from ckiree.lowering.direct.schedule import Direct, Division, axes_of, group_width, images_of
 from ckiree.lowering.direct.traffic import Storage
 from ckiree.lowering.specs import Conv
+from ckiree.lowering.strides import index_type
 from ckiree.lowering.targets import Target
 
 _WIDEST_GROUP = 16  # A thread reads all of a group's source channels.
@@ -32,12 +34,14 @@ class Choice:
     microseconds: float
 
 
+def covers(conv: Conv) -> bool:
+    narrow = group_width(conv, images_of(conv)[0]) <= _WIDEST_GROUP and index_type(conv.elements("w")) == I32
+    honours_options = conv.options.tile is None and (conv.direction == "w" or conv.options.split_k in (None, 1))
+    return narrow and honours_options and all(conv.elements(tensor) for tensor in "xwy")
+
+
 def choices(conv: Conv, target: Target) -> list[Choice]:
-    """The best grid for each of the most promising shapes."""
-    if group_width(conv, images_of(conv)[0]) > _WIDEST_GROUP or conv.elements("w") >= 2**30:
-        return []
-    if not conv.elements("x") or not conv.elements("y"):
-        return []
+    """The best grid for each of the most promising shapes, fastest first."""
     storage = {image: Storage.of(conv, image) for image in "xy"}
     works = (Division(conv, schedule) for schedule in _thread_schedules(conv, storage))
     found = []

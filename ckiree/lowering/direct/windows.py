@@ -37,7 +37,7 @@ class Window:
 
     @cached_property
     def phases(self) -> int:
-        """A dilated axis is this many undilated ones, interleaved. A tile keeps to one, so it still reuses its loads."""
+        """A dilated axis is this many undilated ones, interleaved. A tile keeps to one, to reuse its loads."""
         return self.axis.dilation // math.gcd(self.axis.stride, self.axis.dilation)
 
     @cached_property
