@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm, memref
 
-from ckiree.dialects.control import when
+from ckiree.dialects.control import branch, when
 from ckiree.dialects.dtypes import I8, I32, I64, DType
-from ckiree.dialects.values import Bool, Int, Value, ir_type, value_of
+from ckiree.dialects.values import Bool, Int, Value, constant, ir_type, value_of
 
 GENERIC, GLOBAL, SHARED = 0, 1, 3  # LLVM's address spaces, the same on CUDA and ROCm.
 VECTOR_BYTES = 16  # The widest access of a GPU thread, and the alignment of every buffer.
@@ -51,6 +51,11 @@ class Pointer:
             ir_type(self.dtype, lanes), self.ir, alignment=self._alignment(aligned or lanes), invariant=self.constant
         )
         return Value(loaded, self.dtype, lanes)
+
+    def load_if(self, condition: Bool, lanes: int = 1) -> Value:
+        """Zeros, and no access, unless the condition holds."""
+        zeros = constant(0, self.dtype, lanes)
+        return branch(condition, lambda: self.load(lanes), lambda: zeros, zeros)
 
     def store(self, value: Value, *, where: Bool = True, aligned: int | None = None) -> None:
         assert value.dtype == self.dtype, f"storing {value.dtype} as {self.dtype}"

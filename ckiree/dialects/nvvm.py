@@ -1,5 +1,6 @@
 """NVIDIA's asynchronous copies, barriers, clusters and shared-memory matrix moves."""
 
+import math
 from collections.abc import Sequence
 
 from iree.compiler import ir
@@ -7,7 +8,7 @@ from iree.compiler.dialects import llvm, nvvm
 
 from ckiree.dialects.dtypes import BOOL, I32
 from ckiree.dialects.memory import Pointer
-from ckiree.dialects.values import Bool, Int, Value, ir_type, select, value_of
+from ckiree.dialects.values import Bool, Int, Value, ir_type, pack, select, value_of
 
 CLUSTER_SHARED = 7
 _SUSPEND_NANOSECONDS = 10_000_000
@@ -117,6 +118,12 @@ def wait_for_cluster() -> None:
     nvvm.cluster_wait()
 
 
+def meet_cluster() -> None:
+    """Like `sync_cluster`, but far quicker, since it does not wait for this thread's writes."""
+    arrive_in_cluster()
+    wait_for_cluster()
+
+
 def in_block(pointer: Pointer, rank: Int) -> Pointer:
     """The same place in the shared memory of another block of the cluster."""
     mapped = nvvm.mapa(ir.Type.parse(f"!llvm.ptr<{CLUSTER_SHARED}>"), pointer.ir, i32(rank))
@@ -137,3 +144,15 @@ def load_matrices(row: Pointer, count: int, *, transposed: bool = False) -> list
 
 def store_matrices(row: Pointer, registers: Sequence[Value], *, transposed: bool = False) -> None:
     nvvm.stmatrix(row.ir, [register.ir for register in registers], *_matrix_form(transposed))
+
+
+def logistic_of_negated(exponent: Value) -> Value:
+    """1 / (1 + exp(exponent)) in f32, to a few units in the last place, by the two hardware approximations."""
+
+    def approximate(intrinsic: str, value: Value) -> Value:
+        sizes = ir.DenseI32ArrayAttr.get([])
+        calls = (llvm.call_intrinsic(each.ir.type, intrinsic, [each.ir], [], sizes) for each in value.elements())
+        return pack([Value(call, value.dtype) for call in calls])
+
+    power = approximate("llvm.nvvm.ex2.approx.ftz.f32", exponent * math.log2(math.e))
+    return approximate("llvm.nvvm.rcp.approx.ftz.f", power + 1.0)

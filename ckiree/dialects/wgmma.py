@@ -14,12 +14,12 @@ from ckiree.dialects.values import Int, Value, ir_type
 
 THREADS, ROWS, DEPTH_BYTES = 128, 64, 32
 TYPES = {F16: "f16", BF16: "bf16", F32: "tf32", E4M3: "e4m3", E5M2: "e5m2", I8: "s8"}
-_SWIZZLE_MODES = {16: 0, 128: 1, 64: 2, 32: 3}
+_SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 
 
 def swizzle(offset_bytes: Int, row_bytes: int) -> Int:
     """Where a byte lies in a 1024-byte-aligned tile whose rows of `row_bytes` are swizzled."""
-    return offset_bytes if row_bytes == 16 else offset_bytes ^ (offset_bytes >> 3 & row_bytes - 16)
+    return offset_bytes ^ (offset_bytes >> 3 & row_bytes - 16)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,10 +33,10 @@ class Matrix:
     dtype: DType
     row_bytes: int
     transposed: bool = False
-    next_run_bytes: int = 16  # From a row to the one that continues it.
+    next_run_bytes: Int = 16  # From a row to the one that continues it.
 
     @staticmethod
-    def at(tile: Pointer, row_bytes: int, *, transposed: bool = False, next_run_bytes: int = 16) -> "Matrix":
+    def at(tile: Pointer, row_bytes: int, *, transposed: bool = False, next_run_bytes: Int = 16) -> "Matrix":
         start = tile.address >> 4 & 0x3FFF
         return Matrix(
             start=start, dtype=tile.dtype, row_bytes=row_bytes, transposed=transposed, next_run_bytes=next_run_bytes
@@ -46,11 +46,8 @@ class Matrix:
         return replace(self, start=self.start + (offset_bytes >> 4))
 
     def descriptor(self) -> Value:
-        leading, stride = self.next_run_bytes, 8 * self.row_bytes
-        if self.transposed and self.row_bytes == 16:  # Without a swizzle, the two fields trade places.
-            leading, stride = stride, leading
-        high = _SWIZZLE_MODES[self.row_bytes] << 62 | stride >> 4 << 32
-        return (self.start + (leading >> 4 << 16)).resize(I64, signed=False) | high
+        high = _SWIZZLE_MODES[self.row_bytes] << 62 | 8 * self.row_bytes >> 4 << 32
+        return (self.start + (self.next_run_bytes >> 4 << 16)).resize(I64, signed=False) | high
 
 
 def zeros(dtype: DType, columns: int) -> Value:

@@ -1,22 +1,24 @@
 """Lists the schedules that can run a spec on a target, and picks the one that the cost model ranks first."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from ckiree.dialects.tile import GEMM_SPECIALIZATIONS, ReduceTile, Tile
 from ckiree.errors import TileError
 from ckiree.lowering import direct, reduce
+from ckiree.lowering.conv import repack
 from ckiree.lowering.conv.implicit import implicit_gemm
 from ckiree.lowering.conv.specialization import recognise
 from ckiree.lowering.gemm import cpu, tiling
-from ckiree.lowering.hopper import conv_weights_tiling, gemm_tiling
+from ckiree.lowering.gemm.results import WORKSPACE_BYTES
+from ckiree.lowering.hopper import conv_images_tiling, conv_weights_tiling, gemm_tiling
 from ckiree.lowering.plan import Plan
 from ckiree.lowering.specs import Conv, Gemm, Reduction, Spec
 from ckiree.lowering.targets import Target
 
 
 def plan_for(spec: Spec, target: Target) -> Plan:
-    return min(candidates(spec, target), key=lambda plan: plan.microseconds)
+    return _best(candidates(spec, target))
 
 
 def candidates(spec: Spec, target: Target) -> Iterator[Plan]:
@@ -40,12 +42,40 @@ def _gemm_candidates(gemm: Gemm, target: Target) -> Iterator[Plan]:
 
 
 def _conv_candidates(conv: Conv, target: Target) -> Iterator[Plan]:
-    yield from _gemm_candidates(implicit_gemm(conv), target)
-    if target.is_cpu or conv.options.tile:
+    if target.is_cpu or conv.options.tile or not conv.batch:
+        yield from _gemm_candidates(implicit_gemm(conv), target)
         return
+    tensors = {name: value.dtype for name, value in conv.inputs.items()} | {conv.direction: conv.output.place.dtype}
+    workspace = max(WORKSPACE_BYTES, sum(conv.elements(name) * dtype.bytes for name, dtype in tensors.items()))
+    yield from _in_place(conv, target)
+    yield from _repacked(conv, target, workspace)
+
+
+def _in_place(conv: Conv, target: Target) -> Iterator[Plan]:
+    yield from _gemm_candidates(implicit_gemm(conv), target)
     yield from direct.candidates(conv, target)
-    if target.is_hopper and conv.direction == "w":
-        yield from conv_weights_tiling.candidates(conv, target)
+    if target.is_hopper:
+        yield from (conv_weights_tiling if conv.direction == "w" else conv_images_tiling).candidates(conv, target)
+
+
+def _repacked(conv: Conv, target: Target, workspace: int, splits_left: int = 2) -> Iterator[Plan]:
+    """The best plan on each repacking. If the best of all needs too much scratch, the batch is run in halves."""
+    plans = [
+        each.before.then(_best(_in_place(each.conv, target))).then(each.after)
+        for each in repack.repackings(conv, target)
+    ]
+    yield from (plan for plan in plans if plan.scratch_bytes <= workspace)
+    if plans and _best(plans).scratch_bytes > workspace and conv.batch > 1 and splits_left:
+        first, second, carry = repack.halves(conv)
+        parts = [
+            list(_repacked(half, target, workspace - carry.scratch_bytes, splits_left - 1)) for half in (first, second)
+        ]
+        if all(parts):
+            yield carry.then(_best(parts[0])).then(_best(parts[1]))
+
+
+def _best(plans: Iterable[Plan]) -> Plan:
+    return min(plans, key=lambda plan: plan.microseconds)
 
 
 def tile_of(spec: Spec) -> Tile | ReduceTile | None:

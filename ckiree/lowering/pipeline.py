@@ -15,6 +15,7 @@ from ckiree.lowering import backend, host
 from ckiree.lowering.choice import plan_for, tile_notes, tile_of
 from ckiree.lowering.executables import Interface, allocated_shared_bytes, build_executable
 from ckiree.lowering.expressions import Load, Poly, nodes_of
+from ckiree.lowering.plan import Plan
 from ckiree.lowering.reading import read
 from ckiree.lowering.reading.fusion import Match
 from ckiree.lowering.reading.tracer import Tracer, Unsupported, producer, without_reshapes
@@ -136,7 +137,7 @@ def _replace(function: Any, match: Match, tracer: Tracer, target: Target, number
         raise CompileError(f"a fused kernel would need more than {_MOST_BINDINGS} buffers")
 
     with ir.InsertionPoint(function):
-        names = [f"{dispatch.name}_{number}" for dispatch in plan.dispatches]
+        names = _symbols(plan, number)
         entry_points = [build_executable(name, each, interface, target) for name, each in zip(names, plan.dispatches)]
     calls = host.Calls(plan, interface, entry_points)
     with ir.InsertionPoint(match.last_op):
@@ -151,6 +152,10 @@ def _replace(function: Any, match: Match, tracer: Tracer, target: Target, number
         match.results[index].replace_all_uses_with(new)
     _erase_unused(function)
     return _Replacement(match, calls, [shapes[index] for index in order], results, alone)
+
+
+def _symbols(plan: Plan, number: int) -> list[str]:
+    return [f"{dispatch.name}_{number}_{position}" for position, dispatch in enumerate(plan.dispatches)]
 
 
 def _returned(function: Any) -> list[ir.Value]:
@@ -185,8 +190,8 @@ def _describe(module: ir.Module, entry: Any, replacements: list[_Replacement], t
             scratch=[_scratch(size, inputs) for size in calls.plan.scratch.values()],
             sizes=[host.size_name(name, inputs) for name in calls.interface.dimensions],
             launches=[
-                Launch(name=f"{d.name}_0", blocks=d.blocks, threads=d.threads, shared_bytes=allocated_shared_bytes(d))
-                for d in calls.plan.dispatches
+                Launch(name=name, blocks=d.blocks, threads=d.threads, shared_bytes=allocated_shared_bytes(d))
+                for name, d in zip(_symbols(calls.plan, 0), calls.plan.dispatches)
             ],
         )
     tiled = [(tile, each.calls.plan) for each in replacements if (tile := tile_of(each.match.spec))]

@@ -35,12 +35,26 @@ class Plan:
     # For fields of the tile: the value that the kernel has, or a sentence on what it does instead.
     tile: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def scratch_bytes(self) -> int:
+        """Of the buffers whose sizes are static."""
+        return sum(size.static or 0 for size in self.scratch.values())
+
     def then(self, other: Plan) -> Plan:
+        """This plan's dispatches, then the other's. Scratch buffers of one name are the same buffer."""
+        reused = [name for name in self.scratch if name in other.scratch]
         return replace(
             self,
             schedules=self.schedules + other.schedules,
             dispatches=self.dispatches + other.dispatches,
             microseconds=self.microseconds + other.microseconds,
-            scratch=self.scratch | other.scratch,
+            scratch=self.scratch
+            | other.scratch
+            | {
+                name: max(self.scratch[name], other.scratch[name], key=lambda size: size.static or 0) for name in reused
+            },
             tile=self.tile | other.tile,
         )
+
+
+NOTHING = Plan(schedules=(), dispatches=())

@@ -9,7 +9,8 @@ from typing import Any
 
 from iree.compiler import ir
 
-from ckiree.dialects.convert import convert
+from ckiree.dialects import nvvm
+from ckiree.dialects.convert import FOR_CUDA, convert
 from ckiree.dialects.dtypes import F16, F32, I32, I64, DType
 from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Bool, Int, Value, constant, ir_type, pack, select, value_of, within
@@ -51,7 +52,9 @@ class Scope:
 
         Unless `where` holds, the indices may be out of range, and the result means nothing.
         """
-        return value_of(_Evaluation(self, along, lanes, sums, where).run(expr), expr.dtype).broadcast(lanes)
+        evaluation = _Evaluation(self, along, lanes, sums, where)
+        evaluation.rounds_to_16_bits = expr.dtype.is_float and expr.dtype.bits <= 16
+        return value_of(evaluation.run(expr), expr.dtype).broadcast(lanes)
 
     def holds(self, condition: Expr | None) -> Bool:
         return True if condition is None else _Evaluation(self).run(condition)
@@ -59,6 +62,8 @@ class Scope:
 
 class _Evaluation:
     """One pass over an expression. What is the same in all lanes stays scalar."""
+
+    rounds_to_16_bits = False
 
     def __init__(self, scope: Scope, along: str = "", lanes: int = 1, sums: Sequence[Value] = (), where: Bool = True):
         self.scope, self.along, self.lanes, self.sums, self.where = scope, along, lanes, sums, where
@@ -90,6 +95,8 @@ class _Evaluation:
                 if self._step(item) != 0:
                     return self._lane_by_lane(item)
                 return within(self.polynomial(index, wide=False), self.polynomial(size, wide=False))
+            case Apply(op="arith.divf") if self.rounds_to_16_bits and (exponent := _logistic_exponent(item)):
+                return self.run(item.arguments[0]) * nvvm.logistic_of_negated(self.run(exponent))
             case Apply():
                 return _apply(item, [self.run(argument) for argument in item.arguments])
         raise AssertionError(item)
@@ -129,6 +136,21 @@ class _Evaluation:
         first = self.scope.names[self.along]
         scopes = (replace(self.scope, names={**self.scope.names, self.along: first + i}) for i in range(self.lanes))
         return pack([scope.evaluate(expr, where=self.where) for scope in scopes])
+
+
+def _logistic_exponent(quotient: Apply) -> Expr | None:
+    """y, if this is x / (1 + exp(y)) in f32 on CUDA, where IEEE division would cost more than the GEMM before it."""
+    divisor = quotient.arguments[1]
+    if (
+        FOR_CUDA.get()
+        and isinstance(divisor, Apply)
+        and divisor.op == "arith.addf"
+        and Const(1, F32) in divisor.arguments
+    ):
+        power = divisor.arguments[divisor.arguments[0] == Const(1, F32)]
+        if isinstance(power, Apply) and power.op == "math.exp":
+            return power.arguments[0]
+    return None
 
 
 def _apply(item: Apply, arguments: list[Any]) -> Any:

@@ -102,7 +102,6 @@ class Conv:
     sum_type: DType
     output: Output
     options: Options
-    padded: bool = False  # Whether zeros fill each run of x's and y's channels up to a whole 16-byte vector.
 
     @property
     def taps(self) -> int:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from functools import reduce
+from typing import Any
 
 from ckiree.lowering.expressions import Digit, Expr, Poly, both, digits, flatten, in_range
 from ckiree.lowering.specs import Axis, Conv, Gemm, Operand
@@ -78,9 +79,11 @@ def _backward_data(conv: Conv) -> Gemm:
 
 
 def _gemm(conv: Conv, a: Operand, b: Operand, places: dict, axes: Mapping[str, Mapping], phases: int = 1) -> Gemm:
-    output, renaming = conv.output.rewrite(places), {}
-    for name, sizes in axes.items():
-        renaming |= flatten(name, sizes, a, b, output)
+    def flattened(user: Any) -> Any:
+        return user.rewrite(
+            {old: new for name, sizes in axes.items() for old, new in flatten(name, sizes, user).items()}
+        )
+
     m, n, k = (math.prod(map(Poly.of, sizes.values()), start=Poly.of(1)) for sizes in axes.values())
     typical_m = conv.elements("x") // (conv.groups * conv.c * phases) if m.static is None else m.static
     typical_k = max(conv.taps // phases, 1) * conv.k if k.static is None else k.static
@@ -89,10 +92,10 @@ def _gemm(conv: Conv, a: Operand, b: Operand, places: dict, axes: Mapping[str, M
         m=m,
         n=n,
         k=k,
-        a=a.rewrite(renaming),
-        b=b.rewrite(renaming),
+        a=flattened(a),
+        b=flattened(b),
         sum_type=conv.sum_type,
-        output=output.rewrite(renaming),
+        output=flattened(conv.output.rewrite(places)),
         elements=Poly.of(conv.elements(conv.direction)),
         typical=(conv.groups * phases, typical_m, n.static or 0, typical_k),
         options=conv.options,

@@ -28,6 +28,9 @@ class Copier:
         lines, length = (panel.count, panel.depth) if side.k_major else (panel.depth, panel.count)
         per_line = length // side.lanes
         self.slots = []
+        # In a plain matrix, each slot is a fixed distance after the last, so that none needs registers of its own.
+        regular = threads % per_line == 0 and lines * per_line % threads == 0 and not (side.k_major and side.halves > 1)
+        self.slot_distance = side.line_stride * (threads // per_line) if regular and side.line_stride else None
         for first in range(0, lines * per_line, threads):
             if threads % per_line == 0:  # The thread keeps its place in the line, so its slots share arithmetic.
                 line, along = thread // per_line + first // per_line, thread % per_line
@@ -39,16 +42,23 @@ class Copier:
 
     def start(self, step: Int, base: Pointer) -> list[Callable[[], None]]:
         """Starts a step's copy, and returns the stores to shared memory that are left to do."""
-        side, stores = self.side, []
+        side, stores, source = self.side, [], None
         for index, k, active, scope, exists in self.slots:
             depth = self.work.k_start + step * self.panel.depth + k
             inside = depth < self.k_end
             scope = scope.bind(k=select(inside, depth, 0) if side.is_indirect_in_depth else depth)
             valid = exists & inside & scope.holds(side.operand.guard)
-            if self.is_async and (load := side.operand.plain):
+            if self.slot_distance and source:
+                source += scope.evaluate(self.slot_distance)
+            elif side.operand.plain:
+                source = scope.pointer(side.operand.plain)
+            if source and self.is_async:
                 with when(active):
-                    to = self.panel.place(base, index, k)
-                    nvvm.copy_async(to, scope.pointer(load), side.lanes * side.dtype.bytes, valid=valid)
+                    nvvm.copy_async(
+                        self.panel.place(base, index, k), source, side.lanes * side.dtype.bytes, valid=valid
+                    )
+            elif source:
+                stores.append(partial(self._store, base, index, k, active, True, source.load_if(valid, side.lanes)))
             else:
                 loaded = scope.evaluate(side.operand.value, along=side.along, lanes=side.lanes, where=valid)
                 stores.append(partial(self._store, base, index, k, active, valid, loaded))

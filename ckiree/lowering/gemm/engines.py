@@ -176,18 +176,17 @@ class Fma(Engine):
         return [Run(row, column, total) for (row, column), total in zip(places, sums.elements())]
 
 
-def common_type(gemm: Gemm) -> DType:
-    """The narrowest type that holds both operands exactly and is added up in the GEMM's own type."""
-    types = {gemm.a.value.dtype, gemm.b.value.dtype}
-    if types == {I8} and not gemm.sum_type.is_float:
+def common_type(a: DType, b: DType, total: DType) -> DType:
+    """The narrowest type that holds both operands exactly and is added up in `total`."""
+    if a == b == I8 and not total.is_float:
         return I8
-    wide = {dtype for dtype in types if dtype.bits > 8} or {F16}
-    return wide.pop() if gemm.sum_type == F32 and wide in ({F16}, {BF16}) else gemm.sum_type
+    wide = {dtype for dtype in (a, b) if dtype.bits > 8} or {F16}
+    return wide.pop() if total == F32 and wide in ({F16}, {BF16}) else total
 
 
 def engines(gemm: Gemm, target: Target, columns: int) -> Iterator[Engine]:
     """The engines for a GEMM, best first. A warpgroup's would span `columns`."""
-    dtype, peak = common_type(gemm), target.matrix_flops_per_clock
+    dtype, peak = common_type(gemm.a.value.dtype, gemm.b.value.dtype, gemm.sum_type), target.matrix_flops_per_clock
     if target.is_cuda and dtype in MMA_SYNC_TYPES and (dtype != F32 or gemm.options.tf32):
         shape: dict[str, Any] = {"dtype": dtype, "depth": wgmma.DEPTH_BYTES // dtype.bytes}
         if target.is_hopper and columns % 16 == 0 and 0 < columns <= 256:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 from ckiree.dialects.dtypes import DType
 from ckiree.dialects.memory import VECTOR_BYTES
@@ -49,7 +50,17 @@ class Side:
     def k_major(self) -> bool:
         return self.along == "k"
 
-    @property
+    @cached_property
+    def line_stride(self) -> Poly | None:
+        """From one run along the contiguous axis to the next, if the operand is a matrix in memory."""
+        load, across = self.operand.plain, self.outer if self.k_major else "k"
+        if not load or self.operand.guard:
+            return None
+        stride = load.offset.stride(across)
+        linear = load.offset == load.offset.rewrite({across: 0}) + stride * Poly.of(across)
+        return stride if linear and not stride.names & {"k", self.outer} else None
+
+    @cached_property
     def is_indirect_in_depth(self) -> bool:
         """Whether the guard, or an address, comes from memory that is indexed by k."""
         roots = [*filter(None, [self.operand.guard]), *(load.offset for load in self.operand.find(Load))]
@@ -68,7 +79,8 @@ class Side:
                 {"half": index // run % 2},
             )
         exists = position < end
-        return work.scope.bind(**{self.outer: select(exists, position, 0)}, **names).hoist(self.operand), exists
+        safe = position if self.line_stride else select(exists, position, 0)
+        return work.scope.bind(**{self.outer: safe}, **names).hoist(self.operand), exists
 
 
 def sides_of(gemm: Gemm, most_bytes: int = VECTOR_BYTES) -> tuple[Side, Side]:

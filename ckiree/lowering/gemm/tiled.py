@@ -131,7 +131,7 @@ class TiledKernel:
         def sums(step: Value, sums: list[list[Value]]) -> list[list[Value]]:
             if any_async:
                 nvvm.wait_for_copies(ahead - 1)
-            if isinstance(engine, Wgmma):
+            if isinstance(engine, Wgmma) and not all(copier.is_async for copier in copiers):
                 nvvm.fence_async_proxy()
             block.sync()
             pending = start_copies(step + ahead)
@@ -170,16 +170,23 @@ class TiledKernel:
 
             pass_row, pass_column = unravel(this_pass, passes)
             by_rows, outputs = results.along == "n", columns // halves
-            for vector in loop(block.thread, rows * outputs // results.lanes, self.threads):
-                line, along = unravel(vector * results.lanes, (0, outputs if by_rows else rows))
-                row, column = (line, along) if by_rows else (along, line)
-                m, n = work.row + pass_row * rows + row, work.column + pass_column * outputs + column
-                with when((m < work.row_end) & (n < work.n)):
+            vectors = rows * outputs // results.lanes
+            batch = math.gcd(max(vectors // self.threads, 1), 4) if vectors % self.threads == 0 else 1
+            for first in loop(block.thread, vectors, self.threads * batch):
+                pending = []
+                for vector in (first + number * self.threads for number in range(batch)):
+                    line, along = unravel(vector * results.lanes, (0, outputs if by_rows else rows))
+                    row, column = (line, along) if by_rows else (along, line)
                     place = staged + (row * pitch + column // HALF_RUN * (HALF_RUN * halves) + column % HALF_RUN)
                     values = [
                         _read(place + half * HALF_RUN, results.lanes, 1 if by_rows else pitch) for half in range(halves)
                     ]
-                    results.store(work.scope.bind(m=m, n=n), values)
+                    pending.append(
+                        (work.row + pass_row * rows + row, work.column + pass_column * outputs + column, values)
+                    )
+                for m, n, values in pending:
+                    with when((m < work.row_end) & (n < work.n)):
+                        results.store(work.scope.bind(m=m, n=n), values)
         block.sync()
 
 

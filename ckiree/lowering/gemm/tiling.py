@@ -90,7 +90,7 @@ def _kernel(
     gemm: Gemm, target: Target, sides: tuple[Side, Side], rows: int, columns: int, threads: int, failures: list[str]
 ) -> TiledKernel | None:
     """The kernel of this shape, or None with the reason added to `failures`."""
-    tile, dtype = gemm.options.tile or Tile(), common_type(gemm)
+    tile, dtype = gemm.options.tile or Tile(), common_type(sides[0].dtype, sides[1].dtype, gemm.sum_type)
     a, b = (
         _narrowed(side, width)
         for side, width in zip(sides, (tile.a_src_scalar_per_vector, tile.b_src_scalar_per_vector))
@@ -173,7 +173,16 @@ def _slots(kernel: TiledKernel) -> list[int]:
 def _resident(kernel: TiledKernel) -> int:
     """About how many blocks one processor holds."""
     sums = kernel.schedule.rows * kernel.schedule.columns * kernel.gemm.sum_type.bytes // 4 // kernel.threads
-    registers = min(255, sums + 48 + 4 * sum(_slots(kernel)))
+    copies = zip(kernel.sides, kernel.panels, _slots(kernel))
+    per_slot = (
+        (
+            0 if side.line_stride else 3,
+            0 if kernel.is_async(side, panel) else ceil_div(side.lanes * side.dtype.bytes, 4),
+            n,
+        )
+        for side, panel, n in copies
+    )
+    registers = min(255, sums + 56 + sum((address + data) * slots for address, data, slots in per_slot))
     by_memory = (kernel.target.shared_bytes + ALIGNMENT) // (kernel.shared_bytes + 2 * ALIGNMENT)
     return max(1, min(by_memory, _REGISTER_FILE // (registers * kernel.threads), 8))
 

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ckiree.dialects import nvvm
 from ckiree.dialects.control import fold, loop
 from ckiree.dialects.dtypes import I32, I64
 from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.dialects.values import Int, Value, ceil_div, maximum, minimum, select, unravel, value_of
 from ckiree.lowering.block import Block
-from ckiree.lowering.expressions import vector_width
+from ckiree.lowering.expressions import Load, vector_width
 from ckiree.lowering.scope import Scope
 from ckiree.lowering.specs import Gemm
 
@@ -90,6 +91,9 @@ def walk(block: Block, gemm: Gemm, grid: Grid, body: Callable[[Work, Any], Any],
             names["start"], end = _clamped_range(block, gemm, block.scope.bind(**names), exists, last_end)
             names["count"], last_end = end - names["start"], block.from_lane(end, lanes - 1)
         mine = block.scope.bind(**names)
+        if block.target.is_cuda:  # The rest of a table's row then arrives with its sizes, not a miss later.
+            for entry in _table_entries(gemm):
+                nvvm.prefetch(mine.pointer(entry))
         tiles = value_of(select(exists, tiles_of(mine), 0))
         tiles_end = block.scan(tiles)
         if grid.numbered or grid.splits > 1:
@@ -107,6 +111,11 @@ def walk(block: Block, gemm: Gemm, grid: Grid, body: Callable[[Work, Any], Any],
         return after[0] - total, last_end, elements, after[1]
 
     return position[1]
+
+
+def _table_entries(gemm: Gemm) -> list[Load]:
+    loads = (load for user in (gemm.a, gemm.b, gemm.output.place) for load in user.find(Load))
+    return list(dict.fromkeys(load for load in loads if load.names == {"g"}))
 
 
 def _clamped_range(block: Block, gemm: Gemm, scope: Scope, exists: Value, last_end: Value) -> tuple[Value, Value]:

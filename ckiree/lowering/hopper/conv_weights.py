@@ -5,19 +5,20 @@ copies of dy a filter row apart. Narrow groups are multiplied several at a time;
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from ckiree.dialects import nvvm, wgmma
-from ckiree.dialects.control import fold, loop, when
+from ckiree.dialects.control import loop, when
 from ckiree.dialects.dtypes import F32
 from ckiree.dialects.memory import Pointer
-from ckiree.dialects.values import Bool, Int, Value, ceil_div, pack, round_up, select, unravel
+from ckiree.dialects.values import Int, Value, ceil_div, pack, round_up, select, unravel
 from ckiree.lowering.block import Block
 from ckiree.lowering.expressions import Poly, digits, vector_width
-from ckiree.lowering.hopper.halo import Image, Plane, Positions
-from ckiree.lowering.hopper.ring import Ring
+from ckiree.lowering.hopper.halo import Image, Plane, Positions, Sets
+from ckiree.lowering.hopper.ring import Ring, Turn
 from ckiree.lowering.specs import Conv, Output
 
 STEP_POSITIONS = wgmma.DEPTH_BYTES // 2
@@ -36,6 +37,7 @@ class HaloWeights:
     positions: int  # In one stage.
     stages: int
     consumers: int
+    producers: int
     cluster: int  # Blocks that add their sums through shared memory.
     splits: int  # Partial sums in global memory.
 
@@ -48,6 +50,28 @@ class Patch(NamedTuple):
     ahead: int
     down: int
     across: int
+
+    @property
+    def row_step(self) -> int:
+        """In the taps' numbers."""
+        return self.taps[1][0] - self.taps[0][0] if len(self.taps) > 1 else 0
+
+    @property
+    def column_step(self) -> int:
+        return self.taps[0][1] - self.taps[0][0] if len(self.taps[0]) > 1 else 0
+
+
+class Unit(NamedTuple):
+    """One instruction's work."""
+
+    set: int
+    patch: Patch
+
+
+def _own(warpgroup: Value, slot: list[Unit], number_of: Callable[[Unit], int]) -> Int:
+    """A number that describes this warpgroup's unit."""
+    first, *others = map(number_of, slot)
+    return first + sum(select(warpgroup.eq(index), n - first, 0) for index, n in enumerate(others, 1) if n != first)
 
 
 class Item(NamedTuple):
@@ -99,25 +123,31 @@ class WeightsKernel:
     @cached_property
     def ring(self) -> Ring:
         stage_bytes = self.dy_plane.bytes + sum(plane.bytes for plane in self.x_planes)
-        return Ring(stages=self.schedule.stages, stage_bytes=stage_bytes, consumers=self.schedule.consumers)
+        return Ring(
+            stages=self.schedule.stages,
+            stage_bytes=stage_bytes,
+            consumers=self.schedule.consumers,
+            producers=self.schedule.producers,
+        )
 
     @property
     def overrun_bytes(self) -> int:
-        """How far past its plane an instruction's unused copies of dy may read."""
-        copies = wgmma.ROWS // self.schedule.k_width
-        return round_up(max((copies - 1) * patch.down for patch in self.patches) * self.dy_plane.row_bytes, 1024)
+        """How far past its plane an instruction's unused copies of dy and x may read."""
+        schedule, widest = self.schedule, max(map(self.columns, self.slots))
+        dy = max(patch.down for patch in self.patches) * (wgmma.ROWS - schedule.k_width)
+        return round_up(2 * max(dy, max(patch.across for patch in self.patches) * widest), 1024)
 
     @cached_property
-    def units(self) -> list[list[tuple[int, Patch]]]:
-        """For each consumer, the set and the patch of each instruction that it runs."""
-        shares: list[list[tuple[int, Patch]]] = [[] for _ in range(self.schedule.consumers)]
-        units = [(number, patch) for patch in self.patches for number in range(self.schedule.sets)]
-        for unit in sorted(units, key=lambda unit: -self.columns(unit[1])):
-            min(shares, key=lambda share: sum(self.columns(patch) for _, patch in share)).append(unit)
-        return shares
+    def slots(self) -> list[list[Unit]]:
+        """The consumers run the same code: in each slot, each has a unit of its own, or repeats one in vain."""
+        units = [Unit(number, patch) for patch in self.patches for number in range(self.schedule.sets)]
+        units.sort(key=lambda unit: -len(unit.patch.taps[0]))
+        return [
+            units[first : first + self.schedule.consumers] for first in range(0, len(units), self.schedule.consumers)
+        ]
 
-    def columns(self, patch: Patch) -> int:
-        return len(patch.taps[0]) * self.schedule.c_width
+    def columns(self, slot: list[Unit]) -> int:
+        return len(slot[0].patch.taps[0]) * self.schedule.c_width
 
     @property
     def filter(self) -> list[int]:
@@ -176,100 +206,96 @@ class WeightsKernel:
         steps = ceil_div(self.steps - item.share, self.shares)
         self.ring.run(
             block,
-            lambda: self._produce(block, item, steps),
+            lambda producer: self._produce(block, producer, item, steps),
             lambda warpgroup: self._consume(block, warpgroup, item, steps, split, rank),
             arrivals=wgmma.THREADS,
-            producer_registers=56,
         )
 
-    def _channels(self, block: Block, item: Item, image: Image, plane: Plane, first: Int) -> tuple[Pointer, Bool]:
-        """The channels that this thread copies, and whether they exist."""
-        number, channel = unravel(plane.first_channel(block), (plane.slabs, plane.width))
-        member, channel = unravel(channel, (0, image.width)) if self.schedule.merged > 1 else (0, first + channel)
-        group = item.group + number * self.schedule.merged + member
-        wanted = (group < self.conv.groups) & (member < self.schedule.merged) & (channel < image.width)
-        return image.channels(block, group, channel), wanted
-
-    def _produce(self, block: Block, item: Item, steps: Value) -> None:
-        positions, ring = self.positions, self.ring
-        dy_source = self._channels(block, item, self.dy, self.dy_plane, item.k)
-        x_source = self._channels(block, item, self.x, self.x_planes[0], item.c)
+    def _produce(self, block: Block, producer: Int, item: Item, steps: Value) -> None:
+        positions, schedule = self.positions, self.schedule
+        dy = self.dy.channels(
+            block, self.dy_plane, Sets(schedule.sets, schedule.k_width, schedule.merged), item.group, item.k
+        )
+        x = self.x.channels(
+            block, self.x_planes[0], Sets(schedule.sets, schedule.c_width, schedule.merged), item.group, item.c
+        )
         outer_starts = [tap * axis.dilation - axis.padding for tap, axis in zip(item.outer_taps, self.conv.axes)]
-        for step in loop(0, steps):
-            to, first = ring.acquire(block, step), (step * self.shares + item.share) * self.schedule.positions
+
+        def copy(step: Value, to: Pointer) -> None:
+            first = (step * self.shares + item.share) * schedule.positions
             self.dy_plane.copy(
-                block, to, *dy_source, lambda row: self.dy.vectors_to(positions.output(first + row - self.lead))
+                block, to, *dy, lambda row: self.dy.vectors_to(positions.output(first + row - self.lead))
             )
             to += self.dy_plane.bytes
             for plane, sliding_starts in zip(self.x_planes, self.starts):
                 starts = [*outer_starts, *sliding_starts]
-                plane.copy(block, to, *x_source, lambda row: self.x.vectors_to(positions.source(first + row, starts)))
+                plane.copy(block, to, *x, lambda row: self.x.vectors_to(positions.source(first + row, starts)))
                 to += plane.bytes
-            nvvm.arrive_after_copies(ring.full(block, step))
-        nvvm.finish_copies()
-        if self.schedule.cluster > 1:
-            nvvm.sync_cluster()
-            nvvm.sync_cluster()
+
+        self.ring.fill(block, producer, steps, copy)
+        if schedule.cluster > 1:
+            nvvm.meet_cluster()
+            nvvm.meet_cluster()
 
     def _consume(self, block: Block, warpgroup: Value, item: Item, steps: Value, split: Int, rank: Int) -> None:
-        staged = self.ring.stage(block, 0).cast(F32)
-        for number, units in enumerate(self.units):
-            with when(warpgroup.eq(number)):
-                sums = self._multiply(block, units, steps)
-                self.ring.sync_consumers()  # The sums take the place of the stages.
-                for unit, each in zip(units, sums):
-                    self._stage(block, staged, *unit, wgmma.registers(each))
-        nvvm.sync_cluster() if self.schedule.cluster > 1 else self.ring.sync_consumers()
-        self._write(block, staged, item, split, rank)
-        if self.schedule.cluster > 1:
-            nvvm.sync_cluster()  # Others may still be reading this block's sums.
-
-    def _operands(self, stage: Pointer, number: int, patch: Patch) -> tuple[wgmma.Matrix, wgmma.Matrix]:
-        dy, x, dtype = self.dy_plane, self.x_planes[patch.plane], self.x.load.dtype
-        dy_row = self.lead - (len(patch.taps) - 1) * patch.down
-        x_start = dy.bytes + sum(plane.bytes for plane in self.x_planes[: patch.plane])
-        a = wgmma.Matrix.at(stage.cast(dtype), dy.row_bytes, transposed=True, next_run_bytes=patch.down * dy.row_bytes)
-        b = wgmma.Matrix.at(stage.cast(dtype), x.row_bytes, transposed=True, next_run_bytes=patch.across * x.row_bytes)
-        return (
-            a.moved(number * dy.slab_bytes + dy_row * dy.row_bytes),
-            b.moved(x_start + number * x.slab_bytes + patch.ahead * x.row_bytes),
-        )
-
-    def _multiply(self, block: Block, units: list[tuple[int, Patch]], steps: Value) -> list[Value]:
-        @fold(0, steps, [wgmma.zeros(F32, self.columns(patch)) for _, patch in units])
-        def sums(step: Value, sums: list[Value]) -> list[Value]:
-            stage = self.ring.wait(block, step, copied_by_threads=True)
-            operands = [self._operands(stage, *unit) for unit in units]
-            with wgmma.batch():
-                for row in range(0, self.schedule.positions, STEP_POSITIONS):
-                    moved = ((a.moved(row * a.row_bytes), b.moved(row * b.row_bytes)) for a, b in operands)
-                    sums = [wgmma.multiply(each, *pair) for each, pair in zip(sums, moved)]
-            wgmma.wait(0)
-            self.ring.release(block, step)
+        def multiply(stage: Pointer, sums: list[Value]) -> list[Value]:
+            operands = [self._operands(stage, warpgroup, slot) for slot in self.slots]
+            for row in range(0, self.schedule.positions, STEP_POSITIONS):
+                moved = ((a.moved(row * a.row_bytes), b.moved(row * b.row_bytes)) for a, b in operands)
+                sums = [wgmma.multiply(each, *pair) for each, pair in zip(sums, moved)]
             return sums
 
-        return sums
+        zeros = [wgmma.zeros(F32, self.columns(slot)) for slot in self.slots]
+        sums, _ = self.ring.accumulate(block, Turn(), steps, zeros, multiply)
+        self.ring.sync_consumers()  # The sums take the place of the stages.
+        staged = self.ring.memory(block, 0).cast(F32)
+        for slot, registers in zip(self.slots, sums):
+            self._stage(block, staged, warpgroup, slot, registers)
+        (nvvm.sync_cluster if self.schedule.cluster > 1 else self.ring.sync_consumers)()
+        self._write(block, staged, item, split, rank)
+        if self.schedule.cluster > 1:
+            nvvm.meet_cluster()  # Others may still be reading this block's sums.
 
-    def _stage(self, block: Block, staged: Pointer, number: int, patch: Patch, registers: list[Value]) -> None:
+    def _operands(self, stage: Pointer, warpgroup: Value, slot: list[Unit]) -> tuple[wgmma.Matrix, wgmma.Matrix]:
+        dy, x_row_bytes, own = self.dy_plane, self.x_planes[0].row_bytes, partial(_own, warpgroup, slot)
+
+        def dy_start(unit: Unit) -> int:
+            return unit.set * dy.slab_bytes + (self.lead - (len(unit.patch.taps) - 1) * unit.patch.down) * dy.row_bytes
+
+        def x_start(unit: Unit) -> int:
+            before = dy.bytes + sum(plane.bytes for plane in self.x_planes[: unit.patch.plane])
+            return before + unit.set * self.x_planes[unit.patch.plane].slab_bytes + unit.patch.ahead * x_row_bytes
+
+        def matrix(row_bytes: int, start: Int, next_run: Int) -> wgmma.Matrix:
+            tile = stage.cast(self.x.load.dtype)
+            return wgmma.Matrix.at(tile, row_bytes, transposed=True, next_run_bytes=next_run * row_bytes).moved(start)
+
+        return (
+            matrix(dy.row_bytes, own(dy_start), own(lambda unit: unit.patch.down)),
+            matrix(x_row_bytes, own(x_start), own(lambda unit: unit.patch.across)),
+        )
+
+    def _stage(self, block: Block, staged: Pointer, warpgroup: Value, slot: list[Unit], registers: list[Value]) -> None:
         """Puts the sums that are weights in shared memory, in the weights' own order."""
-        schedule, (_, k_size, _, c_size) = self.schedule, self.staged_shape
-        lanes, rows = 2 - c_size % 2, patch.taps[::-1]
+        schedule, (_, k_size, _, c_size), own = self.schedule, self.staged_shape, partial(_own, warpgroup, slot)
+        lanes, height = 2 - c_size % 2, own(lambda unit: len(unit.patch.taps))
+        row_step, column_step = own(lambda unit: unit.patch.row_step), own(lambda unit: unit.patch.column_step)
+        is_own = len(slot) == schedule.consumers or warpgroup < len(slot)
         for half in (0, 2):
             copy, channel = unravel(wgmma.row(block.thread, half), (wgmma.ROWS // schedule.k_width, schedule.k_width))
             member, k = unravel(channel, (0, k_size))
-            # Each row of taps is as far from the one before it as the first two are.
-            first_tap = rows[0][0] + copy * (rows[1][0] - rows[0][0]) if len(rows) > 1 else rows[0][0]
-            line = staged + (
-                ((number * schedule.merged + member) * k_size + k) * self.staged_pitch + first_tap * c_size
-            )
-            kept = (copy < len(rows)) & (member < schedule.merged)
+            first_tap = own(lambda unit: unit.patch.taps[-1][0]) - copy * row_step
+            line = ((own(lambda unit: unit.set) * schedule.merged + member) * k_size + k) * self.staged_pitch
+            kept = is_own & (copy < height) & (schedule.merged * k_size == schedule.k_width or member < schedule.merged)
+            # The first copy has the patch's last row of taps, which alone can be short.
+            last_row, full_row = (own(lambda unit: len(unit.patch.taps[row])) for row in (-1, 0))
+            width = select(copy > 0, full_row, last_row)
             for register in (first + lane for first in range(half, len(registers), 4) for lane in range(0, 2, lanes)):
                 column, within = divmod(register // 4 * 8, schedule.c_width)
-                c = within + block.thread % 4 * 2 + register % 2 - member * c_size
-                exists = column < len(rows[0]) or copy > 0  # Only the filter's last row of taps can be short.
+                c = block.thread % 4 * 2 - member * c_size + (within + register % 2)
                 diagonal = c_size == schedule.c_width or c.below(c_size)
-                place = line + ((patch.taps[0][column] - patch.taps[0][0]) * c_size + c)
-                place.store(pack(registers[register : register + lanes]), where=kept & exists & diagonal)
+                place = staged + (line + first_tap * c_size + c) + column * column_step * c_size
+                place.store(pack(registers[register : register + lanes]), where=kept & (column < width) & diagonal)
 
     def _write(self, block: Block, staged: Pointer, item: Item, split: Int, rank: Int) -> None:
         """Each block of the cluster adds up, finishes and stores its part of the sums."""

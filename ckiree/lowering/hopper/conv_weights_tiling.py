@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
 from ckiree.dialects import wgmma
@@ -17,19 +17,17 @@ from ckiree.lowering.plan import Plan
 from ckiree.lowering.specs import Conv, Output
 from ckiree.lowering.targets import Target
 
-_WIDTHS = (8, 16, 32, 64)
-_MOST_COLUMNS = {2: 384, 3: 224}  # For each consumer, by their number.
-_MOST_INSTRUCTIONS = 200  # In one step; more would compile slowly.
+_WIDTHS = (16, 32, 64)
+_ROLES = ((3, 1), (2, 2), (3, 2), (2, 1), (1, 2))  # Consumers and producers.
+_OTHER_REGISTERS = 32  # Of a consumer, beside its sums.
+_MOST_INSTRUCTIONS = 96  # In one step; more would compile slowly.
 _MOST_TAPS = 256
 _CANDIDATES = 3
 
 
-def candidates(conv: Conv, target: Target, whole: tuple[Conv, Mapping[str, Poly]] | None = None) -> Iterator[Plan]:
-    """If `conv` is a rewrite of another, `whole` has that one, and `conv`'s weight indices in terms of its own."""
-    for kernel in sorted(
-        kernels(conv, target, always_partial=bool(whole)), key=lambda each: microseconds(each, target)
-    )[:_CANDIDATES]:
-        yield plan_of(kernel, target, whole)
+def candidates(conv: Conv, target: Target) -> Iterator[Plan]:
+    for kernel in sorted(kernels(conv, target), key=lambda each: microseconds(each, target))[:_CANDIDATES]:
+        yield plan_of(kernel, target)
 
 
 def _partial(conv: Conv) -> Load:
@@ -39,21 +37,18 @@ def _partial(conv: Conv) -> Load:
     return Load(PARTIALS, F32, offset, wide=True)
 
 
-def plan_of(kernel: WeightsKernel, target: Target, whole: tuple[Conv, Mapping[str, Poly]] | None = None) -> Plan:
+def plan_of(kernel: WeightsKernel, target: Target) -> Plan:
     conv, schedule, ring = kernel.conv, kernel.schedule, kernel.ring
     used_bytes = max(ring.bytes + kernel.overrun_bytes, kernel.staged_bytes)
     dispatch = ring.dispatch("conv", kernel.emit, kernel.blocks, used_bytes, schedule.cluster)
     plan = Plan(schedules=(schedule,), dispatches=(dispatch,), microseconds=_kernel_microseconds(kernel, target))
     if kernel.output is conv.output:
         return plan
-    original, indices = whole or (conv, {})
     plan = replace(plan, scratch={PARTIALS: Poly.of(schedule.splits * conv.elements("w") * F32.bytes)})
-    return plan.then(
-        sum_partials(original.sizes("w"), schedule.splits, _partial(conv).rewrite(indices), original.output, target)
-    )
+    return plan.then(sum_partials(conv.sizes("w"), schedule.splits, _partial(conv), conv.output, target))
 
 
-def kernels(conv: Conv, target: Target, *, always_partial: bool = False) -> Iterator[WeightsKernel]:
+def kernels(conv: Conv, target: Target) -> Iterator[WeightsKernel]:
     dy, x = Image.of(conv, "y"), Image.of(conv, "x")
     if (
         not dy
@@ -72,11 +67,11 @@ def kernels(conv: Conv, target: Target, *, always_partial: bool = False) -> Iter
         for sets in _set_counts(conv, k_width, c_width, merged):
             schedule = HaloWeights(
                 k_width=k_width, c_width=c_width, merged=merged, sets=sets, sliding_axes=positions.sliding,
-                strips=positions.strips, positions=STEP_POSITIONS, stages=2, consumers=3, cluster=1, splits=1,
+                strips=positions.strips, positions=STEP_POSITIONS, stages=2, consumers=1, producers=1, cluster=1, splits=1,
             )  # fmt: skip
-            if kernel := _with_consumers(WeightsKernel(conv, schedule, positions, dy, x, starts, patches, conv.output)):
+            for kernel in _with_roles(WeightsKernel(conv, schedule, positions, dy, x, starts, patches, conv.output)):
                 for cluster, splits in _split_choices(kernel, target):
-                    output = partial if splits > 1 or always_partial else conv.output
+                    output = partial if splits > 1 else conv.output
                     shared = replace(
                         kernel, schedule=replace(kernel.schedule, cluster=cluster, splits=splits), output=output
                     )
@@ -133,13 +128,23 @@ def _patches(positions: Positions, most_rows: int, most_columns: int) -> tuple[l
     return list(planes), patches
 
 
-def _with_consumers(kernel: WeightsKernel) -> WeightsKernel | None:
-    for consumers in (3, 2):
-        trial = replace(kernel, schedule=replace(kernel.schedule, consumers=consumers))
-        columns = [sum(trial.columns(patch) for _, patch in units) for units in trial.units]
-        if max(columns) <= _MOST_COLUMNS[consumers] and (min(columns) or consumers == 2):
-            return trial
-    return None
+def _with_roles(kernel: WeightsKernel) -> Iterator[WeightsKernel]:
+    """The two divisions of the warpgroups that fit and repeat the least work."""
+    fitting = []
+    for consumers, producers in _ROLES:
+        trial = replace(kernel, schedule=replace(kernel.schedule, consumers=consumers, producers=producers))
+        registers, ring = [trial.columns(slot) // 2 for slot in trial.slots], trial.ring
+        if (
+            sum(registers) + _OTHER_REGISTERS <= ring.consumer_registers
+            and max(registers) + _OTHER_REGISTERS <= ring.launch_registers
+        ):
+            fitting.append(trial)
+    yield from sorted(fitting, key=lambda each: (_step_clocks(each), -each.schedule.producers))[:2]
+
+
+def _step_clocks(kernel: WeightsKernel) -> float:
+    """Of the matrix instructions for 16 positions."""
+    return kernel.schedule.consumers * sum(wgmma.clocks(kernel.columns(slot)) for slot in kernel.slots)
 
 
 def _split_choices(kernel: WeightsKernel, target: Target) -> Iterator[tuple[int, int]]:
@@ -161,23 +166,22 @@ def _usable_processors(target: Target, cluster: int) -> int:
 def _with_stages(kernel: WeightsKernel, target: Target) -> Iterator[WeightsKernel]:
     """A few step lengths that fit, each trimmed so that the shares come out even."""
     per_share = ceil_div(kernel.positions.count + kernel.lead, kernel.shares)
-    most = _MOST_INSTRUCTIONS // sum(map(len, kernel.units)) * STEP_POSITIONS
+    most = _MOST_INSTRUCTIONS // len(kernel.slots) * STEP_POSITIONS
     lengths = {
         round_up(ceil_div(per_share, ceil_div(per_share, size)), STEP_POSITIONS) for size in (64, 128, 192, 256, 384)
     }
     for length in sorted(length for length in lengths if length <= most):
         trial = replace(kernel, schedule=replace(kernel.schedule, positions=length))
         stages = min(6, (room_bytes(target) - trial.overrun_bytes) // trial.ring.stage_bytes)
-        if stages >= 2 and trial.staged_bytes <= room_bytes(target):
+        if stages >= 3 and trial.staged_bytes <= room_bytes(target):
             yield replace(trial, schedule=replace(trial.schedule, stages=stages))
 
 
 def _kernel_microseconds(kernel: WeightsKernel, target: Target) -> float:
     conv, schedule, planes = kernel.conv, kernel.schedule, [kernel.dy_plane, *kernel.x_planes]
-    instructions = sum(wgmma.clocks(kernel.columns(patch)) for units in kernel.units for _, patch in units)
-    multiply = instructions * schedule.positions / STEP_POSITIONS + 100
-    load = sum(plane.copy_clocks for plane in planes)
-    overlap = 0.1 if schedule.stages > 2 else 0.4
+    multiply = _step_clocks(kernel) * schedule.positions / STEP_POSITIONS + 30
+    load = sum(plane.copy_clocks(schedule.producers) for plane in planes)
+    overlap = 0.1 if schedule.stages > 3 else 0.2
     step = max(multiply, load) + overlap * min(multiply, load)
     waves = ceil_div(kernel.blocks, _usable_processors(target, schedule.cluster))
     operand_bytes = 2 * (conv.elements("x") + conv.elements("y"))

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from ckiree.dialects import nvvm, tma, wgmma
-from ckiree.dialects.control import branch, fold, loop, when
+from ckiree.dialects.control import branch, fold, when
 from ckiree.dialects.dtypes import I8
 from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Int, Value, ceil_div, constant, select, value_of
@@ -17,7 +17,7 @@ from ckiree.lowering.gemm.sides import Side
 from ckiree.lowering.gemm.walk import Grid, Work, fill_spare_rows, walk
 from ckiree.lowering.hopper import store
 from ckiree.lowering.hopper.boxes import Boxes
-from ckiree.lowering.hopper.ring import SCRATCH_OFFSET, Ring
+from ckiree.lowering.hopper.ring import SCRATCH_OFFSET, Ring, Turn
 from ckiree.lowering.specs import Gemm
 
 CONSUMERS = 2
@@ -25,6 +25,7 @@ DEPTH_BYTES = 128
 DESCRIPTORS = "descriptors"
 _CONSUMER_WARPS = CONSUMERS * wgmma.THREADS // 32
 _A, _B, _OUT = range(3)
+Sums = tuple[list[list[Value]], Turn]  # Each strip's registers, and the turn after their last step.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +59,10 @@ class GemmKernel:
     @cached_property
     def ring(self) -> Ring:
         return Ring(
-            stages=self.schedule.stages, stage_bytes=sum(panel.bytes for panel in self.panels), consumers=CONSUMERS
+            stages=self.schedule.stages,
+            stage_bytes=sum(panel.bytes for panel in self.panels),
+            consumers=CONSUMERS,
+            producer_registers=88 if self.uses_threads else 56,
         )
 
     @cached_property
@@ -93,19 +97,18 @@ class GemmKernel:
                     self._describe(block, number, boxes.tensor_map(block.scope), 0)
         self.ring.run(
             block,
-            lambda: self._produce(block),
+            lambda _: self._produce(block),
             lambda warpgroup: self._consume(block, warpgroup),
             arrivals=1 + wgmma.THREADS * self.uses_threads,
-            producer_registers=88 if self.uses_threads else 40,
         )
 
-    def _descriptor(self, block: Block, number: int, turn: Int = 0) -> Pointer:
-        slot = turn % (self.schedule.stages + 2) * len(self.boxes) + number
+    def _descriptor(self, block: Block, number: int, version: Int = 0) -> Pointer:
+        slot = version % (self.schedule.stages + 2) * len(self.boxes) + number
         return block.buffer(DESCRIPTORS, I8) + (block.index * self.descriptor_bytes + slot * tma.DESCRIPTOR_BYTES)
 
-    def _describe(self, block: Block, number: int, tensor: tma.TensorMap, turn: Int) -> None:
+    def _describe(self, block: Block, number: int, tensor: tma.TensorMap, version: Int) -> None:
         scratch = block.shared + (SCRATCH_OFFSET + number * tma.DESCRIPTOR_BYTES)
-        tma.write_descriptor(tensor, self._descriptor(block, number, turn), scratch, block.lane)
+        tma.write_descriptor(tensor, self._descriptor(block, number, version), scratch, block.lane)
 
     def _produce(self, block: Block) -> None:
         ring, thread = self.ring, block.thread % wgmma.THREADS
@@ -114,27 +117,32 @@ class GemmKernel:
         leads = block.warp.eq(_CONSUMER_WARPS)
 
         def tile(work: Work, state: Any) -> Any:
-            first_step, last_group, turn = state
+            first_turn, last_group, version = state
             if by_group:
                 changed = value_of(work.scope.names["g"]).ne(last_group) & (work.steps > 0)
-                last_group, turn = select(changed, work.scope.names["g"], last_group), turn + select(changed, 1, 0)
+                last_group, version = (
+                    select(changed, work.scope.names["g"], last_group),
+                    version + select(changed, 1, 0),
+                )
                 with when(changed & leads):
                     for number, boxes in by_group.items():
-                        self._describe(block, number, boxes.tensor_map(work.scope), turn)
+                        self._describe(block, number, boxes.tensor_map(work.scope), version)
             copiers = {
                 number: Copier(work, side, panel, thread, wgmma.THREADS, run=self.grid.columns, is_async=True)
                 for number, (side, panel) in enumerate(zip(self.sides, self.panels))
                 if number not in by_tma
             }
-            for step in loop(0, work.steps):
-                stage, full = ring.acquire(block, first_step + step), ring.full(block, first_step + step)
+
+            @fold(0, work.steps, first_turn)
+            def next_turn(step: Value, turn: Turn) -> Turn:
+                stage, full = ring.acquire(block, turn), ring.full(block, turn)
                 bases = [stage, stage + self.panels[_A].bytes]
                 with when(nvvm.elect() & leads):
                     strips = ceil_div(work.row_end - work.row, wgmma.ROWS)
                     sizes = [strips * (wgmma.ROWS * DEPTH_BYTES), self.panels[_B].bytes]
                     nvvm.arrive_expecting(full, sum(sizes[number] for number in by_tma))
                     for number in by_tma:
-                        descriptor = self._descriptor(block, number, turn if number in by_group else 0)
+                        descriptor = self._descriptor(block, number, version if number in by_group else 0)
                         self._load_boxes(
                             work, number, work.k_start + step * self.grid.depth, bases[number], descriptor, full
                         )
@@ -142,12 +150,14 @@ class GemmKernel:
                     copier.start(step, bases[number])
                 if copiers:
                     nvvm.arrive_after_copies(full)
-            return first_step + work.steps, last_group, turn
+                return ring.after(turn)
+
+            return next_turn, last_group, version
 
         with when(self.uses_threads or leads):
             for number in by_tma.keys() - by_group.keys():
                 tma.acquire_descriptor(self._descriptor(block, number))
-            walk(block, self.gemm, self.grid, tile, (0, -1, 0))
+            walk(block, self.gemm, self.grid, tile, (Turn(), -1, 0))
         if self.uses_threads:
             nvvm.finish_copies()
 
@@ -169,76 +179,72 @@ class GemmKernel:
         if self.boxes[_OUT]:
             tma.acquire_descriptor(self._descriptor(block, _OUT))
 
-        def tile(work: Work, first_step: Value) -> Value:
+        def tile(work: Work, turn: Turn) -> Turn:
             first_rows = [(warpgroup + CONSUMERS * strip) * wgmma.ROWS for strip in range(most)]
             exists = [work.row + first < work.row_end for first in first_rows]
             unset = [[constant(0, self.gemm.sum_type)] * (self.schedule.columns // 2)] * most
 
-            def up_to(count: int) -> list[list[Value]]:
-                def multiply() -> list[list[Value]]:
-                    return self._multiply(block, work, first_step, first_rows[:count]) + unset[count:]
+            def up_to(count: int) -> Sums:
+                def multiply() -> Sums:
+                    sums, next_turn = self._multiply(block, work, turn, first_rows[:count])
+                    return sums + unset[count:], next_turn
 
-                return branch(exists[count - 1], multiply, lambda: up_to(count - 1), unset) if count else multiply()
+                if not count:
+                    return multiply()
+                return branch(exists[count - 1], multiply, lambda: up_to(count - 1), (unset, turn))
 
-            for first, present, sums in zip(first_rows, exists, up_to(most)):
+            strips, next_turn = up_to(most)
+            for first, present, sums in zip(first_rows, exists, strips):
                 with when(present):
                     self._write(block, work, work.row + first, sums)
-            return first_step + work.steps
+            return next_turn
 
-        end = walk(block, self.gemm, self.grid, tile, 0)
+        end = walk(block, self.gemm, self.grid, tile, Turn())
         fill_spare_rows(block, self.gemm, end, self.blocks, block.thread, CONSUMERS * wgmma.THREADS)
         if self.boxes[_OUT]:
             tma.wait_for_stores(0)
 
-    def _multiply(self, block: Block, work: Work, first_step: Value, first_rows: list[Value]) -> list[list[Value]]:
+    def _multiply(self, block: Block, work: Work, turn: Turn, first_rows: list[Value]) -> Sums:
         """The sums of some strips, over all steps. With no strip, the warpgroup only keeps pace with the ring."""
         ring, (a_panel, b_panel), dtype, columns = self.ring, self.panels, self.gemm.sum_type, self.schedule.columns
         depths = range(0, a_panel.depth, wgmma.DEPTH_BYTES // a_panel.dtype.bytes)
 
-        def operands(step: Value) -> list[list[tuple[wgmma.Matrix, wgmma.Matrix]]]:
-            stage = ring.wait(block, first_step + step, copied_by_threads=self.uses_threads)
-            b = b_panel.matrix(stage + a_panel.bytes)
-            strips = [a_panel.matrix(stage, row) for row in first_rows]
-            return [
-                [(a.moved(a_panel.unswizzled(0, k)), b.moved(b_panel.unswizzled(0, k))) for k in depths] for a in strips
-            ]
+        def multiply(stage: Pointer, row: Value, k: int, sums: Value, *, add: bool = True) -> Value:
+            a = a_panel.matrix(stage, row).moved(a_panel.unswizzled(0, k))
+            return wgmma.multiply(
+                sums, a, b_panel.matrix(stage + a_panel.bytes).moved(b_panel.unswizzled(0, k)), add=add
+            )
 
-        if a_panel.dtype.is_fp8 or not first_rows:
-            # The fp8 instruction keeps about 14 bits of its sums, so each step's are added up in f32 outside it.
-            @fold(0, work.steps, [[constant(0, dtype)] * (columns // 2) for _ in first_rows])
-            def totals(step: Value, totals: list[list[Value]]) -> list[list[Value]]:
-                for strip, pairs in enumerate(operands(step)):
-                    part = wgmma.unset(dtype, columns)
-                    with wgmma.batch():
-                        for number, pair in enumerate(pairs):
-                            part = wgmma.multiply(part, *pair, add=number > 0)
-                    wgmma.wait(0)
-                    totals[strip] = [total + each for total, each in zip(totals[strip], wgmma.registers(part))]
-                ring.release(block, first_step + step)
-                return totals
-
-            return totals
-
-        @fold(0, work.steps, [wgmma.zeros(dtype, columns) for _ in first_rows])
-        def sums(step: Value, sums: list[Value]) -> list[Value]:
-            strips = operands(step)
-            with wgmma.batch():
-                for pairs in zip(*strips):
-                    sums = [wgmma.multiply(each, *pair) for each, pair in zip(sums, pairs)]
-            wgmma.wait(1)
-            with when(step > 0):
-                ring.release(block, first_step + step - 1)
+        def step(stage: Pointer, sums: list[Value]) -> list[Value]:
+            for k in depths:
+                sums = [multiply(stage, row, k, each) for row, each in zip(first_rows, sums)]
             return sums
 
-        wgmma.wait(0)
-        with when(work.steps > 0):
-            ring.release(block, first_step + work.steps - 1)
-        return [wgmma.registers(each) for each in sums]
+        if first_rows and not a_panel.dtype.is_fp8:
+            return ring.accumulate(block, turn, work.steps, [wgmma.zeros(dtype, columns) for _ in first_rows], step)
+
+        # The fp8 instruction keeps about 14 bits of its sums, so each step's are added up in f32 outside it.
+        @fold(0, work.steps, ([[constant(0, dtype)] * (columns // 2) for _ in first_rows], turn))
+        def result(_: Value, state: Sums) -> Sums:
+            totals, turn = state
+            stage = ring.wait(block, turn)
+            for strip, row in enumerate(first_rows):
+                part = wgmma.unset(dtype, columns)
+                with wgmma.batch():
+                    for k in depths:
+                        part = multiply(stage, row, k, part, add=k > 0)
+                wgmma.wait(0)
+                ring.release(block, turn, strip == len(first_rows) - 1)
+                totals[strip] = [total + each for total, each in zip(totals[strip], wgmma.registers(part))]
+            ring.release(block, turn, not first_rows)
+            return totals, ring.after(turn)
+
+        return result
 
     def _write(self, block: Block, work: Work, first_row: Value, registers: list[Value]) -> None:
         results, buffers, per_half = self.results, self.schedule.store_buffers, self.grid.columns // 2
         sums = [registers[first : first + per_half] for first in range(0, len(registers), per_half)]
-        staging = self.ring.after_stages(block) + block.warp * (self.staging_bytes // _CONSUMER_WARPS)
+        staging = self.ring.memory(block, self.ring.stages) + block.warp * (self.staging_bytes // _CONSUMER_WARPS)
 
         def locate(row: Value) -> Any:
             exists = first_row + row < work.row_end

@@ -22,7 +22,7 @@ from ckiree.lowering.specs import Conv
 
 VECTOR = VECTOR_BYTES // 2  # Channels in one copy.
 _WARPS = wgmma.THREADS // 32
-_COPY_BYTES_PER_CLOCK = 40
+_ADDRESS_CLOCKS, _COPY_CLOCKS, _L2_BYTES_PER_CLOCK = 130, 0.25, 36
 _STRIP_WIDTHS = (30, 62)
 
 
@@ -67,6 +67,14 @@ def forward_windows(conv: Conv) -> tuple[Window, ...]:
         )
         for axis in conv.axes
     )
+
+
+class Sets(NamedTuple):
+    """A block's channels: `count` sets of `width`. Each holds `merged` whole groups, or a tile of one wide group."""
+
+    count: int
+    width: int
+    merged: int
 
 
 class Pixel(NamedTuple):
@@ -151,6 +159,7 @@ class Image:
     load: Load
     spatial: str  # The letter of its coordinates' names.
     channel: str
+    groups: int
     width: int  # Channels in a group.
     merged_unit: int  # Runs of so many groups start on whole vectors.
     adjacent: bool  # Whether each group follows the last one with no gap.
@@ -168,7 +177,7 @@ class Image:
             return None
         width, group_stride = sizes[channel], strides.pop("g", None)
         adjacent = group_stride in (width, None)
-        whole = (width * conv.groups if adjacent and not conv.padded else width) % VECTOR == 0 or conv.padded
+        whole = (width * conv.groups if adjacent else width) % VECTOR == 0
         starts = [
             first.static,
             *([] if adjacent else [group_stride]),
@@ -183,16 +192,28 @@ class Image:
         ):
             return None
         unit = VECTOR // math.gcd(width, VECTOR) if adjacent and conv.groups > 1 else 1
-        return Image(load=load, spatial=spatial, channel=channel, width=width, merged_unit=unit, adjacent=adjacent)
+        return Image(
+            load=load,
+            spatial=spatial,
+            channel=channel,
+            groups=conv.groups,
+            width=width,
+            merged_unit=unit,
+            adjacent=adjacent,
+        )
 
     def can_merge(self, groups: int) -> bool:
         """Whether the channels of so many groups can be copied as one run of whole vectors."""
         return groups % self.merged_unit == 0 and (groups == 1 or self.adjacent or self.width % VECTOR == 0)
 
-    def channels(self, block: Block, group: Int, channel: Int) -> Pointer:
-        """A channel of the first pixel."""
-        at = self.load.rewrite({name: 0 for name in self.load.names - {"g", self.channel}})
-        return block.scope.bind(g=group, **{self.channel: channel}).pointer(at)
+    def channels(self, block: Block, plane: "Plane", sets: "Sets", group: Int, first: Int = 0) -> tuple[Pointer, Bool]:
+        """The channels of the first pixel that this thread copies, and whether they exist."""
+        number, channel = unravel(plane.first_channel(block), (0, sets.width))
+        member, channel = unravel(channel, (0, self.width)) if sets.merged > 1 else (0, first + channel)
+        group += number * sets.merged + member
+        wanted = (number < sets.count) & (member < sets.merged) & (group < self.groups) & (channel < self.width)
+        at = self.load.rewrite(dict.fromkeys(self.load.names - {"g", self.channel}, 0))
+        return block.scope.bind(g=group, **{self.channel: channel}).pointer(at), wanted
 
     def vectors_to(self, pixel: Pixel) -> Value:
         """How many vectors a pixel lies after the first, or -1 if it does not exist."""
@@ -237,10 +258,12 @@ class Plane:
         """The lanes that copy one position."""
         return 1 << (self.vectors - 1).bit_length()
 
-    @property
-    def copy_clocks(self) -> float:
-        """Short rows cost more for each byte."""
-        return self.rows * (self.lanes * VECTOR_BYTES + 16) / _COPY_BYTES_PER_CLOCK
+    def copy_clocks(self, producers: int) -> float:
+        """A producer's warps are slow to work out addresses; L2 limits what several of them can gain."""
+        issue = (
+            ceil_div(self.rows, wgmma.THREADS) * _ADDRESS_CLOCKS + self.rows * self.lanes * _COPY_CLOCKS
+        ) / producers
+        return max(issue, self.rows * self.vectors * VECTOR_BYTES / _L2_BYTES_PER_CLOCK)
 
     def first_channel(self, block: Block) -> Int:
         """Which of a position's channels this thread copies."""

@@ -1,13 +1,14 @@
-"""The pipeline that Hopper's schedules share: one warpgroup fills stages of shared memory, and the others use them."""
+"""The pipeline that Hopper's schedules share: producers fill stages of shared memory, and consumers use them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ckiree.dialects import nvvm, wgmma
-from ckiree.dialects.control import branch, when
+from ckiree.dialects.control import branch, fold, when
 from ckiree.dialects.dtypes import I64
 from ckiree.dialects.memory import Pointer
-from ckiree.dialects.values import Int, Value
+from ckiree.dialects.values import Int, Value, select
 from ckiree.lowering.block import Block
 from ckiree.lowering.gemm.panel import ALIGNMENT
 from ckiree.lowering.plan import Dispatch
@@ -25,21 +26,36 @@ def room_bytes(target: Target) -> int:
     return target.shared_bytes - ALIGNMENT - HEADER_BYTES
 
 
+class Turn(NamedTuple):
+    """A place in the ring. The phase flips with each lap."""
+
+    stage: Int = 0
+    phase: Int = 0
+
+
 @dataclass(frozen=True, kw_only=True)
 class Ring:
-    """Steps are numbered through the whole kernel; each uses the next stage."""
+    """Consumers and producers are warpgroups, in that order. Every consumer uses every stage; producers take turns."""
 
     stages: int
     stage_bytes: int
-    consumers: int  # Warpgroups. The producer's comes after them.
-
-    @property
-    def threads(self) -> int:
-        return (self.consumers + 1) * wgmma.THREADS
+    consumers: int
+    producers: int = 1
+    producer_registers: int = 56  # The consumers get the rest.
 
     @property
     def bytes(self) -> int:
         return self.stages * self.stage_bytes
+
+    @property
+    def launch_registers(self) -> int:
+        """Each thread's share at the start. ptxas also wants every single instruction to fit in that."""
+        return min(248, _REGISTERS_PER_LANE // (self.consumers + self.producers) // 8 * 8)
+
+    @property
+    def consumer_registers(self) -> int:
+        spare = (self.launch_registers - self.producer_registers) * self.producers
+        return min(248, (self.launch_registers + spare // self.consumers) // 8 * 8)
 
     def dispatch(
         self, name: str, body: Callable[[Block], None], blocks: int, used_bytes: int, cluster: int = 1
@@ -48,74 +64,102 @@ class Ring:
             name=name,
             body=body,
             blocks=blocks,
-            threads=self.threads,
+            threads=(self.consumers + self.producers) * wgmma.THREADS,
             shared_bytes=HEADER_BYTES + used_bytes,
             shared_alignment=ALIGNMENT,
             cluster=cluster,
             blocks_per_processor=1,
         )
 
-    def stage(self, block: Block, step: Int) -> Pointer:
-        return block.shared + (step % self.stages * self.stage_bytes + HEADER_BYTES)
+    def memory(self, block: Block, stage: Int) -> Pointer:
+        """The start of a stage. What the kernel keeps beside the ring starts at number `stages`."""
+        return block.shared + (stage * self.stage_bytes + HEADER_BYTES)
 
-    def after_stages(self, block: Block) -> Pointer:
-        return block.shared + (HEADER_BYTES + self.bytes)
+    def after(self, turn: Turn, distance: int = 1) -> Turn:
+        laps = turn.stage >= self.stages - distance
+        return Turn(turn.stage + select(laps, distance - self.stages, distance), turn.phase ^ select(laps, 1, 0))
 
-    def full(self, block: Block, step: Int) -> Pointer:
-        return block.shared.cast(I64) + step % self.stages
+    def full(self, block: Block, turn: Turn) -> Pointer:
+        return block.shared.cast(I64) + turn.stage
 
-    def _empty(self, block: Block, step: Int) -> Pointer:
-        return self.full(block, step) + MOST_STAGES
+    def _empty(self, block: Block, turn: Turn) -> Pointer:
+        return self.full(block, turn) + MOST_STAGES
 
-    def acquire(self, block: Block, step: Value) -> Pointer:
-        """The producer waits until the stage is free."""
-        nvvm.wait(self._empty(block, step), step // self.stages % 2 ^ 1)
-        return self.stage(block, step)
+    def acquire(self, block: Block, turn: Turn) -> Pointer:
+        """A producer waits until the stage is free."""
+        nvvm.wait(self._empty(block, turn), turn.phase ^ 1)
+        return self.memory(block, turn.stage)
 
-    def wait(self, block: Block, step: Value, *, copied_by_threads: bool) -> Pointer:
+    def wait(self, block: Block, turn: Turn) -> Pointer:
         """A consumer waits until the stage is full."""
-        nvvm.wait(self.full(block, step), step // self.stages % 2)
-        if copied_by_threads:
-            nvvm.fence_async_proxy()
-        return self.stage(block, step)
+        nvvm.wait(self.full(block, turn), turn.phase)
+        return self.memory(block, turn.stage)
 
-    def release(self, block: Block, step: Value) -> None:
-        with when(block.lane.eq(0)):
-            nvvm.arrive(self._empty(block, step))
+    def release(self, block: Block, turn: Turn, where: Value | bool = True) -> None:
+        with when(block.lane.eq(0) & where):
+            nvvm.arrive(self._empty(block, turn))
 
     def sync_consumers(self) -> None:
         nvvm.sync_threads(_CONSUMER_BARRIER, self.consumers * wgmma.THREADS)
 
-    def run(
+    def fill(self, block: Block, producer: Int, steps: Int, copy: Callable[[Value, Pointer], None]) -> None:
+        """A producer's whole work, if `copy(step, stage)` starts asynchronous copies in all its threads."""
+
+        @fold(producer, steps, Turn(producer), self.producers)
+        def _(step: Value, turn: Turn) -> Turn:
+            copy(step, self.acquire(block, turn))
+            nvvm.arrive_after_copies(self.full(block, turn))
+            return self.after(turn, self.producers)
+
+        nvvm.finish_copies()
+
+    def accumulate(
         self,
         block: Block,
-        produce: Callable[[], None],
-        consume: Callable[[Value], None],
-        *,
-        arrivals: int,
-        producer_registers: int = 0,
-    ) -> None:
-        """Gives each warpgroup its role; `consume` gets its number. A stage is full after so many `arrivals`.
+        first: Turn,
+        steps: Int,
+        zeros: list[Value],
+        multiply: Callable[[Pointer, list[Value]], list[Value]],
+    ) -> tuple[list[list[Value]], Turn]:
+        """A consumer runs `multiply(stage, sums)` on each step, one ahead of the stage that it releases."""
 
-        With `producer_registers`, the producer hands the rest of its share to the consumers.
-        """
-        with when(block.thread < self.stages):
-            nvvm.init_barrier(self.full(block, block.thread), arrivals)
-            nvvm.init_barrier(self._empty(block, block.thread), self.consumers * wgmma.THREADS // 32)
+        @fold(0, steps, (zeros, first, first))
+        def state(step: Value, state: tuple[list[Value], Turn, Turn]) -> tuple[list[Value], Turn, Turn]:
+            sums, turn, previous = state
+            stage = self.wait(block, turn)
+            with wgmma.batch():
+                sums = multiply(stage, sums)
+            wgmma.wait(1)
+            self.release(block, previous, step > 0)
+            return sums, self.after(turn), turn
+
+        sums, turn, previous = state
+        wgmma.wait(0)
+        self.release(block, previous, steps > 0)
+        return [wgmma.registers(each) for each in sums], turn
+
+    def run(
+        self, block: Block, produce: Callable[[Int], None], consume: Callable[[Value], None], *, arrivals: int
+    ) -> None:
+        """Gives each warpgroup its role, and its number in that role. A stage is full after so many `arrivals`."""
+        with when(block.thread.eq(0)):
+            for stage in range(self.stages):
+                nvvm.init_barrier(self.full(block, Turn(stage)), arrivals)
+                nvvm.init_barrier(self._empty(block, Turn(stage)), self.consumers * wgmma.THREADS // 32)
             nvvm.publish_barriers()
         block.sync()
         # The shuffle tells ptxas that the whole warp agrees, so operand descriptors stay in uniform registers.
         warpgroup = block.from_lane(block.thread // wgmma.THREADS, 0)
-        at_launch = _REGISTERS_PER_LANE // (self.consumers + 1) // 8 * 8 * (self.consumers + 1)
+        rebalances = self.consumer_registers > self.launch_registers
 
         def producer() -> None:
-            if producer_registers:
-                nvvm.set_registers(producer_registers, more=False)
-            produce()
+            if rebalances:
+                nvvm.set_registers(self.producer_registers, more=False)
+            produce(warpgroup - self.consumers if self.producers > 1 else 0)
 
         def consumer() -> None:
-            if producer_registers:
-                nvvm.set_registers((at_launch - producer_registers) // self.consumers // 8 * 8, more=True)
+            if rebalances:
+                nvvm.set_registers(self.consumer_registers, more=True)
             consume(warpgroup)
 
         branch(warpgroup < self.consumers, consumer, producer)

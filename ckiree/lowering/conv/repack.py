@@ -1,0 +1,175 @@
+"""The same convolution on copies of its operands that suit the fast schedules: channels last, in whole vectors."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from ckiree.dialects.dtypes import I64, DType
+from ckiree.dialects.memory import VECTOR_BYTES
+from ckiree.dialects.values import ceil_div, round_up
+from ckiree.lowering.copy import plan_copy
+from ckiree.lowering.expressions import Apply, Const, Expr, Load, Poly, Sum, both, converted, digits, in_range
+from ckiree.lowering.gemm.engines import common_type
+from ckiree.lowering.plan import NOTHING, Plan
+from ckiree.lowering.specs import Axis, Conv, Operand, Output
+from ckiree.lowering.targets import Target
+
+_SMALL_WEIGHTS = 1 << 15  # Elements. Gathering so few inside a kernel is faster than another launch.
+_MOST_FOLDED_CHANNELS = 64
+
+
+@dataclass(frozen=True)
+class Repacked:
+    before: Plan
+    conv: Conv
+    after: Plan
+
+
+def repackings(conv: Conv, target: Target) -> Iterator[Repacked]:
+    """Each differs from `conv` in its layout, its types, its padded channels or its folded strides."""
+    first, second = (value.dtype for value in conv.inputs.values())
+    dtype = common_type(first, second, conv.sum_type)
+    vector = VECTOR_BYTES // dtype.bytes
+    padded = {name: round_up(getattr(conv, name), vector) for name in {"y": "c", "x": "k", "w": "kc"}[conv.direction]}
+    shapes = (
+        [conv] if all(getattr(conv, name) == size for name, size in padded.items()) else [conv, replace(conv, **padded)]
+    )  # type: ignore[arg-type]
+    found = [_with_channels(conv, shape, dtype, target) for shape in shapes]
+    if folded := _folded_channels(conv, vector):
+        found.append(_with_folded_strides(conv, replace(shapes[-1], c=folded), dtype, target))
+    yield from (each for each in found if each.before.dispatches or each.after.dispatches)
+
+
+def _dense(name: str, dtype: DType, sizes: dict[str, int]) -> Load:
+    offset = reduce(lambda offset, axis: offset * axis[1] + Poly.of(axis[0]), sizes.items(), Poly())
+    return Load(name, dtype, offset, wide=math.prod(sizes.values()) >= 2**30)
+
+
+def _scratch(buffer: Load, elements: int) -> Plan:
+    return replace(NOTHING, scratch={buffer.buffer: Poly.of(elements * buffer.dtype.bytes)})
+
+
+def _is_channels_last(value: Expr, sizes: dict[str, int]) -> bool:
+    innermost = next((name for name in reversed(sizes) if sizes[name] > 1), None)
+    return isinstance(value, Load) and (innermost is None or value.offset.stride(innermost).static == 1)
+
+
+def _within(old: dict[str, int], new: dict[str, int]) -> Expr | None:
+    return reduce(both, (in_range(Poly.of(name), old[name]) for name in old if old[name] != new[name]), None)
+
+
+def _masked(operand: Operand) -> Expr:
+    """The operand as one expression, which reads the start of each buffer where the guard fails."""
+    if not (guard := operand.guard):
+        return operand.value
+    safe = {
+        load: replace(load, offset=Poly.of(Apply("arith.select", I64, (guard, load.offset, Poly()))))
+        for load in operand.value.find(Load)
+    }
+    return Apply(
+        "arith.select", operand.value.dtype, (guard, operand.value.rewrite(safe), Const(0, operand.value.dtype))
+    )
+
+
+def _with_channels(conv: Conv, shape: Conv, dtype: DType, target: Target) -> Repacked:
+    sources = {
+        name: Operand(value, _within(conv.sizes(name), shape.sizes(name))) for name, value in conv.inputs.items()
+    }
+    return _assemble(
+        conv, shape, {name: (each, shape.sizes(name)) for name, each in sources.items()}, {}, dtype, target
+    )
+
+
+def _folded_channels(conv: Conv, vector: int) -> int | None:
+    """The channels of a stem, padded, if its strides can become channels too."""
+    phases = math.prod(axis.stride for axis in conv.axes)
+    channels = round_up(conv.c, vector // math.gcd(vector, phases))
+    plain = conv.direction != "x" and conv.groups == 1 and all(axis.dilation == 1 for axis in conv.axes)
+    return channels if plain and conv.c < vector and 1 < phases <= _MOST_FOLDED_CHANNELS // channels else None
+
+
+def _with_folded_strides(conv: Conv, padded: Conv, dtype: DType, target: Target) -> Repacked:
+    """Space to depth: each block of stride x stride pixels becomes one pixel, and the stride becomes 1."""
+    lanes = {f"p{n}": axis.stride for n, axis in enumerate(conv.axes)} | {"c": padded.c}
+    taps = [ceil_div(axis.filter, axis.stride) for axis in conv.axes]
+    axes = tuple(Axis(input=axis.output + f - 1, output=axis.output, filter=f) for axis, f in zip(conv.axes, taps))
+    shape = replace(padded, axes=axes, c=math.prod(lanes.values()))
+
+    def unfolded(tensor: str, letter: str) -> tuple[Operand, dict[str, int]]:
+        old = conv.sizes(tensor)
+        places = {
+            f"{letter}{n}": Poly.of(f"{letter}{n}") * axis.stride + Poly.of(f"p{n}") - axis.padding * (tensor == "x")
+            for n, axis in enumerate(conv.axes)
+        }
+        guard = reduce(
+            both, (in_range(place, old[name]) for name, place in places.items()), in_range(Poly.of("c"), conv.c)
+        )
+        sizes = {name: size for name, size in shape.sizes(tensor).items() if name != "c"} | lanes
+        return Operand(conv.inputs[tensor].rewrite(places), guard), sizes
+
+    sources = {"x": unfolded("x", "i")}
+    if conv.direction == "y":
+        weights, sizes = unfolded("w", "f")
+        sources["w"] = weights.rewrite(digits("c", lanes)), shape.sizes("w")
+    else:
+        sources["y"] = Operand(conv.inputs["y"], _within(conv.sizes("y"), shape.sizes("y"))), shape.sizes("y")
+    folded_taps, lane = {}, Poly()
+    for n, axis in enumerate(conv.axes):
+        tap = digits(f"f{n}", {"tap": taps[n] + 1, "phase": axis.stride})
+        folded_taps[f"f{n}"], lane = tap["tap"], lane * axis.stride + tap["phase"]
+    return _assemble(conv, shape, sources, folded_taps | {"c": lane * padded.c + Poly.of("c")}, dtype, target)
+
+
+def _assemble(
+    conv: Conv,
+    shape: Conv,
+    sources: dict[str, tuple[Operand, dict[str, int]]],
+    result_at: dict,
+    dtype: DType,
+    target: Target,
+) -> Repacked:
+    """`result_at` gives the new result's indices in terms of the old one's, where they differ."""
+    before, inputs = NOTHING, {}
+    for name, (source, sizes) in sources.items():
+        in_place = not source.guard and source.value.dtype == dtype and _is_channels_last(source.value, sizes)
+        if in_place or name == "w" and math.prod(sizes.values()) <= _SMALL_WEIGHTS:
+            inputs[name] = _masked(source)
+            continue
+        inputs[name] = _dense(f"repacked_{name}", dtype, shape.sizes(name))
+        place = _dense(f"repacked_{name}", dtype, sizes)
+        copy = plan_copy("repack", sizes, replace(source, value=converted(source.value, dtype)), place, target)
+        before = before.then(_scratch(place, shape.elements(name))).then(copy)
+
+    output, after, sizes = conv.output, NOTHING, conv.sizes(conv.direction)
+    in_memory = dict(sorted(sizes.items(), key=lambda axis: -(output.place.offset.stride(axis[0]).static or 0)))
+    if shape.sizes(conv.direction) != sizes:  # The surplus is dropped by the copy, which thus has the epilogue.
+        results = _dense("repacked_result", conv.sum_type, shape.sizes(conv.direction))
+        finished = output.value.rewrite({Sum(0, conv.sum_type): results.rewrite(result_at)})
+        output = Output(results, Sum(0, conv.sum_type))
+    elif conv.direction != "w" and not _is_channels_last(output.place, sizes):
+        finished = results = _dense("repacked_result", output.place.dtype, sizes)
+        output = Output(results, output.value)
+    if output is not conv.output:
+        copy = plan_copy("repack", in_memory, Operand(finished), conv.output.place, target)
+        after = _scratch(results, shape.elements(conv.direction)).then(copy)
+    return Repacked(before, replace(shape, inputs=inputs, output=output), after)
+
+
+def halves(conv: Conv) -> tuple[Conv, Conv, Plan]:
+    """The two halves of the batch, to run one after the other in the same scratch, and what more scratch that needs."""
+    count = conv.batch // 2
+    shift = {"n": Poly.of("n") + count}
+    first = replace(conv, batch=count)
+    inputs = {name: value.rewrite(shift) for name, value in conv.inputs.items()}
+    second = replace(conv, batch=conv.batch - count, inputs=inputs, output=conv.output.rewrite(shift))
+    if conv.direction != "w":
+        return first, second, NOTHING
+    total = Sum(0, conv.sum_type)
+    carried = _dense(f"carried_{conv.batch}", conv.sum_type, conv.sizes("w"))
+    added = Apply("arith.addf" if total.dtype.is_float else "arith.addi", total.dtype, (total, carried))
+    return (
+        replace(first, output=Output(carried, total)),
+        replace(second, output=conv.output.rewrite({total: added})),
+        _scratch(carried, conv.elements("w")),
+    )
