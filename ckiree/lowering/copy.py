@@ -21,6 +21,8 @@ from ckiree.lowering.strides import count, distance, index_type, main_load
 from ckiree.lowering.targets import Target
 
 _THREADS = 256
+_SECTOR_BYTES = 32
+_WIDEST_BAND = 64
 _LARGEST_PATCH = 128  # In elements.
 _BYTES_IN_FLIGHT = 64  # For each thread.
 
@@ -53,7 +55,14 @@ def plan_copy(name: str, sizes: dict[str, int], source: Operand, destination: Lo
     task = _merged(sizes, source, destination)
     schedule = _schedule(task, target)
     blocks = ceil_div(math.prod(_grid(task, schedule)), _THREADS * schedule.repeats)
-    dispatch = Dispatch(name=name, body=lambda block: _emit(task, schedule, block), blocks=blocks, threads=_THREADS)
+    patch_bytes = count(dict(schedule.patch)) * (task.load or destination).dtype.bytes
+    dispatch = Dispatch(
+        name=name,
+        body=lambda block: _emit(task, schedule, block),
+        blocks=blocks,
+        threads=_THREADS,
+        blocks_per_processor=4 if patch_bytes <= 128 else 2,  # Leaves registers for a patch and its transpose.
+    )
     moved_bytes = count(sizes) * (destination.dtype.bytes + (task.load.dtype.bytes if task.load else 0))
     time = 1.8 + moved_bytes / (target.memory_gb_per_s * 1e3)
     return Plan(schedules=(schedule,), dispatches=(dispatch,), microseconds=time)
@@ -89,18 +98,20 @@ def _schedule(task: _Task, target: Target) -> Copy:
         load_vector = vector_width(load.offset, across, sizes[across], most)
     patch[across] = max(patch[across], load_vector)
 
-    # A warp's lanes are shared out so that its loads and its stores are about equally long.
+    # Bands are narrow, so that loads stay long, unless their stores would then split sectors.
     inside = math.prod(sizes[name] // patch[name] for name in _after(sizes, across))
-    balance = math.sqrt(target.lanes * load_vector * load_bytes / (store_vector * element_bytes))
-    lanes = ceil_div(inside, ceil_div(inside, 1 << math.ceil(math.log2(balance))))
-    spare = count(sizes) // count(patch) // (target.processors * _THREADS * 4)
+    store_bytes = store_vector * element_bytes
+    lanes = 2 * _SECTOR_BYTES // store_bytes
+    if inside * store_bytes % _SECTOR_BYTES or inside < lanes:
+        lanes = ceil_div(inside, ceil_div(inside, _WIDEST_BAND))
+    spare = count(sizes) // count(patch) // (target.processors * _THREADS * 2)
     return Copy(
         patch=tuple(patch.items()),
         load_vector=load_vector,
         store_vector=store_vector,
         across=across,
-        lanes=1 << (lanes - 1).bit_length() if lanes < inside else lanes,
-        repeats=max(1, min(_BYTES_IN_FLIGHT // (count(patch) * load_bytes), spare, 4)),
+        lanes=lanes,
+        repeats=max(1, min(_BYTES_IN_FLIGHT // (count(patch) * load_bytes), spare, 2)),
     )
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import ckiree as ck
 from ckiree.errors import TileError
-from ckiree.lowering import pipeline, reduce
+from ckiree.lowering import pipeline, reduce, strides
 from ckiree.ops.problem import ArrayType
 from ckiree.ops.reduce.problem import EXTREMES, OPS
 from tests.lowering.reducing import CUDA, EMULATED, build, everywhere, on_emulator, on_gpus, verify
@@ -78,6 +78,14 @@ def test_random_problems(target, problem):
 def test_any_candidate_is_right(target, problem, number):
     with choosing(lambda plans: plans[number % len(plans)]):
         verify(problem, target, integers=True)
+
+
+@on_emulator
+@seeded(8)
+@given(problems())
+def test_64_bit_indices(target, problem):
+    with mock.patch.object(strides, "_LARGEST_NARROW", 0):
+        verify(problem, target, integers=True, lockstep=True)
 
 
 @on_gpus

@@ -1,7 +1,6 @@
 """Lists the GPU schedules of a reduction."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,13 +11,13 @@ from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.dialects.tile import ReduceTile
 from ckiree.dialects.values import ceil_div
 from ckiree.errors import TileError
-from ckiree.lowering.expressions import flatten, vector_width
 from ckiree.lowering.plan import Dispatch, Plan
 from ckiree.lowering.reduce import forms, kernel
 from ckiree.lowering.reduce.cost import Work, microseconds, resident_blocks
 from ckiree.lowering.reduce.forms import Form
-from ckiree.lowering.reduce.schedule import KEPT, MOST_THREADS, REDUCED, GpuReduce, tile_fields, with_tile
-from ckiree.lowering.strides import count, innermost_run
+from ckiree.lowering.reduce.schedule import KEPT, MOST_THREADS, REDUCED, GpuReduce
+from ckiree.lowering.reduce.tiles import tile_fields, with_tile
+from ckiree.lowering.strides import count
 from ckiree.lowering.targets import Target
 
 _LISTED = 6  # Of each way to finish.
@@ -44,7 +43,7 @@ def candidates(form: Form, target: Target) -> Iterator[Plan]:
 
 def _variants(form: Form) -> dict[tuple[bool, int], Form]:
     """The form, and others that read whole vectors where it cannot; by whether they are peeled, and their fold."""
-    spec, work, variants = form.bulk, work_of(form), {(False, 1): form}
+    spec, work, variants = form.bulk, Work.of(form), {(False, 1): form}
     widest = VECTOR_BYTES // work.element_bytes
     if spec.tile or work.vector == widest or not spec.reduced or not work.sizes[REDUCED]:
         return variants
@@ -54,14 +53,14 @@ def _variants(form: Form) -> dict[tuple[bool, int], Form]:
     fold = widest // math.gcd(work.run, widest) if work.contiguous == KEPT else innermost
     if 1 < fold <= innermost and fold < work.sizes[REDUCED]:
         variants[False, fold] = forms.folded(form, fold)
-    return {key: each for key, each in variants.items() if each is form or work_of(each).vector > work.vector}
+    return {key: each for key, each in variants.items() if each is form or Work.of(each).vector > work.vector}
 
 
 def _plan(name: str, form: Form, schedule: GpuReduce, time: float) -> Plan:
     dispatch = Dispatch(
         name=name,
         body=lambda block: kernel.Kernel(form, schedule, block).emit(),
-        blocks=kernel.blocks(form, schedule),
+        blocks=schedule.blocks(count(form.bulk.kept)),
         threads=schedule.threads,
         shared_bytes=kernel.shared_bytes(form.dtypes, schedule),
         cluster=schedule.splits if schedule.in_cluster else 1,
@@ -75,8 +74,8 @@ def _ranked(
     form: Form, target: Target, *, finishing: bool = False, peeled: bool = False, fold: int = 1
 ) -> list[tuple[float, GpuReduce]]:
     """The best schedules, each with the time of its own dispatch."""
-    work, tile = work_of(form), form.bulk.tile
-    schedules = {}
+    work, tile = Work.of(form), form.bulk.tile
+    schedules: dict[GpuReduce, None] = {}
     for shape in _tiled(tile, work, target) if tile else _shapes(work, target):
         for each in [shape] if finishing else _splittings(replace(shape, peeled=peeled, fold=fold), work, target):
             each = each if tile else _evened(each, work)
@@ -89,27 +88,6 @@ def _ranked(
     for time, each in sorted(((microseconds(work, each, target), each) for each in schedules), key=itemgetter(0)):
         kinds[each.finishes, each.in_cluster].append((time, each))
     return [pair for kind in kinds.values() for pair in kind[:_LISTED]]
-
-
-def work_of(form: Form) -> Work:
-    spec, load = form.bulk, forms.source(form.bulk)
-    contiguous, vector = KEPT if forms.is_kept_innermost(spec) else REDUCED, 1
-    names = (spec.kept, spec.reduced)[contiguous]
-    if load is not None:
-        offset = load.offset.rewrite(flatten("flat", names, spec.element))
-        vector = vector_width(offset, "flat", count(names), VECTOR_BYTES // load.dtype.bytes)
-    return Work(
-        sizes=(count(spec.kept), count(spec.reduced)),
-        rest=count(form.rest.reduced) if form.rest else 0,
-        contiguous=contiguous,
-        run=max(1, count(innermost_run(names, load))),
-        vector=vector,
-        element_bytes=load.dtype.bytes if load else 1,
-        partial_bytes=sum(dtype.bytes for dtype in form.dtypes),
-        output_bytes=sum(output.place.dtype.bytes for output in spec.outputs),
-        has_positions=spec.position is not None,
-        is_cached=load is not None and not re.fullmatch(r"in\d+", load.buffer),
-    )
 
 
 def _powers_of_two(most: int) -> list[int]:
@@ -147,16 +125,16 @@ def _shapes(work: Work, target: Target) -> Iterator[GpuReduce]:
 
 
 def _tiled(tile: ReduceTile, work: Work, target: Target) -> list[GpuReduce]:
-    shapes, refusals = {}, []
+    shapes, refusals = [], []
     for shape in _shapes(work, target):
         for start in (_evened(shape, work), replace(shape, repeats=(1, 1))):
             try:
-                shapes[with_tile(start, tile, target)] = None
+                shapes.append(with_tile(start, tile, target))
             except TileError as refusal:
                 refusals.append(refusal)
     if not shapes:
         raise refusals[0]
-    return list(shapes)
+    return list(dict.fromkeys(shapes))
 
 
 def _splittings(shape: GpuReduce, work: Work, target: Target) -> Iterator[GpuReduce]:
@@ -165,7 +143,9 @@ def _splittings(shape: GpuReduce, work: Work, target: Target) -> Iterator[GpuRed
     if tiles >= 8 * target.processors:
         return
     if target.is_hopper and shape.fold == 1:
-        yield from (replace(shape, splits=size, in_cluster=True) for size in _CLUSTERS if size <= patches)
+        # Clusters pack unevenly onto processors, which costs more than a second dispatch once they fill the GPU.
+        most = min(patches, target.processors * 7 // 8 // tiles)
+        yield from (replace(shape, splits=size, in_cluster=True) for size in _CLUSTERS if size <= most)
     for splits in {target.processors * resident // tiles for resident in (1, 2, 4, 8, 16)}:
         if 1 < splits <= patches:
             yield replace(shape, splits=splits)

@@ -18,10 +18,6 @@ from ckiree.lowering.strides import count, index_type
 _REST_LOADS = 4
 
 
-def blocks(form: Form, schedule: GpuReduce) -> int:
-    return ceil_div(count(form.bulk.kept), schedule.block_tile(KEPT)) * schedule.splits
-
-
 def shared_rows(schedule: GpuReduce) -> int:
     """Shared memory has a row of partials for each warp along the reduced axis, then for each block of a cluster."""
     if schedule.in_cluster:
@@ -88,7 +84,7 @@ class Kernel:
         results = [self.first_result + column for column in self.columns]
         if self.results % self.tile:  # Spare threads repeat the last result.
             results = [minimum(m, self.results - schedule.width(KEPT)) for m in results]
-        place = self.split * schedule.lanes[REDUCED] * schedule.warps[REDUCED] + self._in_block(REDUCED)
+        place = self.split * schedule.threads_along(REDUCED) + self._in_block(REDUCED)
         partials = walk(form.bulk, form.dtypes, schedule, self.scope, results, place)
         if form.rest is None:
             return partials
