@@ -7,7 +7,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import nvvm
 
 from ckiree.dialects.control import when
-from ckiree.dialects.dtypes import I32, I64
+from ckiree.dialects.dtypes import I16, I32, I64
 from ckiree.dialects.memory import GENERIC, Pointer
 from ckiree.dialects.nvvm import CLUSTER_SHARED, i32, in_space, sync_warp
 from ckiree.dialects.values import Int, Value, constant, value_of
@@ -57,21 +57,15 @@ def acquire_descriptor(descriptor: Pointer) -> None:
     nvvm.fence_proxy_acquire(nvvm.MemScopeKind.GPU, in_space(descriptor, GENERIC), i32(DESCRIPTOR_BYTES))
 
 
-def load_box(to: Pointer, descriptor: Pointer, coordinates: Sequence[Int], barrier: Pointer) -> None:
-    """Starts a copy whose bytes count at `barrier`. Elements outside the tensor arrive as zeros."""
+def load_box(
+    to: Pointer, descriptor: Pointer, coordinates: Sequence[Int], barrier: Pointer, *, blocks: int = 1
+) -> None:
+    """Starts a copy to so many `blocks` of the cluster, whose bytes count at the `barrier` of each.
+
+    Elements outside the tensor arrive as zeros.
+    """
     at = [i32(coordinate) for coordinate in coordinates]
+    mask = constant((1 << blocks) - 1, I16).ir if blocks > 1 else None
     nvvm.cp_async_bulk_tensor_shared_cluster_global(
-        in_space(to, CLUSTER_SHARED), in_space(descriptor, GENERIC), at, barrier.ir, []
+        in_space(to, CLUSTER_SHARED), in_space(descriptor, GENERIC), at, barrier.ir, [], multicast_mask=mask
     )
-
-
-def store_box(source: Pointer, descriptor: Pointer, coordinates: Sequence[Int]) -> None:
-    """Starts a copy to global memory that skips elements outside the tensor."""
-    at = [i32(coordinate) for coordinate in coordinates]
-    nvvm.cp_async_bulk_tensor_global_shared_cta(in_space(descriptor, GENERIC), source.ir, at)
-    nvvm.cp_async_bulk_commit_group()
-
-
-def wait_for_stores(pending: int) -> None:
-    """Waits until all but the last `pending` stores have read their shared memory."""
-    nvvm.cp_async_bulk_wait_group(pending, read=True)

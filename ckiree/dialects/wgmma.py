@@ -45,6 +45,11 @@ class Matrix:
     def moved(self, offset_bytes: Int) -> "Matrix":
         return replace(self, start=self.start + (offset_bytes >> 4))
 
+    def opaque(self) -> "Matrix":
+        """The same, but LLVM cannot tell. It would keep every descriptor that it sees twice in a register."""
+        start = llvm.inline_asm(self.start.ir.type, [self.start.ir], "", "=r,0", has_side_effects=True)
+        return replace(self, start=replace(self.start, ir=start))
+
     def descriptor(self) -> Value:
         high = _SWIZZLE_MODES[self.row_bytes] << 62 | 8 * self.row_bytes >> 4 << 32
         return (self.start + (self.next_run_bytes >> 4 << 16)).resize(I64, signed=False) | high

@@ -14,6 +14,8 @@ class Operand(Node):
 
     value: Expr
     guard: Expr | None = None
+    # If known: the buffer has so many rows of this length, and no run along the operand's contiguous axis leaves one.
+    table: tuple[int, int] | None = None
 
     @property
     def plain(self) -> Load | None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import reduce
 from typing import Any
 
-from ckiree.lowering.expressions import Digit, Expr, Poly, both, digits, flatten, in_range
+from ckiree.lowering.expressions import Digit, Expr, Load, Poly, both, digits, flatten, in_range
 from ckiree.lowering.specs import Axis, Conv, Gemm, Operand
 
 Sizes = dict[str, int | Poly]
@@ -52,6 +52,13 @@ def _phase_taps(axis: Axis, phase: Poly) -> tuple[Poly, int, Poly]:
     return first, period, any_meets * _quotient(Poly.of(axis.filter + period - 1) - first, period)
 
 
+def _weight_table(conv: Conv) -> tuple[int, int] | None:
+    """A row for each output channel, if the weights are dense and channels last."""
+    weights = conv.inputs["w"]
+    is_dense = isinstance(weights, Load) and weights.offset.rewrite(flatten("all", conv.sizes("w"), weights)).name
+    return (conv.groups * conv.k, conv.taps * conv.c) if is_dense else None
+
+
 def _backward_data(conv: Conv) -> Gemm:
     """Each phase of the strides is a group with only the taps that reach it, so no zeros are multiplied."""
     phases = {f"p{n}": min(axis.stride, axis.input) for n, axis in enumerate(conv.axes)}
@@ -73,7 +80,7 @@ def _backward_data(conv: Conv) -> Gemm:
         if (axis.filter, axis.stride, axis.padding, axis.input) != (1, 1, 0, axis.output):
             checks.append(in_range(places[f"o{n}"], axis.output))
     gradient = Operand(conv.inputs["y"].rewrite(places), _all(checks))
-    weights = Operand(conv.inputs["w"].rewrite(places))
+    weights = Operand(conv.inputs["w"].rewrite(places), table=_weight_table(conv))
     axes = {"m": pixels, "n": {"c": conv.c}, "k": {**taps, "k": conv.k}}
     return _gemm(conv, gradient, weights, places, axes, math.prod(phases.values()))
 

@@ -147,7 +147,7 @@ def _assemble(
         results = _dense("repacked_result", conv.sum_type, shape.sizes(conv.direction))
         finished = output.value.rewrite({Sum(0, conv.sum_type): results.rewrite(result_at)})
         output = Output(results, Sum(0, conv.sum_type))
-    elif conv.direction != "w" and not _is_channels_last(output.place, sizes):
+    elif not _is_channels_last(output.place, sizes) and (conv.direction != "w" or conv.elements("w") > _SMALL_WEIGHTS):
         finished = results = _dense("repacked_result", output.place.dtype, sizes)
         output = Output(results, output.value)
     if output is not conv.output:

@@ -1,16 +1,21 @@
 """Threads copy an operand's panels from global to shared memory, masking edges, padding and gathered rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 from ckiree.dialects import nvvm
 from ckiree.dialects.control import when
 from ckiree.dialects.convert import convert
+from ckiree.dialects.dtypes import I8
 from ckiree.dialects.memory import VECTOR_BYTES, Pointer
 from ckiree.dialects.values import Bool, Int, Value, minimum, select
 from ckiree.lowering.gemm.panel import Panel
 from ckiree.lowering.gemm.sides import Side
 from ckiree.lowering.gemm.walk import Work
+from ckiree.lowering.scope import Scope
+
+_SWIZZLE_LINES = 8
 
 
 def can_copy_async(side: Side, panel: Panel) -> bool:
@@ -19,56 +24,109 @@ def can_copy_async(side: Side, panel: Panel) -> bool:
     return bool(as_stored and side.lanes * side.dtype.bytes >= 4)
 
 
+class _Slot(NamedTuple):
+    """A vector that a thread copies in every step. A line of the panel runs along the operand's contiguous axis."""
+
+    line: Int
+    lines_on: int  # A multiple of the swizzle's period, kept apart so that it becomes an immediate offset.
+    along: Int
+    active: Bool
+
+
 class Copier:
     """One thread's share of one tile's panels. `run` is as in `Side.at`."""
 
     def __init__(self, work: Work, side: Side, panel: Panel, thread: Value, threads: int, *, run: int, is_async: bool):
         self.work, self.side, self.panel, self.is_async = work, side, panel, is_async
         self.k_end = minimum(work.k, work.k_start + work.steps * panel.depth)
-        lines, length = (panel.count, panel.depth) if side.k_major else (panel.depth, panel.count)
-        per_line = length // side.lanes
+        per_line, vectors = _vectors(side, panel)
         self.slots = []
-        # In a plain matrix, each slot is a fixed distance after the last, so that none needs registers of its own.
-        regular = threads % per_line == 0 and lines * per_line % threads == 0 and not (side.k_major and side.halves > 1)
-        self.slot_distance = side.line_stride * (threads // per_line) if regular and side.line_stride else None
-        for first in range(0, lines * per_line, threads):
-            if threads % per_line == 0:  # The thread keeps its place in the line, so its slots share arithmetic.
-                line, along = thread // per_line + first // per_line, thread % per_line
+        for first in range(0, vectors, threads):
+            active = first + threads <= vectors or thread < vectors - first
+            if threads % per_line == 0:
+                lines = first // per_line
+                line, lines_on = thread // per_line + lines % _SWIZZLE_LINES, lines - lines % _SWIZZLE_LINES
+                self.slots.append(_Slot(line, lines_on, thread % per_line * side.lanes, active))
             else:
-                line, along = (thread + first) // per_line, (thread + first) % per_line
-            index, k = (line, along * side.lanes) if side.k_major else (along * side.lanes, line)
-            active = first + threads <= lines * per_line or thread < lines * per_line - first
-            self.slots.append((index, k, active, *side.at(work, index, run)))
+                self.slots.append(
+                    _Slot((thread + first) // per_line, 0, (thread + first) % per_line * side.lanes, active)
+                )
+        self.rows = [side.at(work, self._index_and_depth(slot)[0], run) for slot in self.slots]
 
-    def start(self, step: Int, base: Pointer) -> list[Callable[[], None]]:
-        """Starts a step's copy, and returns the stores to shared memory that are left to do."""
-        side, stores, source = self.side, [], None
-        for index, k, active, scope, exists in self.slots:
-            depth = self.work.k_start + step * self.panel.depth + k
+    def _index_and_depth(self, slot: _Slot) -> tuple[Int, Int]:
+        return (slot.line + slot.lines_on, slot.along) if self.side.k_major else (slot.along, slot.line + slot.lines_on)
+
+    def _sources(self, k_start: Int) -> Iterator[tuple[Scope | Pointer, Bool]]:
+        """For each slot, its address or the scope to evaluate it in, and whether it is not zero."""
+        side = self.side
+        for slot, (scope, exists) in zip(self.slots, self.rows):
+            depth = k_start + self._index_and_depth(slot)[1]
             inside = depth < self.k_end
             scope = scope.bind(k=select(inside, depth, 0) if side.is_indirect_in_depth else depth)
             valid = exists & inside & scope.holds(side.operand.guard)
-            if self.slot_distance and source:
-                source += scope.evaluate(self.slot_distance)
-            elif side.operand.plain:
-                source = scope.pointer(side.operand.plain)
-            if source and self.is_async:
-                with when(active):
-                    nvvm.copy_async(
-                        self.panel.place(base, index, k), source, side.lanes * side.dtype.bytes, valid=valid
-                    )
-            elif source:
-                stores.append(partial(self._store, base, index, k, active, True, source.load_if(valid, side.lanes)))
+            yield scope.pointer(side.operand.plain) if side.operand.plain else scope, valid
+
+    def start(self, step: Int, base: Pointer) -> list[Callable[[], None]]:
+        """Starts a step's copy, and returns the stores to shared memory that are left to do."""
+        side, stores = self.side, []
+        for slot, (source, valid) in zip(self.slots, self._sources(self.work.k_start + step * self.panel.depth)):
+            if isinstance(source, Scope):
+                loaded = source.evaluate(side.operand.value, along=side.along, lanes=side.lanes, where=valid)
+                stores.append(partial(self._store, base, slot, valid, loaded))
+            elif self.is_async:
+                with when(slot.active):
+                    nvvm.copy_async(self._place(base, slot, 0), source, side.lanes * side.dtype.bytes, valid=valid)
             else:
-                loaded = scope.evaluate(side.operand.value, along=side.along, lanes=side.lanes, where=valid)
-                stores.append(partial(self._store, base, index, k, active, valid, loaded))
+                stores.append(partial(self._store, base, slot, True, source.load_if(valid, side.lanes)))
         return stores
 
-    def _store(self, base: Pointer, index: Int, k: Int, active: Bool, valid: Bool, loaded: Value) -> None:
-        panel, k_major = self.panel, self.side.k_major
-        width = min(loaded.lanes, VECTOR_BYTES // panel.dtype.bytes) if k_major == panel.k_major else 1
-        with when(active):
+    def _place(self, base: Pointer, slot: _Slot, lane: int) -> Pointer:
+        panel, order = self.panel, 1 if self.side.k_major else -1
+        if self.side.k_major != panel.k_major:
+            return panel.place(base, *(slot.line + slot.lines_on, slot.along + lane)[::order])
+        first = panel.place(base, *(slot.line, slot.along + lane)[::order])
+        return (first.cast(I8) + slot.lines_on * panel.row_bytes).cast(panel.dtype)
+
+    def _store(self, base: Pointer, slot: _Slot, valid: Bool, loaded: Value) -> None:
+        panel = self.panel
+        width = min(loaded.lanes, VECTOR_BYTES // panel.dtype.bytes) if self.side.k_major == panel.k_major else 1
+        with when(slot.active):
             value = select(valid, convert(loaded, panel.dtype), 0)
             for lane in range(0, value.lanes, width):
-                place = panel.place(base, index, k + lane) if k_major else panel.place(base, index + lane, k)
-                place.store(value if width == value.lanes else value[lane : lane + width])
+                self._place(base, slot, lane).store(value if width == value.lanes else value[lane : lane + width])
+
+
+class _MatrixCopier(Copier):
+    """In a plain matrix each slot is a fixed distance after the last, so none needs registers for its address."""
+
+    def _sources(self, k_start: Int) -> Iterator[tuple[Scope | Pointer, Bool]]:
+        side, work, (scope, exists) = self.side, self.work, self.rows[0]
+        assert side.operand.plain and side.line_stride
+        index, k = self._index_and_depth(self.slots[0])
+        if side.k_major:
+            rows = work.row_end - work.row if side.outer == "m" else work.n - work.column
+            lines_left = select(k_start + k < self.k_end, rows - index, 0)
+        else:
+            lines_left = select(exists, self.k_end - k_start - k, 0)
+        lines = (self.panel.count if side.k_major else self.panel.depth) // len(self.slots)
+        source, distance = (
+            scope.bind(k=k_start + k).pointer(side.operand.plain),
+            scope.evaluate(side.line_stride * lines),
+        )
+        for number in range(len(self.slots)):
+            yield source, lines_left > number * lines
+            source += distance
+
+
+def _vectors(side: Side, panel: Panel) -> tuple[int, int]:
+    """In one line, and in the whole panel."""
+    return (panel.depth if side.k_major else panel.count) // side.lanes, panel.count * panel.depth // side.lanes
+
+
+def copier_for(
+    work: Work, side: Side, panel: Panel, thread: Value, threads: int, *, run: int, is_async: bool
+) -> Copier:
+    per_line, vectors = _vectors(side, panel)
+    even = threads % per_line == 0 and vectors % threads == 0 and not (side.k_major and side.halves > 1)
+    kind = _MatrixCopier if even and side.line_stride else Copier
+    return kind(work, side, panel, thread, threads, run=run, is_async=is_async)

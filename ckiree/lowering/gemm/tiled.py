@@ -10,7 +10,7 @@ from ckiree.dialects.control import fold, loop, when
 from ckiree.dialects.memory import VECTOR_BYTES, Pointer
 from ckiree.dialects.values import Int, Value, pack, round_up, unravel
 from ckiree.lowering.block import Block
-from ckiree.lowering.gemm.copier import Copier, can_copy_async
+from ckiree.lowering.gemm.copier import can_copy_async, copier_for
 from ckiree.lowering.gemm.engines import Engine, Source, Wgmma
 from ckiree.lowering.gemm.panel import ALIGNMENT, Panel
 from ckiree.lowering.gemm.results import Results
@@ -107,7 +107,7 @@ class TiledKernel:
         schedule, engine, starts = self.schedule, self.engine, self._starts(block)
         ahead = max(schedule.stages - 1, 1)
         copiers = [
-            Copier(work, side, panel, block.thread, self.threads, run=HALF_RUN, is_async=self.is_async(side, panel))
+            copier_for(work, side, panel, block.thread, self.threads, run=HALF_RUN, is_async=self.is_async(side, panel))
             for side, panel in zip(self.sides, self.panels)
         ]
         any_async = any(map(self.is_async, self.sides, self.panels))

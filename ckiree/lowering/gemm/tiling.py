@@ -22,6 +22,7 @@ from ckiree.lowering.targets import Target
 _SIDES = (128, 64, 32, 16)
 _MOST_SUM_REGISTERS = 128
 _REGISTER_FILE = 65536
+_ROOMY_REGISTERS = 128  # No kernel is squeezed into fewer.
 _MEMORY_CLOCKS = 1100  # From a load's issue to its data.
 _CANDIDATES = 4
 
@@ -44,7 +45,7 @@ def candidates(gemm: Gemm, target: Target) -> Iterator[Plan]:
             threads=kernel.threads,
             shared_bytes=kernel.shared_bytes,
             shared_alignment=ALIGNMENT if isinstance(kernel.engine, Wgmma) else 16,
-            blocks_per_processor=1,
+            blocks_per_processor=min(resident, max(1, _REGISTER_FILE // _ROOMY_REGISTERS // kernel.threads)),
         )
         microseconds = 2 + clocks / target.clock_ghz / 1000
         plan = Plan(
@@ -182,7 +183,12 @@ def _resident(kernel: TiledKernel) -> int:
         )
         for side, panel, n in copies
     )
-    registers = min(255, sums + 56 + sum((address + data) * slots for address, data, slots in per_slot))
+    registers = min(
+        255,
+        sums
+        + (32 if isinstance(kernel.engine, Wgmma) else 64)
+        + sum((address + data) * slots for address, data, slots in per_slot),
+    )
     by_memory = (kernel.target.shared_bytes + ALIGNMENT) // (kernel.shared_bytes + 2 * ALIGNMENT)
     return max(1, min(by_memory, _REGISTER_FILE // (registers * kernel.threads), 8))
 

@@ -1,10 +1,9 @@
 """Deals the output tiles of all groups to the blocks in turn. Sizes and offsets are read on the device."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ckiree.dialects import nvvm
 from ckiree.dialects.control import fold, loop
 from ckiree.dialects.dtypes import I32, I64
 from ckiree.dialects.memory import VECTOR_BYTES
@@ -91,9 +90,9 @@ def walk(block: Block, gemm: Gemm, grid: Grid, body: Callable[[Work, Any], Any],
             names["start"], end = _clamped_range(block, gemm, block.scope.bind(**names), exists, last_end)
             names["count"], last_end = end - names["start"], block.from_lane(end, lanes - 1)
         mine = block.scope.bind(**names)
-        if block.target.is_cuda:  # The rest of a table's row then arrives with its sizes, not a miss later.
-            for entry in _table_entries(gemm):
-                nvvm.prefetch(mine.pointer(entry))
+        # The whole of a table's row is read at once. To read the rest for the owner alone would be a second miss.
+        entries = {entry: mine.evaluate(entry) for entry in _table_entries(gemm)}
+        mine = replace(mine, hoisted=entries)
         tiles = value_of(select(exists, tiles_of(mine), 0))
         tiles_end = block.scan(tiles)
         if grid.numbered or grid.splits > 1:
@@ -106,6 +105,7 @@ def walk(block: Block, gemm: Gemm, grid: Grid, body: Callable[[Work, Any], Any],
         def after(tile: Value, carried: Any) -> Any:
             owner = _first_lane_above(block, tiles_end, tile)
             scope = block.scope.bind(**{name: block.from_lane(value, owner) for name, value in names.items()})
+            scope = replace(scope, hoisted={entry: block.from_lane(value, owner) for entry, value in entries.items()})
             return tile + grid.blocks, visit(scope, tile - block.from_lane(tiles_end - tiles, owner), carried[1])
 
         return after[0] - total, last_end, elements, after[1]
@@ -114,7 +114,7 @@ def walk(block: Block, gemm: Gemm, grid: Grid, body: Callable[[Work, Any], Any],
 
 
 def _table_entries(gemm: Gemm) -> list[Load]:
-    loads = (load for user in (gemm.a, gemm.b, gemm.output.place) for load in user.find(Load))
+    loads = (load for user in (gemm.m, gemm.n, gemm.k, gemm.a, gemm.b, gemm.output.place) for load in user.find(Load))
     return list(dict.fromkeys(load for load in loads if load.names == {"g"}))
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from ckiree.dialects import tma
 from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.dialects.values import Int, maximum, minimum
-from ckiree.lowering.expressions import Load, Poly
+from ckiree.lowering.expressions import Load, Poly, step
 from ckiree.lowering.scope import Scope
-from ckiree.lowering.specs import Gemm
+from ckiree.lowering.specs import Gemm, Operand
 
 _ROW_BYTES = 128
 _GROUP_NAMES = {"g", "start", "count"}
@@ -90,3 +90,36 @@ class Boxes:
             height = minimum(scope.names["count"] - row, self.height)
             return [along, self.height - height, scope.names["start"] + row + height]
         return [along, row, scope.names["g"] if self.origin.offset.stride("g").terms else 0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableBoxes:
+    """Boxes of an operand that is no one matrix, but whose every box lies in one: weights that are read tap by tap."""
+
+    load: Load
+    rows: int
+    length: int
+    height: int
+    serves_all_groups = True
+
+    @staticmethod
+    def of(gemm: Gemm, operand: Operand, height: int) -> TableBoxes | None:
+        """For b, contiguous along n. No step may be partial, as nothing cuts a box off at the end of k."""
+        if not (load := operand.plain) or not operand.table or gemm.k.multiple() % height:
+            return None
+        rows, length = operand.table
+        aligned = load.offset.rewrite({"n": 0}).multiple() * load.dtype.bytes % VECTOR_BYTES == 0
+        regular = step(load.offset, "k", height) == length and load.offset.stride("n").static == 1
+        return (
+            TableBoxes(load=load, rows=rows, length=length, height=height)
+            if aligned and regular and not load.wide
+            else None
+        )
+
+    def tensor_map(self, scope: Scope) -> tma.TensorMap:
+        base, box = scope.buffer(self.load.buffer, self.load.dtype), [_ROW_BYTES // self.load.dtype.bytes, self.height]
+        return tma.TensorMap(base=base, sizes=[self.length, self.rows], strides=[self.length], box=box)
+
+    def coordinates(self, scope: Scope, along: Int, row: Int) -> list[Int]:
+        offset = scope.bind(n=0, k=row).size(self.load.offset)
+        return [offset % self.length + along, offset // self.length]

@@ -15,14 +15,13 @@ from ckiree.dialects.control import fold, loop
 from ckiree.dialects.convert import convert
 from ckiree.dialects.dtypes import F32, I32
 from ckiree.dialects.memory import VECTOR_BYTES, Pointer
-from ckiree.dialects.values import Bool, Int, Value, ceil_div, constant, minimum, round_up, select, unravel
+from ckiree.dialects.values import Int, Value, ceil_div, constant, minimum, round_up, select, unravel
 from ckiree.lowering.block import Block
 from ckiree.lowering.expressions import flatten, vector_width
 from ckiree.lowering.gemm.panel import ALIGNMENT, Panel
 from ckiree.lowering.hopper import store
 from ckiree.lowering.hopper.halo import VECTOR, Image, Plane, Positions, Sets
 from ckiree.lowering.hopper.ring import Ring, Turn
-from ckiree.lowering.scope import Scope
 from ckiree.lowering.specs import Conv, Output
 
 STEP_CHANNELS = wgmma.DEPTH_BYTES // 2
@@ -106,8 +105,8 @@ class ImagesKernel:
 
     @property
     def resident_bytes(self) -> int:
-        """The weights, and each consumer warp's staging."""
-        return self.weight_bytes + self.schedule.consumers * 4 * store.CHUNK_BYTES
+        """The weights, and the consumers' staging."""
+        return self.weight_bytes + self.schedule.consumers * store.STAGING_BYTES
 
     @property
     def set_columns(self) -> int:
@@ -235,8 +234,8 @@ class ImagesKernel:
             zip(self.planes, itertools.accumulate((plane.bytes for plane in self.planes.values()), initial=0))
         )
         row_bytes = next(iter(self.planes.values())).row_bytes
-        pixels = wgmma.Matrix.at(stage.cast(panel.dtype), row_bytes).moved(row * row_bytes)
-        weights = panel.matrix(self.ring.memory(block, schedule.stages))
+        pixels = wgmma.Matrix.at(stage.cast(panel.dtype), row_bytes).moved(row * row_bytes).opaque()
+        weights = panel.matrix(self.ring.memory(block, schedule.stages)).opaque()
         sums = [wgmma.unset(F32, schedule.out_width)] * schedule.sets
         with wgmma.batch():
             for count, ((tap, offsets), depth) in enumerate(
@@ -257,7 +256,7 @@ class ImagesKernel:
         conv, schedule = self.conv, self.schedule
         sizes = {name: size for name, size in conv.sizes(conv.direction).items() if name[0] in "io"}
 
-        def locate(row: Value) -> tuple[Scope, Bool]:
+        def locate(row: Value) -> store.Row:
             pixel = self.positions.output(first + row)
             exists, names = pixel.exists, {"n": pixel.batch}
             for (name, size), coordinate, start, step in zip(
@@ -265,9 +264,11 @@ class ImagesKernel:
             ):
                 names[name] = coordinate * step + start
                 exists &= size % step == 0 or names[name] < size
-            return block.scope.bind(**{name: select(exists, value, 0) for name, value in names.items()}), exists
+            scope = block.scope.bind(**{name: select(exists, value, 0) for name, value in names.items()})
+            return store.Row(scope, exists, group * self.out_channels + first_out)
 
         end = minimum(group + schedule.merged * schedule.sets, conv.groups) * self.out_channels
-        rows = store.Rows(locate=locate, along="channel", first=group * self.out_channels + first_out, end=end)
-        staging = self.ring.memory(block, schedule.stages) + (self.weight_bytes + block.warp * store.CHUNK_BYTES)
-        store.store_sums(block, [self.output], self.store_lanes, [sums], rows, staging)
+        rows = store.Rows(locate=locate, along="channel", end=end, lanes=self.store_lanes)
+        store.store_sums(
+            block, [self.output], [sums], rows, self.ring.memory(block, schedule.stages) + self.weight_bytes
+        )

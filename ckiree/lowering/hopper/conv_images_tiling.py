@@ -16,7 +16,7 @@ from ckiree.lowering.plan import Plan
 from ckiree.lowering.specs import Conv
 from ckiree.lowering.targets import Target
 
-_ROLES = ((3, 2), (4, 1), (2, 2))  # Consumers and producers.
+_ROLES = ((4, 1), (3, 2), (2, 2))  # Consumers and producers.
 _MOST_COLUMNS = 128
 _MOST_CHANNELS = 256  # One warp copies a whole position.
 _MOST_INSTRUCTIONS = 300  # For 64 positions; more would compile slowly.
@@ -107,7 +107,7 @@ def microseconds(kernel: ImagesKernel, target: Target) -> float:
     write = len(kernel.phases) * (150 + stores)
     multiply = _instructions(kernel) * wgmma.clocks(schedule.out_width)
     # A consumer's own chain of waits shows unless the others fill the gaps.
-    compute = strips * max(multiply + 0.3 * write, (multiply + 3 * write) / schedule.consumers)
+    compute = strips * (multiply + 0.1 * write) + strips * (write + 0.25 * multiply) / schedule.consumers
     load = sum(plane.copy_clocks(schedule.producers) for plane in kernel.planes.values())
     overlap = 0.15 if schedule.stages > 2 else 0.3
     waves = ceil_div(kernel.blocks, target.processors)
@@ -115,8 +115,8 @@ def microseconds(kernel: ImagesKernel, target: Target) -> float:
     moved_bytes = 2 * conv.elements("x" if kernel.forward else "y") + out_bytes * conv.elements(conv.direction)
     # Rows shorter than a cache line waste some of the memory's time.
     narrowest = min(schedule.sets * min(schedule.in_width, schedule.merged * kernel.source.width), columns)
-    scattered = 1 + 4 / narrowest * (math.prod(kernel.item_sizes) > 1)
+    scattered = 1 + max(8 / narrowest - 1 / 8, 0) * (math.prod(kernel.item_sizes) > 1)
     memory = moved_bytes * scattered / target.bytes_per_clock / target.processors
-    start = max(load * schedule.producers, kernel.weight_bytes / 24) + 2500
-    clocks = max(steps, memory + compute / 2) + 0.05 * min(steps, memory) + waves * start
+    start = max(load * schedule.producers, kernel.weight_bytes / 16) + 3500
+    clocks = max(steps, 0.85 * memory + compute / 2) + 0.12 * min(steps, memory) + waves * start
     return 1.5 + clocks / target.clock_ghz / 1000

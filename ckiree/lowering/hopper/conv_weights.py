@@ -11,13 +11,13 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 from ckiree.dialects import nvvm, wgmma
-from ckiree.dialects.control import loop, when
 from ckiree.dialects.dtypes import F32
 from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Int, Value, ceil_div, pack, round_up, select, unravel
 from ckiree.lowering.block import Block
-from ckiree.lowering.expressions import Poly, digits, vector_width
-from ckiree.lowering.hopper.halo import Image, Plane, Positions, Sets
+from ckiree.lowering.expressions import flatten, vector_width
+from ckiree.lowering.hopper import store
+from ckiree.lowering.hopper.halo import VECTOR, Image, Plane, Positions, Sets
 from ckiree.lowering.hopper.ring import Ring, Turn
 from ckiree.lowering.specs import Conv, Output
 
@@ -38,7 +38,7 @@ class HaloWeights:
     stages: int
     consumers: int
     producers: int
-    cluster: int  # Blocks that add their sums through shared memory.
+    cluster: int  # One block, or a pair that add their sums through shared memory.
     splits: int  # Partial sums in global memory.
 
 
@@ -172,22 +172,25 @@ class WeightsKernel:
         """Of all shares together."""
         return ceil_div(self.positions.count + self.lead, self.schedule.positions)
 
+    @property
+    def sum_registers(self) -> int:
+        return sum(map(self.columns, self.slots)) // 2
+
+    @property
+    def beside_ring_bytes(self) -> int:
+        """The consumers' staging, and the half of a block's sums that its partner sends."""
+        sent = (self.schedule.cluster - 1) * self.sum_registers // 2 * wgmma.THREADS * F32.bytes
+        return max(self.schedule.consumers * (store.STAGING_BYTES + sent), self.overrun_bytes)
+
     @cached_property
-    def staged_shape(self) -> tuple[int, int, int, int]:
-        """Groups, k, taps and c of a block's sums."""
-        conv, schedule = self.conv, self.schedule
-        taps = math.prod(self.filter[self.positions.outer :])
-        return schedule.sets * schedule.merged, min(conv.k, schedule.k_width), taps, min(conv.c, schedule.c_width)
+    def tap_output(self) -> Output:
+        """With the sliding axes' taps as one name, "tap"."""
+        sliding = {f"f{axis}": size for axis, size in enumerate(self.filter) if axis >= self.positions.outer}
+        return self.output.rewrite(flatten("tap", sliding, self.output))
 
-    @property
-    def staged_pitch(self) -> int:
-        """Between values of k. The eight more keep a warp's rows in different banks."""
-        _, _, taps, c = self.staged_shape
-        return taps * c + 8 * (taps * c % 16 == 0)
-
-    @property
-    def staged_bytes(self) -> int:
-        return math.prod(self.staged_shape[:2]) * self.staged_pitch * F32.bytes
+    @cached_property
+    def store_lanes(self) -> int:
+        return vector_width(self.tap_output.place.offset, "c", self.conv.c, VECTOR)
 
     def emit(self, block: Block) -> None:
         schedule = self.schedule
@@ -204,6 +207,8 @@ class WeightsKernel:
         )
         # Shares take steps in turn, so that all blocks read nearby pixels at one time, and meet in L2.
         steps = ceil_div(self.steps - item.share, self.shares)
+        if schedule.cluster > 1:
+            nvvm.arrive_in_cluster()
         self.ring.run(
             block,
             lambda producer: self._produce(block, producer, item, steps),
@@ -234,7 +239,7 @@ class WeightsKernel:
 
         self.ring.fill(block, producer, steps, copy)
         if schedule.cluster > 1:
-            nvvm.meet_cluster()
+            nvvm.wait_for_cluster()
             nvvm.meet_cluster()
 
     def _consume(self, block: Block, warpgroup: Value, item: Item, steps: Value, split: Int, rank: Int) -> None:
@@ -247,14 +252,12 @@ class WeightsKernel:
 
         zeros = [wgmma.zeros(F32, self.columns(slot)) for slot in self.slots]
         sums, _ = self.ring.accumulate(block, Turn(), steps, zeros, multiply)
-        self.ring.sync_consumers()  # The sums take the place of the stages.
-        staged = self.ring.memory(block, 0).cast(F32)
-        for slot, registers in zip(self.slots, sums):
-            self._stage(block, staged, warpgroup, slot, registers)
-        (nvvm.sync_cluster if self.schedule.cluster > 1 else self.ring.sync_consumers)()
-        self._write(block, staged, item, split, rank)
+        width = self.schedule.c_width // 2
+        by_tap = [[each[first : first + width] for first in range(0, len(each), width)] for each in sums]
         if self.schedule.cluster > 1:
-            nvvm.meet_cluster()  # Others may still be reading this block's sums.
+            by_tap = self._add_partner(block, rank, by_tap)
+        for slot, taps in zip(self.slots, by_tap):
+            self._write(block, warpgroup, slot, item._replace(c=item.c + rank * width), split, taps)
 
     def _operands(self, stage: Pointer, warpgroup: Value, slot: list[Unit]) -> tuple[wgmma.Matrix, wgmma.Matrix]:
         dy, x_row_bytes, own = self.dy_plane, self.x_planes[0].row_bytes, partial(_own, warpgroup, slot)
@@ -275,49 +278,49 @@ class WeightsKernel:
             matrix(x_row_bytes, own(x_start), own(lambda unit: unit.patch.across)),
         )
 
-    def _stage(self, block: Block, staged: Pointer, warpgroup: Value, slot: list[Unit], registers: list[Value]) -> None:
-        """Puts the sums that are weights in shared memory, in the weights' own order."""
-        schedule, (_, k_size, _, c_size), own = self.schedule, self.staged_shape, partial(_own, warpgroup, slot)
-        lanes, height = 2 - c_size % 2, own(lambda unit: len(unit.patch.taps))
-        row_step, column_step = own(lambda unit: unit.patch.row_step), own(lambda unit: unit.patch.column_step)
-        is_own = len(slot) == schedule.consumers or warpgroup < len(slot)
-        for half in (0, 2):
-            copy, channel = unravel(wgmma.row(block.thread, half), (wgmma.ROWS // schedule.k_width, schedule.k_width))
-            member, k = unravel(channel, (0, k_size))
-            first_tap = own(lambda unit: unit.patch.taps[-1][0]) - copy * row_step
-            line = ((own(lambda unit: unit.set) * schedule.merged + member) * k_size + k) * self.staged_pitch
-            kept = is_own & (copy < height) & (schedule.merged * k_size == schedule.k_width or member < schedule.merged)
-            # The first copy has the patch's last row of taps, which alone can be short.
-            last_row, full_row = (own(lambda unit: len(unit.patch.taps[row])) for row in (-1, 0))
-            width = select(copy > 0, full_row, last_row)
-            for register in (first + lane for first in range(half, len(registers), 4) for lane in range(0, 2, lanes)):
-                column, within = divmod(register // 4 * 8, schedule.c_width)
-                c = block.thread % 4 * 2 - member * c_size + (within + register % 2)
-                diagonal = c_size == schedule.c_width or c.below(c_size)
-                place = staged + (line + first_tap * c_size + c) + column * column_step * c_size
-                place.store(pack(registers[register : register + lanes]), where=kept & (column < width) & diagonal)
+    def _add_partner(self, block: Block, rank: Value, sums: list[list[list[Value]]]) -> list[list[list[Value]]]:
+        """Each block of a pair keeps one half of every tap's channels, and sends its partner the other."""
+        threads, half = self.schedule.consumers * wgmma.THREADS, self.schedule.c_width // 4
+        inbox = self.ring.memory(block, self.ring.stages) + self.schedule.consumers * store.STAGING_BYTES
+        inbox = inbox.cast(F32) + block.thread * 4
 
-    def _write(self, block: Block, staged: Pointer, item: Item, split: Int, rank: Int) -> None:
-        """Each block of the cluster adds up, finishes and stores its part of the sums."""
-        conv, schedule, outer, shape = self.conv, self.schedule, self.positions.outer, self.staged_shape
-        output = self.output.rewrite(
-            digits("tap", {f"f{axis}": size for axis, size in enumerate(self.filter) if axis >= outer})
-        )
-        lanes = vector_width(output.place.offset, "c", Poly.of(math.gcd(conv.c, shape[3])), 4)
-        threads, vectors = schedule.consumers * wgmma.THREADS, math.prod(shape) // lanes
-        copies = [nvvm.in_block(staged, each) for each in range(schedule.cluster)] if schedule.cluster > 1 else [staged]
+        def halves_of(owner: Value) -> list[Value]:
+            pairs = (pair for taps in sums for tap in taps for pair in zip(tap[:half], tap[half:]))
+            return [select(owner.eq(0), low, high) for low, high in pairs]
+
+        sent, kept = halves_of(rank ^ 1), halves_of(rank)
+        nvvm.wait_for_cluster()  # The partner has started.
+        for first in range(0, len(sent), 4):
+            (nvvm.in_block(inbox, rank ^ 1) + first * threads).store(pack(sent[first : first + 4]))
+        nvvm.sync_cluster()
+        received = [each for first in range(0, len(sent), 4) for each in (inbox + first * threads).load(4).elements()]
+        totals = iter([own + other for own, other in zip(kept, received)])
+        return [[[next(totals) for _ in range(half)] for _ in taps] for taps in sums]
+
+    def _write(
+        self, block: Block, warpgroup: Value, slot: list[Unit], item: Item, split: Int, taps: list[list[Value]]
+    ) -> None:
+        """Stores those of a slot's sums that are weights."""
+        conv, schedule, own = self.conv, self.schedule, partial(_own, warpgroup, slot)
         scope = block.scope.bind(split=split, **{f"f{axis}": tap for axis, tap in enumerate(item.outer_taps)})
-        stride = threads * schedule.cluster
-        batch = min(ceil_div(vectors, stride), max(12 // schedule.cluster, 2))  # Reads in flight.
-        for first in loop(rank * threads + block.thread, vectors, stride * batch):
-            pending = []
-            for vector in (first + each * stride for each in range(batch)):
-                member, k, tap, c = unravel(select(vector < vectors, vector, 0) * lanes, shape)
-                offset = (member * shape[1] + k) * self.staged_pitch + tap * shape[3] + c
-                parts = [(copy + offset).load(lanes) for copy in copies]
-                names = {"g": item.group + member, "k": item.k + k, "c": item.c + c}
-                exists = (vector < vectors) & (names["g"] < conv.groups) & (names["k"] < conv.k) & (names["c"] < conv.c)
-                pending.append((scope.bind(tap=tap, **names), exists, sum(parts[1:], parts[0])))
-            for at, exists, total in pending:
-                with when(exists):
-                    at.pointer(output.place).store(at.evaluate(output.value, along="c", lanes=lanes, sums=[total]))
+        is_own = len(slot) == schedule.consumers or warpgroup < len(slot)
+
+        def locate(column: int, row: Value) -> store.Row:
+            copy, channel = unravel(row, (wgmma.ROWS // schedule.k_width, schedule.k_width))
+            member, k = unravel(channel, (0, conv.k)) if schedule.merged > 1 else (0, item.k + channel)
+            group = item.group + own(lambda unit: unit.set) * schedule.merged + member
+            # The first copy of dy has the patch's last row of taps, which alone can be short.
+            tap = own(lambda unit: unit.patch.taps[-1][0] + column * unit.patch.column_step) - copy * own(
+                lambda unit: unit.patch.row_step
+            )
+            width = select(
+                copy > 0, own(lambda unit: len(unit.patch.taps[0])), own(lambda unit: len(unit.patch.taps[-1]))
+            )
+            has_tap = is_own & (copy < own(lambda unit: len(unit.patch.taps))) & (column < width)
+            exists = has_tap & (member < schedule.merged) & (group < conv.groups) & (k < conv.k)
+            names = {name: select(exists, value, 0) for name, value in {"g": group, "k": k, "tap": tap}.items()}
+            return store.Row(scope.bind(**names), exists, item.c - member * conv.c)
+
+        for column, registers in enumerate(taps):
+            rows = store.Rows(locate=partial(locate, column), along="c", end=conv.c, lanes=self.store_lanes)
+            store.store_sums(block, [self.tap_output], [registers], rows, self.ring.memory(block, self.ring.stages))

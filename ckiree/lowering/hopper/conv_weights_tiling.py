@@ -39,8 +39,9 @@ def _partial(conv: Conv) -> Load:
 
 def plan_of(kernel: WeightsKernel, target: Target) -> Plan:
     conv, schedule, ring = kernel.conv, kernel.schedule, kernel.ring
-    used_bytes = max(ring.bytes + kernel.overrun_bytes, kernel.staged_bytes)
-    dispatch = ring.dispatch("conv", kernel.emit, kernel.blocks, used_bytes, schedule.cluster)
+    dispatch = ring.dispatch(
+        "conv", kernel.emit, kernel.blocks, ring.bytes + kernel.beside_ring_bytes, schedule.cluster
+    )
     plan = Plan(schedules=(schedule,), dispatches=(dispatch,), microseconds=_kernel_microseconds(kernel, target))
     if kernel.output is conv.output:
         return plan
@@ -151,16 +152,11 @@ def _split_choices(kernel: WeightsKernel, target: Target) -> Iterator[tuple[int,
     """Blocks in a cluster, and partial sums."""
     items, conv = math.prod(kernel.item_sizes), kernel.conv
     room = max(1, WORKSPACE_BYTES // (conv.elements("w") * F32.bytes))
-    for cluster in (1, 2, 4, 8):
-        per_wave = _usable_processors(target, cluster) / (items * cluster)
+    for cluster in (1, 2):
+        per_wave = target.processors / (items * cluster)
         waves = [1] if per_wave >= 4 else [1, 2, 3]
         counts = {conv.options.split_k or max(1, min(int(per_wave * each), room)) for each in waves}
-        yield from ((cluster, splits) for splits in sorted(counts) if cluster <= 2 or splits <= 2)
-
-
-def _usable_processors(target: Target, cluster: int) -> int:
-    """A cluster must fit in one of the chip's uneven groups of processors."""
-    return target.processors if cluster <= 2 else target.processors * 10 // 11 // cluster * cluster
+        yield from ((cluster, splits) for splits in sorted(counts))
 
 
 def _with_stages(kernel: WeightsKernel, target: Target) -> Iterator[WeightsKernel]:
@@ -172,8 +168,8 @@ def _with_stages(kernel: WeightsKernel, target: Target) -> Iterator[WeightsKerne
     }
     for length in sorted(length for length in lengths if length <= most):
         trial = replace(kernel, schedule=replace(kernel.schedule, positions=length))
-        stages = min(6, (room_bytes(target) - trial.overrun_bytes) // trial.ring.stage_bytes)
-        if stages >= 3 and trial.staged_bytes <= room_bytes(target):
+        stages = min(6, (room_bytes(target) - trial.beside_ring_bytes) // trial.ring.stage_bytes)
+        if stages >= 3:
             yield replace(trial, schedule=replace(trial.schedule, stages=stages))
 
 
@@ -183,13 +179,22 @@ def _kernel_microseconds(kernel: WeightsKernel, target: Target) -> float:
     load = sum(plane.copy_clocks(schedule.producers) for plane in planes)
     overlap = 0.1 if schedule.stages > 3 else 0.2
     step = max(multiply, load) + overlap * min(multiply, load)
-    waves = ceil_div(kernel.blocks, _usable_processors(target, schedule.cluster))
-    operand_bytes = 2 * (conv.elements("x") + conv.elements("y"))
-    memory = operand_bytes / target.bytes_per_clock / target.processors * (1 + overlap / 2)
+    waves = ceil_div(kernel.blocks, target.processors)
+    # Rows shorter than a cache line waste some of the memory's time, the more so the further apart they are.
+    row_bytes, pixel_bytes = (
+        2 * schedule.sets * min(schedule.c_width, schedule.merged * conv.c),
+        2 * conv.groups * conv.c,
+    )
+    scattered = 1 + max(1 - row_bytes / 128, 0) * min(pixel_bytes // row_bytes - 1, 7) * 0.04
+    memory = 2 * (conv.elements("x") + conv.elements("y")) * scattered / target.bytes_per_clock / target.processors
     steps = waves * ceil_div(kernel.steps, kernel.shares) * step
-    stored = kernel.staged_bytes * kernel.output.place.dtype.bytes / F32.bytes / schedule.cluster
-    write = kernel.staged_bytes / (64 if schedule.cluster == 1 else 32) + stored / 24
-    clocks = max(steps, memory + multiply) + 0.05 * min(steps, memory) + waves * (load + write + 2000)
+    kept = schedule.sets * schedule.merged * min(conv.k, schedule.k_width) * min(conv.c, schedule.c_width)
+    stored = kept * math.prod(kernel.filter[kernel.positions.outer :]) * kernel.output.place.dtype.bytes
+    sent = (schedule.cluster - 1) * (1200 + kernel.sum_registers * schedule.consumers * 8)
+    write = sent + stored / schedule.cluster / (24 if kernel.store_lanes > 1 else 3)
+    clocks = (
+        max(steps, memory + multiply) + 0.1 * min(steps, memory) + waves * (load * schedule.producers + write + 2500)
+    )
     return 1.5 + clocks / target.clock_ghz / 1000
 
 

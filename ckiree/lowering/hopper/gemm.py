@@ -1,6 +1,8 @@
-"""Hopper's GEMM: persistent blocks in which one warpgroup loads panels and two multiply them with wgmma."""
+"""Hopper's GEMM: persistent blocks in which producers load panels, and two warpgroups multiply them with wgmma."""
 
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -8,36 +10,38 @@ from ckiree.dialects import nvvm, tma, wgmma
 from ckiree.dialects.control import branch, fold, when
 from ckiree.dialects.dtypes import I8
 from ckiree.dialects.memory import Pointer
-from ckiree.dialects.values import Int, Value, ceil_div, constant, select, value_of
+from ckiree.dialects.values import Int, Value, ceil_div, constant, minimum, select, value_of
 from ckiree.lowering.block import Block
-from ckiree.lowering.gemm.copier import Copier
+from ckiree.lowering.gemm.copier import copier_for
 from ckiree.lowering.gemm.panel import Panel
 from ckiree.lowering.gemm.results import Results
 from ckiree.lowering.gemm.sides import Side
-from ckiree.lowering.gemm.walk import Grid, Work, fill_spare_rows, walk
+from ckiree.lowering.gemm.walk import Grid, Work, fill_spare_rows, share, walk
 from ckiree.lowering.hopper import store
-from ckiree.lowering.hopper.boxes import Boxes
+from ckiree.lowering.hopper.boxes import Boxes, TableBoxes
 from ckiree.lowering.hopper.ring import SCRATCH_OFFSET, Ring, Turn
 from ckiree.lowering.specs import Gemm
 
 CONSUMERS = 2
 DEPTH_BYTES = 128
 DESCRIPTORS = "descriptors"
-_CONSUMER_WARPS = CONSUMERS * wgmma.THREADS // 32
-_A, _B, _OUT = range(3)
+FP8_COLUMNS = 128  # Of one instruction, whose sums need registers beside the totals.
+STAGING_BYTES = CONSUMERS * store.STAGING_BYTES
+_A, _B = range(2)
 Sums = tuple[list[list[Value]], Turn]  # Each strip's registers, and the turn after their last step.
 
 
 @dataclass(frozen=True, kw_only=True)
 class HopperGemm:
-    """The consumers take a tile's 64-row strips in turn, and skip those past the group's end."""
+    """The consumers take a block's 64-row strips in turn, and skip those past the group's end."""
 
     rows: int
     columns: int
+    cluster: int  # Blocks with the same columns. Each loads its part of b for all of them.
     stages: int
     splits: int
     loads: tuple[str, ...]  # For a and b: "tma" or "threads".
-    store_buffers: int  # For each warp, if TMA stores the output.
+    producers: int
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,7 @@ class GemmKernel:
     gemm: Gemm
     schedule: HopperGemm
     sides: tuple[Side, Side]
-    boxes: tuple[Boxes | None, ...]  # For a, b and the output.
+    boxes: dict[int, Boxes | TableBoxes]  # For those of a and b that TMA loads.
     results: Results
     blocks: int
 
@@ -62,48 +66,63 @@ class GemmKernel:
             stages=self.schedule.stages,
             stage_bytes=sum(panel.bytes for panel in self.panels),
             consumers=CONSUMERS,
-            producer_registers=88 if self.uses_threads else 56,
+            producers=self.schedule.producers,
+            producer_registers=88 if self.copying_threads == wgmma.THREADS else 72 if self.copying_threads else 56,
+            cluster=self.schedule.cluster,
         )
 
     @cached_property
     def grid(self) -> Grid:
-        schedule = self.schedule
+        """Of whole clusters."""
         return Grid(
-            rows=schedule.rows,
-            columns=schedule.columns // self.sides[_B].halves,
+            rows=self.schedule.rows * self.schedule.cluster,
+            columns=self.schedule.columns // self.sides[_B].halves,
             depth=self.panels[_A].depth,
-            splits=schedule.splits,
-            blocks=self.blocks,
+            splits=self.schedule.splits,
+            blocks=self.blocks // self.schedule.cluster,
             row_unit=wgmma.ROWS,
         )
 
     @property
-    def staging_bytes(self) -> int:
-        return _CONSUMER_WARPS * store.CHUNK_BYTES * max(self.schedule.store_buffers, 1)
-
-    @property
     def descriptor_bytes(self) -> int:
-        """For each block. A group's descriptors must outlive its loads, which a full turn of the ring ensures."""
-        return (self.schedule.stages + 2) * len(self.boxes) * tma.DESCRIPTOR_BYTES
+        """For each block. A group's descriptors must outlive its loads, which a full lap of the ring ensures."""
+        return (self.schedule.stages + 2) * len(self.sides) * tma.DESCRIPTOR_BYTES
 
     @property
-    def uses_threads(self) -> bool:
-        return "threads" in self.schedule.loads
+    def copying_threads(self) -> int:
+        return self.schedule.producers * wgmma.THREADS * ("threads" in self.schedule.loads)
 
     def emit(self, block: Block) -> None:
-        for number, boxes in enumerate(self.boxes):
-            if boxes and boxes.serves_all_groups:
+        for number, boxes in self.boxes.items():
+            if boxes.serves_all_groups:
                 with when(block.warp.eq(number + 1)):
                     self._describe(block, number, boxes.tensor_map(block.scope), 0)
         self.ring.run(
             block,
             lambda _: self._produce(block),
             lambda warpgroup: self._consume(block, warpgroup),
-            arrivals=1 + wgmma.THREADS * self.uses_threads,
+            arrivals=1 + self.copying_threads,
+        )
+
+    def _walk(self, block: Block, body: Callable[[Work, Any], Any], state: Any) -> Int:
+        """Walks the cluster's tiles, and gives `body` this block's strips of each. There may be none."""
+        cluster = self.schedule.cluster
+
+        def own_strips(work: Work, state: Any) -> Any:
+            first, count = share(ceil_div(work.row_end - work.row, wgmma.ROWS), cluster, block.index % cluster)
+            row = work.row + first * wgmma.ROWS
+            return body(replace(work, row=row, row_end=minimum(row + count * wgmma.ROWS, work.row_end)), state)
+
+        return walk(
+            replace(block, index=block.index // cluster),
+            self.gemm,
+            self.grid,
+            own_strips if cluster > 1 else body,
+            state,
         )
 
     def _descriptor(self, block: Block, number: int, version: Int = 0) -> Pointer:
-        slot = version % (self.schedule.stages + 2) * len(self.boxes) + number
+        slot = version % (self.schedule.stages + 2) * len(self.sides) + number
         return block.buffer(DESCRIPTORS, I8) + (block.index * self.descriptor_bytes + slot * tma.DESCRIPTOR_BYTES)
 
     def _describe(self, block: Block, number: int, tensor: tma.TensorMap, version: Int) -> None:
@@ -111,73 +130,76 @@ class GemmKernel:
         tma.write_descriptor(tensor, self._descriptor(block, number, version), scratch, block.lane)
 
     def _produce(self, block: Block) -> None:
-        ring, thread = self.ring, block.thread % wgmma.THREADS
-        by_tma = {number: boxes for number, boxes in enumerate(self.boxes[:_OUT]) if boxes}
-        by_group = {number: boxes for number, boxes in by_tma.items() if not boxes.serves_all_groups}
-        leads = block.warp.eq(_CONSUMER_WARPS)
+        ring, thread = self.ring, block.thread - CONSUMERS * wgmma.THREADS
+        by_group = {number: boxes for number, boxes in self.boxes.items() if not boxes.serves_all_groups}
+        leads = thread < 32
 
         def tile(work: Work, state: Any) -> Any:
             first_turn, last_group, version = state
             if by_group:
-                changed = value_of(work.scope.names["g"]).ne(last_group) & (work.steps > 0)
-                last_group, version = (
-                    select(changed, work.scope.names["g"], last_group),
-                    version + select(changed, 1, 0),
-                )
+                group = value_of(work.scope.names["g"])
+                changed = group.ne(last_group) & (work.steps > 0)
+                last_group, version = select(changed, group, last_group), version + select(changed, 1, 0)
                 with when(changed & leads):
                     for number, boxes in by_group.items():
                         self._describe(block, number, boxes.tensor_map(work.scope), version)
+            descriptors = {n: self._descriptor(block, n, version if n in by_group else 0) for n in self.boxes}
             copiers = {
-                number: Copier(work, side, panel, thread, wgmma.THREADS, run=self.grid.columns, is_async=True)
+                number: copier_for(
+                    work, side, panel, thread, self.copying_threads, run=self.grid.columns, is_async=True
+                )
                 for number, (side, panel) in enumerate(zip(self.sides, self.panels))
-                if number not in by_tma
+                if number not in self.boxes
             }
 
             @fold(0, work.steps, first_turn)
             def next_turn(step: Value, turn: Turn) -> Turn:
                 stage, full = ring.acquire(block, turn), ring.full(block, turn)
-                bases = [stage, stage + self.panels[_A].bytes]
                 with when(nvvm.elect() & leads):
-                    strips = ceil_div(work.row_end - work.row, wgmma.ROWS)
-                    sizes = [strips * (wgmma.ROWS * DEPTH_BYTES), self.panels[_B].bytes]
-                    nvvm.arrive_expecting(full, sum(sizes[number] for number in by_tma))
-                    for number in by_tma:
-                        descriptor = self._descriptor(block, number, version if number in by_group else 0)
-                        self._load_boxes(
-                            work, number, work.k_start + step * self.grid.depth, bases[number], descriptor, full
-                        )
+                    self._load_boxes(block, work, work.k_start + step * self.grid.depth, stage, descriptors, full)
                 for number, copier in copiers.items():
-                    copier.start(step, bases[number])
+                    copier.start(step, stage + number * self.panels[_A].bytes)
                 if copiers:
                     nvvm.arrive_after_copies(full)
                 return ring.after(turn)
 
             return next_turn, last_group, version
 
-        with when(self.uses_threads or leads):
-            for number in by_tma.keys() - by_group.keys():
+        with when(self.copying_threads > 0 or leads):
+            for number in self.boxes.keys() - by_group.keys():
                 tma.acquire_descriptor(self._descriptor(block, number))
-            walk(block, self.gemm, self.grid, tile, (Turn(), -1, 0))
-        if self.uses_threads:
+            self._walk(block, tile, (Turn(), -1, 0))
+        if self.copying_threads:
             nvvm.finish_copies()
 
-    def _load_boxes(self, work: Work, number: int, k: Int, base: Pointer, descriptor: Pointer, full: Pointer) -> None:
-        side, panel, boxes = self.sides[number], self.panels[number], self.boxes[number]
-        assert boxes
-        for index in range(0, panel.count, boxes.height if side.k_major else wgmma.ROWS):
-            if number == _A:
-                position, needed = work.row + index, index == 0 or work.row + index < work.row_end
-            else:
-                half, within = divmod(index, self.grid.columns)
-                position, needed = work.column + within + work.scope.size(self.gemm.shifts[half]), True
-            with when(needed):
-                at = boxes.coordinates(work.scope, *((k, position) if side.k_major else (position, k)))
-                tma.load_box(base + panel.unswizzled(index, 0), descriptor, at, full)
+    def _load_boxes(
+        self, block: Block, work: Work, k: Int, stage: Pointer, descriptors: dict[int, Pointer], full: Pointer
+    ) -> None:
+        (a, b), cluster = self.panels, self.schedule.cluster
+
+        def load(number: int, to: Pointer, position: Int, blocks: int = 1) -> None:
+            at = self.boxes[number].coordinates(
+                work.scope, *((k, position) if self.sides[number].k_major else (position, k))
+            )
+            tma.load_box(to, descriptors[number], at, full, blocks=blocks)
+
+        strips = ceil_div(work.row_end - work.row, wgmma.ROWS)
+        nvvm.arrive_expecting(
+            full, strips * (wgmma.ROWS * DEPTH_BYTES * (_A in self.boxes)) + b.bytes * (_B in self.boxes)
+        )
+        if _A in self.boxes:
+            for row in range(0, a.count, wgmma.ROWS):
+                with when(work.row + row < work.row_end):
+                    load(_A, stage + a.unswizzled(row, 0), work.row + row)
+        if _B in self.boxes:
+            first_shift, last_shift = (work.scope.size(self.gemm.shifts[half]) for half in (0, -1))
+            for own in range(0, b.count // cluster, self.boxes[_B].height if b.k_major else wgmma.ROWS):
+                column = block.index % cluster * (b.count // cluster) + own
+                shift = select(column < self.grid.columns, first_shift, last_shift - self.grid.columns)
+                load(_B, stage + (a.bytes + b.unswizzled(column, 0)), work.column + column + shift, cluster)
 
     def _consume(self, block: Block, warpgroup: Value) -> None:
         most = self.schedule.rows // wgmma.ROWS // CONSUMERS
-        if self.boxes[_OUT]:
-            tma.acquire_descriptor(self._descriptor(block, _OUT))
 
         def tile(work: Work, turn: Turn) -> Turn:
             first_rows = [(warpgroup + CONSUMERS * strip) * wgmma.ROWS for strip in range(most)]
@@ -199,73 +221,56 @@ class GemmKernel:
                     self._write(block, work, work.row + first, sums)
             return next_turn
 
-        end = walk(block, self.gemm, self.grid, tile, Turn())
+        end = self._walk(block, tile, Turn())
         fill_spare_rows(block, self.gemm, end, self.blocks, block.thread, CONSUMERS * wgmma.THREADS)
-        if self.boxes[_OUT]:
-            tma.wait_for_stores(0)
 
     def _multiply(self, block: Block, work: Work, turn: Turn, first_rows: list[Value]) -> Sums:
         """The sums of some strips, over all steps. With no strip, the warpgroup only keeps pace with the ring."""
         ring, (a_panel, b_panel), dtype, columns = self.ring, self.panels, self.gemm.sum_type, self.schedule.columns
         depths = range(0, a_panel.depth, wgmma.DEPTH_BYTES // a_panel.dtype.bytes)
 
-        def multiply(stage: Pointer, row: Value, k: int, sums: Value, *, add: bool = True) -> Value:
-            a = a_panel.matrix(stage, row).moved(a_panel.unswizzled(0, k))
-            return wgmma.multiply(
-                sums, a, b_panel.matrix(stage + a_panel.bytes).moved(b_panel.unswizzled(0, k)), add=add
-            )
+        def operands(stage: Pointer, row: Value, column: int, k: int) -> tuple[wgmma.Matrix, wgmma.Matrix]:
+            a, b = a_panel.matrix(stage, row), b_panel.matrix(stage + a_panel.bytes, column)
+            return a.moved(a_panel.unswizzled(0, k)), b.moved(b_panel.unswizzled(0, k))
 
         def step(stage: Pointer, sums: list[Value]) -> list[Value]:
             for k in depths:
-                sums = [multiply(stage, row, k, each) for row, each in zip(first_rows, sums)]
+                sums = [wgmma.multiply(each, *operands(stage, row, 0, k)) for row, each in zip(first_rows, sums)]
             return sums
 
         if first_rows and not a_panel.dtype.is_fp8:
             return ring.accumulate(block, turn, work.steps, [wgmma.zeros(dtype, columns) for _ in first_rows], step)
 
         # The fp8 instruction keeps about 14 bits of its sums, so each step's are added up in f32 outside it.
+        width = min(columns, FP8_COLUMNS)
+        parts = list(itertools.product(range(len(first_rows)), range(0, columns, width)))
+
         @fold(0, work.steps, ([[constant(0, dtype)] * (columns // 2) for _ in first_rows], turn))
         def result(_: Value, state: Sums) -> Sums:
             totals, turn = state
             stage = ring.wait(block, turn)
-            for strip, row in enumerate(first_rows):
-                part = wgmma.unset(dtype, columns)
+            for strip, column in parts:
+                sums = wgmma.unset(dtype, width)
                 with wgmma.batch():
                     for k in depths:
-                        part = multiply(stage, row, k, part, add=k > 0)
+                        sums = wgmma.multiply(sums, *operands(stage, first_rows[strip], column, k), add=k > 0)
                 wgmma.wait(0)
-                ring.release(block, turn, strip == len(first_rows) - 1)
-                totals[strip] = [total + each for total, each in zip(totals[strip], wgmma.registers(part))]
-            ring.release(block, turn, not first_rows)
+                ring.release(block, turn, (strip, column) == parts[-1])
+                for register, each in enumerate(wgmma.registers(sums), column // 2):
+                    totals[strip][register] += each
+            ring.release(block, turn, not parts)
             return totals, ring.after(turn)
 
         return result
 
     def _write(self, block: Block, work: Work, first_row: Value, registers: list[Value]) -> None:
-        results, buffers, per_half = self.results, self.schedule.store_buffers, self.grid.columns // 2
-        sums = [registers[first : first + per_half] for first in range(0, len(registers), per_half)]
-        staging = self.ring.memory(block, self.ring.stages) + block.warp * (self.staging_bytes // _CONSUMER_WARPS)
+        results, per_half = self.results, self.grid.columns // 2
 
-        def locate(row: Value) -> Any:
+        def locate(row: Value) -> store.Row:
             exists = first_row + row < work.row_end
-            return work.scope.bind(m=select(exists, first_row + row, 0)).hoist(*results.outputs), exists
+            scope = work.scope.bind(m=select(exists, first_row + row, 0)).hoist(*results.outputs)
+            return store.Row(scope, exists, work.column)
 
-        rows = store.Rows(locate=locate, along="n", first=work.column, end=work.n)
-        if not (boxes := self.boxes[_OUT]):
-            store.store_sums(block, results.outputs, results.lanes if results.along == "n" else 1, sums, rows, staging)
-            return
-        warp_row = first_row + block.warp % 4 * store.CHUNK_ROWS
-        strip = (first_row - work.row) // (CONSUMERS * wgmma.ROWS)
-        with when(warp_row < work.row_end):
-            stagers = store.chunks(block, results.outputs[0], sums, rows)
-            for chunk, stage_chunk in enumerate(stagers):
-                turn = strip * len(stagers) + chunk
-                buffer = staging + turn % buffers * store.CHUNK_BYTES
-                branch(value_of(turn).eq(0), lambda: tma.wait_for_stores(0), lambda: tma.wait_for_stores(buffers - 1))
-                nvvm.sync_warp()
-                stage_chunk(buffer)
-                nvvm.fence_async_proxy()
-                nvvm.sync_warp()
-                with when(block.lane.eq(0)):
-                    at = boxes.coordinates(work.scope, work.column + chunk * store.CHUNK_COLUMNS, warp_row)
-                    tma.store_box(buffer, self._descriptor(block, _OUT), at)
+        sums = [registers[first : first + per_half] for first in range(0, len(registers), per_half)]
+        rows = store.Rows(locate=locate, along="n", end=work.n, lanes=results.lanes if results.along == "n" else 1)
+        store.store_sums(block, results.outputs, sums, rows, self.ring.memory(block, self.ring.stages))

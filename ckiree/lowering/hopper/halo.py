@@ -22,7 +22,8 @@ from ckiree.lowering.specs import Conv
 
 VECTOR = VECTOR_BYTES // 2  # Channels in one copy.
 _WARPS = wgmma.THREADS // 32
-_ADDRESS_CLOCKS, _COPY_CLOCKS, _L2_BYTES_PER_CLOCK = 130, 0.25, 36
+_ADDRESS_CLOCKS, _COPY_CLOCKS, _L2_BYTES_PER_CLOCK = 130, 0.25, 52
+_ROW_COST_BYTES = 56  # Each row of a slab is a request of its own, however short.
 _STRIP_WIDTHS = (30, 62)
 
 
@@ -263,7 +264,7 @@ class Plane:
         issue = (
             ceil_div(self.rows, wgmma.THREADS) * _ADDRESS_CLOCKS + self.rows * self.lanes * _COPY_CLOCKS
         ) / producers
-        return max(issue, self.rows * self.vectors * VECTOR_BYTES / _L2_BYTES_PER_CLOCK)
+        return max(issue, self.rows * self.slabs * (self.row_bytes + _ROW_COST_BYTES) / _L2_BYTES_PER_CLOCK)
 
     def first_channel(self, block: Block) -> Int:
         """Which of a position's channels this thread copies."""

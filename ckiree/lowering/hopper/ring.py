@@ -42,6 +42,7 @@ class Ring:
     consumers: int
     producers: int = 1
     producer_registers: int = 56  # The consumers get the rest.
+    cluster: int = 1  # Blocks whose producers fill one another's stages.
 
     @property
     def bytes(self) -> int:
@@ -67,7 +68,7 @@ class Ring:
             threads=(self.consumers + self.producers) * wgmma.THREADS,
             shared_bytes=HEADER_BYTES + used_bytes,
             shared_alignment=ALIGNMENT,
-            cluster=cluster,
+            cluster=max(cluster, self.cluster),
             blocks_per_processor=1,
         )
 
@@ -96,8 +97,10 @@ class Ring:
         return self.memory(block, turn.stage)
 
     def release(self, block: Block, turn: Turn, where: Value | bool = True) -> None:
-        with when(block.lane.eq(0) & where):
-            nvvm.arrive(self._empty(block, turn))
+        if where is not False:
+            with when((block.lane < self.cluster) & where):
+                empty = self._empty(block, turn)
+                nvvm.arrive(nvvm.in_block(empty, block.lane) if self.cluster > 1 else empty)
 
     def sync_consumers(self) -> None:
         nvvm.sync_threads(_CONSUMER_BARRIER, self.consumers * wgmma.THREADS)
@@ -145,9 +148,11 @@ class Ring:
         with when(block.thread.eq(0)):
             for stage in range(self.stages):
                 nvvm.init_barrier(self.full(block, Turn(stage)), arrivals)
-                nvvm.init_barrier(self._empty(block, Turn(stage)), self.consumers * wgmma.THREADS // 32)
+                nvvm.init_barrier(self._empty(block, Turn(stage)), self.cluster * self.consumers * wgmma.THREADS // 32)
             nvvm.publish_barriers()
         block.sync()
+        if self.cluster > 1:
+            nvvm.meet_cluster()
         # The shuffle tells ptxas that the whole warp agrees, so operand descriptors stay in uniform registers.
         warpgroup = block.from_lane(block.thread // wgmma.THREADS, 0)
         rebalances = self.consumer_registers > self.launch_registers
@@ -163,3 +168,5 @@ class Ring:
             consume(warpgroup)
 
         branch(warpgroup < self.consumers, consumer, producer)
+        if self.cluster > 1:  # The other blocks may still arrive at this one's barriers.
+            nvvm.meet_cluster()

@@ -1,31 +1,37 @@
-"""The epilogue of a warpgroup's 64 rows of sums, which Hopper's GEMM and convolution share."""
+"""The epilogue of a warpgroup's 64 rows of sums, which Hopper's GEMM and convolutions share."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from typing import NamedTuple
 
 from ckiree.dialects import nvvm, wgmma
 from ckiree.dialects.control import when
 from ckiree.dialects.dtypes import I32
 from ckiree.dialects.memory import VECTOR_BYTES, Pointer
-from ckiree.dialects.values import Bool, Int, Value, pack, select
+from ckiree.dialects.values import Bool, Int, Value, pack, select, within
 from ckiree.lowering.block import Block
 from ckiree.lowering.scope import Scope
 from ckiree.lowering.specs import Output
 
-CHUNK_ROWS, CHUNK_COLUMNS, _ROW_BYTES = 16, 64, 128
-CHUNK_BYTES = CHUNK_ROWS * _ROW_BYTES  # What one warp stages at a time.
+_WARP_ROWS, _CHUNK_COLUMNS, _ROW_BYTES = 16, 64, 128
 _VECTOR = VECTOR_BYTES // 2
+STAGING_BYTES = wgmma.ROWS * _ROW_BYTES  # For each consumer.
+
+
+class Row(NamedTuple):
+    scope: Scope  # Safe to read even if the row does not exist.
+    exists: Bool
+    first: Int  # The index of the first column of sums.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rows:
-    """Where 64 rows go. Their columns are the values from `first` to `end` of the name `along`."""
+    """Where 64 rows go. Columns are values of the name `along`, from 0 to `end`; stores may be `lanes` wide."""
 
-    locate: Callable[[Value], tuple[Scope, Bool]]  # A row's scope, which is safe to read, and whether it exists.
+    locate: Callable[[Value], Row]
     along: str
-    first: Int
     end: Int
+    lanes: int
 
 
 def is_staged(outputs: Sequence[Output], lanes: int) -> bool:
@@ -34,60 +40,60 @@ def is_staged(outputs: Sequence[Output], lanes: int) -> bool:
 
 
 def store_sums(
-    block: Block, outputs: Sequence[Output], lanes: int, sums: Sequence[list[Value]], rows: Rows, staging: Pointer
+    block: Block, outputs: Sequence[Output], sums: Sequence[list[Value]], rows: Rows, staging: Pointer
 ) -> None:
-    """`sums` has the thread's registers for each of the epilogue's slots. Stores may be `lanes` wide."""
-    if not is_staged(outputs, lanes):
-        _store_pairs(block, outputs, min(lanes, 2), sums, rows)
-        return
-    (output,) = outputs
-    first_row = block.warp % 4 * CHUNK_ROWS
-    targets = [rows.locate(first_row + block.lane // 8 + row) for row in range(0, CHUNK_ROWS, 4)]
-    for chunk, stage_chunk in enumerate(chunks(block, output, sums, rows)):
-        stage_chunk(staging)
-        nvvm.sync_warp()
-        column = chunk * CHUNK_COLUMNS + block.lane % 8 * _VECTOR
-        inside = (rows.first + column < rows.end) & (
-            (chunk + 1) * CHUNK_COLUMNS <= 2 * len(sums[0]) or column < 2 * len(sums[0])
-        )
-        staged = (
-            wgmma.swizzle(block.lane * VECTOR_BYTES + row * _ROW_BYTES, _ROW_BYTES) for row in range(0, CHUNK_ROWS, 4)
-        )
-        vectors = [(staging + offset).cast(output.place.dtype).load(_VECTOR) for offset in staged]
-        for (scope, exists), vector in zip(targets, vectors):
-            scope.bind(**{rows.along: rows.first + column}).pointer(output.place).store(vector, where=exists & inside)
-        nvvm.sync_warp()
+    """`sums` has the thread's registers for each of the epilogue's slots. `staging` is that of all consumers."""
+    if is_staged(outputs, rows.lanes):
+        _store_vectors(block, outputs[0], sums, rows, staging + block.warp * (_WARP_ROWS * _ROW_BYTES))
+    else:
+        _store_pairs(block, outputs, sums, rows)
 
 
-def chunks(block: Block, output: Output, sums: Sequence[list[Value]], rows: Rows) -> list[Callable[[Pointer], None]]:
-    """For each 64 columns, a function that finishes the warp's 16 rows and puts them in swizzled shared memory."""
-    scopes = [rows.locate(wgmma.row(block.thread, register))[0] for register in (0, 2)]
-
-    def finished(register: int) -> Value:
-        column = rows.first + wgmma.column(block.thread, register)
-        scope = scopes[register // 2 % 2].bind(**{rows.along: select(column < rows.end, column, 0)})
-        pairs = [pack(each[register : register + 2]) for each in sums]
-        return scope.evaluate(output.value, along=rows.along, lanes=2, sums=pairs).bitcast(I32)
-
-    def stage(registers: range, to: Pointer) -> None:
-        for first in registers[::8]:
-            offset = block.lane % 16 * _ROW_BYTES + (block.lane // 16 + (first - registers.start) // 4) * VECTOR_BYTES
-            matrices = [finished(register) for register in range(first, min(first + 8, registers.stop), 2)]
-            nvvm.store_matrices(to + wgmma.swizzle(offset, _ROW_BYTES), matrices)
-
-    count, per_chunk = len(sums[0]), CHUNK_COLUMNS // 2
-    return [partial(stage, range(first, min(first + per_chunk, count))) for first in range(0, count, per_chunk)]
-
-
-def _store_pairs(block: Block, outputs: Sequence[Output], lanes: int, sums: Sequence[list[Value]], rows: Rows) -> None:
+def _store_pairs(block: Block, outputs: Sequence[Output], sums: Sequence[list[Value]], rows: Rows) -> None:
+    lanes = min(rows.lanes, 2)
     for half in (0, 2):
-        row_scope, exists = rows.locate(wgmma.row(block.thread, half))
+        row = rows.locate(wgmma.row(block.thread, half))
         for register in (first + lane for first in range(half, len(sums[0]), 4) for lane in range(0, 2, lanes)):
-            column = rows.first + wgmma.column(block.thread, register)
-            with when(exists & (column < rows.end)):
-                scope = row_scope.bind(**{rows.along: column})
-                values = [pack(each[register : register + lanes]) for each in sums]
+            column = row.first + wgmma.column(block.thread, register)
+            with when(row.exists & within(column, rows.end)):
+                scope, values = (
+                    row.scope.bind(**{rows.along: column}),
+                    [pack(each[register : register + lanes]) for each in sums],
+                )
                 for output in outputs:
                     scope.pointer(output.place).store(
                         scope.evaluate(output.value, along=rows.along, lanes=lanes, sums=values)
                     )
+
+
+def _store_vectors(block: Block, output: Output, sums: Sequence[list[Value]], rows: Rows, staging: Pointer) -> None:
+    """Each warp finishes 64 columns at a time, and regroups them in shared memory into whole cache lines."""
+    count, lane = len(sums[0]), block.lane
+    held = [rows.locate(wgmma.row(block.thread, register)) for register in (0, 2)]
+    stored = [rows.locate(block.warp % 4 * _WARP_ROWS + lane // 8 + row) for row in range(0, _WARP_ROWS, 4)]
+
+    def finished(register: int) -> Value:
+        row = held[register // 2 % 2]
+        column = row.first + wgmma.column(block.thread, register)
+        scope = row.scope.bind(**{rows.along: select(within(column, rows.end), column, 0)})
+        pairs = [pack(each[register : register + 2]) for each in sums]
+        return scope.evaluate(output.value, along=rows.along, lanes=2, sums=pairs).bitcast(I32)
+
+    def place(row: Int, vector: Int) -> Pointer:
+        return staging + wgmma.swizzle(row * _ROW_BYTES + vector * VECTOR_BYTES, _ROW_BYTES)
+
+    for chunk in range(0, count, _CHUNK_COLUMNS // 2):
+        end = min(chunk + _CHUNK_COLUMNS // 2, count)
+        for first in range(chunk, end, 8):
+            matrices = [finished(register) for register in range(first, min(first + 8, end), 2)]
+            nvvm.store_matrices(place(lane % 16, lane // 16 + (first - chunk) // 4), matrices)
+        nvvm.sync_warp()
+        vectors = [
+            place(lane // 8 + row, lane % 8).cast(output.place.dtype).load(_VECTOR) for row in range(0, _WARP_ROWS, 4)
+        ]
+        has_sums = end - chunk == _CHUNK_COLUMNS // 2 or lane % 8 < (end - chunk) // 4
+        for row, vector in zip(stored, vectors):
+            column = row.first + lane % 8 * _VECTOR + 2 * chunk
+            where = row.exists & has_sums & within(column, rows.end)
+            row.scope.bind(**{rows.along: column}).pointer(output.place).store(vector, where=where)
+        nvvm.sync_warp()
