@@ -50,6 +50,8 @@ def _writer(index: int) -> tuple[Any, cuda.Parameters]:
 
 def _upload(space: Gpu, stream: int, columns: tuple[tuple[int, ...], ...]) -> Array:
     rows = np.array(columns, np.int64).T
+    # Blocks take tiles in turn, so they finish together if the groups with the largest K come first.
+    rows = rows[np.argsort(-rows[:, 2], kind="stable")]
     table, words = space.allocator(rows.shape, "int64", (0, 1))(), rows.ravel()
     function, parameters = _writer(space.index)
     for start in range(0, len(words), _WORDS):

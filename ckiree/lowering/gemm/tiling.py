@@ -24,6 +24,7 @@ _MOST_SUM_REGISTERS = 128
 _REGISTER_FILE = 65536
 _ROOMY_REGISTERS = 128  # No kernel is squeezed into fewer.
 _MEMORY_CLOCKS = 1100  # From a load's issue to its data.
+_UNEVEN_PIPELINE = 1.2  # Measured over modelled: all warps stop at every step's barrier.
 _CANDIDATES = 4
 
 
@@ -47,7 +48,7 @@ def candidates(gemm: Gemm, target: Target) -> Iterator[Plan]:
             shared_alignment=ALIGNMENT if isinstance(kernel.engine, Wgmma) else 16,
             blocks_per_processor=min(resident, max(1, _REGISTER_FILE // _ROOMY_REGISTERS // kernel.threads)),
         )
-        microseconds = 2 + clocks / target.clock_ghz / 1000
+        microseconds = 2 + _UNEVEN_PIPELINE * clocks / target.clock_ghz / 1000
         plan = Plan(
             schedules=(schedule,), dispatches=(dispatch,), microseconds=microseconds, tile=_account(kernel, tile)
         )
@@ -200,12 +201,19 @@ def _clocks(kernel: TiledKernel) -> float:
     tiles, steps = tiles * schedule.splits, ceil_div(steps, schedule.splits)
     multiply = 2 * schedule.rows * schedule.columns * schedule.depth / kernel.engine.flops_per_clock
     copy = sum(panel.bytes for panel in kernel.panels) / 40 + sum(_slots(kernel)) * kernel.threads / 10
-    write = schedule.rows * schedule.columns / 8
+    write = schedule.rows * schedule.columns / 8 * (1 + 1 / kernel.results.lanes)
     work = ceil_div(tiles, target.processors) * (steps * (max(multiply, copy) + 0.3 * min(multiply, copy)) + write)
     step_latency = max(multiply + copy + 150, _MEMORY_CLOCKS / max(schedule.stages - 1, 1))
     waits = ceil_div(tiles, target.processors * _resident(kernel)) * (steps * step_latency + write + 2 * _MEMORY_CLOCKS)
     partials = tiles * schedule.rows * schedule.columns * gemm.sum_type.bytes * 2 * (schedule.splits > 1)
-    return max(work, waits) + partials / target.bytes_per_clock / target.processors / 2 + 3000 * (schedule.splits > 1)
+    groups, m, n, k = gemm.typical
+    matrices = sum(count * k * side.dtype.bytes for side, count in zip(kernel.sides, (m, n)) if side.line_stride)
+    memory = groups * (matrices + m * n * gemm.output.place.dtype.bytes) / target.bytes_per_clock / target.processors
+    return (
+        max(work, waits, memory / _UNEVEN_PIPELINE)
+        + partials / target.bytes_per_clock / target.processors / 2
+        + 3000 * (schedule.splits > 1)
+    )
 
 
 def _account(kernel: TiledKernel, tile: Tile) -> dict[str, Any]:

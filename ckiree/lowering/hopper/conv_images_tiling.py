@@ -118,5 +118,5 @@ def microseconds(kernel: ImagesKernel, target: Target) -> float:
     scattered = 1 + max(8 / narrowest - 1 / 8, 0) * (math.prod(kernel.item_sizes) > 1)
     memory = moved_bytes * scattered / target.bytes_per_clock / target.processors
     start = max(load * schedule.producers, kernel.weight_bytes / 16) + 3500
-    clocks = max(steps, 0.85 * memory + compute / 2) + 0.12 * min(steps, memory) + waves * start
+    clocks = max(steps, 0.95 * memory + compute / 2) + 0.12 * min(steps, memory) + waves * start
     return 1.5 + clocks / target.clock_ghz / 1000

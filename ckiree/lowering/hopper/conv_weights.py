@@ -177,10 +177,14 @@ class WeightsKernel:
         return sum(map(self.columns, self.slots)) // 2
 
     @property
+    def staging_bytes(self) -> int:
+        return self.schedule.consumers * store.STAGING_BYTES * (self.output.place.dtype.bits == 16)
+
+    @property
     def beside_ring_bytes(self) -> int:
         """The consumers' staging, and the half of a block's sums that its partner sends."""
         sent = (self.schedule.cluster - 1) * self.sum_registers // 2 * wgmma.THREADS * F32.bytes
-        return max(self.schedule.consumers * (store.STAGING_BYTES + sent), self.overrun_bytes)
+        return max(self.staging_bytes + self.schedule.consumers * sent, self.overrun_bytes)
 
     @cached_property
     def tap_output(self) -> Output:
@@ -281,7 +285,7 @@ class WeightsKernel:
     def _add_partner(self, block: Block, rank: Value, sums: list[list[list[Value]]]) -> list[list[list[Value]]]:
         """Each block of a pair keeps one half of every tap's channels, and sends its partner the other."""
         threads, half = self.schedule.consumers * wgmma.THREADS, self.schedule.c_width // 4
-        inbox = self.ring.memory(block, self.ring.stages) + self.schedule.consumers * store.STAGING_BYTES
+        inbox = self.ring.memory(block, self.ring.stages) + self.staging_bytes
         inbox = inbox.cast(F32) + block.thread * 4
 
         def halves_of(owner: Value) -> list[Value]:

@@ -175,7 +175,7 @@ def _with_stages(kernel: WeightsKernel, target: Target) -> Iterator[WeightsKerne
 
 def _kernel_microseconds(kernel: WeightsKernel, target: Target) -> float:
     conv, schedule, planes = kernel.conv, kernel.schedule, [kernel.dy_plane, *kernel.x_planes]
-    multiply = _step_clocks(kernel) * schedule.positions / STEP_POSITIONS + 30
+    multiply = _step_clocks(kernel) * schedule.positions / STEP_POSITIONS * 1.06 + 30
     load = sum(plane.copy_clocks(schedule.producers) for plane in planes)
     overlap = 0.1 if schedule.stages > 3 else 0.2
     step = max(multiply, load) + overlap * min(multiply, load)
@@ -191,7 +191,7 @@ def _kernel_microseconds(kernel: WeightsKernel, target: Target) -> float:
     kept = schedule.sets * schedule.merged * min(conv.k, schedule.k_width) * min(conv.c, schedule.c_width)
     stored = kept * math.prod(kernel.filter[kernel.positions.outer :]) * kernel.output.place.dtype.bytes
     sent = (schedule.cluster - 1) * (1200 + kernel.sum_registers * schedule.consumers * 8)
-    write = sent + stored / schedule.cluster / (24 if kernel.store_lanes > 1 else 3)
+    write = sent + stored / schedule.cluster / (20 if kernel.store_lanes > 1 else 3)
     clocks = (
         max(steps, memory + multiply) + 0.1 * min(steps, memory) + waves * (load * schedule.producers + write + 2500)
     )

@@ -10,7 +10,7 @@ from ckiree.dialects import nvvm, tma, wgmma
 from ckiree.dialects.control import branch, fold, when
 from ckiree.dialects.dtypes import I8
 from ckiree.dialects.memory import Pointer
-from ckiree.dialects.values import Int, Value, ceil_div, constant, minimum, select, value_of
+from ckiree.dialects.values import Int, Value, ceil_div, constant, minimum, round_up, select, value_of
 from ckiree.lowering.block import Block
 from ckiree.lowering.gemm.copier import copier_for
 from ckiree.lowering.gemm.panel import Panel
@@ -44,6 +44,19 @@ class HopperGemm:
     producers: int
 
 
+def panels_of(sides: tuple[Side, Side], rows: int, columns: int) -> list[Panel]:
+    """A panel that is not K-major is made of whole boxes, so it may be wider than its tile."""
+    return [
+        Panel(
+            dtype=side.dtype,
+            count=round_up(count, 8 if side.k_major else wgmma.ROWS),
+            depth=DEPTH_BYTES // side.dtype.bytes,
+            k_major=side.k_major,
+        )
+        for side, count in zip(sides, (rows, columns))
+    ]
+
+
 @dataclass(frozen=True)
 class GemmKernel:
     gemm: Gemm
@@ -55,10 +68,7 @@ class GemmKernel:
 
     @cached_property
     def panels(self) -> list[Panel]:
-        return [
-            Panel(dtype=side.dtype, count=count, depth=DEPTH_BYTES // side.dtype.bytes, k_major=side.k_major)
-            for side, count in zip(self.sides, (self.schedule.rows, self.schedule.columns))
-        ]
+        return panels_of(self.sides, self.schedule.rows, self.schedule.columns)
 
     @cached_property
     def ring(self) -> Ring:
@@ -195,11 +205,15 @@ class GemmKernel:
             first_shift, last_shift = (work.scope.size(self.gemm.shifts[half]) for half in (0, -1))
             for own in range(0, b.count // cluster, self.boxes[_B].height if b.k_major else wgmma.ROWS):
                 column = block.index % cluster * (b.count // cluster) + own
-                shift = select(column < self.grid.columns, first_shift, last_shift - self.grid.columns)
+                shift = select(
+                    self.sides[_B].halves == 1 or column < self.grid.columns,
+                    first_shift,
+                    last_shift - self.grid.columns,
+                )
                 load(_B, stage + (a.bytes + b.unswizzled(column, 0)), work.column + column + shift, cluster)
 
     def _consume(self, block: Block, warpgroup: Value) -> None:
-        most = self.schedule.rows // wgmma.ROWS // CONSUMERS
+        most = ceil_div(self.schedule.rows // wgmma.ROWS, CONSUMERS)
 
         def tile(work: Work, turn: Turn) -> Turn:
             first_rows = [(warpgroup + CONSUMERS * strip) * wgmma.ROWS for strip in range(most)]

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ckiree.dialects import wgmma
 from ckiree.dialects.dtypes import F32, sum_type
@@ -14,44 +15,60 @@ from ckiree.lowering.gemm.sides import Side, sides_of
 from ckiree.lowering.gemm.walk import most_tiles
 from ckiree.lowering.hopper.boxes import Boxes, TableBoxes
 from ckiree.lowering.hopper.gemm import (
+    CONSUMERS,
     DEPTH_BYTES,
     DESCRIPTORS,
     FP8_COLUMNS,
     STAGING_BYTES,
     GemmKernel,
     HopperGemm,
+    panels_of,
 )
 from ckiree.lowering.hopper.ring import MOST_STAGES, room_bytes
 from ckiree.lowering.plan import Plan
 from ckiree.lowering.specs import Gemm
 from ckiree.lowering.targets import Target
 
-_TILES = ((256, 128), (128, 256), (128, 192), (128, 128), (256, 64), (128, 64), (128, 32), (128, 16))
-_L2_BYTES_PER_CLOCK = 52
-_GATHER_CLOCKS, _WINDOW_CLOCKS = 2.5, 5  # For one warpgroup to copy a line of a panel.
-_CANDIDATES = 5
+_ROWS = (128, 192, 256)
+_MOST_SUM_REGISTERS = 128
+_L2_BYTES_PER_CLOCK, _SHARED_BYTES_PER_CLOCK = 56, 128
+_PLAIN_CLOCKS, _WINDOW_CLOCKS = 2.5, 5  # For one warpgroup to copy a line of a panel, without and with a padding check.
+_DESCRIBE_CLOCKS = 1500
+_CANDIDATES = 4
 
 
 def candidates(gemm: Gemm, target: Target) -> Iterator[Plan]:
+    timed = sorted(((microseconds(each, target), each) for each in kernels(gemm, target)), key=lambda pair: pair[0])
+    yield from (plan_of(kernel, target) for _, kernel in timed[:_CANDIDATES])
+
+
+def kernels(gemm: Gemm, target: Target) -> Iterator[GemmKernel]:
     sides = sides_of(gemm)
     if not _suits_wgmma(gemm, sides):
         return
     groups, m, n, k = gemm.typical
-    kernels = []
-    for (rows, columns), cluster in itertools.product(_TILES, (1, 2)):
+    boxes = {number: found for number, side in enumerate(sides) if (found := _boxes(gemm, side))}
+    for rows, columns, (cluster, by_tma) in itertools.product(_ROWS, _widths(gemm), ((1, boxes), (2, boxes), (1, {}))):
         tiles = max(1, groups * round_up(ceil_div(m, rows), cluster) * ceil_div(n * len(gemm.shifts), columns))
         for splits in split_choices(gemm, tiles, ceil_div(k * sides[0].dtype.bytes, DEPTH_BYTES), target.processors):
-            if kernel := build(gemm, target, rows, columns, splits, cluster):
-                kernels.append(kernel)
-    for kernel in sorted(kernels, key=lambda each: _microseconds(each, target))[:_CANDIDATES]:
-        yield plan_of(kernel, target)
+            if kernel := _build(gemm, target, sides, by_tma, (rows, columns, cluster, splits)):
+                yield kernel
+
+
+def _widths(gemm: Gemm) -> list[int]:
+    """The usual widths, and those that cut a known number of columns into a few equal tiles."""
+    widths = {256, 192, 128, 64}
+    if n := gemm.n.static and gemm.n.static * len(gemm.shifts):
+        fewest = ceil_div(n, 256)
+        widths |= {round_up(ceil_div(n, tiles), 8) for tiles in range(fewest, fewest + 4)}
+    return sorted(widths)
 
 
 def plan_of(kernel: GemmKernel, target: Target) -> Plan:
     plan = Plan(
         schedules=(kernel.schedule,),
         dispatches=(kernel.ring.dispatch("gemm", kernel.emit, kernel.blocks, kernel.ring.bytes + STAGING_BYTES),),
-        microseconds=_microseconds(kernel, target),
+        microseconds=microseconds(kernel, target),
         scratch={DESCRIPTORS: Poly.of(kernel.blocks * kernel.descriptor_bytes)},
     )
     return finish_splits(plan, kernel.gemm, kernel.schedule.splits, target)
@@ -64,8 +81,8 @@ def _suits_wgmma(gemm: Gemm, sides: tuple[Side, Side]) -> bool:
     return typed and readable and (a != F32 or gemm.options.tf32)
 
 
-def _boxes(gemm: Gemm, side: Side, height: int) -> Boxes | TableBoxes | None:
-    """How TMA can load a side, `height` rows or columns at a time if it is K-major."""
+def _boxes(gemm: Gemm, side: Side) -> Boxes | TableBoxes | None:
+    """How TMA can load a side, 64 rows or columns at a time."""
     operand = gemm.a if side.outer == "m" else gemm.b
     if side.outer == "m":
         extents = {"m": gemm.m, "k": gemm.k}
@@ -76,52 +93,84 @@ def _boxes(gemm: Gemm, side: Side, height: int) -> Boxes | TableBoxes | None:
     if not operand.plain or operand.guard:
         return None
     if side.k_major:
-        return Boxes.of(gemm, operand.plain, "k", side.outer, extents, height)
+        return Boxes.of(gemm, operand.plain, "k", side.outer, extents, wgmma.ROWS)
     depth = DEPTH_BYTES // side.dtype.bytes
     return Boxes.of(gemm, operand.plain, side.outer, "k", extents, depth) or TableBoxes.of(gemm, operand, depth)
 
 
-def build(gemm: Gemm, target: Target, rows: int, columns: int, splits: int, cluster: int) -> GemmKernel | None:
-    a, b = sides = sides_of(gemm)
-    box_columns = columns // max(b.halves, cluster)
-    if box_columns % (8 if b.k_major else wgmma.ROWS) or a.dtype.is_fp8 and columns % min(columns, FP8_COLUMNS):
+def _build(
+    gemm: Gemm,
+    target: Target,
+    sides: tuple[Side, Side],
+    boxes: dict[int, Boxes | TableBoxes],
+    shape: tuple[int, int, int, int],
+) -> GemmKernel | None:
+    (a, b), (rows, columns, cluster, splits) = sides, shape
+    panels, parts = panels_of(sides, rows, columns), max(b.halves, cluster)
+    registers = ceil_div(rows // wgmma.ROWS, CONSUMERS) * columns // 2
+    whole_boxes = panels[1].count % (parts * (8 if b.k_major else wgmma.ROWS)) == 0 and (
+        b.halves == 1 or panels[1].count == columns
+    )
+    if registers > _MOST_SUM_REGISTERS or not whole_boxes or a.dtype.bits == 8 and columns % _byte_unit(a, columns):
         return None
-    boxes = {
-        n: found for n, height in enumerate((wgmma.ROWS, box_columns)) if (found := _boxes(gemm, sides[n], height))
-    }
     by_threads = [side for number, side in enumerate(sides) if number not in boxes]
     if any(side.lanes * side.dtype.bytes < VECTOR_BYTES for side in by_threads) or cluster > 1 and b in by_threads:
         return None
+    if 1 in boxes and b.k_major:
+        boxes = boxes | {1: replace(boxes[1], height=columns // parts)}
     # A second producer leaves too few registers for the widest instruction, or for fp8's extra sums.
     producers = 2 if by_threads and columns <= 192 and not a.dtype.is_fp8 else 1
     tiles = most_tiles(gemm, rows * cluster, columns // b.halves)
     blocks = target.processors if tiles is None else min(target.processors, max(tiles, 1) * splits * cluster)
     loads = tuple("tma" if number in boxes else "threads" for number in range(len(sides)))
-    stages = min(MOST_STAGES, (room_bytes(target) - STAGING_BYTES) // ((rows + columns) * DEPTH_BYTES))
+    stages = min(MOST_STAGES, (room_bytes(target) - STAGING_BYTES) // sum(panel.bytes for panel in panels))
     schedule = HopperGemm(
         rows=rows, columns=columns, cluster=cluster, stages=stages, splits=splits, loads=loads, producers=producers
     )
     return GemmKernel(gemm, schedule, sides, boxes, Results.of(gemm, splits), blocks)
 
 
-def _microseconds(kernel: GemmKernel, target: Target) -> float:
-    gemm, schedule, grid = kernel.gemm, kernel.schedule, kernel.grid
+def _byte_unit(a: Side, columns: int) -> int:
+    """What the columns must be a multiple of, for the instructions on 8-bit types."""
+    return min(columns, FP8_COLUMNS) if a.dtype.is_fp8 else 16
+
+
+def microseconds(kernel: GemmKernel, target: Target) -> float:
+    gemm, schedule, grid, (a, b) = kernel.gemm, kernel.schedule, kernel.grid, kernel.panels
     groups, m, n, k = gemm.typical
     # A size that only the device knows ends, on average, halfway through a tile.
     uneven = 0.5 if gemm.ragged and gemm.m.static is None or gemm.m.find(Load) else 0.0
     row_tiles = max(ceil_div(m, grid.rows) + uneven * (m >= grid.rows), 1)
     tiles = max(groups * row_tiles * ceil_div(n, grid.columns) * schedule.splits, 1)
     strips = max((ceil_div(m, wgmma.ROWS) + uneven * (m >= wgmma.ROWS)) / row_tiles / schedule.cluster, 1)
+    strips = strips if uneven or tiles > target.processors else math.ceil(strips)
 
-    multiply = strips * DEPTH_BYTES / wgmma.DEPTH_BYTES * wgmma.clocks(schedule.columns)
-    load = (strips * wgmma.ROWS + schedule.columns / schedule.cluster) * DEPTH_BYTES / _L2_BYTES_PER_CLOCK
-    lines = sum(panel.count for panel, how in zip(kernel.panels, schedule.loads) if how == "threads")
-    issue = lines / schedule.producers * (_GATHER_CLOCKS if gemm.ragged else _WINDOW_CLOCKS) + 150 * bool(lines)
-    steps = ceil_div(ceil_div(k, grid.depth), schedule.splits)
+    # One step is bound by the tensor cores, by shared memory, by L2, or by the producers' instructions.
+    a_bytes = strips * wgmma.ROWS * DEPTH_BYTES
+    multiply = strips * DEPTH_BYTES / wgmma.DEPTH_BYTES * schedule.columns / 2
+    filled = b.bytes + (a_bytes if schedule.loads[0] == "tma" else a.bytes)
+    shared = (filled + a_bytes + strips * schedule.columns * DEPTH_BYTES) / _SHARED_BYTES_PER_CLOCK
+    load = (a_bytes + b.bytes / schedule.cluster) / _L2_BYTES_PER_CLOCK
+    copied = [
+        (side, panel) for side, panel, how in zip(kernel.sides, kernel.panels, schedule.loads) if how == "threads"
+    ]
+    issue = sum(
+        panel.count * (_PLAIN_CLOCKS if side.line_stride or gemm.ragged else _WINDOW_CLOCKS) for side, panel in copied
+    )
+    step = max(multiply, shared, load, issue / schedule.producers + 150) + 0.08 * (load + issue) + 30
+
     out_bytes = sum(output.place.dtype.bytes for output in kernel.results.outputs)
     narrow_stores = 1 if kernel.results.along == "n" and kernel.results.lanes * out_bytes >= 8 else 4
-    describes = 1500 * any(not each.serves_all_groups for each in kernel.boxes.values())
+    describes = _DESCRIBE_CLOCKS * any(not each.serves_all_groups for each in kernel.boxes.values())
     write = 400 + strips * wgmma.ROWS * grid.columns * out_bytes * narrow_stores / 32 + describes
-    step = max(multiply, load, issue) + 0.2 * min(multiply, load) + 30
+    steps = ceil_div(ceil_div(k, grid.depth), schedule.splits)
     clocks = math.ceil(tiles / (target.processors // schedule.cluster)) * (steps * step + write)
-    return 3.5 + 0.3 * (schedule.cluster > 1) + clocks / target.clock_ghz / 1000
+
+    matrices = sum(
+        count * k * side.dtype.bytes for side, count in zip(kernel.sides, (m, n * len(gemm.shifts))) if side.line_stride
+    )
+    memory = groups * (matrices + m * n * out_bytes * schedule.splits) / target.bytes_per_clock / target.processors
+    # Blocks of a cluster wait for one another, which shows when they also wait for memory.
+    coupling = 1.1 if schedule.cluster > 1 and memory > 0.8 * clocks else 1
+    clocks = (max(clocks, memory) + 0.15 * min(clocks, memory)) * coupling + _DESCRIBE_CLOCKS * bool(kernel.boxes)
+    return 2.2 + 0.3 * (schedule.cluster > 1) + clocks / target.clock_ghz / 1000

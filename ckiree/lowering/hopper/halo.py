@@ -22,7 +22,7 @@ from ckiree.lowering.specs import Conv
 
 VECTOR = VECTOR_BYTES // 2  # Channels in one copy.
 _WARPS = wgmma.THREADS // 32
-_ADDRESS_CLOCKS, _COPY_CLOCKS, _L2_BYTES_PER_CLOCK = 130, 0.25, 52
+_ADDRESS_CLOCKS, _COPY_CLOCKS, _L2_BYTES_PER_CLOCK = 130, 0.25, 60
 _ROW_COST_BYTES = 56  # Each row of a slab is a request of its own, however short.
 _STRIP_WIDTHS = (30, 62)
 

@@ -14,6 +14,7 @@ from ckiree.lowering.gemm.panel import ALIGNMENT
 from ckiree.lowering.plan import Dispatch
 from ckiree.lowering.targets import Target
 
+LAZY = False
 MOST_STAGES = 16
 HEADER_BYTES = ALIGNMENT  # The barriers, and scratch for tensor descriptors.
 SCRATCH_OFFSET = 2 * MOST_STAGES * 8
@@ -124,7 +125,12 @@ class Ring:
         zeros: list[Value],
         multiply: Callable[[Pointer, list[Value]], list[Value]],
     ) -> tuple[list[list[Value]], Turn]:
-        """A consumer runs `multiply(stage, sums)` on each step, one ahead of the stage that it releases."""
+        """A consumer runs `multiply(stage, sums)` on each step.
+
+        Several consumers fill one another's gaps, so each can wait for its step and free the stage at once.
+        A lone one must have the next step queued first.
+        """
+        behind = int(self.consumers == 1 or LAZY)
 
         @fold(0, steps, (zeros, first, first))
         def state(step: Value, state: tuple[list[Value], Turn, Turn]) -> tuple[list[Value], Turn, Turn]:
@@ -132,13 +138,13 @@ class Ring:
             stage = self.wait(block, turn)
             with wgmma.batch():
                 sums = multiply(stage, sums)
-            wgmma.wait(1)
-            self.release(block, previous, step > 0)
+            wgmma.wait(behind)
+            self.release(block, *((previous, step > 0) if behind else (turn, True)))
             return sums, self.after(turn), turn
 
         sums, turn, previous = state
         wgmma.wait(0)
-        self.release(block, previous, steps > 0)
+        self.release(block, previous, bool(behind) and steps > 0)
         return [wgmma.registers(each) for each in sums], turn
 
     def run(

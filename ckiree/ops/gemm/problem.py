@@ -163,7 +163,7 @@ class GroupedGemm(Contraction):
             return 16, *[256 if side < 320 else 512 if side < 720 else 1024] * 3  # type: ignore[return-value]
         m, n, k = self.shapes[0]
         per_group = (m if self.form == "ragged_m" else k) / self.groups
-        size = 32 if per_group <= 48 else 256 if per_group <= 1024 else 4096
+        size = 32 if per_group <= 48 else 256 if per_group <= 384 else 1024 if per_group <= 3072 else 8192
         return (self.groups, size, n, k) if self.form == "ragged_m" else (self.groups, m, n, size)
 
     def representative(self) -> "GroupedGemm":
