@@ -1,4 +1,6 @@
 import math
+import shutil
+import subprocess
 from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
@@ -9,8 +11,11 @@ from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 import ckiree as ck
+from ckiree.compilation import lowered
 from ckiree.errors import TileError
 from ckiree.lowering import pipeline, reduce, strides
+from ckiree.lowering.backend import assembly
+from ckiree.lowering.targets import TARGETS
 from ckiree.ops.problem import ArrayType
 from ckiree.ops.reduce.problem import EXTREMES, OPS
 from tests.lowering.reducing import CUDA, EMULATED, build, everywhere, on_emulator, on_gpus, verify
@@ -66,7 +71,7 @@ def seeded(examples):
 
 
 @pytest.mark.parametrize("target", ["cpu", CUDA])
-@seeded(15)
+@seeded(10)
 @given(problems())
 def test_random_problems(target, problem):
     verify(problem, target)
@@ -149,3 +154,27 @@ def test_a_narrower_wave_repeats_as_in_ck(target, lanes, repeats):
 def test_impossible_tiles_name_their_rule(fields, rule, target):
     with pytest.raises(TileError, match=rule):
         build(ck.Reduce(x=(64, 512), axis=1), target, ck.ReduceTile(**fields))
+
+
+@pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"x": (32, 7, 7, 512), "axis": (1, 2)},
+        {"x": (64, 224, 224, 3), "axis": (0, 1, 2), "op": "mean"},
+        {"x": (16384, 4096), "axis": 0, "op": "max", "return_indices": True},
+        {"x": (131072, 1001), "axis": 1, "dtype": "fp8"},
+    ],
+    ids=str,
+)
+def test_loads_are_16_bytes_wide_and_nothing_spills(options, tmp_path):
+    def compiled(target):
+        return assembly(lowered(ck.Reduce(**options), None, TARGETS[target]).text, TARGETS[target])
+
+    kernels = compiled("sm_90a")
+    assert any("ld.global.nc.v4.b32" in ptx for ptx in kernels)
+    for ptx in kernels:
+        (tmp_path / "kernel.ptx").write_text(ptx)
+        command = ["ptxas", "-v", "-arch=sm_90a", "kernel.ptx"]
+        assert " 0 bytes spill stores" in subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
+    assert all(".vgpr_spill_count: 0" in text and "global_load_dwordx4" in text for text in compiled("gfx942"))

@@ -9,7 +9,14 @@ from ckiree.dialects.values import ceil_div, round_up
 from ckiree.lowering.expressions import Apply, Digit, flatten, vector_width
 from ckiree.lowering.reduce import forms
 from ckiree.lowering.reduce.forms import Form
-from ckiree.lowering.reduce.schedule import KEPT, MOST_RESIDENT_BLOCKS, MOST_RESIDENT_THREADS, REDUCED, GpuReduce
+from ckiree.lowering.reduce.schedule import (
+    KEPT,
+    MOST_RESIDENT_BLOCKS,
+    MOST_RESIDENT_THREADS,
+    REDUCED,
+    REST_LOADS,
+    GpuReduce,
+)
 from ckiree.lowering.reduce.walk import reads_twice
 from ckiree.lowering.strides import count, distance, innermost_run
 from ckiree.lowering.targets import Target
@@ -20,35 +27,35 @@ _MOST_POSITIONS = 8  # That one thread can track without spilling.
 _CACHE_BYTES = 25 << 20
 
 # Microseconds.
-_LAUNCH = 1.1
-_BLOCK_START = 0.00052
-_FULL_PROCESSOR_START = 0.3
-_MEMORY_LATENCY = 0.73
+_LAUNCH = 1.2
+_BLOCK_START = 0.00049
+_FULL_PROCESSOR_START = 0.086
+_MEMORY_LATENCY = 0.7
 _CACHE_LATENCY = 0.2
-_BETWEEN_WAVES = 0.1
-_CLUSTER_EXCHANGE = 0.62
+_BETWEEN_WAVES = 0.19
+_CLUSTER_EXCHANGE = 0.68
 # Bandwidths, relative to the target's, and that of one processor in GB/s.
-_MEMORY_SPEED = 1.04
-_CACHE_SPEED = 2.1
-_PROCESSOR_SPEED = 84.0
+_MEMORY_SPEED = 1.03
+_CACHE_SPEED = 2.0
+_PROCESSOR_SPEED = 82.0
 # Bytes that are wasted at the ends of a stretch of memory, and the share of writes that leaves the cache in time.
-_ALIGNED_ENDS = 5.0
-_ODD_ENDS = 8.3
-_PEELED_ENDS = 37.0
-_WRITTEN = 0.45
+_ALIGNED_ENDS = 5.5
+_ODD_ENDS = 6.7
+_PEELED_ENDS = 33.0
+_WRITTEN = 0.47
 # Instructions.
-_SETUP = 31.0
-_LOAD = 3.5
+_SETUP = 24.0
+_LOAD = 5.1
 _POSITION = 6.3
-_ELEMENT_OF_REST = 10.0
+_ELEMENT_OF_REST = 13.0
 # Clocks: for an instruction of a whole processor's threads, for that of one thread alone, and for a cache line.
-_ISSUE_CLOCKS = 0.01
-_SERIAL_CLOCKS = 0.85
+_ISSUE_CLOCKS = 0.0088
+_SERIAL_CLOCKS = 0.68
 _LINE_CLOCKS = 1.2
 # The limits combine as a norm of this order, and these shares of them overlap with nothing.
-_NORM = 6.9
-_EXPOSED_ISSUE = 0.094
-_EXPOSED_SERIAL = 0.32
+_NORM = 4.1
+_EXPOSED_ISSUE = 0.029
+_EXPOSED_SERIAL = 0.31
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +88,7 @@ class Work:
             )
             vector = vector_width(load.offset.rewrite(flatten("flat", names, spec.element)), "flat", count(names), most)
         digits = spec.element.rewrite(flatten("flat", spec.reduced, spec.element)).find(Digit)
+        # Scratch memory, which is any buffer but an argument, has just been written.
         is_scratch = load is not None and not re.fullmatch(r"in\d+", load.buffer)
         return Work(
             sizes=sizes,
@@ -110,9 +118,12 @@ def _registers(work: Work, schedule: GpuReduce) -> int:
     results = schedule.per_thread(KEPT)
     loads = results * schedule.per_thread(REDUCED) // schedule.vector
     loaded = loads * ceil_div(schedule.vector * work.element_bytes, 4)
-    rest = 2 * results * min(4, ceil_div(work.rest, schedule.threads_along(REDUCED)))
+    if work.has_positions:  # Comparisons keep widened elements alive.
+        loaded = max(loaded, loads * schedule.width(KEPT) // 2)
+    addresses = loads * schedule.vector // (2 if work.rest else 16) if work.divisions else 0
+    rest = 2 * results * min(REST_LOADS, ceil_div(work.rest, schedule.threads_along(REDUCED)))
     partials = 2 * results * work.partial_bytes // 4 + work.has_positions * schedule.width(REDUCED)
-    return round_up(14 + loaded + loads * bool(work.divisions) // 2 + rest + partials, 8)
+    return round_up(14 + loaded + addresses + rest + partials, 8)
 
 
 def microseconds(work: Work, schedule: GpuReduce, target: Target) -> float:

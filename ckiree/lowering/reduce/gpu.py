@@ -15,13 +15,15 @@ from ckiree.lowering.plan import Dispatch, Plan
 from ckiree.lowering.reduce import forms, kernel
 from ckiree.lowering.reduce.cost import Work, microseconds, resident_blocks
 from ckiree.lowering.reduce.forms import Form
-from ckiree.lowering.reduce.schedule import KEPT, MOST_THREADS, REDUCED, GpuReduce
+from ckiree.lowering.reduce.schedule import KEPT, MOST_THREADS, REDUCED, GpuReduce, Pair
 from ckiree.lowering.reduce.tiles import tile_fields, with_tile
 from ckiree.lowering.strides import count
 from ckiree.lowering.targets import Target
 
 _LISTED = 6  # Of each way to finish.
 _CLUSTERS = (2, 4, 8)
+_MOST_RESULTS = 32  # Of one thread.
+_MOST_BYTES_IN_A_STEP = 128  # Of one thread in a loop. With more, too few warps fit to overlap loads and sums.
 
 
 def candidates(form: Form, target: Target) -> Iterator[Plan]:
@@ -90,38 +92,34 @@ def _ranked(
     return [pair for kind in kinds.values() for pair in kind[:_LISTED]]
 
 
-def _powers_of_two(most: int) -> list[int]:
-    return [1 << bit for bit in range(most.bit_length())]
-
-
 def _shapes(work: Work, target: Target) -> Iterator[GpuReduce]:
-    """Blocks whose threads are spread over the two axes in every way that leaves most of them work."""
-    inner = work.contiguous
-    thread_tile = (work.vector, 1) if inner == KEPT else (1, work.vector)
+    """Unsplit schedules. A thread with too few loads for one result takes several results."""
+    thread_tile = (work.vector, 1) if work.contiguous == KEPT else (1, work.vector)
     patches = [max(1, ceil_div(size, part)) for size, part in zip(work.sizes, thread_tile)]
-    for threads in _powers_of_two(MOST_THREADS)[target.lanes.bit_length() - 1 :]:
-        for near in _powers_of_two(threads):
-            near_lanes = min(near, target.lanes)
-            layout = [
-                (near_lanes, near // near_lanes),
-                (target.lanes // near_lanes, threads // max(near, target.lanes)),
-            ]
-            lanes, warps = zip(*(layout if inner == KEPT else reversed(layout)))
-            idle = [lanes[axis] * warps[axis] >= 2 * patches[axis] for axis in (KEPT, REDUCED)]
-            if any(idle) and threads > target.lanes or idle[REDUCED] and lanes[REDUCED] > 1:
-                continue
-            along = ceil_div(patches[REDUCED], lanes[REDUCED] * warps[REDUCED])
-            for loads in (4, 8, 16) if work.vector * work.element_bytes > 4 else (8, 16, 32):
-                rows = min(
-                    max(1, loads // along),
-                    ceil_div(patches[KEPT], lanes[KEPT] * warps[KEPT]),
-                    max(1, 32 // thread_tile[KEPT]),
-                )
-                for repeats in {(1, loads), (rows, loads)}:
-                    yield GpuReduce(
-                        contiguous=inner, vector=work.vector, thread_tile=thread_tile, lanes=lanes, warps=warps,
-                        repeats=repeats,
-                    )  # fmt: skip
+    for lanes, warps in _layouts(work.contiguous, target):
+        shape = GpuReduce(
+            contiguous=work.contiguous, vector=work.vector, thread_tile=thread_tile, lanes=lanes, warps=warps
+        )
+        idle = [shape.threads_along(axis) >= 2 * patches[axis] for axis in (KEPT, REDUCED)]
+        if any(idle) and shape.threads > target.lanes or idle[REDUCED] and lanes[REDUCED] > 1:
+            continue
+        kept, reduced = (ceil_div(patches[axis], shape.threads_along(axis)) for axis in (KEPT, REDUCED))
+        for loads in (4, 8, 16) if work.vector * work.element_bytes > 4 else (8, 16, 32):
+            rows = max(1, min(loads // reduced, kept, _MOST_RESULTS // thread_tile[KEPT]))
+            yield from (replace(shape, repeats=(each, loads)) for each in {1, rows})
+
+
+def _layouts(contiguous: int, target: Target) -> Iterator[tuple[Pair, Pair]]:
+    """The lanes and warps along each axis. Lanes fill the contiguous axis before warps do."""
+
+    def powers_of_two(most: int) -> list[int]:
+        return [1 << bit for bit in range(most.bit_length())]
+
+    for warps in powers_of_two(MOST_THREADS // target.lanes):
+        for near in powers_of_two(warps * target.lanes):
+            near_lanes, near_warps = min(near, target.lanes), ceil_div(near, target.lanes)
+            lanes, spread = (near_lanes, target.lanes // near_lanes), (near_warps, warps // near_warps)
+            yield (lanes, spread) if contiguous == KEPT else (lanes[::-1], spread[::-1])
 
 
 def _tiled(tile: ReduceTile, work: Work, target: Target) -> list[GpuReduce]:
@@ -154,5 +152,7 @@ def _splittings(shape: GpuReduce, work: Work, target: Target) -> Iterator[GpuRed
 def _evened(schedule: GpuReduce, work: Work) -> GpuReduce:
     """The schedule with the fewest loads in a step that need no more steps."""
     patches = max(1, ceil_div(work.sizes[REDUCED], schedule.span(REDUCED) * schedule.splits))
-    steps = ceil_div(patches, schedule.repeats[REDUCED])
-    return replace(schedule, repeats=(schedule.repeats[KEPT], ceil_div(patches, steps)))
+    most = schedule.repeats[REDUCED]
+    if patches > most:
+        most = min(most, _MOST_BYTES_IN_A_STEP // (schedule.vector * work.element_bytes))
+    return replace(schedule, repeats=(schedule.repeats[KEPT], ceil_div(patches, ceil_div(patches, most))))

@@ -11,11 +11,9 @@ from ckiree.dialects.values import Bool, Int, Value, ceil_div, minimum, round_up
 from ckiree.lowering.block import Block
 from ckiree.lowering.reduce.forms import SPLIT, Form, flattened
 from ckiree.lowering.reduce.partials import Combiner, Partial, pairwise_tree, write
-from ckiree.lowering.reduce.schedule import KEPT, REDUCED, GpuReduce
+from ckiree.lowering.reduce.schedule import KEPT, REDUCED, REST_LOADS, GpuReduce, Pair
 from ckiree.lowering.reduce.walk import walk
 from ckiree.lowering.strides import count, index_type
-
-_REST_LOADS = 4
 
 
 def shared_rows(schedule: GpuReduce) -> int:
@@ -26,9 +24,8 @@ def shared_rows(schedule: GpuReduce) -> int:
 
 
 def shared_bytes(dtypes: Sequence[DType], schedule: GpuReduce) -> int:
-    return round_up(shared_rows(schedule) * schedule.block_tile(KEPT), VECTOR_BYTES) * sum(
-        dtype.bytes for dtype in dtypes
-    )
+    entries = round_up(shared_rows(schedule) * schedule.block_tile(KEPT), VECTOR_BYTES)
+    return entries * sum(dtype.bytes for dtype in dtypes)
 
 
 class Kernel:
@@ -74,7 +71,8 @@ class Kernel:
             for column in self._each_column():
                 self._finish(column, self._total(range(schedule.warps[REDUCED]), column))
 
-    def _place(self, index: Value, sizes: tuple[int, int]) -> tuple[Int, Int]:
+    def _place(self, index: Value, sizes: Pair) -> tuple[Int, Int]:
+        """The (kept, reduced) coordinates of a lane or a warp."""
         inner = self.schedule.contiguous
         near, far = index % sizes[inner], index // sizes[inner] if sizes[1 - inner] > 1 else 0
         return (near, far) if inner == KEPT else (far, near)
@@ -90,7 +88,7 @@ class Kernel:
             return partials
         if schedule.contiguous == REDUCED:
             schedule = replace(schedule, vector=1, thread_tile=(schedule.thread_tile[KEPT], 1))
-        rests = walk(form.rest, form.dtypes, replace(schedule, repeats=(1, _REST_LOADS)), self.scope, results, place)
+        rests = walk(form.rest, form.dtypes, replace(schedule, repeats=(1, REST_LOADS)), self.scope, results, place)
         return list(map(self.combiner.merge, partials, rests))
 
     def _in_block(self, axis: int) -> Int:

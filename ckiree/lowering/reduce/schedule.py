@@ -7,6 +7,7 @@ from ckiree.dialects.values import ceil_div
 
 KEPT, REDUCED = 0, 1
 MOST_THREADS, MOST_RESIDENT_THREADS, MOST_RESIDENT_BLOCKS = 1024, 2048, 32
+REST_LOADS = 4  # In one step over the elements that vectors cannot reach.
 
 Pair = tuple[int, int]
 
@@ -23,7 +24,7 @@ class GpuReduce:
     thread_tile: Pair
     lanes: Pair
     warps: Pair
-    repeats: Pair
+    repeats: Pair = (1, 1)
     splits: int = 1
     in_cluster: bool = False
     peeled: bool = False  # Whether the unaligned ends of rows are read apart from their middles.
