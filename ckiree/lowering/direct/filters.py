@@ -6,6 +6,7 @@ In global memory each thread's filter is contiguous, so a warp's own accesses wo
 import itertools
 import math
 from collections.abc import Sequence
+from functools import reduce
 
 from ckiree.dialects.control import loop, when
 from ckiree.dialects.convert import convert
@@ -14,7 +15,7 @@ from ckiree.dialects.values import Bool, Int, Value, ceil_div, minimum, pack, se
 from ckiree.lowering.block import Block
 from ckiree.lowering.direct.images import Offsets
 from ckiree.lowering.direct.schedule import Division
-from ckiree.lowering.expressions import flatten
+from ckiree.lowering.expressions import Poly, both, flatten, in_range, vector_width
 from ckiree.lowering.specs import Output
 from ckiree.lowering.strides import count, row_major
 
@@ -28,10 +29,10 @@ def filter_keys(work: Division) -> list[Key]:
 
 
 class Filters:
-    """`channel` is the thread's first held channel, counted from the block's `first_group`."""
+    """`channel` is the thread's first held channel, counted from the first in the block's `column` of the grid."""
 
-    def __init__(self, work: Division, block: Block, first_group: Int, channel: Int) -> None:
-        self._work, self._block, self._first_group, self._sizes = work, block, first_group, work.filter_sizes
+    def __init__(self, work: Division, block: Block, column: Int, channel: Int) -> None:
+        self._work, self._block, self._column, self._sizes = work, block, column, work.filter_sizes
         self._shared, self._elements = block.shared.cast(work.conv.sum_type), count(self._sizes)
         self._strides = {name: row_major(self._sizes).stride(name).static or 0 for name in self._sizes}
         self._own = self._shared + self._channel_offset(channel)
@@ -44,7 +45,7 @@ class Filters:
         unrolled = min(_LOADS_IN_FLIGHT, ceil_div(self._elements, threads * lanes))
 
         def load(place: Int) -> Value:
-            element = minimum(self._first_group * self._strides["g"] + place, conv.elements("w") - lanes)
+            element = minimum(self._column * self._elements + place, conv.elements("w") - lanes)
             return block.scope.bind(element=element).evaluate(weight, along="element", lanes=lanes)
 
         for start in loop(block.thread * lanes, self._elements, unrolled * threads * lanes):
@@ -57,7 +58,7 @@ class Filters:
 
     def read(self, part: Sequence[Int]) -> Weights:
         """The thread's staged weights for one part of the filter. Taps past its end are zero."""
-        first_taps, weights = self._first_taps(part), {}
+        first_taps, weights = [index * taps for index, taps in zip(part, self._work.schedule.taps)], {}
         start = self._own + self._tap_offset(first_taps)
         for tap, source in filter_keys(self._work):
             exists: Bool = True
@@ -76,22 +77,23 @@ class Filters:
                 (own + offset).store(element)
         block.sync()
 
-        limits = work.conv.sizes("w")
-        firsts = {"g": self._first_group} | {f"f{axis}": tap for axis, tap in enumerate(self._first_taps(part)[1:])}
-        for place in loop(block.thread, self._elements, work.schedule.threads):
-            terms = [(self._shared + place + each * self._elements).load() for each in range(work.tiles_per_block)]
-            local = zip(self._sizes, unravel(place, list(self._sizes.values())))
-            indices = {name: index + firsts.get(name, 0) for name, index in local}
-            exists: Bool = True
-            for name in firsts:
-                if limits[name] % self._sizes[name]:
-                    exists &= indices[name] < limits[name]
-            with when(exists):
-                scope = block.scope.bind(**indices, partial=partial)
-                scope.pointer(output.place).store(scope.evaluate(output.value, sums=[sum(terms[1:], terms[0])]))
+        # The block has a box of the filter, whose elements it numbers. Along each axis, the last box may stick out.
+        boxes = {"g": self._column} | {f"f{axis}": index for axis, index in enumerate(part[1:])}
+        limits = {name: size for name, size in work.conv.sizes("w").items() if size != self._sizes[name]}
+        in_box = {name: Poly.of(f"{name}_box") * self._sizes[name] + Poly.of(name) for name in limits}
+        ragged = [Poly.of(name) for name, size in limits.items() if size % self._sizes[name]]
+        numbered = flatten("element", self._sizes, output, *ragged)
+        output = output.rewrite(in_box).rewrite(numbered)
+        checks = [in_range(in_box[each.name], limits[each.name]).rewrite(numbered) for each in ragged]
+        widest = math.gcd(VECTOR_BYTES // work.conv.sum_type.bytes, *(self._strides[each.name] for each in ragged))
+        lanes = vector_width(output.place.offset, "element", self._elements, widest)
 
-    def _first_taps(self, part: Sequence[Int]) -> list[Int]:
-        return [index * window.taps for index, window in zip(part, self._work.windows)]
+        for place in loop(block.thread * lanes, self._elements, work.schedule.threads * lanes):
+            terms = [(self._shared + place + each * self._elements).load(lanes) for each in range(work.tiles_per_block)]
+            scope = block.scope.bind(element=place, partial=partial, **{f"{name}_box": boxes[name] for name in limits})
+            with when(scope.holds(reduce(both, checks, None))):
+                total = scope.evaluate(output.value, along="element", lanes=lanes, sums=[sum(terms[1:], terms[0])])
+                scope.pointer(output.place).store(total)
 
     def _channel_offset(self, channel: Int) -> Int:
         group, within_group = channel // self._work.held_width, channel % self._work.held_width

@@ -15,6 +15,7 @@ from ckiree.dialects.control import branch, when
 from ckiree.dialects.convert import convert
 from ckiree.dialects.dtypes import I32, INTEGERS
 from ckiree.dialects.values import Bool, Int, Value, ceil_div, pack, round_up
+from ckiree.lowering.direct.traffic import SECTOR_BYTES
 from ckiree.lowering.expressions import Load, Poly, Same, flatten, step
 from ckiree.lowering.scope import Scope
 from ckiree.lowering.specs import Conv
@@ -22,7 +23,6 @@ from ckiree.lowering.specs import Conv
 Offsets = tuple[int, ...]  # Along the batch and each spatial axis.
 Pixels = dict[Offsets, Value]
 Bounds = tuple[int | None, int | None]  # From and below which origin an offset is in range, where that may fail.
-SECTOR_BYTES = 32
 
 
 @dataclass(frozen=True)
@@ -102,17 +102,13 @@ class Image:
         row, loads = offsets[axis], [load for load in self._value.find(Load) if load.names & self._sizes.keys()]
         for load in loads:
             adjacent = step(load.offset.rewrite(self._by_channel), "channel", self._lanes) == 1
-            sharing = min(len(row), max(1, self.granule // (self._lanes * load.dtype.bytes))) if adjacent else 1
+            sharing = min(len(row), max(1, SECTOR_BYTES // (self._lanes * load.dtype.bytes))) if adjacent else 1
             spread, box = list(origin), list(offsets)
             spread[axis] += Span.counting(lane % sharing, 0, sharing) * (row[sharing > 1] - row[0])
             box[axis] = [row[min(first, len(row) - sharing)] for first in range(0, len(row), sharing)]
             scope = self._scope_at(spread)
             for inside, alike in self._by_mask(spread, itertools.product(*box)):
-                with when(
-                    inside & (lane % (self.granule // (self._lanes * load.dtype.bytes)) < sharing)
-                    if self.granule > 32
-                    else inside
-                ):
+                with when(inside):
                     for pixel in alike:
                         nvvm.prefetch(scope.pointer(self._at(load, pixel)))
 

@@ -16,10 +16,9 @@ class _Place:
     def __init__(self, work: Division, block: Block) -> None:
         self.row, column = unravel(block.index, (work.blocks // work.group_blocks, work.group_blocks))
         self.slot, lane = unravel(block.thread, (work.tiles_per_block, work.lanes))
-        first_group, local_channel = column * work.schedule.groups, lane * work.schedule.channels
-        self.channel = first_group * work.held_width + local_channel
+        self.channel = (column * work.lanes + lane) * work.schedule.channels
         self.active = (self.slot < work.tiles_per_block) & (self.channel < work.conv.groups * work.held_width)
-        self.filters = Filters(work, block, first_group, local_channel)
+        self.filters = Filters(work, block, column, lane * work.schedule.channels)
 
 
 def sum_image(work: Division, block: Block) -> None:

@@ -23,7 +23,6 @@ class Direct:
     partials: int = 1  # In backward-weight, the blocks that share a filter.
     read_ahead: bool = False  # Whether a step's loads start in the step before, at a cost in registers.
     prefetch: int = 0  # How many steps before their loads L2 is asked for the operands.
-    granule: int = 32
 
 
 def axes_of(conv: Conv) -> tuple[Axis, ...]:
@@ -57,7 +56,8 @@ class Division:
         self.thread_weights = math.prod(schedule.taps) * self.source_width * schedule.channels
         self.source_channels = ceil_div(schedule.channels, self.held_width) * self.source_width
         self.group_blocks = ceil_div(conv.groups, schedule.groups)
-        self.lanes = schedule.groups * self.held_width // schedule.channels  # The threads that share a tile.
+        self.columns = self.group_blocks * self.parts // self.parts_in_step  # The blocks that share a tile.
+        self.lanes = schedule.groups * self.held_width // schedule.channels  # A block's threads that do.
         # A sum of y or x must see all its source rows, so segments overlap. Sums of w are added up afterwards.
         self.overlap = 0 if self.sums_weights else self.walk.lead
 
@@ -102,8 +102,8 @@ class Division:
     @property
     def blocks(self) -> int:
         if self.sums_weights:
-            return self.group_blocks * self.parts * self.schedule.partials
-        return self.group_blocks * ceil_div(self.tiles, self.tiles_per_block)
+            return self.columns * self.schedule.partials
+        return self.columns * ceil_div(self.tiles, self.tiles_per_block)
 
     @property
     def filter_sizes(self) -> dict[str, int]:

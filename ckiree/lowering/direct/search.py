@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 from ckiree.dialects.dtypes import I32
 from ckiree.dialects.memory import VECTOR_BYTES
@@ -17,12 +18,13 @@ from ckiree.lowering.strides import index_type
 from ckiree.lowering.targets import Target
 
 _WIDEST_GROUP = 16  # A thread reads all of a group's source channels.
-_MOST_CODE = 1400  # Instructions in a loop, which bounds the time to compile.
+_MOST_CODE = 1500  # Instructions in a loop, which bounds the time to compile.
 _MOST_WEIGHT_REGISTERS = 160
 _MOST_PIXELS = 64  # Times channels, in a tile.
 _ROW_TILES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16)
 _THREADS = (128, 256)
-_SHAPES_TRIED = 20
+_SHAPES_TRIED = 36
+_TIME = attrgetter("microseconds")
 
 Shape = tuple[Division, Step]  # A thread's work, in a grid that is yet to be chosen.
 
@@ -45,24 +47,28 @@ def choices(conv: Conv, target: Target) -> list[Choice]:
     storage = {image: Storage.of(conv, image) for image in "xy"}
     works = (Division(conv, schedule) for schedule in _thread_schedules(conv, storage))
     found = []
-    for work, step in _promising((work, cost.step_of(work, storage)) for work in works)[:_SHAPES_TRIED]:
-        found += sorted(_grids(work, step, storage, target), key=lambda each: each.microseconds)[:1]
-    return sorted(found, key=lambda each: each.microseconds)
+    for work, step in _promising(((work, cost.step_of(work, storage)) for work in works), target)[:_SHAPES_TRIED]:
+        grids = (_choice(grid, step, storage, target) for grid in _grids(work, step, target))
+        found += sorted(grids, key=_TIME)[:1]
+    return sorted(found, key=_TIME)
 
 
-def _promising(shapes: Iterable[Shape]) -> list[Shape]:
+def _choice(work: Division, step: Step, storage: Storages, target: Target) -> Choice:
+    # Prefetching further than the latency needs loses lines to eviction before they are read.
+    if work.schedule.prefetch and cost.latency_cover(work, step, target) < 0.75:
+        work = Division(work.conv, replace(work.schedule, prefetch=2))
+    resident = ceil_div(cost.running_blocks(work, step, target), target.processors)
+    return Choice(work.schedule, resident, cost.microseconds(work, step, storage, target))
+
+
+def _promising(shapes: Iterable[Shape], target: Target) -> list[Shape]:
     """Shapes by their instructions, taking turns among kinds, since fewer registers or wider loads may matter more."""
-
-    def instructions(shape: Shape) -> float:
-        work, step = shape
-        steps = (len(work.walk.steps) + 1) * work.parts // work.parts_in_step
-        return work.tiles * (steps * step.instructions + 200) / work.schedule.channels
-
-    fitting = [shape for shape in shapes if shape[1].registers <= cost.MOST_REGISTERS and shape[1].code <= _MOST_CODE]
     kinds: dict[tuple[int, ...], list[Shape]] = {}
-    for work, step in sorted(fitting, key=instructions):
-        kind = work.schedule.channels, work.schedule.read_ahead, min(5, 512 // step.registers)
-        kinds.setdefault(kind, []).append((work, step))
+    fitting = (shape for shape in shapes if shape[1].registers <= cost.MOST_REGISTERS and shape[1].code <= _MOST_CODE)
+    for work, step in sorted(fitting, key=lambda shape: cost.least_instructions(*shape, target)):
+        alike = kinds.setdefault((work.schedule.channels, work.schedule.read_ahead, min(5, 512 // step.registers)), [])
+        if not alike or alike[-1][1] != step:  # Else it is the same shape with its axes swapped.
+            alike.append((work, step))
     return [shape for turn in itertools.zip_longest(*kinds.values()) for shape in turn if shape]
 
 
@@ -108,15 +114,13 @@ def _unrollings(conv: Conv) -> Iterator[tuple[int, ...]]:
             yield tuple(taps)
 
 
-def _grids(shape: Division, step: Step, storage: Storages, target: Target) -> Iterator[Choice]:
+def _grids(shape: Division, step: Step, target: Target) -> Iterator[Division]:
     prefetch = int(target.is_cuda and shape.parts_in_step == 1)
     for threads in _THREADS:
         for groups in _block_groups(shape, threads):
             block = Division(shape.conv, replace(shape.schedule, threads=threads, groups=groups, prefetch=prefetch))
-            resident = cost.resident_blocks(block, step, target)
-            for work in _splits(block, resident, target) if resident else ():
-                needed = min(resident, ceil_div(work.blocks, target.processors))
-                yield Choice(work.schedule, needed, cost.microseconds(work, step, storage, target))
+            if resident := cost.resident_blocks(block, step, target):
+                yield from _splits(block, resident, target)
 
 
 def _block_groups(shape: Division, threads: int) -> list[int]:
@@ -129,13 +133,12 @@ def _block_groups(shape: Division, threads: int) -> list[int]:
 
 def _splits(block: Division, resident: int, target: Target) -> Iterator[Division]:
     """Walks cut so that their blocks fill the processors a whole number of times."""
-    columns = block.group_blocks * block.parts // block.parts_in_step
     fills = {*range(1, resident + 1), 2 * resident, 4 * resident, 8 * resident}
-    wanted = {fill * target.processors // columns * block.tiles_per_block // block.tiles for fill in fills}
+    wanted = {fill * target.processors // block.columns * block.tiles_per_block // block.tiles for fill in fills}
     for segments in sorted({block.segments_near(max(1, each)) for each in wanted}):
         schedule = replace(block.schedule, segments=segments)
         if block.sums_weights:  # One wave of blocks keeps the partial sums few.
             rows = ceil_div(block.tiles * segments, block.tiles_per_block)
-            partials = ceil_div(rows, ceil_div(rows, max(1, resident * target.processors // columns)))
+            partials = ceil_div(rows, ceil_div(rows, max(1, resident * target.processors // block.columns)))
             schedule = replace(schedule, partials=block.conv.options.split_k or partials)
         yield Division(block.conv, schedule)

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from ckiree.dialects.memory import VECTOR_BYTES
-from ckiree.dialects.values import ceil_div
 from ckiree.lowering.expressions import Apply
 from ckiree.lowering.specs import Conv
 from ckiree.lowering.strides import distance, main_load
 
-LINE_BYTES = 128
+SECTOR_BYTES, LINE_BYTES = 32, 128
 _FUNCTION_INSTRUCTIONS = 30
 
 
@@ -42,6 +41,11 @@ class Storage:
     def adjacent(self, channels: int) -> bool:
         return self.address(channels - 1) == (channels - 1) * self.element_bytes
 
+    @property
+    def planar(self) -> bool:
+        """Whether the channels come first."""
+        return min(self.pixel_strides) < self.address(1)
+
     def requests(self, channels: int) -> int:
         """The instructions with which a thread accesses its channels of one pixel."""
         size = channels * self.element_bytes
@@ -57,8 +61,7 @@ class Storage:
 
 
 @lru_cache(maxsize=4096)
-def l1_clocks(storage: Storage, channels: int, lanes: int, sharing: int, tile_stride: int, warp: int) -> int:
-    """For a warp's access of one pixel, where `lanes` threads make up a tile, and `sharing` have the same channels."""
+def warp_sectors(storage: Storage, channels: int, lanes: int, sharing: int, tile_stride: int, warp: int) -> int:
+    """Of a warp's requests for one pixel, where `lanes` threads make up a tile, and `sharing` have the same channels."""
     starts = (lane // lanes * tile_stride + storage.address(lane % lanes // sharing * channels) for lane in range(warp))
-    lines = len({start // LINE_BYTES for start in starts})
-    return max(storage.requests(channels) * lines, ceil_div(channels * storage.element_bytes * warp, LINE_BYTES))
+    return storage.requests(channels) * len({start // SECTOR_BYTES for start in starts})

@@ -71,7 +71,6 @@ class Walk:
         if not self.block.target.is_cuda:
             return
         windows, lane = self.work.windows, self.block.thread
-        self.source.granule = self.held.granule = self.work.schedule.granule
         with when(step < self.stop):
             self.source.prefetch(self._source_origin(step, part), [window.share for window in windows], lane)
             if self.work.sums_weights:
