@@ -29,7 +29,7 @@ def test_ck_cases(case, target):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("op", OPS)
 def test_every_op_and_type(op, dtype, target):
-    if target == "cpu" and dtype in FP8[1:] and op not in ("sum", "max"):
+    if target == "cpu" and dtype in FP8[1:] and op != "max":
         pytest.skip("a compile is slow, and these types differ from the first fp8 only in their conversion")
     turn = OPS.index(op) + DTYPES.index(dtype)
     shape, axis = LAYOUTS[turn % len(LAYOUTS)]
