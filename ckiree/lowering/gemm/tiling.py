@@ -31,8 +31,11 @@ _CANDIDATES = 4
 def candidates(gemm: Gemm, target: Target) -> Iterator[Plan]:
     tile, sides = gemm.options.tile or Tile(), sides_of(gemm)
     failures: list[str] = []
-    kernels = [kernel for shape in _shapes(gemm, tile) if (kernel := _kernel(gemm, target, sides, *shape, failures))]
-    if not kernels:
+    for smallest in reversed(_SIDES):  # A tile that just covers a small problem may be too small for the threads.
+        shapes = _shapes(gemm, tile, smallest)
+        if kernels := [kernel for shape in shapes if (kernel := _kernel(gemm, target, sides, *shape, failures))]:
+            break
+    else:
         raise TileError(failures[-1])
     timed = [(_clocks(each), each) for kernel in kernels for each in _with_splits(kernel)]
     for clocks, kernel in sorted(timed, key=lambda pair: pair[0])[:_CANDIDATES]:
@@ -55,13 +58,13 @@ def candidates(gemm: Gemm, target: Target) -> Iterator[Plan]:
         yield finish_splits(plan, gemm, schedule.splits, target)
 
 
-def _shapes(gemm: Gemm, tile: Tile) -> Iterator[tuple[int, int, int]]:
+def _shapes(gemm: Gemm, tile: Tile, smallest: int) -> Iterator[tuple[int, int, int]]:
     """Rows, columns and threads."""
     _, m, n, _ = gemm.typical
 
     def sizes(given: int | None, xdl: int | None, repeats: int | None, extent: int, least: int) -> list[int]:
         unit = max((xdl or 1) * (repeats or 1), least)
-        useful = [size for size in _SIDES if size % unit == 0 and size < 2 * max(extent, unit, 16)]
+        useful = [size for size in _SIDES if size % unit == 0 and size < 2 * max(extent, unit, smallest)]
         return [given] if given else useful or [unit]
 
     halves = len(gemm.shifts)
