@@ -11,7 +11,8 @@ from iree.compiler import ir
 
 from ckiree.dialects import nvvm
 from ckiree.dialects.convert import FOR_CUDA, convert
-from ckiree.dialects.dtypes import F16, F32, I32, I64, DType
+from ckiree.dialects.dtypes import F16, F32, F64, I32, I64, DType
+from ckiree.dialects.erf import erf
 from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Bool, Int, Value, constant, ir_type, pack, select, value_of, within
 from ckiree.lowering.expressions import Apply, Const, Digit, Expr, Load, Multiple, Name, Node, Poly, Sum, step
@@ -161,6 +162,8 @@ def _apply(item: Apply, arguments: list[Any]) -> Any:
         return select(*values)
     if item.op == "arith.bitcast":
         return values[0].bitcast(item.dtype)
+    if item.op == "math.erf" and item.dtype == F64:
+        return erf(values[0])
 
     def working_type(dtype: DType) -> DType:
         return F32 if dtype == F16 or dtype.storage != dtype.mlir else dtype
