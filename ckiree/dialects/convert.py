@@ -7,7 +7,7 @@ import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm
 
-from ckiree.dialects.dtypes import BF16, E4M3, E5M2, F16, F32, F64, I8, I32, INTEGERS, DType
+from ckiree.dialects.dtypes import BF16, E4M3, E5M2, F16, F32, F64, I8, I32, I64, INTEGERS, DType
 from ckiree.dialects.values import Value, constant, ir_type, pack, select
 
 # Whether the kernel being built is for CUDA, whose instructions IREE's own lowering of arith and math ops passes over.
@@ -34,12 +34,18 @@ def convert(value: Value, dtype: DType) -> Value:
     if dtype.is_fp8:
         return _round_to_fp8(convert(value, F32), dtype)
     if {source, dtype} == {F64, F16}:  # CPUs have no such instruction.
-        return convert(convert(value, F32), dtype)
+        return convert(_to_odd(value) if source == F64 else convert(value, F32), dtype)
     if source.is_float and dtype.is_float:
         change = arith.extf if dtype.bits > source.bits else arith.truncf
     else:
         change = arith.fptosi if source.is_float else arith.sitofp
     return Value(change(ir_type(dtype, lanes), value.ir), dtype, lanes)
+
+
+def _to_odd(value: Value) -> Value:
+    """f64 as f32, with the last bit set if any were dropped, so that a second rounding gives what one would."""
+    bits, dropped = value.bitcast(I64), (1 << F64.mantissa - F32.mantissa) - 1
+    return convert(((bits | (bits & dropped) + dropped) & ~dropped).bitcast(F64), F32)
 
 
 def _in_upper_halves(value: Value) -> Value:
