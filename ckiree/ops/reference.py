@@ -9,12 +9,13 @@ import numpy as np
 from ckiree.ops.conv import reference as conv
 from ckiree.ops.gemm import reference as gemm
 from ckiree.ops.gemm.problem import GroupedGemm
-from ckiree.ops.problem import Contraction, Problem
+from ckiree.ops.problem import FP8, Contraction, Problem
 from ckiree.ops.reduce.problem import EXTREMES, Reduce
 from ckiree.ops.reduce.reference import reduced
 
 _ROUNDOFF = {"float32": 2.0**-24, "float64": 2.0**-52}  # In float64 the reference errs as much as the kernel.
 _TF32_PRODUCT_ERROR = 2.0**-9  # Both operands may be truncated to 10 fraction bits.
+_FP8_STEP_ERROR = 2.0**-11  # Within each 128 terms, Hopper adds fp8 products with only about 14 bits.
 _STEEPEST = 1.2  # No activation has a greater slope.
 _ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
     None: lambda z: z,
@@ -140,7 +141,8 @@ def _contraction(problem: Contraction, inputs: Sequence[Any], with_errors: bool)
     op: Any = gemm if isinstance(problem, GroupedGemm) else conv
     given = dict(zip(problem.inputs(), inputs, strict=True))
     numbers = [name for name in given if name not in ("offsets", "gather")]
-    integers = [_as_list(given[name])[0].dtype.kind == "i" for name in numbers]
+    types = [_as_list(given[name])[0].dtype for name in numbers]
+    integers, both_fp8 = [each.kind == "i" for each in types], all(each.name in FP8 for each in types[:2])
     if isinstance(problem.compute_dtype, tuple):
         for name, dtype in zip(numbers, problem.compute_dtype):
             given[name] = _each(lambda array: array.astype(np.float32).astype(dtype), given[name])
@@ -158,6 +160,7 @@ def _contraction(problem: Contraction, inputs: Sequence[Any], with_errors: bool)
         steps = terms / 8 + 16 * (problem.activation not in (None, "relu"))
         error = _roundoff(problem) * (_summation_error(terms, magnitude, value) + steps * abs(value))
         error += _TF32_PRODUCT_ERROR * magnitude * (problem.compute_dtype == "tf32")
+        error += _FP8_STEP_ERROR * magnitude * both_fp8
         estimates.append(_activated(problem.activation, value, error))
     return estimates
 
