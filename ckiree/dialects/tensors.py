@@ -116,7 +116,9 @@ def _window(whole: Tensor, ranges: Mapping[str, Any]) -> tuple[list[Any], dict[s
     """A slice op's offsets, sizes and strides, and the slice's axes."""
     given = {name: ranges.get(name, (0, size)) for name, size in whole.axes.items()}
     offsets, sizes = zip(*(each if isinstance(each, tuple) else (each, 1) for each in given.values()))
-    (dynamic_offsets, static_offsets), (dynamic_sizes, static_sizes) = _split(offsets), _split(sizes)
+    # MLIR refuses any static offset on an empty axis.
+    starts = [index(offset) if size == 0 else offset for offset, size in zip(offsets, whole.axes.values())]
+    (dynamic_offsets, static_offsets), (dynamic_sizes, static_sizes) = _split(starts), _split(sizes)
     axes = {name: each[1] for name, each in given.items() if isinstance(each, tuple)}
     return [dynamic_offsets, dynamic_sizes, [], static_offsets, static_sizes, [1] * len(given)], axes
 

@@ -50,11 +50,11 @@ def candidates(gemm: Gemm, target: Target) -> Iterator[Plan]:
         register_columns=min(widest, round_up(max(n * halves, 1), vector)),
     )
     scratch_bytes = sum(schedule.panels(element_bytes)) * element_bytes + _LINE_BYTES
-    if scratch_bytes > target.shared_bytes or schedule.columns % halves:
-        raise TileError(
-            f"a {schedule.rows}x{schedule.columns}x{schedule.depth} tile needs {scratch_bytes} bytes of scratch, and an "
-            f"even width for swiglu; the limit on cpu is {target.shared_bytes}"
-        )
+    shape = f"a {schedule.rows}x{schedule.columns}x{schedule.depth} tile of {gemm.sum_type}"
+    if scratch_bytes > target.shared_bytes:
+        raise TileError(f"{shape} needs {scratch_bytes} bytes of scratch; cpu has {target.shared_bytes}")
+    if schedule.columns % halves:
+        raise TileError(f"{shape} must have an even width, to hold both halves of swiglu")
     tiles = max(1, groups * ceil_div(m, schedule.rows) * ceil_div(n * halves, schedule.columns))
     splits = max(split_choices(gemm, tiles, k // (8 * schedule.depth), _TASKS_WORTH_SPLITTING))
     schedule = replace(schedule, splits=splits)
@@ -65,9 +65,8 @@ def candidates(gemm: Gemm, target: Target) -> Iterator[Plan]:
         shared_bytes=scratch_bytes - _LINE_BYTES,
         shared_alignment=_LINE_BYTES,
     )
-    kept = {"m_per_block": schedule.rows, "n_per_block": schedule.columns, "k_per_block": schedule.depth}
+    kept = {name: getattr(tile, name) for name in ("m_per_block", "n_per_block", "k_per_block", "k0_per_block")}
     notes = dict.fromkeys(tile.given(), "a CPU task has one thread and no matrix unit") | kept
-    notes["k0_per_block"] = tile.k0_per_block
     yield finish_splits(Plan(schedules=(schedule,), dispatches=(dispatch,), tile=notes), gemm, splits, target)
 
 

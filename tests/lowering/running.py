@@ -1,0 +1,98 @@
+"""Builds a problem for a place to run it, and checks what it writes there."""
+
+import json
+import re
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from ckiree.compilation import compile, linalg, lowered
+from ckiree.lowering import backend, pipeline
+from ckiree.lowering.targets import find_target
+from ckiree.ops.reference import check
+from ckiree.ops.samples import sample_inputs, sample_out
+from ckiree.runtime.kernel import Kernel
+from ckiree.tools.emulation import emulated
+
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+HOPPER = ["sm_90a", CUDA]
+everywhere = pytest.mark.parametrize("target", ["cpu", "sm_90a", "gfx942", CUDA])
+_OTHER_GPUS = ("sm_80", "gfx942", "gfx1100", "gfx90a", "sm_120", "gfx950", "gfx1201")
+
+
+def spread(cases):
+    """Parametrises `case` over a dict's values, each on the CPU, on Hopper and on one of the other GPUs in turn."""
+    rows = [
+        pytest.param(case, target, id=f"{name}-{target}", marks=[pytest.mark.gpu] * (target == "cuda"))
+        for number, (name, case) in enumerate(cases.items())
+        for target in ("cpu", "sm_90a", _OTHER_GPUS[number % len(_OTHER_GPUS)], "cuda")
+    ]
+    return pytest.mark.parametrize("case, target", rows)
+
+
+def data(name):
+    return json.loads((Path(__file__).parents[1] / "data" / f"{name}.json").read_text())
+
+
+def build(problem, target, tile=None, *, plan_for=None, lockstep=False):
+    """GPU targets other than "cuda" are emulated. `plan_for(spec, target)` takes the place of the cost model."""
+    if plan_for is None and target in ("cpu", "cuda"):
+        return compile(problem, tile, target)
+    with mock.patch.object(pipeline, "plan_for", plan_for or pipeline.plan_for):
+        if target not in ("cpu", "cuda"):
+            return emulated(problem, tile, target, lockstep=lockstep)
+        found = find_target(target)
+        return Kernel.from_bytes(backend.compile_vmfb(lowered(problem, tile, found).text, found))
+
+
+def spec_of(problem, tile=None):
+    """What lowering reads from the problem's module."""
+    with mock.patch.object(pipeline, "plan_for", side_effect=InterruptedError) as plan_for:
+        pytest.raises(InterruptedError, lowered, problem, tile, find_target("cpu"))
+    return plan_for.call_args.args[0]
+
+
+def bare(problem):
+    """The module without its description, so that the runtime neither checks offsets nor builds a list's table."""
+    return re.sub(r"module attributes \{ck.problem = .*\} \{", "module {", linalg(problem), count=1)
+
+
+def blank(array_type):
+    """NaN, or an unlikely integer, in the type's memory order."""
+    shape = [array_type.shape[axis] for axis in array_type.order]
+    values = np.full(shape, np.nan if array_type.element.is_float else -99, array_type.dtype)
+    return values.transpose(np.argsort(array_type.order))
+
+
+def run(kernel, problem, inputs, old=None):
+    """The result, written over `old` or over blanks."""
+    listed = getattr(problem, "form", "") == "list"
+    olds = old if listed or old is None else [old]
+    outs = [each.copy("K") for each in olds] if olds else [blank(each) for each in problem.outputs()]
+    return kernel(*inputs, out=outs if listed else outs[0])
+
+
+def verify(problem, target, tile=None, *, inputs=None, integers=False, **options):
+    kernel = build(problem, target, tile, **options)
+    inputs, old = inputs or sample_inputs(problem, integers=integers), sample_out(problem, integers=integers)
+    check(problem, run(kernel, problem, inputs, old), *inputs, out=old)
+    return kernel
+
+
+def twice(problem, target, inputs, tile=None):
+    """The result, which a second call must repeat bit for bit. Random integers must then give their exact sums."""
+    kernel = verify(problem, target, tile, integers=True, lockstep=True)
+    first, second = (run(kernel, problem, inputs) for _ in range(2))
+    for one, other in zip(first, second) if isinstance(first, list) else [(first, second)]:
+        assert one.tobytes() == other.tobytes()
+    return first
+
+
+def filled(problem, value=1):
+    return [np.full(each.shape, value, each.dtype) for each in problem.inputs().values()]
+
+
+def schedule_names(kernel):
+    return [each["schedule"] for each in kernel.manifest.schedules]

@@ -1,0 +1,152 @@
+"""Each GEMM and convolution schedule in random legal shapes, which the cost model might never pick."""
+
+from unittest import mock
+
+import pytest
+from hypothesis import given, reject
+from hypothesis import strategies as st
+
+import ckiree as ck
+from ckiree.lowering import choice
+from ckiree.lowering.conv import repack
+from ckiree.lowering.conv.implicit import implicit_gemm
+from ckiree.lowering.gemm import tiling
+from ckiree.lowering.hopper import conv_images_tiling, conv_weights_tiling, gemm_tiling
+from ckiree.lowering.specs import Conv
+from tests.lowering.drawing import DIRECTIONS, convs, gemms, seeded, tiles
+from tests.lowering.running import CUDA, HOPPER, verify
+
+pytestmark = pytest.mark.forced
+on_hopper = pytest.mark.parametrize("target", HOPPER)
+HALVES = ("f16", "bf16")
+WHOLE_VECTORS = dict(types=HALVES, channels=(8, 16, 24, 72), layouts=("N*C", "GN*C"))
+_MOST_EMULATED_BLOCKS = 300
+
+
+def pick(random, choices):
+    return random.choice(list(choices) or reject())
+
+
+def any_gemm_plan(module, random, wanted):
+    """A `plan_for` that takes any of a module's candidates whose schedule is `wanted`."""
+
+    def plan_for(spec, target):
+        with mock.patch.object(module, "_CANDIDATES", None):
+            plans = module.candidates(implicit_gemm(spec) if isinstance(spec, Conv) else spec, target)
+            return pick(random, (plan for plan in plans if wanted(plan.schedules[0])))
+
+    return plan_for
+
+
+ENGINES = [
+    *((engine, types, target) for target in ("sm_90a", "cuda") for engine, types in [
+        ("wgmma", (*HALVES, "int8", "fp8")), ("mma.sync", (*HALVES, "int8")), ("fma", ("f64", "f32")),
+    ]),
+    *(("mma.sync", (*HALVES, "int8", "f32"), target) for target in ("sm_80", "sm_120")),
+    *(("mfma", (*HALVES, "int8", "f32", "float8_e4m3fnuz"), target) for target in ("gfx90a", "gfx942", "gfx950")),
+    *(("wmma", (*HALVES, "int8"), target) for target in ("gfx1100", "gfx1201")),
+    ("fma", ("f64",), "gfx942"),
+    ("fma", ("f32",), "gfx1100"),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    "engine, types, target",
+    [pytest.param(*row, id=f"{row[0]}-{row[2]}", marks=CUDA.marks if row[2] == "cuda" else ()) for row in ENGINES],
+)
+@seeded(4)
+@given(data=st.data(), random=st.randoms(use_true_random=False))
+def test_tiled_gemm(engine, types, target, data, random):
+    plan_for = any_gemm_plan(tiling, random, lambda schedule: schedule.instruction.startswith(engine))
+    verify(data.draw(gemms(types) | convs(types)), target, plan_for=plan_for)
+
+
+FEATURES = {
+    "tma": (gemms(HALVES, [8]), lambda schedule: "threads" not in schedule.loads),
+    "cluster": (gemms(HALVES, [8]), lambda schedule: schedule.cluster == 2),
+    "gather": (gemms(HALVES, [8], form="ragged_m", tokens=40, a_layout="row"), lambda each: "threads" in each.loads),
+    "8 bits": (gemms(("fp8", "bf8", "int8"), [16], a_layout="row", b_layout="column"), lambda schedule: True),
+    "tf32": (gemms(["f32"], [4], a_layout="row", b_layout="column", compute_dtype="tf32"), lambda schedule: True),
+    "split": (gemms(HALVES, [8], split_k=3), lambda schedule: schedule.splits == 3),
+    "convolution": (convs(**WHOLE_VECTORS), lambda schedule: True),
+}
+
+
+@on_hopper
+@pytest.mark.parametrize("feature", FEATURES)
+@seeded(4)
+@given(data=st.data(), random=st.randoms(use_true_random=False))
+def test_hopper_gemm(feature, target, data, random):
+    problems, wanted = FEATURES[feature]
+    verify(data.draw(problems), target, plan_for=any_gemm_plan(gemm_tiling, random, wanted))
+
+
+@on_hopper
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize(
+    "shape", [WHOLE_VECTORS, dict(types=HALVES, channels=(4, 2, 1), layouts=["N*C"], groups=16)], ids=["wide", "merged"]
+)
+@seeded(3)
+@given(data=st.data(), random=st.randoms(use_true_random=False))
+def test_halo_tiles(shape, direction, target, data, random):
+    module = conv_weights_tiling if direction == "bwd_weight" else conv_images_tiling
+
+    def plan_for(conv, found):
+        small = (kernel for kernel in module.kernels(conv, found) if kernel.blocks < _MOST_EMULATED_BLOCKS)
+        return module.plan_of(pick(random, small), found)
+
+    verify(data.draw(convs(**shape, direction=direction)), target, plan_for=plan_for)
+
+
+REPACKINGS = {
+    "layout": (convs(channels=(16, 32), layouts=("NC*", "NGC*")), 0),
+    "padded channels": (convs(channels=(3, 5, 9)), -1),
+    "folded strides": (convs(HALVES, (3, 1, 4), groups=1, stride=2, dilation=1), -1),
+}
+
+
+@pytest.mark.parametrize("target", ["gfx942", *HOPPER])
+@pytest.mark.parametrize("kind", REPACKINGS)
+@seeded(4)
+@given(data=st.data())
+def test_repacking(kind, target, data):
+    problems, position = REPACKINGS[kind]
+
+    def plan_for(conv, found):
+        chosen = (list(repack.repackings(conv, found)) or reject())[position]
+        # The inner plan must not repack again, into the same scratch.
+        with mock.patch.object(repack, "repackings", lambda *_: []):
+            return chosen.before.then(choice.plan_for(chosen.conv, found)).then(chosen.after)
+
+    verify(data.draw(problems), target, plan_for=plan_for)
+
+
+@on_hopper
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@seeded(2)
+@given(data=st.data())
+def test_a_batch_in_halves(direction, target, data):
+    def plan_for(conv, found):
+        if conv.batch <= 2:
+            return choice.plan_for(conv, found)
+        first, second, carry = repack.halves(conv)
+        return carry.then(plan_for(first, found)).then(plan_for(second, found))
+
+    verify(data.draw(convs(direction=direction, batch=5)), target, plan_for=plan_for)
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_80", "gfx942", *HOPPER])
+@seeded(6)
+@given(problem=gemms() | convs(), tile=tiles())
+def test_any_tile(target, problem, tile):
+    try:
+        kernel = verify(problem, target, tile)
+    except ck.TileError:
+        reject()
+    assert kernel.manifest.tile_notes.keys() == tile.given().keys()
+
+
+@seeded(6)
+@given(problem=gemms() | convs(), sides=st.tuples(*[st.integers(1, 40)] * 3))
+def test_cpu_gemm_with_any_sides(problem, sides):
+    verify(problem, "cpu", ck.Tile(m_per_block=sides[0], n_per_block=2 * sides[1], k_per_block=sides[2]))

@@ -1,0 +1,50 @@
+"""The tilings that Composable Kernel ships."""
+
+import functools
+import random
+from dataclasses import replace
+
+import pytest
+
+import ckiree as ck
+from ckiree.lowering import choice
+from ckiree.lowering.targets import find_target
+from ckiree.tools.problems import conv_problem, gemm_problem
+from tests.lowering.running import data, spec_of, spread, verify
+
+_BLOCK_FIELDS = ("block_size", "m_per_block", "n_per_block", "k_per_block")
+_XDL_FIELDS = ("m_per_xdl", "n_per_xdl", "m_xdl_per_wave", "n_xdl_per_wave")
+
+
+def instance(op, layouts, variants, **fields):
+    """A problem in the instance's layout, and its tile."""
+    tile = ck.Tile(**fields, **dict(zip(("specialization", "pipeline", "scheduler"), variants[0].split("/"))))
+    a, b, _ = layouts[0].split("_")
+    if op == "grouped_gemm":
+        orders = {"a_layout": "row" if a == "mk" else "column", "b_layout": "row" if b == "kn" else "column"}
+        return gemm_problem(mnk=[(264, 136, 72), (8, 40, 32)], **orders), tile
+    sizes = dict(groups=2, batch=2, k=40, c=16, filter=(3, 3), input=(6, 8), padding=1)
+    return conv_problem(direction="bwd_weight", layout=a, **sizes), tile
+
+
+FIELDS, *ROWS = data("tile_instances")
+INSTANCES = [instance(**dict(zip(FIELDS, row))) for row in ROWS]
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_80", "sm_90a", "gfx942", "gfx1100"])
+def test_every_instance_is_accepted_and_accounted_for(target):
+    assert len(INSTANCES) == 169
+    read = functools.cache(spec_of)
+    for problem, tile in INSTANCES:
+        spec = replace(read(problem), options=replace(read(problem).options, tile=tile))
+        notes = choice.tile_notes(tile, choice.plan_for(spec, find_target(target)))
+        assert notes.keys() == tile.given().keys()
+        assert all(note == "honoured" or note.startswith("adapted: ") and "None" not in note for note in notes.values())
+        honoured = _BLOCK_FIELDS[target == "cpu" :] + _XDL_FIELDS * (target == "gfx942")
+        assert {notes.get(name, "honoured") for name in honoured} == {"honoured"}, (tile, notes)
+
+
+@spread({number: INSTANCES[number] for number in random.Random(0).sample(range(len(INSTANCES)), 6)})
+def test_an_instance_runs(case, target):
+    problem, tile = case
+    assert verify(problem, target, tile).manifest.tile_notes.keys() == tile.given().keys()
