@@ -11,7 +11,7 @@ from ckiree.lowering.conv.implicit import implicit_gemm
 from ckiree.lowering.conv.specialization import recognise
 from ckiree.lowering.gemm import cpu, tiling
 from ckiree.lowering.gemm.results import WORKSPACE_BYTES
-from ckiree.lowering.hopper import conv_images_tiling, conv_weights_tiling, gemm_tiling
+from ckiree.lowering.hopper import conv_resident_tiling, conv_streamed_tiling, conv_weights_tiling, gemm_tiling
 from ckiree.lowering.plan import Plan
 from ckiree.lowering.specs import Conv, Gemm, Reduction, Spec
 from ckiree.lowering.targets import Target
@@ -55,7 +55,10 @@ def _in_place(conv: Conv, target: Target) -> Iterator[Plan]:
     yield from _gemm_candidates(implicit_gemm(conv), target)
     yield from direct.candidates(conv, target)
     if target.is_hopper:
-        yield from (conv_weights_tiling if conv.direction == "w" else conv_images_tiling).candidates(conv, target)
+        for schedule in (
+            [conv_weights_tiling] if conv.direction == "w" else [conv_resident_tiling, conv_streamed_tiling]
+        ):
+            yield from schedule.candidates(conv, target)
 
 
 def _repacked(conv: Conv, target: Target, workspace: int, splits_left: int = 2) -> Iterator[Plan]:

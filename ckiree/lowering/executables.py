@@ -49,6 +49,8 @@ def build_executable(name: str, dispatch: Dispatch, interface: Interface, target
             function = func.FuncOp(name, ([], []))
             for key, attribute in _launch_attributes(dispatch, target).items():
                 function.attributes[key] = attribute
+            # IREE would merge equal executables, and a direct launch looks for each by its name.
+            function.attributes["ck.symbol"] = to_attribute(name)
             with ir.InsertionPoint(function.add_entry_block()):
                 dispatch.body(_enter_block(dispatch, interface, target))
                 func.ReturnOp([])

@@ -11,7 +11,7 @@ from ckiree.lowering import choice
 from ckiree.lowering.conv import repack
 from ckiree.lowering.conv.implicit import implicit_gemm
 from ckiree.lowering.gemm import tiling
-from ckiree.lowering.hopper import conv_images_tiling, conv_weights_tiling, gemm_tiling
+from ckiree.lowering.hopper import conv_resident_tiling, conv_weights_tiling, gemm_tiling
 from ckiree.lowering.specs import Conv
 from tests.lowering.drawing import DIRECTIONS, convs, gemms, seeded, tiles
 from tests.lowering.running import CUDA, HOPPER, verify
@@ -89,7 +89,7 @@ def test_hopper_gemm(feature, target, data, random):
 @seeded(3)
 @given(data=st.data(), random=st.randoms(use_true_random=False))
 def test_halo_tiles(shape, direction, target, data, random):
-    module = conv_weights_tiling if direction == "bwd_weight" else conv_images_tiling
+    module = conv_weights_tiling if direction == "bwd_weight" else conv_resident_tiling
 
     def plan_for(conv, found):
         small = (kernel for kernel in module.kernels(conv, found) if kernel.blocks < _MOST_EMULATED_BLOCKS)

@@ -1,5 +1,6 @@
 """Where a tile's sums go: through the epilogue to the output, or, under split-K, to partial sums added up later."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -66,6 +67,15 @@ def split_choices(gemm: Gemm, tiles: int, steps: int, capacity: int) -> Iterator
         yield from sorted({min(capacity // share // tiles, steps // 2, room) for share in (1, 2, 4)} - {0, 1})
 
 
+def summing_microseconds(splits: int, elements: int) -> float:
+    """Roughly what `sum_partials` takes. Planning it for every candidate would be too slow."""
+    return (splits > 1) * (1.4 + splits * elements / 1.3e6)
+
+
+def finish_microseconds(gemm: Gemm, splits: int) -> float:
+    return summing_microseconds(splits, math.prod(gemm.typical[:3]) * len(gemm.shifts))
+
+
 def sum_partials(kept: dict[str, int], splits: int, partial: Load, output: Output, target: Target) -> Plan:
     """Adds up `partial` over the name "split", in a fixed order, and applies the epilogue."""
     combiner = "arith.addf" if partial.dtype.is_float else "arith.addi"
@@ -89,7 +99,7 @@ def finish_splits(plan: Plan, gemm: Gemm, splits: int, target: Target) -> Plan:
         blocks=blocks,
         threads=threads,
     )
-    return plan.then(Plan(schedules=(), dispatches=(finish,), microseconds=4))
+    return plan.then(Plan(schedules=(), dispatches=(finish,), microseconds=finish_microseconds(gemm, splits)))
 
 
 def _sum_splits(block: Block, gemm: Gemm, splits: int, blocks: int, threads: int) -> None:

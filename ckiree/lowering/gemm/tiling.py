@@ -11,7 +11,7 @@ from ckiree.dialects.values import ceil_div
 from ckiree.errors import TileError
 from ckiree.lowering.gemm.engines import Engine, Wgmma, common_type, engines
 from ckiree.lowering.gemm.panel import ALIGNMENT
-from ckiree.lowering.gemm.results import Results, finish_splits, split_choices
+from ckiree.lowering.gemm.results import Results, finish_microseconds, finish_splits, split_choices
 from ckiree.lowering.gemm.sides import Side, sides_of
 from ckiree.lowering.gemm.tiled import HALF_RUN, TiledGemm, TiledKernel
 from ckiree.lowering.gemm.walk import most_tiles
@@ -37,8 +37,9 @@ def candidates(gemm: Gemm, target: Target) -> Iterator[Plan]:
             break
     else:
         raise TileError(failures[-1])
-    timed = [(_clocks(each), each) for kernel in kernels for each in _with_splits(kernel)]
-    for clocks, kernel in sorted(timed, key=lambda pair: pair[0])[:_CANDIDATES]:
+    split = [each for kernel in kernels for each in _with_splits(kernel)]
+    split.sort(key=lambda each: _microseconds(each) + finish_microseconds(gemm, each.schedule.splits))
+    for kernel in split[:_CANDIDATES]:
         schedule, resident = kernel.schedule, _resident(kernel)
         tiles = most_tiles(gemm, schedule.rows, schedule.columns // len(gemm.shifts))
         blocks = target.processors * resident if tiles is None else min(max(tiles * schedule.splits, 1), 1 << 20)
@@ -51,9 +52,11 @@ def candidates(gemm: Gemm, target: Target) -> Iterator[Plan]:
             shared_alignment=ALIGNMENT if isinstance(kernel.engine, Wgmma) else 16,
             blocks_per_processor=min(resident, max(1, _REGISTER_FILE // _ROOMY_REGISTERS // kernel.threads)),
         )
-        microseconds = 2 + _UNEVEN_PIPELINE * clocks / target.clock_ghz / 1000
         plan = Plan(
-            schedules=(schedule,), dispatches=(dispatch,), microseconds=microseconds, tile=_account(kernel, tile)
+            schedules=(schedule,),
+            dispatches=(dispatch,),
+            microseconds=_microseconds(kernel),
+            tile=_account(kernel, tile),
         )
         yield finish_splits(plan, gemm, schedule.splits, target)
 
@@ -71,7 +74,7 @@ def _shapes(gemm: Gemm, tile: Tile, smallest: int) -> Iterator[tuple[int, int, i
     return itertools.product(
         sizes(tile.m_per_block, tile.m_per_xdl, tile.m_xdl_per_wave, m, 16),
         sizes(tile.n_per_block, tile.n_per_xdl, tile.n_xdl_per_wave, n * halves, HALF_RUN * halves),
-        [tile.block_size] if tile.block_size else [512, 256, 128, 64] if tile.given() else [256, 128, 64],
+        [tile.block_size] if tile.block_size else [512, 256, 128, 64, 32] if tile.given() else [256, 128, 64, 32],
     )
 
 
@@ -197,7 +200,7 @@ def _resident(kernel: TiledKernel) -> int:
     return max(1, min(by_memory, _REGISTER_FILE // (registers * kernel.threads), 8))
 
 
-def _clocks(kernel: TiledKernel) -> float:
+def _microseconds(kernel: TiledKernel) -> float:
     """The larger of one processor's work, the chain of one block's waits, and the time to move the data."""
     schedule, target, gemm = kernel.schedule, kernel.target, kernel.gemm
     tiles, steps = _typical_work(kernel)
@@ -208,15 +211,15 @@ def _clocks(kernel: TiledKernel) -> float:
     work = ceil_div(tiles, target.processors) * (steps * (max(multiply, copy) + 0.3 * min(multiply, copy)) + write)
     step_latency = max(multiply + copy + 150, _MEMORY_CLOCKS / max(schedule.stages - 1, 1))
     waits = ceil_div(tiles, target.processors * _resident(kernel)) * (steps * step_latency + write + 2 * _MEMORY_CLOCKS)
-    partials = tiles * schedule.rows * schedule.columns * gemm.sum_type.bytes * 2 * (schedule.splits > 1)
     groups, m, n, k = gemm.typical
     matrices = sum(count * k * side.dtype.bytes for side, count in zip(kernel.sides, (m, n)) if side.line_stride)
-    memory = groups * (matrices + m * n * gemm.output.place.dtype.bytes) / target.bytes_per_clock / target.processors
-    return (
-        max(work, waits, memory / _UNEVEN_PIPELINE)
-        + partials / target.bytes_per_clock / target.processors / 2
-        + 3000 * (schedule.splits > 1)
+    memory = (
+        groups
+        * (matrices + m * n * kernel.results.outputs[0].place.dtype.bytes * schedule.splits)
+        / target.bytes_per_clock
+        / target.processors
     )
+    return 2 + max(_UNEVEN_PIPELINE * max(work, waits), memory) / target.clock_ghz / 1000
 
 
 def _account(kernel: TiledKernel, tile: Tile) -> dict[str, Any]:

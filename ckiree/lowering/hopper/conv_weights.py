@@ -126,6 +126,7 @@ class WeightsKernel:
         return Ring(
             stages=self.schedule.stages,
             stage_bytes=stage_bytes,
+            arrivals=wgmma.THREADS,
             consumers=self.schedule.consumers,
             producers=self.schedule.producers,
         )
@@ -217,7 +218,6 @@ class WeightsKernel:
             block,
             lambda producer: self._produce(block, producer, item, steps),
             lambda warpgroup: self._consume(block, warpgroup, item, steps, split, rank),
-            arrivals=wgmma.THREADS,
         )
 
     def _produce(self, block: Block, producer: Int, item: Item, steps: Value) -> None:

@@ -9,7 +9,7 @@ from ckiree.dialects import wgmma
 from ckiree.dialects.dtypes import F32
 from ckiree.dialects.values import ceil_div, round_up
 from ckiree.lowering.expressions import Load, Poly, Sum
-from ckiree.lowering.gemm.results import PARTIALS, WORKSPACE_BYTES, sum_partials
+from ckiree.lowering.gemm.results import PARTIALS, WORKSPACE_BYTES, sum_partials, summing_microseconds
 from ckiree.lowering.hopper.conv_weights import STEP_POSITIONS, HaloWeights, Patch, WeightsKernel
 from ckiree.lowering.hopper.halo import Image, Positions, forward_windows
 from ckiree.lowering.hopper.ring import room_bytes
@@ -85,10 +85,8 @@ def _channel_shapes(conv: Conv, dy: Image, x: Image) -> Iterator[tuple[int, int,
     def fitting(channels: int) -> int:
         return next((width for width in _WIDTHS if width >= channels), _WIDTHS[-1])
 
-    for merged in (1, 2, 4, 8, 16, 32):
-        fits = merged == 1 or merged * max(conv.k, conv.c) <= _WIDTHS[-1] and merged < 2 * conv.groups + 8
-        if fits and dy.can_merge(merged) and x.can_merge(merged):
-            yield fitting(merged * conv.k), fitting(merged * conv.c), merged
+    for merged in filter(dy.can_merge, x.merges(conv.k)):
+        yield fitting(merged * conv.k), fitting(merged * conv.c), merged
 
 
 def _set_counts(conv: Conv, k_width: int, c_width: int, merged: int) -> list[int]:
@@ -140,7 +138,9 @@ def _with_roles(kernel: WeightsKernel) -> Iterator[WeightsKernel]:
             and max(registers) + _OTHER_REGISTERS <= ring.launch_registers
         ):
             fitting.append(trial)
-    yield from sorted(fitting, key=lambda each: (_step_clocks(each), -each.schedule.producers))[:2]
+    yield from sorted(
+        fitting, key=lambda each: (_step_clocks(each), -each.schedule.consumers - each.schedule.producers)
+    )[:2]
 
 
 def _step_clocks(kernel: WeightsKernel) -> float:
@@ -178,7 +178,7 @@ def _kernel_microseconds(kernel: WeightsKernel, target: Target) -> float:
     multiply = _step_clocks(kernel) * schedule.positions / STEP_POSITIONS * 1.06 + 30
     load = sum(plane.copy_clocks(schedule.producers) for plane in planes)
     overlap = 0.1 if schedule.stages > 3 else 0.2
-    step = max(multiply, load) + overlap * min(multiply, load)
+    step = max(multiply, load) + overlap * min(multiply, load) + 40
     waves = ceil_div(kernel.blocks, target.processors)
     # Rows shorter than a cache line waste some of the memory's time, the more so the further apart they are.
     row_bytes, pixel_bytes = (
@@ -199,8 +199,6 @@ def _kernel_microseconds(kernel: WeightsKernel, target: Target) -> float:
 
 
 def microseconds(kernel: WeightsKernel, target: Target) -> float:
-    """With a rough figure for the sum of the partials, which is too slow to plan for every kernel."""
-    partial_bytes = kernel.schedule.splits * kernel.conv.elements("w") * F32.bytes
-    return _kernel_microseconds(kernel, target) + (kernel.output is not kernel.conv.output) * (
-        2.2 + partial_bytes / 4e6
+    return _kernel_microseconds(kernel, target) + summing_microseconds(
+        kernel.schedule.splits, kernel.conv.elements("w")
     )

@@ -75,6 +75,7 @@ class GemmKernel:
         return Ring(
             stages=self.schedule.stages,
             stage_bytes=sum(panel.bytes for panel in self.panels),
+            arrivals=1 + self.copying_threads,
             consumers=CONSUMERS,
             producers=self.schedule.producers,
             producer_registers=88 if self.copying_threads == wgmma.THREADS else 72 if self.copying_threads else 56,
@@ -111,7 +112,6 @@ class GemmKernel:
             block,
             lambda _: self._produce(block),
             lambda warpgroup: self._consume(block, warpgroup),
-            arrivals=1 + self.copying_threads,
         )
 
     def _walk(self, block: Block, body: Callable[[Work, Any], Any], state: Any) -> Int:

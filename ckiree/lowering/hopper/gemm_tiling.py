@@ -10,7 +10,8 @@ from ckiree.dialects.dtypes import F32, sum_type
 from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.dialects.values import ceil_div, round_up
 from ckiree.lowering.expressions import Load, Poly
-from ckiree.lowering.gemm.results import Results, finish_splits, split_choices
+from ckiree.lowering.gemm.panel import Panel
+from ckiree.lowering.gemm.results import Results, finish_microseconds, finish_splits, split_choices
 from ckiree.lowering.gemm.sides import Side, sides_of
 from ckiree.lowering.gemm.walk import most_tiles
 from ckiree.lowering.hopper.boxes import Boxes, TableBoxes
@@ -32,14 +33,16 @@ from ckiree.lowering.targets import Target
 _ROWS = (128, 192, 256)
 _MOST_SUM_REGISTERS = 128
 _L2_BYTES_PER_CLOCK, _SHARED_BYTES_PER_CLOCK = 56, 128
-_PLAIN_CLOCKS, _WINDOW_CLOCKS = 2.5, 5  # For one warpgroup to copy a line of a panel, without and with a padding check.
 _DESCRIBE_CLOCKS = 1500
 _CANDIDATES = 4
 
 
 def candidates(gemm: Gemm, target: Target) -> Iterator[Plan]:
-    timed = sorted(((microseconds(each, target), each) for each in kernels(gemm, target)), key=lambda pair: pair[0])
-    yield from (plan_of(kernel, target) for _, kernel in timed[:_CANDIDATES])
+    ranked = sorted(
+        kernels(gemm, target),
+        key=lambda each: microseconds(each, target) + finish_microseconds(gemm, each.schedule.splits),
+    )
+    yield from (plan_of(kernel, target) for kernel in ranked[:_CANDIDATES])
 
 
 def kernels(gemm: Gemm, target: Target) -> Iterator[GemmKernel]:
@@ -48,19 +51,22 @@ def kernels(gemm: Gemm, target: Target) -> Iterator[GemmKernel]:
         return
     groups, m, n, k = gemm.typical
     boxes = {number: found for number, side in enumerate(sides) if (found := _boxes(gemm, side))}
-    for rows, columns, (cluster, by_tma) in itertools.product(_ROWS, _widths(gemm), ((1, boxes), (2, boxes), (1, {}))):
+    for rows, columns, (cluster, by_tma) in itertools.product(
+        _ROWS, _widths(gemm, sides[1]), ((1, boxes), (2, boxes), (1, {}))
+    ):
         tiles = max(1, groups * round_up(ceil_div(m, rows), cluster) * ceil_div(n * len(gemm.shifts), columns))
         for splits in split_choices(gemm, tiles, ceil_div(k * sides[0].dtype.bytes, DEPTH_BYTES), target.processors):
             if kernel := _build(gemm, target, sides, by_tma, (rows, columns, cluster, splits)):
                 yield kernel
 
 
-def _widths(gemm: Gemm) -> list[int]:
+def _widths(gemm: Gemm, b: Side) -> list[int]:
     """The usual widths, and those that cut a known number of columns into a few equal tiles."""
     widths = {256, 192, 128, 64}
     if n := gemm.n.static and gemm.n.static * len(gemm.shifts):
         fewest = ceil_div(n, 256)
-        widths |= {round_up(ceil_div(n, tiles), 8) for tiles in range(fewest, fewest + 4)}
+        # Boxes that start inside a cache line load slowly, so a b that is contiguous along n keeps to whole lines.
+        widths |= {round_up(ceil_div(n, tiles), 8 if b.k_major else 64) for tiles in range(fewest, fewest + 4)}
     return sorted(widths)
 
 
@@ -135,11 +141,19 @@ def _byte_unit(a: Side, columns: int) -> int:
     return min(columns, FP8_COLUMNS) if a.dtype.is_fp8 else 16
 
 
+def _line_clocks(gemm: Gemm, side: Side, panel: Panel) -> float:
+    """For one warpgroup to copy 128 bytes of a panel."""
+    if side.line_stride or gemm.ragged:
+        return 2.5
+    # A window checks its padding; along k, it also finds a new pixel, and in an odd width a new tap, for each line.
+    return 6 if side.k_major else 9 if wgmma.THREADS % (panel.count // side.lanes) == 0 else 14
+
+
 def microseconds(kernel: GemmKernel, target: Target) -> float:
     gemm, schedule, grid, (a, b) = kernel.gemm, kernel.schedule, kernel.grid, kernel.panels
     groups, m, n, k = gemm.typical
     # A size that only the device knows ends, on average, halfway through a tile.
-    uneven = 0.5 if gemm.ragged and gemm.m.static is None or gemm.m.find(Load) else 0.0
+    uneven = 0.5 if gemm.ragged and gemm.m.static is None or gemm.m.find(Load) and m > 256 else 0.0
     row_tiles = max(ceil_div(m, grid.rows) + uneven * (m >= grid.rows), 1)
     tiles = max(groups * row_tiles * ceil_div(n, grid.columns) * schedule.splits, 1)
     strips = max((ceil_div(m, wgmma.ROWS) + uneven * (m >= wgmma.ROWS)) / row_tiles / schedule.cluster, 1)
@@ -154,9 +168,7 @@ def microseconds(kernel: GemmKernel, target: Target) -> float:
     copied = [
         (side, panel) for side, panel, how in zip(kernel.sides, kernel.panels, schedule.loads) if how == "threads"
     ]
-    issue = sum(
-        panel.count * (_PLAIN_CLOCKS if side.line_stride or gemm.ragged else _WINDOW_CLOCKS) for side, panel in copied
-    )
+    issue = sum(panel.count * _line_clocks(gemm, side, panel) for side, panel in copied)
     step = max(multiply, shared, load, issue / schedule.producers + 150) + 0.08 * (load + issue) + 30
 
     out_bytes = sum(output.place.dtype.bytes for output in kernel.results.outputs)
@@ -171,6 +183,6 @@ def microseconds(kernel: GemmKernel, target: Target) -> float:
     )
     memory = groups * (matrices + m * n * out_bytes * schedule.splits) / target.bytes_per_clock / target.processors
     # Blocks of a cluster wait for one another, which shows when they also wait for memory.
-    coupling = 1.1 if schedule.cluster > 1 and memory > 0.8 * clocks else 1
+    coupling = 1.1 if schedule.cluster > 1 and memory > 0.85 * clocks else 1
     clocks = (max(clocks, memory) + 0.15 * min(clocks, memory)) * coupling + _DESCRIBE_CLOCKS * bool(kernel.boxes)
     return 2.2 + 0.3 * (schedule.cluster > 1) + clocks / target.clock_ghz / 1000

@@ -207,6 +207,14 @@ class Image:
         """Whether the channels of so many groups can be copied as one run of whole vectors."""
         return groups % self.merged_unit == 0 and (groups == 1 or self.adjacent or self.width % VECTOR == 0)
 
+    def merges(self, other_width: int) -> list[int]:
+        """How many groups one set may hold, when the other image has so many channels in each."""
+        counts = (
+            1,
+            *(n for n in (2, 4, 8, 16, 32) if n * max(self.width, other_width) <= 64 and n < 2 * self.groups + 8),
+        )
+        return [count for count in counts if self.can_merge(count)]
+
     def channels(self, block: Block, plane: "Plane", sets: "Sets", group: Int, first: Int = 0) -> tuple[Pointer, Bool]:
         """The channels of the first pixel that this thread copies, and whether they exist."""
         number, channel = unravel(plane.first_channel(block), (0, sets.width))

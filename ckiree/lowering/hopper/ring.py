@@ -1,7 +1,7 @@
 """The pipeline that Hopper's schedules share: producers fill stages of shared memory, and consumers use them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ckiree.dialects import nvvm, wgmma
@@ -14,7 +14,6 @@ from ckiree.lowering.gemm.panel import ALIGNMENT
 from ckiree.lowering.plan import Dispatch
 from ckiree.lowering.targets import Target
 
-LAZY = False
 MOST_STAGES = 16
 HEADER_BYTES = ALIGNMENT  # The barriers, and scratch for tensor descriptors.
 SCRATCH_OFFSET = 2 * MOST_STAGES * 8
@@ -40,10 +39,13 @@ class Ring:
 
     stages: int
     stage_bytes: int
+    arrivals: int  # That make a stage full.
     consumers: int
     producers: int = 1
     producer_registers: int = 56  # The consumers get the rest.
     cluster: int = 1  # Blocks whose producers fill one another's stages.
+    first_stage: int = 0  # Among the barriers.
+    first_byte: int = HEADER_BYTES
 
     @property
     def bytes(self) -> int:
@@ -73,16 +75,28 @@ class Ring:
             blocks_per_processor=1,
         )
 
+    def followed_by(self, stages: int, stage_bytes: int, arrivals: int) -> "Ring":
+        """A second ring for the same warpgroups."""
+        first_stage, first_byte = self.first_stage + self.stages, self.first_byte + self.bytes
+        return replace(
+            self,
+            stages=stages,
+            stage_bytes=stage_bytes,
+            arrivals=arrivals,
+            first_stage=first_stage,
+            first_byte=first_byte,
+        )
+
     def memory(self, block: Block, stage: Int) -> Pointer:
         """The start of a stage. What the kernel keeps beside the ring starts at number `stages`."""
-        return block.shared + (stage * self.stage_bytes + HEADER_BYTES)
+        return block.shared + (stage * self.stage_bytes + self.first_byte)
 
     def after(self, turn: Turn, distance: int = 1) -> Turn:
         laps = turn.stage >= self.stages - distance
         return Turn(turn.stage + select(laps, distance - self.stages, distance), turn.phase ^ select(laps, 1, 0))
 
     def full(self, block: Block, turn: Turn) -> Pointer:
-        return block.shared.cast(I64) + turn.stage
+        return block.shared.cast(I64) + self.first_stage + turn.stage
 
     def _empty(self, block: Block, turn: Turn) -> Pointer:
         return self.full(block, turn) + MOST_STAGES
@@ -125,12 +139,7 @@ class Ring:
         zeros: list[Value],
         multiply: Callable[[Pointer, list[Value]], list[Value]],
     ) -> tuple[list[list[Value]], Turn]:
-        """A consumer runs `multiply(stage, sums)` on each step.
-
-        Several consumers fill one another's gaps, so each can wait for its step and free the stage at once.
-        A lone one must have the next step queued first.
-        """
-        behind = int(self.consumers == 1 or LAZY)
+        """A consumer runs `multiply(stage, sums)` on each step, one ahead of the stage that it releases."""
 
         @fold(0, steps, (zeros, first, first))
         def state(step: Value, state: tuple[list[Value], Turn, Turn]) -> tuple[list[Value], Turn, Turn]:
@@ -138,23 +147,29 @@ class Ring:
             stage = self.wait(block, turn)
             with wgmma.batch():
                 sums = multiply(stage, sums)
-            wgmma.wait(behind)
-            self.release(block, *((previous, step > 0) if behind else (turn, True)))
+            wgmma.wait(1)
+            self.release(block, previous, step > 0)
             return sums, self.after(turn), turn
 
         sums, turn, previous = state
         wgmma.wait(0)
-        self.release(block, previous, bool(behind) and steps > 0)
+        self.release(block, previous, steps > 0)
         return [wgmma.registers(each) for each in sums], turn
 
     def run(
-        self, block: Block, produce: Callable[[Int], None], consume: Callable[[Value], None], *, arrivals: int
+        self,
+        block: Block,
+        produce: Callable[[Int], None],
+        consume: Callable[[Value], None],
+        *,
+        beside: "Ring | None" = None,
     ) -> None:
-        """Gives each warpgroup its role, and its number in that role. A stage is full after so many `arrivals`."""
+        """Gives each warpgroup its role, and its number in that role."""
         with when(block.thread.eq(0)):
-            for stage in range(self.stages):
-                nvvm.init_barrier(self.full(block, Turn(stage)), arrivals)
-                nvvm.init_barrier(self._empty(block, Turn(stage)), self.cluster * self.consumers * wgmma.THREADS // 32)
+            for ring in filter(None, (self, beside)):
+                for turn in map(Turn, range(ring.stages)):
+                    nvvm.init_barrier(ring.full(block, turn), ring.arrivals)
+                    nvvm.init_barrier(ring._empty(block, turn), self.cluster * self.consumers * wgmma.THREADS // 32)
             nvvm.publish_barriers()
         block.sync()
         if self.cluster > 1:

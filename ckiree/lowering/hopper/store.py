@@ -50,16 +50,27 @@ def store_sums(
 
 
 def _store_pairs(block: Block, outputs: Sequence[Output], sums: Sequence[list[Value]], rows: Rows) -> None:
-    lanes = min(rows.lanes, 2)
+    """Stores from the registers. If it can, a thread first trades pairs with its neighbour, to store four columns."""
+    count = len(sums[0])
+    lanes = 4 if rows.lanes >= 4 and count % 8 == 0 else min(rows.lanes, 2)
+    is_odd = (block.lane & 1).eq(1)
+
+    def run(registers: list[Value], first: int) -> Value:
+        if lanes < 4:
+            return pack(registers[first : first + lanes])
+        left, right = pack(registers[first : first + 2]), pack(registers[first + 4 : first + 6])
+        traded = block.from_opposite_lane(select(is_odd, left, right), 1)
+        return pack([select(is_odd, traded, left), select(is_odd, right, traded)])
+
     for half in (0, 2):
         row = rows.locate(wgmma.row(block.thread, half))
-        for register in (first + lane for first in range(half, len(sums[0]), 4) for lane in range(0, 2, lanes)):
-            column = row.first + wgmma.column(block.thread, register)
+        for register in (
+            first + lane for first in range(half, count, 8 if lanes == 4 else 4) for lane in range(0, 2, lanes)
+        ):
+            column = row.first + wgmma.column(block.thread, register) + (select(is_odd, 6, 0) if lanes == 4 else 0)
+            values = [run(each, register) for each in sums]
             with when(row.exists & within(column, rows.end)):
-                scope, values = (
-                    row.scope.bind(**{rows.along: column}),
-                    [pack(each[register : register + lanes]) for each in sums],
-                )
+                scope = row.scope.bind(**{rows.along: column})
                 for output in outputs:
                     scope.pointer(output.place).store(
                         scope.evaluate(output.value, along=rows.along, lanes=lanes, sums=values)
