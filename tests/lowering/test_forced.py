@@ -11,7 +11,7 @@ from ckiree.lowering import choice
 from ckiree.lowering.conv import repack
 from ckiree.lowering.conv.implicit import implicit_gemm
 from ckiree.lowering.gemm import tiling
-from ckiree.lowering.hopper import conv_resident_tiling, conv_weights_tiling, gemm_tiling
+from ckiree.lowering.hopper import conv_resident_tiling, conv_streamed_tiling, conv_weights_tiling, gemm_tiling
 from ckiree.lowering.specs import Conv
 from tests.lowering.drawing import DIRECTIONS, convs, gemms, seeded, tiles
 from tests.lowering.running import CUDA, HOPPER, verify
@@ -96,6 +96,18 @@ def test_halo_tiles(shape, direction, target, data, random):
         return module.plan_of(pick(random, small), found)
 
     verify(data.draw(convs(**shape, direction=direction)), target, plan_for=plan_for)
+
+
+@on_hopper
+@pytest.mark.parametrize("direction", ["fwd", "bwd_data"])
+@seeded(5)
+@given(data=st.data(), random=st.randoms(use_true_random=False))
+def test_streamed_weights(direction, target, data, random):
+    def plan_for(conv, found):
+        return conv_streamed_tiling.plan_of(pick(random, conv_streamed_tiling.kernels(conv, found)), found)
+
+    problems = convs(types=HALVES, channels=(72, 8, 136), layouts=["N*C", "GN*C"], direction=direction)
+    verify(data.draw(problems), target, plan_for=plan_for)
 
 
 REPACKINGS = {
