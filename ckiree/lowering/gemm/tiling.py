@@ -99,6 +99,8 @@ def _kernel(
 ) -> TiledKernel | None:
     """The kernel of this shape, or None with the reason added to `failures`."""
     tile, dtype = gemm.options.tile or Tile(), common_type(sides[0].dtype, sides[1].dtype, gemm.sum_type)
+    if tile.m_per_block and tile.n_per_block:  # Two warps cannot share what CK gives one wave: a 16 x 16 instruction.
+        threads = min(threads, max(rows * columns // 16**2, 1) * target.lanes)
     a, b = (
         _narrowed(side, width)
         for side, width in zip(sides, (tile.a_src_scalar_per_vector, tile.b_src_scalar_per_vector))
