@@ -6,41 +6,15 @@ from dataclasses import dataclass
 from ckiree.dialects.dtypes import F32
 from ckiree.dialects.values import ceil_div, round_up
 from ckiree.lowering.direct.schedule import Division
-from ckiree.lowering.direct.traffic import LINE_BYTES, SECTOR_BYTES, Storage, warp_sectors
+from ckiree.lowering.direct.traffic import SECTOR_BYTES, Storage, warp_sectors
 from ckiree.lowering.targets import Target
 
 MOST_REGISTERS = 255
 _SCHEDULERS = 4  # In one processor; each issues one instruction in a clock.
 _LAUNCH_MICROSECONDS = 2.0
-P = dict(
-    near=422,
-    far=1.41e03,
-    convoy=0.332,
-    issue=0.964,
-    solo=1.05,
-    l2=4.93,
-    blend=3.37,
-    outer=5.5,
-    sharp=8.35,
-    dram=1.01,
-    stage=11.2,
-    window=1.75,
-    evict=0.0268,
-    ragged=0.624,
-    redo=2,
-    l1a=2.33,
-    tile=0.964,
-    setup=1.03,
-    tail=0.0238,
-    scatter=0.786,
-    scatterw=2.21,
-    cached=3.62,
-    v1=0.11,
-    partial=0.238,
-    other=2.01,
-    planes=1.18,
-    lone=0.0283,
-)
+_L2_CLOCKS, _DRAM_CLOCKS = 370, 930  # Latencies under load.
+_OTHER_CLOCKS = 1.6  # For an instruction other than a multiply-add, with the register bank conflicts that it brings.
+_UNWRITTEN_BYTES = 4 << 20  # Still in L2 when the kernel ends.
 
 Storages = dict[str, Storage]
 
@@ -50,8 +24,8 @@ class Step:
     """What one thread does in a step."""
 
     registers: int
-    code: float  # Instructions in the loop, which has one part of the filter,
-    instructions: float  # and those issued, for all parts.
+    code: float  # Issue slots of the loop, which has one part of the filter,
+    instructions: float  # and those of all parts.
     pixels: dict[str, int]  # Accessed in each image.
     new_bytes: float  # Read from memory, without what other threads also read.
 
@@ -76,9 +50,9 @@ def step_of(work: Division, storage: Storages) -> Step:
         return pixels[image] * (1.4 * storage[image].requests(lanes) + storage[image].instructions * lanes)
 
     products = math.prod(len(each.links) for each in work.windows) * work.source_width * channels
-    each_part = products * (1 if work.conv.sum_type == F32 else 2) + work.thread_weights * (parts > 1)
-    each_part += P["other"] * (accesses(work.source) + early / 2 + 20)
-    once = P["other"] * (accesses(work.held) + carried * work.sums_weights)
+    arithmetic = products * (1 if work.conv.sum_type == F32 else 2) + work.thread_weights * (parts > 1)
+    each_part = arithmetic + _OTHER_CLOCKS * (accesses(work.source) + early / 2 + 20)
+    once = _OTHER_CLOCKS * (accesses(work.held) + carried * work.sums_weights)
 
     share = math.prod(len(each.share) for each in work.windows) * work.source_width / work.held_width
     new_bytes = share * storage[work.source].element_bytes + work.sums_weights * held * storage[work.held].element_bytes
@@ -105,7 +79,7 @@ def running_blocks(work: Division, step: Step, target: Target) -> int:
 def latency_cover(work: Division, step: Step, target: Target) -> float:
     """What one step of all running threads reads, as a share of what memory delivers within its latency."""
     reads = running_blocks(work, step, target) * work.tiles_per_block * work.lanes * step.new_bytes
-    return reads / (target.memory_gb_per_s * P["far"] / target.clock_ghz)
+    return reads / (target.memory_gb_per_s * _DRAM_CLOCKS / target.clock_ghz)
 
 
 def least_instructions(work: Division, step: Step, target: Target) -> float:
@@ -123,8 +97,9 @@ def microseconds(work: Division, step: Step, storage: Storages, target: Target) 
     full, rest = divmod(ceil_div(work.blocks, target.processors), resident)
     waves = [(count, blocks) for count, blocks in ((full, resident), (1, rest)) if count and blocks]
     clocks = sum(count * _wave_clocks(work, step, storage, blocks, target) for count, blocks in waves)
-    memory = _memory_nanoseconds(work, step, storage, target)
-    return _LAUNCH_MICROSECONDS + _overlapped(clocks / target.clock_ghz, memory, sharpness=P["outer"]) / 1000
+    nanoseconds = _overlapped(clocks / target.clock_ghz, _memory_nanoseconds(work, step, storage, target), sharpness=6)
+    nanoseconds += 0.15 * work.scratch_bytes / target.memory_gb_per_s  # Partial sums go to L2 after all else.
+    return _LAUNCH_MICROSECONDS + nanoseconds / 1000
 
 
 def _wave_clocks(work: Division, step: Step, storage: Storages, blocks: int, target: Target) -> float:
@@ -137,21 +112,18 @@ def _wave_clocks(work: Division, step: Step, storage: Storages, blocks: int, tar
     l1 += filter_clocks * parts * (parts > 1)
 
     # With one channel and several rows, ptxas tends to put weights and sums in the same register bank.
-    issue = step.instructions * (
-        P["issue"] + P["v1"] * (schedule.channels == 1 < work.walk.periods) + P["lone"] * (blocks == 1)
-    )
-    stall = P["near"] * (parts > 1 if schedule.read_ahead else parts)
-    each_step = _overlapped(
-        sharing * issue + P["convoy"] * stall, P["solo"] * issue + stall, warps * l1, sharpness=P["blend"]
-    )
-    setup = 100 + P["setup"] * work.thread_weights + P["stage"] * work.shared_bytes / 16 / schedule.threads
+    # The warps of a lone block keep in step, so they also stall together.
+    issue = step.instructions * (1 + 0.135 * (schedule.channels == 1 < work.walk.periods) + 0.05 * (blocks == 1))
+    stall = _L2_CLOCKS * (parts > 1 if schedule.read_ahead else parts)
+    each_step = _overlapped(sharing * issue + 0.4 * stall, issue + stall, warps * l1, sharpness=3)
+    setup = 100 + work.thread_weights + 2.5 * work.shared_bytes / schedule.threads
     return _steps(work) * each_step + max(sharing * setup, warps * filter_clocks)
 
 
 def _steps(work: Division) -> float:
     """Of one thread, with the start of each walk or the last rows counted in."""
     if work.sums_weights:
-        return (work.segment_steps + P["tile"]) * ceil_div(work.tiles, work.schedule.partials * work.tiles_per_block)
+        return (work.segment_steps + 1) * ceil_div(work.tiles, work.schedule.partials * work.tiles_per_block)
     return work.segment_steps + 0.15 * (work.walk.tiles - work.walk.steps.stop)
 
 
@@ -162,40 +134,32 @@ def _l1_clocks(work: Division, image: str, storage: Storage, target: Target) -> 
     tile_stride = pixels * (work.segment_steps if inner.walks else 1) * storage.pixel_strides[work.inner_axis]
     sharing = work.lanes * channels // (work.schedule.groups * storage.width)
     sectors = warp_sectors(storage, channels, work.lanes, sharing, tile_stride, target.lanes)
-    scattered = max(0, sectors - channels * storage.element_bytes * target.lanes / SECTOR_BYTES)
-    return (
-        P["l1a"] * storage.requests(channels) + scattered * P["scatterw" if image == work.conv.direction else "scatter"]
-    )
+    size = channels * storage.element_bytes
+    scattered = max(0, sectors - size * target.lanes / SECTOR_BYTES)
+    return 2 * storage.requests(channels) + 0.3 * size + scattered * (0.7 if image in work.conv.inputs else 2.3)
 
 
 def _memory_nanoseconds(work: Division, step: Step, storage: Storages, target: Target) -> float:
     schedule, inner = work.schedule, work.windows[work.inner_axis]
     sizes = {image: work.conv.elements(image) * storage[image].element_bytes for image in storage}
-    waves = work.blocks / running_blocks(work, step, target)
-
-    def spread(image: str, unit: int) -> float:
-        return storage[image].spread(schedule.groups * storage[image].width, unit)
-
-    # The halo along the inner axis comes from L1, and the others from L2.
-    halo = math.prod(len(each.sources) / len(each.share) for each in work.windows if each is not inner)
-    again = (schedule.segments - 1) * work.overlap / len(work.walk.steps)
-    rereads = {work.source: halo * (1 + again) * work.parts, work.held: work.parts // work.parts_in_step}
-    through_l2 = sum(size * rereads[image] * spread(image, SECTOR_BYTES) for image, size in sizes.items())
-
-    # Blocks that split a line ask for its pieces at different times, which DRAM serves less well.
-    dram = sum(size * (1 + P["ragged"] * (1 - 1 / spread(image, LINE_BYTES))) for image, size in sizes.items())
-    dram += P["planes"] * sum(size for image, size in sizes.items() if storage[image].planar)
-    dram += P["redo"] * again * sizes[work.source] / waves
-    if work.sums_weights:
-        dram += P["partial"] * schedule.partials * work.conv.elements("w") * work.conv.sum_type.bytes
-    else:
-        dram += P["tail"] * sizes[work.held] / waves - min(sizes[work.held], P["cached"] * 2**20)
+    written, waves = sizes.get(work.conv.direction, 0), work.blocks / running_blocks(work, step, target)
     depth = max(1, schedule.read_ahead + schedule.prefetch)
-    dram *= 1 + P["evict"] * max(0, depth * latency_cover(work, step, target) - P["window"])
 
-    waiting = _steps(work) * waves * P["far"] / depth / target.clock_ghz
-    bandwidth = target.memory_gb_per_s
-    return _overlapped(dram * P["dram"] / bandwidth, through_l2 / P["l2"] / bandwidth, waiting, sharpness=P["sharp"])
+    def slowdown(image: Storage) -> float:
+        """Blocks that split a line ask for its pieces at different times, and planes are read in short runs."""
+        return 1 + 0.56 * (1 - image.line_use(schedule.groups)) + image.planar
+
+    moved = sum(size * slowdown(storage[image]) for image, size in sizes.items()) - min(written, _UNWRITTEN_BYTES)
+    # Long walks reread an overlap after it has left L2, and scatter their writes over DRAM's pages.
+    overlaps = (schedule.segments - 1) * work.overlap / len(work.walk.steps)
+    moved += (1.8 * overlaps * sizes[work.source] + 0.3 * max(0, written - sizes[work.source])) / waves
+    # Narrow loads, a partial last tile and reading too far ahead each cost a few percent.
+    moved *= 0.99 + 0.18 / (work.source_channels * storage[work.source].element_bytes)
+    moved *= 1 + 0.05 * (inner.held_size % inner.held_advance > 0 and not inner.walks)
+    moved *= 1 + 0.014 * max(0, depth * latency_cover(work, step, target) - 4.7)
+
+    waiting = _steps(work) * waves * _DRAM_CLOCKS / depth / target.clock_ghz
+    return _overlapped(moved / target.memory_gb_per_s, waiting, sharpness=3)
 
 
 def _overlapped(*times: float, sharpness: float) -> float:

@@ -11,7 +11,7 @@ from functools import reduce
 from ckiree.dialects.control import loop, when
 from ckiree.dialects.convert import convert
 from ckiree.dialects.memory import VECTOR_BYTES
-from ckiree.dialects.values import Bool, Int, Value, ceil_div, minimum, pack, select, unravel
+from ckiree.dialects.values import Bool, Int, Value, ceil_div, minimum, pack, select
 from ckiree.lowering.block import Block
 from ckiree.lowering.direct.images import Offsets
 from ckiree.lowering.direct.schedule import Division

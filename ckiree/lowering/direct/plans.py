@@ -13,6 +13,7 @@ from ckiree.lowering.targets import Target
 
 
 def plan(conv: Conv, schedule: Direct, target: Target, resident: int = 0) -> Plan:
+    """Registers are limited so that `resident` blocks fit in a processor. Only the second dispatch has its time."""
     work = Division(conv, schedule)
     second = _add_partials(conv, schedule.partials, target) if schedule.partials > 1 else None
     output = Output(_partial_sum(conv), Sum(0, conv.sum_type)) if second else conv.output
@@ -24,7 +25,7 @@ def plan(conv: Conv, schedule: Direct, target: Target, resident: int = 0) -> Pla
         shared_bytes=work.shared_bytes,
         blocks_per_processor=resident,
     )
-    scratch = {"partials": Poly.of(schedule.partials * conv.elements("w") * conv.sum_type.bytes)} if second else {}
+    scratch = {"partials": Poly.of(work.scratch_bytes)} if second else {}
     first = Plan(schedules=(schedule,), dispatches=(dispatch,), scratch=scratch)
     return first.then(second) if second else first
 

@@ -56,8 +56,8 @@ class Division:
         self.thread_weights = math.prod(schedule.taps) * self.source_width * schedule.channels
         self.source_channels = ceil_div(schedule.channels, self.held_width) * self.source_width
         self.group_blocks = ceil_div(conv.groups, schedule.groups)
-        self.columns = self.group_blocks * self.parts // self.parts_in_step  # The blocks that share a tile.
-        self.lanes = schedule.groups * self.held_width // schedule.channels  # A block's threads that do.
+        self.columns = self.group_blocks * self.parts // self.parts_in_step  # Blocks that work on the same tiles.
+        self.lanes = schedule.groups * self.held_width // schedule.channels  # A block's threads on one tile.
         # A sum of y or x must see all its source rows, so segments overlap. Sums of w are added up afterwards.
         self.overlap = 0 if self.sums_weights else self.walk.lead
 
@@ -112,6 +112,11 @@ class Division:
         if self.sums_weights:
             sizes |= {f"f{axis}": taps for axis, taps in enumerate(self.schedule.taps[1:])}
         return sizes
+
+    @property
+    def scratch_bytes(self) -> int:
+        partials = self.schedule.partials
+        return partials * self.conv.elements("w") * self.conv.sum_type.bytes if partials > 1 else 0
 
     @property
     def shared_bytes(self) -> int:

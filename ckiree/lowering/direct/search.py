@@ -18,7 +18,7 @@ from ckiree.lowering.strides import index_type
 from ckiree.lowering.targets import Target
 
 _WIDEST_GROUP = 16  # A thread reads all of a group's source channels.
-_MOST_CODE = 1500  # Instructions in a loop, which bounds the time to compile.
+_MOST_CODE = 1500  # Issue slots in a loop, which bounds the time to compile.
 _MOST_WEIGHT_REGISTERS = 160
 _MOST_PIXELS = 64  # Times channels, in a tile.
 _ROW_TILES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16)
@@ -55,7 +55,7 @@ def choices(conv: Conv, target: Target) -> list[Choice]:
 
 def _choice(work: Division, step: Step, storage: Storages, target: Target) -> Choice:
     # Prefetching further than the latency needs loses lines to eviction before they are read.
-    if work.schedule.prefetch and cost.latency_cover(work, step, target) < 0.75:
+    if work.schedule.prefetch and cost.latency_cover(work, step, target) < 1.1:
         work = Division(work.conv, replace(work.schedule, prefetch=2))
     resident = ceil_div(cost.running_blocks(work, step, target), target.processors)
     return Choice(work.schedule, resident, cost.microseconds(work, step, storage, target))
@@ -65,7 +65,7 @@ def _promising(shapes: Iterable[Shape], target: Target) -> list[Shape]:
     """Shapes by their instructions, taking turns among kinds, since fewer registers or wider loads may matter more."""
     kinds: dict[tuple[int, ...], list[Shape]] = {}
     fitting = (shape for shape in shapes if shape[1].registers <= cost.MOST_REGISTERS and shape[1].code <= _MOST_CODE)
-    for work, step in sorted(fitting, key=lambda shape: cost.least_instructions(*shape, target)):
+    for work, step in sorted(fitting, key=lambda shape: cost.least_instructions(shape[0], shape[1], target)):
         alike = kinds.setdefault((work.schedule.channels, work.schedule.read_ahead, min(5, 512 // step.registers)), [])
         if not alike or alike[-1][1] != step:  # Else it is the same shape with its axes swapped.
             alike.append((work, step))
@@ -74,7 +74,7 @@ def _promising(shapes: Iterable[Shape], target: Target) -> list[Shape]:
 
 def _thread_schedules(conv: Conv, storage: Storages) -> Iterator[Direct]:
     source, held = (storage[image] for image in images_of(conv))
-    for channels in range(1, max(1, min(8, VECTOR_BYTES // held.element_bytes)) + 1):
+    for channels in range(1, min(8, VECTOR_BYTES // held.element_bytes) + 1):
         groups = ceil_div(channels, held.width)
         divides = held.width % channels == 0 or channels % held.width == 0 == conv.groups % groups
         if not divides or channels.bit_count() > 1 and channels != held.width:

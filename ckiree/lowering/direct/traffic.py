@@ -9,7 +9,8 @@ from ckiree.lowering.expressions import Apply
 from ckiree.lowering.specs import Conv
 from ckiree.lowering.strides import distance, main_load
 
-SECTOR_BYTES, LINE_BYTES = 32, 128
+SECTOR_BYTES = 32
+_LINE_BYTES = 128
 _FUNCTION_INSTRUCTIONS = 30
 
 
@@ -51,17 +52,15 @@ class Storage:
         size = channels * self.element_bytes
         return size // math.gcd(size, VECTOR_BYTES) if self.adjacent(channels) else channels
 
-    def spread(self, channels: int, unit: int) -> float:
-        """The bytes in the aligned `unit`s that a block's run of channels touches, for each byte of the run."""
-        run = (
-            channels if self.adjacent(channels) else self.width if self.adjacent(self.width) else 1
-        ) * self.element_bytes
-        pixel = min(self.pixel_strides)
-        return 1.0 if run >= pixel else (run + unit - math.gcd(run, pixel, unit)) / run
+    def line_use(self, groups: int) -> float:
+        """What share a block with these groups uses of the lines that it touches."""
+        channels = next(each for each in (groups * self.width, self.width, 1) if self.adjacent(each))
+        run, pixel = channels * self.element_bytes, min(self.pixel_strides)
+        return 1.0 if run >= pixel else run / (run + _LINE_BYTES - math.gcd(run, pixel, _LINE_BYTES))
 
 
 @lru_cache(maxsize=4096)
 def warp_sectors(storage: Storage, channels: int, lanes: int, sharing: int, tile_stride: int, warp: int) -> int:
-    """Of a warp's requests for one pixel, where `lanes` threads make up a tile, and `sharing` have the same channels."""
+    """Of a warp's requests for a pixel, where `lanes` threads make up a tile and `sharing` have the same channels."""
     starts = (lane // lanes * tile_stride + storage.address(lane % lanes // sharing * channels) for lane in range(warp))
     return storage.requests(channels) * len({start // SECTOR_BYTES for start in starts})
