@@ -30,6 +30,11 @@ def fields_of(struct: ir.Value) -> list[ir.Value]:
     return [llvm.extractvalue(type_, struct, [index]) for index, type_ in enumerate(struct.type.body)]
 
 
+def opaque(value: Value) -> Value:
+    """The same 32-bit integer, but LLVM cannot tell, so what follows from it is neither shared nor moved out of loops."""
+    return Value(llvm.inline_asm(value.ir.type, [value.ir], "", "=r,0", has_side_effects=True), value.dtype)
+
+
 def sync_warp() -> None:
     nvvm.bar_warp_sync(i32(-1))
 

@@ -53,7 +53,7 @@ class _Fields:
 
 def _count(name: str, value: Any) -> int:
     least = 0 if name.endswith(("_order", "_extra")) else 1
-    if not isinstance(value, Integral) or not least <= int(value) <= _LARGEST:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= _LARGEST:
         raise TileError(f"tile {name} holds {value!r}; it takes integers from {least} to {_LARGEST}")
     return int(value)
 

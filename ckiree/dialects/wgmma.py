@@ -9,7 +9,7 @@ from iree.compiler.dialects import llvm, nvvm
 
 from ckiree.dialects.dtypes import BF16, E4M3, E5M2, F16, F32, I8, I32, I64, DType, sum_type
 from ckiree.dialects.memory import Pointer
-from ckiree.dialects.nvvm import fields_of, struct_of
+from ckiree.dialects.nvvm import fields_of, opaque, struct_of
 from ckiree.dialects.values import Int, Value, ir_type
 
 THREADS, ROWS, DEPTH_BYTES = 128, 64, 32
@@ -46,9 +46,8 @@ class Matrix:
         return replace(self, start=self.start + (offset_bytes >> 4))
 
     def opaque(self) -> "Matrix":
-        """The same, but LLVM cannot tell. It would keep every descriptor that it sees twice in a register."""
-        start = llvm.inline_asm(self.start.ir.type, [self.start.ir], "", "=r,0", has_side_effects=True)
-        return replace(self, start=replace(self.start, ir=start))
+        """LLVM would keep every descriptor that it sees twice in a register."""
+        return replace(self, start=opaque(self.start))
 
     def descriptor(self) -> Value:
         high = _SWIZZLE_MODES[self.row_bytes] << 62 | 8 * self.row_bytes >> 4 << 32

@@ -24,15 +24,16 @@ def plan_for(spec: Spec, target: Target) -> Plan:
 def candidates(spec: Spec, target: Target) -> Iterator[Plan]:
     if isinstance(spec, Reduction):
         yield from reduce.candidates(spec, target)
-    elif isinstance(spec, Conv):
+        return
+    named = spec.options.tile.specialization if spec.options.tile else None
+    if isinstance(spec, Conv):
         recognised = Plan(schedules=(recognise(spec),), dispatches=())
-        named = {"specialization": spec.options.tile and spec.options.tile.specialization}
-        yield from (replace(recognised.then(plan), tile=plan.tile | named) for plan in _conv_candidates(spec, target))
-    else:
-        named = spec.options.tile and spec.options.tile.specialization
-        if named and named not in GEMM_SPECIALIZATIONS:
-            raise TileError(f"tile specialization={named!r} is for convolutions")
+        for plan in _conv_candidates(spec, target):
+            yield replace(recognised.then(plan), tile=plan.tile | {"specialization": named})
+    elif named in (None, *GEMM_SPECIALIZATIONS):
         yield from _gemm_candidates(spec, target)
+    else:
+        raise TileError(f"tile specialization={named!r} is for convolutions")
 
 
 def _gemm_candidates(gemm: Gemm, target: Target) -> Iterator[Plan]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, TypeVar, dataclass_transform
 
 from ckiree.dialects.dtypes import BOOL, I64, DType
@@ -176,7 +176,9 @@ class Poly(Node):
         return math.gcd(*(scale * math.prod(map(divisor, factors)) for factors, scale in self.terms))
 
     def _rebuilt(self, visit: Callable[[Any], Any]) -> Poly:
-        products = (math.prod((Poly.of(visit(each)) for each in factors), start=scale) for factors, scale in self.terms)
+        products = (
+            math.prod((Poly.of(visit(each)) for each in factors), start=Poly.of(scale)) for factors, scale in self.terms
+        )
         return sum(products, Poly())
 
     def __repr__(self) -> str:
@@ -284,6 +286,10 @@ def in_range(index: Poly, size: int | Poly) -> Expr:
 def both(left: Expr | None, right: Expr | None) -> Expr | None:
     """The conjunction of two conditions, where None is true."""
     return Apply("arith.andi", BOOL, (left, right)) if left and right else left or right
+
+
+def all_of(conditions: Sequence[Expr]) -> Expr | None:
+    return reduce(both, conditions, None)
 
 
 def step(item: Node, name: str, lanes: int) -> int | None:

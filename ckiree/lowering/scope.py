@@ -24,7 +24,7 @@ class Scope:
 
     buffer: Callable[[str, DType], Pointer]
     names: Mapping[str, Int]
-    hoisted: Mapping[Node, Any] = field(default_factory=dict)
+    hoisted: Mapping[Any, Any] = field(default_factory=dict)
 
     def bind(self, **names: Int) -> Scope:
         assert not any(names.keys() & node.names for node in self.hoisted), "a hoisted value would go stale"

@@ -34,7 +34,8 @@ def size_name(name: str, inputs: Sequence[Argument]) -> str:
 
 def _equal_sizes(function: Any) -> dict[str, str]:
     """Sizes of arguments that one linalg loop runs over share a name, so that a caller's mismatch is refused."""
-    tracer, same = Tracer(function), {}
+    tracer = Tracer(function)
+    same: dict[str, str] = {}
     arguments = list(tracer.buffers)
     for op in function.entry_block:
         first: dict[str, str] = {}

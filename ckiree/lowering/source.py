@@ -60,8 +60,17 @@ def prepare(module: ir.Module, entry: Any, tile: Tile | ReduceTile | None) -> No
 
 def _measure_the_destination(dim: Any) -> None:
     """A result that is needed for its size could not be fused away, and its destination has the same size."""
-    while (op := producer(dim.operands[0])) and is_structured(op):
+    while (op := producer(dim.operands[0])) and (is_structured(op) or _updated_in_place(op, dim.operands[0])):
         dim.operands[0] = op.operands[destination_number(dim.operands[0])]
+
+
+def _updated_in_place(loop: Any, result: ir.Value) -> bool:
+    if loop.name != "scf.for":
+        return False
+    body = loop.regions[0].blocks[0]
+    update = producer(list(body)[-1].operands[result.result_number])
+    carried = body.arguments[1 + result.result_number]
+    return update is not None and update.name == "tensor.insert_slice" and update.operands[1] == carried
 
 
 def _box_scalars(function: Any) -> None:

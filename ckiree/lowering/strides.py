@@ -50,7 +50,7 @@ def in_memory_order(sizes: Mapping[str, int], load: Load | None) -> dict[str, in
 def innermost_run(sizes: Mapping[str, int], load: Load | None) -> dict[str, int]:
     """The last names of `sizes` that step evenly through memory, as one axis would."""
     run: dict[str, int] = {}
-    for name in reversed(sizes):
+    for name in reversed(list(sizes)):
         if run and distance(load, name) != distance(load, next(reversed(run))) * count(run):
             break
         run = {name: sizes[name], **run}

@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Mapping
-from functools import reduce
 from typing import Any
 
-from ckiree.lowering.expressions import Digit, Expr, Load, Poly, both, digits, flatten, in_range
+from ckiree.lowering.expressions import Digit, Load, Poly, all_of, digits, flatten, in_range
 from ckiree.lowering.specs import Axis, Conv, Gemm, Operand
 
 Sizes = dict[str, int | Poly]
@@ -21,14 +20,10 @@ def implicit_gemm(conv: Conv) -> Gemm:
         for n, a in enumerate(conv.axes)
     }
     checks = [in_range(place, axis.input) for place, axis in zip(places.values(), conv.axes) if axis.reads_padding]
-    image = Operand(conv.inputs["x"].rewrite(places), _all(checks))
+    image = Operand(conv.inputs["x"].rewrite(places), all_of(checks))
     if conv.direction == "y":
         return _gemm(conv, image, Operand(conv.inputs["w"]), {}, {"m": pixels, "n": {"k": conv.k}, "k": patch})
     return _gemm(conv, Operand(conv.inputs["y"]), image, {}, {"m": {"k": conv.k}, "n": patch, "k": pixels})
-
-
-def _all(checks: list[Expr]) -> Expr | None:
-    return reduce(both, checks, None)
 
 
 def _quotient(index: Poly, divisor: int) -> Poly:
@@ -79,9 +74,9 @@ def _backward_data(conv: Conv) -> Gemm:
         )
         if (axis.filter, axis.stride, axis.padding, axis.input) != (1, 1, 0, axis.output):
             checks.append(in_range(places[f"o{n}"], axis.output))
-    gradient = Operand(conv.inputs["y"].rewrite(places), _all(checks))
+    gradient = Operand(conv.inputs["y"].rewrite(places), all_of(checks))
     weights = Operand(conv.inputs["w"].rewrite(places), table=_weight_table(conv))
-    axes = {"m": pixels, "n": {"c": conv.c}, "k": {**taps, "k": conv.k}}
+    axes: dict[str, Sizes] = {"m": pixels, "n": {"c": conv.c}, "k": {**taps, "k": conv.k}}
     return _gemm(conv, gradient, weights, places, axes, math.prod(phases.values()))
 
 

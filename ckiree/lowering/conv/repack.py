@@ -9,7 +9,7 @@ from ckiree.dialects.dtypes import I64, DType
 from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.dialects.values import ceil_div, round_up
 from ckiree.lowering.copy import plan_copy
-from ckiree.lowering.expressions import Apply, Const, Expr, Load, Poly, Sum, both, converted, digits, in_range
+from ckiree.lowering.expressions import Apply, Const, Expr, Load, Poly, Sum, all_of, converted, digits, in_range
 from ckiree.lowering.gemm.engines import common_type
 from ckiree.lowering.plan import NOTHING, Plan
 from ckiree.lowering.specs import Axis, Conv, Operand, Output
@@ -33,8 +33,10 @@ def repackings(conv: Conv, target: Target) -> Iterator[Repacked]:
     vector = VECTOR_BYTES // dtype.bytes
     padded = {name: round_up(getattr(conv, name), vector) for name in {"y": "c", "x": "k", "w": "kc"}[conv.direction]}
     shapes = (
-        [conv] if all(getattr(conv, name) == size for name, size in padded.items()) else [conv, replace(conv, **padded)]
-    )  # type: ignore[arg-type]
+        [conv]
+        if all(getattr(conv, name) == size for name, size in padded.items())
+        else [conv, replace(conv, k=padded.get("k", conv.k), c=padded.get("c", conv.c))]
+    )
     found = [_with_channels(conv, shape, dtype, target) for shape in shapes]
     if folded := _folded_channels(conv, vector):
         found.append(_with_folded_strides(conv, replace(shapes[-1], c=folded), dtype, target))
@@ -56,7 +58,7 @@ def _is_channels_last(value: Expr, sizes: dict[str, int]) -> bool:
 
 
 def _within(old: dict[str, int], new: dict[str, int]) -> Expr | None:
-    return reduce(both, (in_range(Poly.of(name), old[name]) for name in old if old[name] != new[name]), None)
+    return all_of([in_range(Poly.of(name), old[name]) for name in old if old[name] != new[name]])
 
 
 def _masked(operand: Operand) -> Expr:
@@ -102,8 +104,8 @@ def _with_folded_strides(conv: Conv, padded: Conv, dtype: DType, target: Target)
             f"{letter}{n}": Poly.of(f"{letter}{n}") * axis.stride + Poly.of(f"p{n}") - axis.padding * (tensor == "x")
             for n, axis in enumerate(conv.axes)
         }
-        guard = reduce(
-            both, (in_range(place, old[name]) for name, place in places.items()), in_range(Poly.of("c"), conv.c)
+        guard = all_of(
+            [in_range(Poly.of("c"), conv.c), *(in_range(place, old[name]) for name, place in places.items())]
         )
         sizes = {name: size for name, size in shape.sizes(tensor).items() if name != "c"} | lanes
         return Operand(conv.inputs[tensor].rewrite(places), guard), sizes

@@ -68,7 +68,7 @@ class Copier:
 
     def start(self, step: Int, base: Pointer) -> list[Callable[[], None]]:
         """Starts a step's copy, and returns the stores to shared memory that are left to do."""
-        side, stores = self.side, []
+        side, stores = self.side, list[Callable[[], None]]()
         for slot, (source, valid) in zip(self.slots, self._sources(self.work.k_start + step * self.panel.depth)):
             if isinstance(source, Scope):
                 loaded = source.evaluate(side.operand.value, along=side.along, lanes=side.lanes, where=valid)

@@ -68,19 +68,13 @@ class Side:
 
     def at(self, work: Work, index: Int, run: int = 1) -> tuple[Scope, Bool]:
         """The scope of a tile's row or column, and whether that exists. What needs no depth is read here."""
-        if self.outer == "m":
-            position, end, names = work.row + index, work.row_end, {}
-        elif self.halves == 1:
-            position, end, names = work.column + index, work.n, {}
-        else:
-            position, end, names = (
-                work.column + index // (2 * run) * run + index % run,
-                work.n,
-                {"half": index // run % 2},
-            )
+        position, end = (work.row + index, work.row_end) if self.outer == "m" else (work.column + index, work.n)
+        scope = work.scope
+        if self.halves > 1:
+            position, scope = work.column + index // (2 * run) * run + index % run, scope.bind(half=index // run % 2)
         exists = position < end
         safe = position if self.line_stride else select(exists, position, 0)
-        return work.scope.bind(**{self.outer: safe}, **names).hoist(self.operand), exists
+        return scope.bind(**{self.outer: safe}).hoist(self.operand), exists
 
 
 def sides_of(gemm: Gemm, most_bytes: int = VECTOR_BYTES) -> tuple[Side, Side]:

@@ -135,7 +135,8 @@ class TiledKernel:
                 nvvm.fence_async_proxy()
             block.sync()
             pending = start_copies(step + ahead)
-            sums = engine.multiply(block.thread % engine.threads, *map(Source, self.panels, bases(step), starts), sums)
+            a, b = map(Source, self.panels, bases(step), starts)
+            sums = engine.multiply(block.thread % engine.threads, a, b, sums)
             engine.finish()
             if schedule.stages == 1:
                 block.sync()

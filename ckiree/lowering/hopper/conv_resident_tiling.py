@@ -70,7 +70,7 @@ def microseconds(kernel: ResidentKernel, target: Target) -> float:
     write = sweep.write_clocks(columns, kernel.store_lanes)
     multiply = _instructions(kernel) * wgmma.clocks(schedule.out_width)
     # A consumer's own chain of waits shows unless the others fill the gaps.
-    compute = strips * (multiply + 0.1 * write) + strips * (write + 0.25 * multiply) / schedule.consumers
+    compute = strips * (multiply + 0.1 * write) + strips * (write + 0.4 * multiply) / schedule.consumers
     load = sum(plane.copy_clocks(schedule.producers) for plane in kernel.planes.values())
     overlap = 0.15 if schedule.stages > 2 else 0.3
     waves = ceil_div(kernel.blocks, target.processors)

@@ -13,7 +13,7 @@ from ckiree.dialects import nvvm, tma, wgmma
 from ckiree.dialects.control import fold, when
 from ckiree.dialects.dtypes import F32, I8
 from ckiree.dialects.memory import Pointer
-from ckiree.dialects.values import Int, Value, ceil_div, round_up, unravel
+from ckiree.dialects.values import Int, Value, ceil_div, round_up, unravel, value_of
 from ckiree.lowering.block import Block
 from ckiree.lowering.expressions import Load
 from ckiree.lowering.gemm.panel import Panel
@@ -129,7 +129,9 @@ class StreamedKernel:
                 for starts, taps in phase.taps.items():
                     plane = self.plane(max(tap.ahead for tap in taps))
                     channels = sweep.source.channels(block, plane, Sets(1, DEPTH, 1), tile.group, channel)
-                    sweep.copy(block, plane, self.planes.acquire(block, plane_turn), channels, tile.position, starts)
+                    # All planes' addresses would not fit in the registers, so they are worked out again each time.
+                    first = nvvm.opaque(value_of(tile.position))
+                    sweep.copy(block, plane, self.planes.acquire(block, plane_turn), channels, first, starts)
                     nvvm.arrive_after_copies(self.planes.full(block, plane_turn))
                     plane_turn = self.planes.after(plane_turn)
                     for tap in taps:

@@ -89,7 +89,7 @@ def microseconds(kernel: StreamedKernel, target: Target) -> float:
             + plane.bytes / len(taps)
         ) / 128
         # The producer's instructions are slow while the tensor cores have the registers' ports.
-        chunk += max(len(taps) * (max(multiply, shared) + 40), 2.5 * plane.copy_clocks(1) + 150 * len(taps))
+        chunk += max(len(taps) * (max(multiply, shared) + 60), 2.1 * plane.copy_clocks(1) + 150 * len(taps))
     tile = ceil_div(sweep.source.width, DEPTH) * chunk + 0.7 * schedule.consumers * sweep.write_clocks(
         schedule.columns, sweep.store_lanes()
     )

@@ -71,9 +71,9 @@ def forward_windows(conv: Conv) -> tuple[Window, ...]:
 
 
 class Sets(NamedTuple):
-    """A block's channels: `count` sets of `width`. Each holds `merged` whole groups, or a tile of one wide group."""
+    """A block's channels: a `number` of sets of `width`. Each holds `merged` whole groups, or a tile of one wide group."""
 
-    count: int
+    number: int
     width: int
     merged: int
 
@@ -220,7 +220,7 @@ class Image:
         number, channel = unravel(plane.first_channel(block), (0, sets.width))
         member, channel = unravel(channel, (0, self.width)) if sets.merged > 1 else (0, first + channel)
         group += number * sets.merged + member
-        wanted = (number < sets.count) & (member < sets.merged) & (group < self.groups) & (channel < self.width)
+        wanted = (number < sets.number) & (member < sets.merged) & (group < self.groups) & (channel < self.width)
         at = self.load.rewrite(dict.fromkeys(self.load.names - {"g", self.channel}, 0))
         return block.scope.bind(g=group, **{self.channel: channel}).pointer(at), wanted
 
