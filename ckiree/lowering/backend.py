@@ -54,11 +54,9 @@ def compile_vmfb(lowered: str, target: Target, *flags: str) -> bytes:
     if done.returncode:
         log = done.stderr.decode(errors="replace")
         cause = re.search(r"error: (.{1,300})", log, re.IGNORECASE)
-        error = CompileError(
-            f"IREE cannot compile the module for {target.name}: {cause[1] if cause else f'exit status {done.returncode}'}"
-        )
-        error.log = log  # type: ignore[attr-defined]
-        raise error
+        # Some causes end by quoting the op.
+        reason = re.split(r": (?:%\w+ =|\"\w+\.)", cause[1])[0] if cause else f"exit status {done.returncode}"
+        raise CompileError(f"IREE cannot compile the module for {target.name}: {reason}") from RuntimeError(log)
     return done.stdout
 
 

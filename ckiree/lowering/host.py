@@ -1,4 +1,4 @@
-"""The host side of a lowered module: dispatches in place of linalg ops, and the manifest's view of a function."""
+"""The host side of a lowered module: dispatches in place of linalg ops."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,15 +7,13 @@ from typing import Any
 from iree.compiler import ir
 from iree.compiler.dialects import arith, flow, func, tensor
 
-from ckiree.dialects import attributes, tensors
-from ckiree.dialects.dtypes import BY_MLIR, I8, I32
+from ckiree.dialects import tensors
+from ckiree.dialects.dtypes import I8, I32
 from ckiree.dialects.tensors import DYNAMIC
 from ckiree.dialects.values import ir_type
-from ckiree.errors import CompileError
 from ckiree.lowering.executables import Interface
-from ckiree.lowering.expressions import Name, Poly
+from ckiree.lowering.expressions import Poly
 from ckiree.lowering.plan import Plan
-from ckiree.runtime.manifest import Argument
 
 
 @dataclass(frozen=True)
@@ -57,9 +55,7 @@ def _size(size: Poly, inputs: Mapping[str, ir.Value]) -> ir.Value:
     for factors, scale in size.terms:
         product = tensors.index(scale)
         for factor in factors:
-            if not isinstance(factor, Name):
-                raise CompileError("the shape of a result must follow from the shapes of the arguments")
-            buffer, axis = factor.text.split(".")
+            buffer, axis = repr(factor).split(".")
             product = arith.muli(product, tensor.dim(inputs[buffer], tensors.index(int(axis))))
         total = arith.addi(total, product)
     return total
@@ -84,44 +80,3 @@ def build_in_place_function(name: str, function: Any, calls: Calls) -> None:
         arguments, count = list(twin.arguments), len(signature.inputs)
         inputs = {f"in{number}": value for number, value in enumerate(arguments[:count])}
         func.ReturnOp(calls.emit(inputs, arguments[count:]))
-
-
-def arguments_of(function: Any, side: str) -> list[Argument]:
-    """The function's inputs, for `side` "arg", or its outputs, for "res"."""
-    types = function.type.inputs if side == "arg" else function.type.results
-    described = function.attributes[f"{side}_attrs"] if f"{side}_attrs" in function.attributes else [{}] * len(types)
-    arguments = []
-    for number, (type_, entry) in enumerate(zip(types, described)):
-        if not isinstance(type_, ir.RankedTensorType) or str(type_.element_type) not in BY_MLIR:
-            raise CompileError(
-                f"@{function.name.value} has a {type_}; it may take and return only tensors of {', '.join(BY_MLIR)}"
-            )
-        name = attributes.read(entry, "ck.name", f"{side}{number}")
-        unnamed = [
-            size if size != DYNAMIC else f"{name}.{axis}" if side == "arg" else "?"
-            for axis, size in enumerate(type_.shape)
-        ]
-        argument = Argument(
-            name=name,
-            dtype=BY_MLIR[str(type_.element_type)].name,
-            shape=attributes.read(entry, "ck.shape", unnamed),
-            order=attributes.read(entry, "ck.order", list(range(type_.rank))),
-        )
-        if not _describes(argument, type_.shape):
-            raise CompileError(f"the ck.shape and ck.order of {name} do not describe its type, {type_}")
-        arguments.append(argument)
-    return arguments
-
-
-def _describes(argument: Argument, shape: Sequence[int]) -> bool:
-    if sorted(argument.order) != list(range(len(shape))) or len(argument.shape) != len(shape):
-        return False
-    stored = (argument.shape[axis] for axis in argument.order)
-    return all(isinstance(size, str) if fixed == DYNAMIC else size == fixed for size, fixed in zip(stored, shape))
-
-
-def size_name(name: str, inputs: Sequence[Argument]) -> str:
-    """The manifest's name for the size that a spec calls "in<number>.<axis>"."""
-    number, axis = name.removeprefix("in").split(".")
-    argument = inputs[int(number)]
-    return str(argument.shape[argument.order[int(axis)]])

@@ -63,7 +63,7 @@ def scale(problem: Problem, sums: Tensor, scales: Sequence[Tensor] = (), bias: T
 
     def body(*elements: ir.Value) -> ir.Value:
         value, *others = (Value(cast(element, real), real) for element in elements)
-        value = math.prod(others[: len(scales)], start=value)  # type: ignore[call-overload]
+        value = math.prod(others[: len(scales)], start=value)
         if problem.alpha != 1:
             value = value * problem.alpha
         return (value + others[-1] if bias else value).ir

@@ -11,15 +11,15 @@ from ckiree.tools.problems import GEMM_FORMS, conv_problem, gemm_problem
 DIRECTIONS = ("fwd", "bwd_data", "bwd_weight")
 TYPES = ("f16", "bf16", "f16", "bf16", "f32", "f64", "int8", "fp8", "bf8")
 LAYOUTS = ("N*C", "N*C", "NC*", "GN*C", "N*GC", "NGC*")
+# CKIREE_TEST_EFFORT=10 draws ten times as many examples, and new ones on each run.
+EFFORT = int(os.environ.get("CKIREE_TEST_EFFORT", 0))
 one_of = st.sampled_from
 
 
 def seeded(examples):
-    """CKIREE_TEST_EFFORT=10 draws ten times as many examples, and new ones on each run."""
-    effort = int(os.environ.get("CKIREE_TEST_EFFORT", 0))
     return settings(
-        max_examples=examples * (effort or 1),
-        derandomize=not effort,
+        max_examples=examples * (EFFORT or 1),
+        derandomize=not EFFORT,
         deadline=None,
         database=None,
         phases=[Phase.generate],  # Each step of shrinking would compile.

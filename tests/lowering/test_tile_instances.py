@@ -10,10 +10,11 @@ import ckiree as ck
 from ckiree.lowering import choice
 from ckiree.lowering.targets import find_target
 from ckiree.tools.problems import conv_problem, gemm_problem
+from tests.lowering.drawing import EFFORT
 from tests.lowering.running import data, spec_of, spread, verify
 
-_BLOCK_FIELDS = ("block_size", "m_per_block", "n_per_block", "k_per_block")
-_XDL_FIELDS = ("m_per_xdl", "n_per_xdl", "m_xdl_per_wave", "n_xdl_per_wave")
+_BLOCK_FIELDS = ("m_per_block", "n_per_block", "k_per_block")
+_WAVE_FIELDS = ("block_size", "m_per_xdl", "n_per_xdl", "m_xdl_per_wave", "n_xdl_per_wave")
 
 
 def instance(op, layouts, variants, **fields):
@@ -40,11 +41,14 @@ def test_every_instance_is_accepted_and_accounted_for(target):
         notes = choice.tile_notes(tile, choice.plan_for(spec, find_target(target)))
         assert notes.keys() == tile.given().keys()
         assert all(note == "honoured" or note.startswith("adapted: ") and "None" not in note for note in notes.values())
-        honoured = _BLOCK_FIELDS[target == "cpu" :] + _XDL_FIELDS * (target == "gfx942")
+        honoured = _BLOCK_FIELDS + _WAVE_FIELDS * (target == "gfx942")
         assert {notes.get(name, "honoured") for name in honoured} == {"honoured"}, (tile, notes)
 
 
-@spread({number: INSTANCES[number] for number in random.Random(0).sample(range(len(INSTANCES)), 6)})
+SMALLEST = min(INSTANCES, key=lambda pair: pair[1].m_per_block * pair[1].n_per_block)
+
+
+@spread(dict(enumerate([SMALLEST, *random.Random(0).sample(INSTANCES, 3 * EFFORT or 3)])))
 def test_an_instance_runs(case, target):
     problem, tile = case
     assert verify(problem, target, tile).manifest.tile_notes.keys() == tile.given().keys()

@@ -5,9 +5,10 @@ from typing import Any
 
 from ckiree.lowering.expressions import Poly
 from ckiree.lowering.reading.fusion import Match, fusions
+from ckiree.lowering.reading.operations import Unsupported
 from ckiree.lowering.reading.product import Product, numbered_sums
-from ckiree.lowering.reading.tracer import Unsupported
-from ckiree.lowering.specs import Axis, Conv, Output
+from ckiree.lowering.specs import Axis, Conv
+from ckiree.ops.problem import LARGEST_SIZE
 
 
 def _roles(product: Product, image: int) -> dict[str, int]:
@@ -34,10 +35,10 @@ def read_conv(product: Product) -> Match:
     roles = _roles(product, images[0])
     x, y, w = roles.values()
 
-    renaming, counts = {}, {}
+    renaming: dict[str, Poly] = {}
+    counts = {}
     for name, operands in {"g": (0, 1, 2), "n": (y, x), "k": (w, y), "c": (w, x)}.items():
-        loops = list(product.loops(*operands))
-        loops = [loop for loop in loops if any(index.name == loop for index in maps[operands[0]])]
+        loops = [loop for loop in product.loops(*operands) if Poly.of(loop) in maps[operands[0]]]
         if len(loops) > 1:
             raise Unsupported("a convolution with several batch or channel axes")
         renaming |= {loop: Poly.of(name) for loop in loops}
@@ -60,10 +61,14 @@ def read_conv(product: Product) -> Match:
         )
     if len(renaming) != len(sizes) or len(windows) > 3 or any(window["input"] is None for window in windows):
         raise Unsupported("a convolution with further loops")
+    if counts["n"] * math.prod(window["input"] for window in windows) > LARGEST_SIZE:
+        raise Unsupported("a batch of 2^31 pixels")
     indices = {number: [index.rewrite(renaming) for index in each] for number, each in indices.items()}
 
     bounds: dict[Poly, Poly] = {}
     inputs = {name: product.factor(n, indices[n], bounds if n == x else None) for name, n in roles.items() if n != 2}
+    if not all(_padded_axis(index, len(windows), -1) for index in bounds):
+        bounds, inputs["x"] = {}, product.factor(x, indices[x])  # IREE makes the padded copy.
     for index, size in bounds.items():
         _unpad(windows, index, size, -1)
     if "x" in inputs:
@@ -75,7 +80,7 @@ def read_conv(product: Product) -> Match:
         if len(needed) != 1:
             continue
         ((tensor, term),) = needed.items()
-        value, shifts = numbered_sums(term)
+        output, shifts = numbered_sums(term.output(tracer, tensor), term)
         cropped = [name for name in extents if term.extents[name] != extents[name]]
         if len(shifts) != 1 or any(name[0] != "i" for name in cropped):
             continue
@@ -90,18 +95,22 @@ def read_conv(product: Product) -> Match:
             axes=tuple(Axis(**window) for window in windows),
             inputs=inputs,
             sum_type=product.sum_type,
-            output=Output(term.output(tracer, tensor).place, value),
+            output=output,
             options=product.options(),
         )
         return Match(conv, [tensor], last)
     raise Unsupported("a result that is not used")
 
 
+def _padded_axis(index: Poly, rank: int, sign: int) -> tuple[int, int] | None:
+    """The axis and its padding, if `index` is some i plus `sign` times that."""
+    paddings = enumerate(((index - Poly.of(f"i{axis}")) * sign).static for axis in range(rank))
+    return next(((axis, padding) for axis, padding in paddings if padding is not None and padding >= 0), None)
+
+
 def _unpad(windows: list[dict[str, Any]], index: Poly, size: Poly, sign: int) -> None:
-    """Records that `index`, which is some i plus `sign` times its padding, runs over `size`."""
-    for axis, window in enumerate(windows):
-        padding = ((index - Poly.of(f"i{axis}")) * sign).static
-        if padding is not None and padding >= 0 and size.static is not None:
-            window.update(input=size.static, padding=padding)
-            return
-    raise Unsupported("padding that is not on a spatial axis")
+    """Records that the padded `index` runs over `size`."""
+    found = _padded_axis(index, len(windows), sign)
+    if not found or size.static is None:
+        raise Unsupported("padding that is not on a spatial axis")
+    windows[found[0]].update(input=size.static, padding=found[1])

@@ -7,19 +7,24 @@ from typing import Any
 
 from iree.compiler import ir
 
-from ckiree.lowering.expressions import Expr, Poly
-from ckiree.lowering.reading.tracer import (
-    Tracer,
+from ckiree.lowering.expressions import Expr, Load, Poly, converted
+from ckiree.lowering.reading.operations import (
     Unsupported,
     apply,
-    flat_index,
+    flattened,
     is_scalar_op,
+    is_storable,
     kept_axes,
     loops_from,
     reassociation,
     subscripts,
+    unflattened,
 )
+from ckiree.lowering.reading.tracer import Tracer
 from ckiree.lowering.specs import Output, Spec
+
+_MOST_FUSED = 48  # Ops. Expressions are walked by recursion.
+_MOST_BUFFERS = 8  # Of an epilogue. A dispatch also binds its operands, results and scratch.
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,8 @@ class Term:
     extents: Mapping[str, Poly]
 
     def output(self, tracer: Tracer, tensor: ir.Value, number: int = 0) -> Output:
-        return Output(tracer.load(f"out{number}", tensor, self.indices), self.value)
+        place = tracer.load(f"out{number}", tensor, self.indices)
+        return Output(place, converted(self.value, place.dtype))
 
     def elements(self) -> Poly:
         return math.prod(self.extents.values(), start=Poly.of(1))
@@ -51,7 +57,7 @@ def fusions(tracer: Tracer, root: Any, terms: Mapping[ir.Value, Term]) -> Iterat
     """Each way to fuse `root` with what follows it, longest first: the last fused op, and the tensors still needed."""
     terms, fused = dict(terms), [root]
     for op in (each.operation for each in root.block):
-        if root.is_before_in_block(op) and any(operand in terms for operand in op.operands):
+        if len(fused) < _MOST_FUSED and root.is_before_in_block(op) and any(each in terms for each in op.operands):
             try:
                 terms.update(zip(op.results, _consume(tracer, op, terms)))
             except Unsupported:
@@ -62,8 +68,11 @@ def fusions(tracer: Tracer, root: Any, terms: Mapping[ir.Value, Term]) -> Iterat
         users = {value: [use.owner.operation for use in value.uses] for op in fused for value in op.results}
         outside = {value: [user for user in all_ if user not in fused] for value, all_ in users.items()}
         needed = [value for value in outside if outside[value]]
-        if all(value in terms and all(_follows(last, user) for user in outside[value]) for value in needed):
-            yield last, {value: terms[value] for value in needed}
+        storable = all(value in terms and is_storable(value) for value in needed)
+        if storable and all(_follows(last, user) for value in needed for user in outside[value]):
+            buffers = {load.buffer for value in needed for load in terms[value].value.find(Load)}
+            if len(buffers) <= _MOST_BUFFERS or last == root:
+                yield last, {value: terms[value] for value in needed}
         fused.pop()
 
 
@@ -79,11 +88,11 @@ def _consume(tracer: Tracer, op: Any, terms: Mapping[ir.Value, Term]) -> list[Te
     if any(other.extents != term.extents for other in used.values()):
         raise Unsupported("tensors of different shapes")
     if op.name == "tensor.collapse_shape":
-        sizes = tracer.shape(op.operands[0])
-        groups = [
-            ([term.indices[axis] for axis in group], [sizes[axis] for axis in group]) for group in reassociation(op)
-        ]
-        return [replace(term, indices=tuple(flat_index(*group) for group in groups))]
+        return [replace(term, indices=flattened(term.indices, tracer.shape(op.operands[0]), reassociation(op)))]
+    if op.name == "tensor.expand_shape" and op.result.type.has_static_shape:
+        return [replace(term, indices=unflattened(term.indices, tracer.shape(op.result), reassociation(op)))]
+    if op.name == "tensor.cast" and isinstance(op.result.type, ir.RankedTensorType):
+        return [term]
     if op.name == "tensor.extract_slice":
         return [_slice(tracer, op, term)]
     if is_scalar_op(op) and all(other.indices == term.indices for other in used.values()):

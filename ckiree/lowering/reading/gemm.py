@@ -6,9 +6,10 @@ from ckiree.dialects import attributes
 from ckiree.errors import ArgumentError
 from ckiree.lowering.expressions import Apply, Const, Expr, Load, Poly, flatten
 from ckiree.lowering.reading.fusion import Match, Term, fusions
+from ckiree.lowering.reading.operations import Unsupported
 from ckiree.lowering.reading.product import Product, numbered_sums
-from ckiree.lowering.reading.tracer import Unsupported
 from ckiree.lowering.specs import Gemm, Operand, Output
+from ckiree.ops.problem import LARGEST_SIZE
 
 _UNKNOWN_SIZE = 1024
 
@@ -32,16 +33,17 @@ class GemmReader:
         rows, columns = (product.loops(side, 2) for side in self.sides)
         self.loops = {"g": product.loops(0, 1, 2), "m": rows, "n": columns, "k": product.loops(1, 0)}
         plain = all(index.name for each in product.maps for index in each)
-        if not (plain and rows and columns and self.loops["k"]) or sum(map(len, self.loops.values())) != len(
-            product.sizes
-        ):
+        all_sorted = sum(map(len, self.loops.values())) == len(product.sizes)
+        if not (plain and all_sorted and rows and columns and self.loops["k"]):
             raise Unsupported("a contraction that is no matrix product")
         self.result = product.result(product.maps[2], self.loops["g"] | rows | columns)
 
-    def spec(self, term: Term, place: Load, elements: Poly, groups: Poly | None = None) -> tuple[Gemm, dict[str, Poly]]:
-        """The GEMM that stores `term`, and how it renames the loops. `groups` counts the trips of a loop around it."""
+    def spec(
+        self, term: Term, stored: Output, elements: Poly, groups: Poly | None = None
+    ) -> tuple[Gemm, dict[str, Poly]]:
+        """The GEMM of `term`, and how it renames the loops. `groups` counts the trips of a loop around it."""
         product = self.product
-        value, shifts = numbered_sums(term)
+        output, shifts = numbered_sums(stored, term)
         last_column = list(self.loops["n"])[-1]
         if not 0 < len(shifts) <= 2 or any(
             each.keys() - {last_column} or each and len(self.loops["n"]) > 1 for each in shifts
@@ -50,7 +52,8 @@ class GemmReader:
         if groups is not None and self.loops["g"]:
             raise Unsupported("a batch inside the loop over the groups")
         a, b = (_guarded(product.factor(side, product.maps[side])) for side in self.sides)
-        output, renaming, sizes = Output(place, value), {}, {}
+        sizes: dict[str, Poly] = {}
+        renaming: dict[str, Poly] = {}
         for name, loops in self.loops.items():
             extents = {loop: term.extents.get(loop, size) for loop, size in loops.items()}
             renaming |= flatten(name, extents, a, b, output)
@@ -58,13 +61,15 @@ class GemmReader:
         sizes["g"] = groups or sizes["g"]
         typical = attributes.read(product.op.attributes, "ck.typical")
         typical = typical or [_UNKNOWN_SIZE if size.static is None else size.static for size in sizes.values()]
-        if not (isinstance(typical, list) and len(typical) == 4 and all(isinstance(size, int) for size in typical)):
-            raise ArgumentError(f"ck.typical is {typical!r}; it must be four integers: groups, M, N and K")
-        if any((size.static or 0) >= 2**31 - 1024 for size in sizes.values()):
+        if not (isinstance(typical, list) and len(typical) == 4 and all(type(n) is int and n >= 0 for n in typical)):
+            raise ArgumentError(f"ck.typical is {typical!r}; it must be four sizes: groups, M, N and K")
+        if any((size.static or 0) > LARGEST_SIZE for size in sizes.values()):
             raise Unsupported("a matrix with 2^31 rows or columns")
         gemm = Gemm(
-            groups=sizes.pop("g"),
-            **sizes,  # type: ignore[arg-type]
+            groups=sizes["g"],
+            m=sizes["m"],
+            n=sizes["n"],
+            k=sizes["k"],
             a=a.rewrite(renaming),
             b=b.rewrite(renaming),
             sum_type=product.sum_type,
@@ -83,7 +88,7 @@ def read_gemm(product: Product) -> Match:
         if len(needed) == 1:
             ((tensor, term),) = needed.items()
             try:
-                gemm, _ = reader.spec(term, term.output(product.tracer, tensor).place, term.elements())
+                gemm, _ = reader.spec(term, term.output(product.tracer, tensor), term.elements())
             except Unsupported:
                 continue
             return Match(gemm, [tensor], last)

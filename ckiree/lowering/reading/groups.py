@@ -9,9 +9,10 @@ from iree.compiler import ir
 from ckiree.lowering.expressions import Apply, Expr, Load, Poly, Sum
 from ckiree.lowering.reading.fusion import Match, Term, fusions
 from ckiree.lowering.reading.gemm import GemmReader
+from ckiree.lowering.reading.operations import Unsupported, flat_index, flattened, producer, reassociation, reduces
 from ckiree.lowering.reading.product import Product
-from ckiree.lowering.reading.tracer import Tracer, Unsupported, flat_index, producer, reassociation, subscripts
-from ckiree.lowering.specs import Output, Ragged
+from ckiree.lowering.reading.tracer import Tracer
+from ckiree.lowering.specs import Ragged
 
 _START, _COUNT = Poly.of("start"), Poly.of("count")
 
@@ -24,25 +25,26 @@ def read_groups(tracer: Tracer, loop: Any) -> Match:
     carried = list(zip(body.arguments[1:], loop.operands[3:], ops[-1].operands, loop.results))
     tensors = [each for each in carried if isinstance(each[0].type, ir.RankedTensorType)]
     starts = [each for each in carried if isinstance(each[0].type, ir.IndexType)]
-    if (first.static, step.static, len(tensors)) != (0, 1, 1) or len(starts) > 1 or len(carried) != 1 + len(starts):
+    counts = isinstance(body.arguments[0].type, ir.IndexType) and (first.static, step.static) == (0, 1)
+    if not counts or len(tensors) != 1 or len(starts) > 1 or len(carried) != 1 + len(starts):
         raise Unsupported("a loop that does not build one tensor, a group at a time")
     so_far, initial, updated, result = tensors[0]
     tracer.aliases[so_far] = initial
     tracer.scalars[body.arguments[0]] = Poly.of("g")
     ragged = _read_ragged(tracer, ops, *starts[0][:3]) if starts else None
 
-    roots = [op for op in ops if (maps := subscripts(op)) and any(i.names - _names(maps[-1]) for i in maps[0])]
+    roots = list(filter(reduces, ops))
     if len(roots) != 1:
         raise Unsupported("a loop that does not hold exactly one matrix product")
     reader = GemmReader(Product.read(tracer, roots[0]))
-    _, needed = next(fusions(tracer, roots[0], reader.result))
+    _, needed = next(fusions(tracer, roots[0], reader.result), (None, {}))
     if len(needed) != 1:
         raise Unsupported("a loop in which the product has several uses")
     term = _inserted(tracer, updated, so_far, needed)
     shape = tracer.shape(result)
     elements = math.prod(shape, start=Poly.of(1))
 
-    by_rows = ragged is not None and [_COUNT] == list(term.extents.values())[:1]
+    by_rows = ragged is not None and list(term.extents.values())[:1] == [_COUNT]
     whole = _covers(term, shape, groups, ragged)
     if not whole:
         _require_disjoint(term, by_rows)
@@ -53,19 +55,15 @@ def read_groups(tracer: Tracer, loop: Any) -> Match:
         ((tensor, final),) = needed.items()
         if final.extents != term.extents:
             continue
-        place = final.output(tracer, tensor).place
-        gemm, renaming = reader.spec(
-            replace(final, value=final.value.rewrite({placeholder: term.value})), place, elements, groups
-        )
+        stored = final.output(tracer, tensor)
+        gemm, renaming = reader.spec(final, stored.rewrite({placeholder: term.value}), elements, groups)
+        if tracer.aliased_reads - {flat_index(term.indices, shape)}:
+            raise Unsupported("groups that read one another's results")
         if ragged and whole and by_rows:
-            spare = final.value.rewrite({placeholder: tracer.element(initial, term.indices)})
-            ragged = replace(ragged, spare=Output(place, spare).rewrite(renaming))
+            spare = stored.rewrite({placeholder: tracer.element(initial, term.indices)})
+            ragged = replace(ragged, spare=spare.rewrite(renaming))
         return Match(replace(gemm, ragged=ragged), [tensor], last, None if whole else initial)
     raise Unsupported("a loop whose last index is used")
-
-
-def _names(indices: list[Poly]) -> frozenset[str]:
-    return frozenset().union(*(index.names for index in indices))
 
 
 def _read_ragged(tracer: Tracer, ops: list[Any], start: ir.Value, initial: ir.Value, end: ir.Value) -> Ragged:
@@ -106,8 +104,7 @@ def _inserted(tracer: Tracer, tensor: ir.Value, so_far: ir.Value, product: dict[
             indices = tracer.in_whole(op, op.operands[0], term.indices)
             destinations.append((op.operands[1], indices))
         else:
-            groups = reassociation(op)
-            indices = [flat_index([term.indices[i] for i in group], [sizes[i] for i in group]) for group in groups]
+            indices = list(flattened(term.indices, sizes, reassociation(op)))
         return replace(term, indices=tuple(indices))
 
     term = visit(tensor)
@@ -122,7 +119,7 @@ def _covers(term: Term, shape: list[Poly], groups: Poly, ragged: Ragged | None) 
     if ragged:
         rows = next(iter(term.extents))
         ranges[_START + Poly.of(rows)] = ragged.limit if term.extents[rows] == _COUNT else Poly()
-    split = any(index.names & {"g", "start"} for index in term.indices)
+    split = sum(bool(index.names & {"g", "start"}) for index in term.indices) == 1
     return split and all(ranges.get(index) == size for index, size in zip(term.indices, shape))
 
 

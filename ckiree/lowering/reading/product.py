@@ -10,8 +10,9 @@ from ckiree.dialects.tile import Tile
 from ckiree.errors import ArgumentError, TileError
 from ckiree.lowering.expressions import Apply, Const, Expr, Load, Poly, Sum, converted
 from ckiree.lowering.reading.fusion import Term
-from ckiree.lowering.reading.tracer import Tracer, Unsupported, dtype_of, subscripts
-from ckiree.lowering.specs import Options
+from ckiree.lowering.reading.operations import Unsupported, dtype_of, repeats_a_loop, subscripts
+from ckiree.lowering.reading.tracer import Tracer
+from ckiree.lowering.specs import Options, Output
 
 
 def loop_sizes(tracer: Tracer, op: Any) -> dict[str, Poly]:
@@ -58,13 +59,15 @@ class Product:
     @staticmethod
     def read(tracer: Tracer, op: Any) -> "Product":
         maps = subscripts(op)
-        if not maps or len(maps) != 3 or len(op.results) != 1:
+        if not maps or len(maps) != 3 or len(op.results) != 1 or any(map(repeats_a_loop, maps)):
             raise Unsupported("an op that is no contraction of two inputs")
         sizes = loop_sizes(tracer, op)
         stand_ins = [Product.stand_in(op, number) for number in range(3)]
         (total,) = tracer.yielded(op, {name: Poly.of(name) for name in sizes}, dict(enumerate(stand_ins)))
         if isinstance(total, Apply) and total.op in ("arith.addf", "arith.addi") and stand_ins[2] in total.arguments:
-            product = _narrowest(total.arguments[total.arguments[0] == stand_ins[2]])
+            product = total.arguments[total.arguments[0] == stand_ins[2]]
+            if _narrowest(product).dtype.is_float:  # A narrow product of integers wraps, which a wide one would not.
+                product = _narrowest(product)
             if isinstance(product, Apply) and product.op in ("arith.mulf", "arith.muli"):
                 dtype = sum_type(total.dtype)
                 for factors in (product.arguments, product.arguments[::-1]):
@@ -109,9 +112,9 @@ class Product:
         return Options(tile=tile_on(self.op, Tile), split_k=split_k, tf32=tf32)
 
 
-def numbered_sums(term: Term) -> tuple[Expr, list[dict[str, Poly]]]:
-    """The term's value with its sums numbered, and for each sum how far it is from the output's own place."""
-    sums = term.value.find(Sum)
-    value = term.value.rewrite({each: Sum(slot, each.dtype) for slot, each in enumerate(sums)})
+def numbered_sums(output: Output, term: Term) -> tuple[Output, list[dict[str, Poly]]]:
+    """The output of `term` with its sums numbered, and for each sum how far it is from the output's own place."""
+    sums = output.find(Sum)
+    output = output.rewrite({each: Sum(slot, each.dtype) for slot, each in enumerate(sums)})
     distances = [{name: at - Poly.of(name) for name, at in zip(term.extents, each.at)} for each in sums]
-    return value, [{name: distance for name, distance in each.items() if distance.terms} for each in distances]
+    return output, [{name: distance for name, distance in each.items() if distance.terms} for each in distances]

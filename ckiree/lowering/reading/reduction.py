@@ -8,8 +8,9 @@ from ckiree.dialects.dtypes import BOOL, F32, I32
 from ckiree.dialects.tile import ReduceTile
 from ckiree.lowering.expressions import Apply, Const, Expr, Poly, Sum, converted
 from ckiree.lowering.reading.fusion import Match, Term, fusions
+from ckiree.lowering.reading.operations import Unsupported, dtype_of, flat_index, subscripts
 from ckiree.lowering.reading.product import loop_sizes, tile_on
-from ckiree.lowering.reading.tracer import Tracer, Unsupported, dtype_of, flat_index, subscripts
+from ckiree.lowering.reading.tracer import Tracer
 from ckiree.lowering.specs import Reduction
 
 _PREDICATES = {"ugt": 9, "ult": 11, "ord": 7, "slt": 2, "sgt": 4}

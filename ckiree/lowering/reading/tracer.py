@@ -2,75 +2,38 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import linalg
 
-from ckiree.dialects.attributes import from_attribute
-from ckiree.dialects.dtypes import BY_MLIR, I64, DType
+from ckiree.dialects.dtypes import BOOL, I8
 from ckiree.dialects.tensors import DYNAMIC
-from ckiree.lowering.expressions import Apply, Const, Expr, Load, Multiple, Poly, converted, digits
+from ckiree.lowering.expressions import Expr, Load, Multiple, Poly, converted
+from ckiree.lowering.reading.operations import (
+    RESHAPES,
+    Unsupported,
+    apply,
+    destination_number,
+    dtype_of,
+    flat_index,
+    flattened,
+    is_scalar_op,
+    is_storable,
+    is_structured,
+    kept_axes,
+    loops_from,
+    producer,
+    reassociation,
+    reduces,
+    subscripts,
+    unflattened,
+    without_reshapes,
+)
 
-_RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape", "tensor.cast", "flow.tensor.reshape")
-_INDEX_ARITHMETIC = {"arith.addi": Poly.__add__, "arith.subi": Poly.__sub__, "arith.muli": Poly.__mul__}
-
-
-class Unsupported(Exception):
-    """The IR is valid, but no schedule fits it."""
-
-
-def producer(value: ir.Value) -> Any:
-    """The op that defines `value`, or None for an argument."""
-    return None if isinstance(value.owner, ir.Block) else value.owner.operation
-
-
-def without_reshapes(value: ir.Value) -> ir.Value:
-    while (op := producer(value)) and op.name in _RESHAPES:
-        value = op.operands[0]
-    return value
-
-
-def dtype_of(value: ir.Value) -> DType:
-    name = str(value.type.element_type if isinstance(value.type, ir.RankedTensorType) else value.type)
-    if name not in BY_MLIR:
-        raise Unsupported(f"the type {name}")
-    return BY_MLIR[name]
-
-
-def is_scalar_op(op: Any) -> bool:
-    return op.name.startswith(("arith.", "math.")) and len(op.results) == 1
-
-
-def subscripts(op: Any) -> list[list[Poly]] | None:
-    """For each operand of a linalg op, its indices in terms of the loops d0, d1..."""
-
-    def polynomial(expr: Any) -> Poly:
-        if isinstance(expr, ir.AffineDimExpr):
-            return Poly.of(f"d{expr.position}")
-        if isinstance(expr, ir.AffineConstantExpr):
-            return Poly.of(expr.value)
-        if isinstance(expr, ir.AffineAddExpr):
-            return polynomial(expr.lhs) + polynomial(expr.rhs)
-        if isinstance(expr, ir.AffineMulExpr):
-            return polynomial(expr.lhs) * polynomial(expr.rhs)
-        raise Unsupported(f"the subscript {expr}")
-
-    maps = linalg.get_indexing_maps(op) if op.name.startswith("linalg.") and op.results else None
-    return None if maps is None else [[polynomial(expr) for expr in each.value.results] for each in maps]
-
-
-def loops_from(op: Any, operand: int, indices: Sequence[Poly]) -> dict[str, Poly] | None:
-    """A linalg op's loops, if one operand's `indices` give them all."""
-    loops = {index.name: value for index, value in zip((subscripts(op) or [])[operand], indices) if index.name}
-    return loops if len(loops) == len(indices) == linalg.get_indexing_maps(op)[0].value.n_dims else None
-
-
-def flat_index(indices: Sequence[Poly], sizes: Sequence[Poly]) -> Poly:
-    flat = Poly()
-    for index, size in zip(indices, sizes):
-        flat = flat * size + index
-    return flat
+_BODY_OPS = ("linalg.index", "linalg.yield", "tensor.extract", "tensor.dim")
+_ZERO_KEEPING = ("arith.extf", "arith.truncf", "arith.extsi", "arith.sitofp", "linalg.yield")
+_MOST_NESTED = 24  # Producers. Expressions are walked by recursion, and every reader repeats their work.
 
 
 class Tracer:
@@ -81,6 +44,9 @@ class Tracer:
         self.buffers: dict[str, ir.Value] = {f"in{number}": value for number, value in enumerate(self.body.arguments)}
         self.scalars: dict[ir.Value, Expr] = {}
         self.aliases: dict[ir.Value, ir.Value] = {}
+        self.aliased_reads: set[Poly] = set()  # The offsets at which any of the `aliases` is read.
+        self._elements: dict[tuple[Any, ...], Expr] = {}
+        self._depth = 0
 
     def buffer(self, tensor: ir.Value) -> str:
         for name, known in self.buffers.items():
@@ -142,28 +108,56 @@ class Tracer:
                 return [math.prod((source[axis] for axis in group), start=Poly.of(1)) for group in reassociation(op)]
             case "tensor.insert_slice":
                 return self.shape(op.operands[1])
-            case str() if op.name.startswith(("linalg.", "scf.for")):
-                return self.shape(op.operands[len(op.operands) - len(op.results) + tensor.result_number])
+            case "tensor.cast" if isinstance(op.operands[0].type, ir.RankedTensorType):
+                return [old if new == DYNAMIC else Poly.of(new) for old, new in zip(self.shape(op.operands[0]), static)]
+            case str() if is_structured(op) or op.name == "scf.for":
+                return self.shape(op.operands[destination_number(tensor)])
             case str() if is_scalar_op(op):
                 return self.shape(op.operands[-1])
         return [Poly.of(f"{self.buffer(tensor)}.{axis}" if n == DYNAMIC else n) for axis, n in enumerate(static)]
 
     def load(self, buffer: str, tensor: ir.Value, indices: Sequence[Poly]) -> Load:
-        """The element of a row-major buffer with the type of `tensor`."""
+        """The element of a row-major buffer with the type of `tensor`. Booleans take a byte each."""
+        if not is_storable(tensor):
+            raise Unsupported(f"a buffer of type {tensor.type}")
         sizes = self.shape(tensor)
         elements = math.prod(sizes, start=Poly.of(1)).static
-        return Load(buffer, dtype_of(tensor), flat_index(indices, sizes), wide=elements is None or elements >= 2**30)
+        dtype = I8 if dtype_of(tensor) == BOOL else dtype_of(tensor)
+        return Load(buffer, dtype, flat_index(indices, sizes), wide=elements is None or elements >= 2**30)
 
     def element(self, tensor: ir.Value, indices: Sequence[Poly], bounds: dict[Poly, Poly] | None = None) -> Expr:
         """If `bounds` is given, zero padding is seen through, and each padded index is entered there with its size."""
         if not isinstance(tensor.type, ir.RankedTensorType):
             return self.scalar(tensor)
+        if without_reshapes(tensor) in self.aliases:
+            self.aliased_reads.add(flat_index(indices, self.shape(tensor)))
         tensor = self.aliases.get(tensor, tensor)
+        if bounds is not None:
+            return self._element(tensor, indices, bounds)
+        if (key := (tensor, *indices)) not in self._elements:
+            self._elements[key] = self._element(tensor, indices, None)
+        return self._elements[key]
+
+    def _element(self, tensor: ir.Value, indices: Sequence[Poly], bounds: dict[Poly, Poly] | None) -> Expr:
+        """What cannot be computed in a kernel is left to IREE, and read from memory."""
         base = without_reshapes(tensor)
-        if not self._transparent(producer(self.aliases.get(base, base)), bounds):
-            return self.load(self.buffer(self.aliases.get(base, base)), tensor, indices)
+        base = self.aliases.get(base, base)
+        if self._depth < _MOST_NESTED and _transparent(producer(base), sees_padding=bounds is not None):
+            self._depth += 1
+            found: dict[Poly, Poly] = {}
+            try:
+                with suppress(Unsupported):
+                    value = self._computed(tensor, indices, None if bounds is None else found)
+                    if bounds is not None:
+                        bounds.update(found)
+                    return value
+            finally:
+                self._depth -= 1
+        return converted(self.load(self.buffer(base), tensor, indices), dtype_of(tensor))
+
+    def _computed(self, tensor: ir.Value, indices: Sequence[Poly], bounds: dict[Poly, Poly] | None) -> Expr:
         op = producer(tensor)
-        if op.name in _RESHAPES:
+        if op.name in RESHAPES:
             return self.element(op.operands[0], self._before_reshape(op, indices), bounds)
         if op.name == "tensor.extract_slice":
             return self.element(op.operands[0], self.in_whole(op, tensor, indices), bounds)
@@ -174,10 +168,13 @@ class Tracer:
             return self.element(op.operands[0], inner)
         if is_scalar_op(op):
             return apply(op, [self.element(operand, indices) for operand in op.operands])
-        loops = loops_from(op, len(op.operands) - len(op.results) + tensor.result_number, indices)
+        loops = loops_from(op, destination_number(tensor), indices)
         if loops is None:
             raise Unsupported(f"{op.name} with results of different shapes")
-        return self.yielded(op, loops)[tensor.result_number]
+        given = {}
+        if bounds is not None and _only_moves(op):
+            given[0] = self.element(op.operands[0], [each.rewrite(loops) for each in (subscripts(op) or [])[0]], bounds)
+        return self.yielded(op, loops, given)[tensor.result_number]
 
     def yielded(self, op: Any, loops: Mapping[str, Poly], given: Mapping[int, Expr] | None = None) -> list[Expr]:
         """What a linalg op's body yields at `loops`. `given` stands in for the elements of some operands."""
@@ -196,62 +193,36 @@ class Tracer:
         axes = zip(self.mixed(op, "offsets"), self.mixed(op, "strides"), kept_axes(op, part))
         return [offset + stride * next(given) if kept else offset for offset, stride, kept in axes]
 
-    def _before_reshape(self, op: Any, indices: Sequence[Poly]) -> list[Poly]:
+    def _before_reshape(self, op: Any, indices: Sequence[Poly]) -> Sequence[Poly]:
         before, after = self.shape(op.operands[0]), self.shape(op.result)
         if op.name == "tensor.cast":
-            return list(indices)
+            return indices
         if op.name == "tensor.expand_shape":
-            return [flat_index([indices[i] for i in group], [after[i] for i in group]) for group in reassociation(op)]
-        pairs = [(flat_index(indices, after), list(range(len(before))))]
-        if op.name == "tensor.collapse_shape" and indices:
-            pairs = list(zip(indices, reassociation(op)))
-        return [each for index, group in pairs for each in digits(index, {str(i): before[i] for i in group}).values()]
-
-    def _transparent(self, op: Any, bounds: dict[Poly, Poly] | None) -> bool:
-        if op is None or op.name == "arith.constant":
-            return op is not None and getattr(op.attributes["value"], "is_splat", False)
-        if op.name == "tensor.pad":
-            body = op.regions[0].blocks[0]
-            fill = producer(body.operations[len(body.operations) - 1].operands[0])
-            return (
-                bounds is not None
-                and bool(fill)
-                and fill.name == "arith.constant"
-                and fill.attributes["value"].value == 0
-            )
-        if op.name.startswith("linalg.") and (maps := linalg.get_indexing_maps(op)):
-            plain = all(is_scalar_op(each) or each.name in _BODY_OPS for each in op.regions[0].blocks[0])
-            return plain and maps[len(maps) - 1].value.is_permutation
-        return op.name == "tensor.extract_slice" or is_scalar_op(op)
+            return flattened(indices, after, reassociation(op))
+        if op.name == "tensor.collapse_shape":
+            return unflattened(indices, before, reassociation(op))
+        return unflattened([flat_index(indices, after)], before, [list(range(len(before)))])
 
 
-_BODY_OPS = ("linalg.index", "linalg.yield", "tensor.extract", "tensor.dim")
+def _transparent(op: Any, *, sees_padding: bool) -> bool:
+    if op is None or op.name == "arith.constant":
+        return op is not None and getattr(op.attributes["value"], "is_splat", False)
+    if op.name == "tensor.pad":
+        fill = producer(list(op.regions[0].blocks[0])[-1].operands[0])
+        return (
+            sees_padding and fill is not None and fill.name == "arith.constant" and fill.attributes["value"].value == 0
+        )
+    if is_structured(op):
+        return not reduces(op) and all(is_scalar_op(each) or each.name in _BODY_OPS for each in op.regions[0].blocks[0])
+    return op.name == "tensor.extract_slice" or is_scalar_op(op)
 
 
-def reassociation(op: Any) -> list[list[int]]:
-    return from_attribute(op.attributes["reassociation"])
-
-
-def kept_axes(op: Any, part: ir.Value) -> list[bool]:
-    """Which axes of a slice op's larger tensor its smaller one has."""
-    remaining, kept = list(part.type.shape), []
-    for size in op.attributes["static_sizes"]:
-        kept.append(bool(remaining) and remaining[0] == size)
-        remaining = remaining[kept[-1] :]
-    return kept
-
-
-def apply(op: Any, arguments: Sequence[Expr]) -> Expr:
-    """An arith or math op on expressions. Index arithmetic stays polynomial."""
-    dtype, is_index = dtype_of(op.result), isinstance(op.result.type, ir.IndexType)
-    if op.name == "arith.constant":
-        value = op.attributes["value"]
-        number = (value.get_splat_value() if isinstance(value, ir.DenseElementsAttr) else value).value
-        return Poly.of(int(number)) if is_index else Const(number, dtype)
-    if is_index and op.name in _INDEX_ARITHMETIC:
-        return _INDEX_ARITHMETIC[op.name](*map(Poly.of, arguments))
-    if op.name in ("arith.extf", "arith.truncf", "arith.sitofp", "arith.fptosi", "arith.extsi", "arith.index_cast"):
-        return Poly.of(converted(arguments[0], I64)) if is_index else converted(arguments[0], dtype)
-    attributes = tuple((name, str(op.attributes[name])) for name in ("predicate",) if name in op.attributes)
-    result = Apply(op.name, dtype, tuple(arguments), attributes)
-    return Poly.of(result) if is_index else result
+def _only_moves(op: Any) -> bool:
+    """Whether a linalg op copies, permutes or converts its first operand, so that padding stays zero."""
+    body = op.regions[0].blocks[0]
+    value = body.arguments[0]
+    for each in body:
+        if each.name not in _ZERO_KEEPING or list(each.operands) != [value]:
+            return False
+        value = each.results[0] if each.results else value
+    return True

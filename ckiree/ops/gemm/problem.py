@@ -160,7 +160,8 @@ class GroupedGemm(Contraction):
             side = min(
                 (self.flops / 2 / 16) ** (1 / 3), 2 * math.sqrt(sum(m * n for m, n, _ in self.shapes) / self.groups)
             )
-            return 16, *[256 if side < 320 else 512 if side < 720 else 1024] * 3  # type: ignore[return-value]
+            size = 256 if side < 320 else 512 if side < 720 else 1024
+            return 16, size, size, size
         m, n, k = self.shapes[0]
         per_group = (m if self.form == "ragged_m" else k) / self.groups
         size = 32 if per_group <= 48 else 256 if per_group <= 384 else 1024 if per_group <= 3072 else 8192

@@ -1,0 +1,149 @@
+"""What single ops say: their subscripts, their reshapes and their arithmetic."""
+
+from collections.abc import Sequence
+from itertools import permutations
+from typing import Any
+
+from iree.compiler import ir
+from iree.compiler.dialects import linalg
+
+from ckiree.dialects.attributes import from_attribute
+from ckiree.dialects.dtypes import BY_MLIR, I64, DType
+from ckiree.lowering.expressions import Apply, Const, Digit, Expr, Poly, converted, digits
+
+RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape", "tensor.cast", "flow.tensor.reshape")
+_INDEX_ARITHMETIC = {"arith.addi": Poly.__add__, "arith.subi": Poly.__sub__, "arith.muli": Poly.__mul__}
+
+
+class Unsupported(Exception):
+    """The IR is valid, but no schedule fits it."""
+
+
+def producer(value: ir.Value) -> Any:
+    """The op that defines `value`, or None for an argument."""
+    return None if isinstance(value.owner, ir.Block) else value.owner.operation
+
+
+def without_reshapes(value: ir.Value) -> ir.Value:
+    while (op := producer(value)) and op.name in RESHAPES:
+        value = op.operands[0]
+    return value
+
+
+def dtype_of(value: ir.Value) -> DType:
+    name = str(value.type.element_type if isinstance(value.type, ir.RankedTensorType) else value.type)
+    if name not in BY_MLIR:
+        raise Unsupported(f"the type {name}")
+    return BY_MLIR[name]
+
+
+def is_scalar_op(op: Any) -> bool:
+    return op.name.startswith(("arith.", "math.")) and len(op.results) == 1
+
+
+def is_storable(tensor: ir.Value) -> bool:
+    """Whether a kernel can take it as a buffer. How IREE stores indices depends on the target."""
+    return isinstance(tensor.type, ir.RankedTensorType) and str(tensor.type.element_type) in BY_MLIR.keys() - {"index"}
+
+
+def is_structured(op: Any) -> bool:
+    """Whether `op` is a linalg op on tensors, with indexing maps and a body."""
+    return op.name.startswith("linalg.") and bool(op.results) and linalg.get_indexing_maps(op) is not None
+
+
+def reduces(op: Any) -> bool:
+    return is_structured(op) and not list(linalg.get_indexing_maps(op))[-1].value.is_permutation
+
+
+def destination_number(result: ir.Value) -> int:
+    """The operand that a result of a linalg op or a loop starts from."""
+    op = producer(result)
+    return len(op.operands) - len(op.results) + result.result_number
+
+
+def subscripts(op: Any) -> list[list[Poly]] | None:
+    """For each operand of a linalg op, its indices in terms of the loops d0, d1..."""
+
+    def polynomial(expr: Any) -> Poly:
+        if isinstance(expr, ir.AffineDimExpr):
+            return Poly.of(f"d{expr.position}")
+        if isinstance(expr, ir.AffineConstantExpr):
+            return Poly.of(expr.value)
+        if isinstance(expr, ir.AffineAddExpr):
+            return polynomial(expr.lhs) + polynomial(expr.rhs)
+        if isinstance(expr, ir.AffineMulExpr):
+            return polynomial(expr.lhs) * polynomial(expr.rhs)
+        raise Unsupported(f"the subscript {expr}")
+
+    if not is_structured(op):
+        return None
+    return [[polynomial(expr) for expr in each.value.results] for each in linalg.get_indexing_maps(op)]
+
+
+def repeats_a_loop(indices: Sequence[Poly]) -> bool:
+    names = [name for index in indices for name in index.names]
+    return len(set(names)) < len(names)
+
+
+def loops_from(op: Any, operand: int, indices: Sequence[Poly]) -> dict[str, Poly] | None:
+    """A linalg op's loops, if one operand's `indices` give them all."""
+    loops = {index.name: value for index, value in zip((subscripts(op) or [])[operand], indices) if index.name}
+    return loops if len(loops) == len(indices) == linalg.get_indexing_maps(op)[0].value.n_dims else None
+
+
+def flat_index(indices: Sequence[Poly], sizes: Sequence[Poly]) -> Poly:
+    flat = Poly()
+    for index, size in zip(indices, sizes):
+        flat = flat * size + index
+    return _rejoined(flat)
+
+
+def _rejoined(flat: Poly) -> Poly:
+    """Adjacent digits of one index as one, so that a reshape and its inverse leave no division behind."""
+    alone = [(each[0], scale) for each, scale in flat.terms if len(each) == 1 and isinstance(each[0], Digit)]
+    for (high, high_scale), (low, scale) in permutations(alone, 2):
+        if high.index == low.index and high.unit == low.unit * low.size and Poly.of(high_scale) == low.size * scale:
+            size = high.size * low.size
+            whole = low.index if (low.unit.static, size.static) == (1, 0) else Poly.of(Digit(low.index, low.unit, size))
+            return _rejoined(flat - Poly.of(high) * high_scale + (whole - Poly.of(low)) * scale)
+    return flat
+
+
+def flattened(indices: Sequence[Poly], sizes: Sequence[Poly], groups: list[list[int]]) -> tuple[Poly, ...]:
+    """An index for each group of axes."""
+    return tuple(flat_index([indices[axis] for axis in group], [sizes[axis] for axis in group]) for group in groups)
+
+
+def unflattened(indices: Sequence[Poly], sizes: Sequence[Poly], groups: list[list[int]]) -> tuple[Poly, ...]:
+    """The inverse of `flattened`. No groups at all stand for axes of size 1."""
+    parts = (digits(index, {str(axis): sizes[axis] for axis in group}) for index, group in zip(indices, groups))
+    return tuple(index for part in parts for index in part.values()) or (Poly(),) * len(sizes)
+
+
+def reassociation(op: Any) -> list[list[int]]:
+    return from_attribute(op.attributes["reassociation"])
+
+
+def kept_axes(op: Any, part: ir.Value) -> list[bool]:
+    """Which axes of a slice op's larger tensor its smaller one has."""
+    remaining, kept = list(part.type.shape), []
+    for size in op.attributes["static_sizes"]:
+        kept.append(bool(remaining) and remaining[0] == size)
+        remaining = remaining[kept[-1] :]
+    return kept
+
+
+def apply(op: Any, arguments: Sequence[Expr]) -> Expr:
+    """An arith or math op on expressions. Index arithmetic stays polynomial."""
+    dtype, is_index = dtype_of(op.result), isinstance(op.result.type, ir.IndexType)
+    if op.name == "arith.constant":
+        value = op.attributes["value"]
+        number = (value.get_splat_value() if isinstance(value, ir.DenseElementsAttr) else value).value
+        return Poly.of(int(number)) if is_index else Const(number, dtype)
+    if is_index and op.name in _INDEX_ARITHMETIC:
+        return _INDEX_ARITHMETIC[op.name](*map(Poly.of, arguments))
+    if op.name in ("arith.extf", "arith.truncf", "arith.sitofp", "arith.fptosi", "arith.extsi", "arith.index_cast"):
+        return Poly.of(converted(arguments[0], I64)) if is_index else converted(arguments[0], dtype)
+    attributes = tuple((name, str(op.attributes[name])) for name in ("predicate",) if name in op.attributes)
+    result = Apply(op.name, dtype, tuple(arguments), attributes)
+    return Poly.of(result) if is_index else result
