@@ -1,12 +1,13 @@
 """Lists the schedules that can run a spec on a target, and picks the one that the cost model ranks first."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from ckiree.dialects.tile import GEMM_SPECIALIZATIONS, ReduceTile, Tile
 from ckiree.errors import TileError
 from ckiree.lowering import direct, reduce
-from ckiree.lowering.conv import repack
+from ckiree.lowering.conv import depthwise_cpu, repack
 from ckiree.lowering.conv.implicit import implicit_gemm
 from ckiree.lowering.conv.specialization import recognise
 from ckiree.lowering.gemm import cpu, tiling
@@ -15,6 +16,8 @@ from ckiree.lowering.hopper import conv_resident_tiling, conv_streamed_tiling, c
 from ckiree.lowering.plan import Plan
 from ckiree.lowering.specs import Conv, Gemm, Reduction, Spec
 from ckiree.lowering.targets import Target
+
+_SCATTERED = 3
 
 
 def plan_for(spec: Spec, target: Target) -> Plan:
@@ -43,18 +46,24 @@ def _gemm_candidates(gemm: Gemm, target: Target) -> Iterator[Plan]:
 
 
 def _conv_candidates(conv: Conv, target: Target) -> Iterator[Plan]:
+    if target.is_cpu and (depthwise := list(depthwise_cpu.candidates(conv, target))):
+        yield from depthwise
+        return
     if target.is_cpu or conv.options.tile or not conv.batch:
         yield from _gemm_candidates(implicit_gemm(conv), target)
         return
     tensors = {name: value.dtype for name, value in conv.inputs.items()} | {conv.direction: conv.output.place.dtype}
     workspace = max(WORKSPACE_BYTES, sum(conv.elements(name) * dtype.bytes for name, dtype in tensors.items()))
-    yield from _in_place(conv, target)
-    yield from _repacked(conv, target, workspace)
+    in_place = list(_in_place(conv, target))
+    yield from in_place
+    yield from _repacked(conv, target, workspace, _best(in_place).microseconds)
 
 
 def _in_place(conv: Conv, target: Target) -> Iterator[Plan]:
     yield from _gemm_candidates(implicit_gemm(conv), target)
-    yield from direct.candidates(conv, target)
+    # Across channels-first images, the direct schedule's loads are scattered, and far slower than it expects.
+    for plan in direct.candidates(conv, target):
+        yield plan if repack.has_channels_last(conv) else replace(plan, microseconds=plan.microseconds * _SCATTERED)
     if target.is_hopper:
         for schedule in (
             [conv_weights_tiling] if conv.direction == "w" else [conv_resident_tiling, conv_streamed_tiling]
@@ -62,20 +71,30 @@ def _in_place(conv: Conv, target: Target) -> Iterator[Plan]:
             yield from schedule.candidates(conv, target)
 
 
-def _repacked(conv: Conv, target: Target, workspace: int, splits_left: int = 2) -> Iterator[Plan]:
-    """The best plan on each repacking. If the best of all needs too much scratch, the batch is run in halves."""
-    plans = [
-        each.before.then(_best(_in_place(each.conv, target))).then(each.after)
-        for each in repack.repackings(conv, target)
-    ]
-    yield from (plan for plan in plans if plan.scratch_bytes <= workspace)
-    if plans and _best(plans).scratch_bytes > workspace and conv.batch > 1 and splits_left:
-        first, second, carry = repack.halves(conv)
-        parts = [
-            list(_repacked(half, target, workspace - carry.scratch_bytes, splits_left - 1)) for half in (first, second)
-        ]
-        if all(parts):
-            yield carry.then(_best(parts[0])).then(_best(parts[1]))
+def _repacked(
+    conv: Conv, target: Target, workspace: int, to_beat: float = math.inf, halvings: int = 2
+) -> Iterator[Plan]:
+    """The best plan on each repacking that might win. If one needs too much scratch, the batch is run in halves."""
+    for each in repack.repackings(conv, target):
+        copies = each.before.then(each.after)
+        if copies.microseconds + each.least_microseconds(target) >= to_beat:
+            continue
+        if copies.scratch_bytes < workspace:
+            plan = each.before.then(_best(_in_place(each.conv, target))).then(each.after)
+            if plan.scratch_bytes <= workspace:
+                to_beat = min(to_beat, plan.microseconds)
+                yield plan
+                continue
+        if conv.batch > 1 and halvings:
+            first, second, carry = repack.halves(conv)
+            room = workspace - carry.scratch_bytes
+            parts = [
+                list(_repacked(half, target, room, to_beat * half.batch / conv.batch, halvings - 1))
+                for half in (first, second)
+            ]
+            if all(parts):
+                yield carry.then(_best(parts[0])).then(_best(parts[1]))
+            return
 
 
 def _best(plans: Iterable[Plan]) -> Plan:

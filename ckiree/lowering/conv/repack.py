@@ -25,6 +25,11 @@ class Repacked:
     conv: Conv
     after: Plan
 
+    def least_microseconds(self, target: Target) -> float:
+        """No schedule can run `conv` in less, even with some of its images in L2."""
+        pixels = sum(self.conv.elements(name) * value.dtype.bytes for name, value in self.conv.inputs.items())
+        return 2 + 0.8 * pixels / (target.memory_gb_per_s * 1e3)
+
 
 def repackings(conv: Conv, target: Target) -> Iterator[Repacked]:
     """Each differs from `conv` in its layout, its types, its padded channels or its folded strides."""
@@ -39,7 +44,7 @@ def repackings(conv: Conv, target: Target) -> Iterator[Repacked]:
     )
     found = [_with_channels(conv, shape, dtype, target) for shape in shapes]
     if folded := _folded_channels(conv, vector):
-        found.append(_with_folded_strides(conv, replace(shapes[-1], c=folded), dtype, target))
+        found.insert(0, _with_folded_strides(conv, replace(shapes[-1], c=folded), dtype, target))
     yield from (each for each in found if each.before.dispatches or each.after.dispatches)
 
 
@@ -55,6 +60,14 @@ def _scratch(buffer: Load, elements: int) -> Plan:
 def _is_channels_last(value: Expr, sizes: dict[str, int]) -> bool:
     innermost = next((name for name in reversed(sizes) if sizes[name] > 1), None)
     return isinstance(value, Load) and (innermost is None or value.offset.stride(innermost).static == 1)
+
+
+def has_channels_last(conv: Conv) -> bool:
+    """Whether every load of the operands that are images runs along their channels."""
+    images = {name: value for name, value in conv.inputs.items() if name != "w"}
+    return all(
+        _is_channels_last(load, conv.sizes(name)) for name, value in images.items() for load in value.find(Load)[-1:]
+    )
 
 
 def _within(old: dict[str, int], new: dict[str, int]) -> Expr | None:

@@ -25,7 +25,7 @@ _REGISTER_FILE = 65536
 _ROOMY_REGISTERS = 128  # No kernel is squeezed into fewer.
 _MEMORY_CLOCKS = 1100  # From a load's issue to its data.
 _UNEVEN_PIPELINE = 1.2  # Measured over modelled: all warps stop at every step's barrier.
-_CANDIDATES = 4
+_CANDIDATES = 2
 
 
 def candidates(gemm: Gemm, target: Target) -> Iterator[Plan]:

@@ -1,5 +1,6 @@
 """Candidates for backward-weight on halo tiles, with their costs."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -22,7 +23,7 @@ _ROLES = ((3, 1), (2, 2), (3, 2), (2, 1), (1, 2))  # Consumers and producers.
 _OTHER_REGISTERS = 32  # Of a consumer, beside its sums.
 _MOST_INSTRUCTIONS = 96  # In one step; more would compile slowly.
 _MOST_TAPS = 256
-_CANDIDATES = 3
+_CANDIDATES = 2
 
 
 def candidates(conv: Conv, target: Target) -> Iterator[Plan]:
@@ -173,6 +174,11 @@ def _with_stages(kernel: WeightsKernel, target: Target) -> Iterator[WeightsKerne
             yield replace(trial, schedule=replace(trial.schedule, stages=stages))
 
 
+@functools.lru_cache(maxsize=16)
+def _is_contiguous(offset: Poly) -> bool:
+    return offset.stride("c").static == 1
+
+
 def _kernel_microseconds(kernel: WeightsKernel, target: Target) -> float:
     conv, schedule, planes = kernel.conv, kernel.schedule, [kernel.dy_plane, *kernel.x_planes]
     multiply = _step_clocks(kernel) * schedule.positions / STEP_POSITIONS * 1.06 + 30
@@ -191,9 +197,11 @@ def _kernel_microseconds(kernel: WeightsKernel, target: Target) -> float:
     kept = schedule.sets * schedule.merged * min(conv.k, schedule.k_width) * min(conv.c, schedule.c_width)
     stored = kept * math.prod(kernel.filter[kernel.positions.outer :]) * kernel.output.place.dtype.bytes
     sent = (schedule.cluster - 1) * (1200 + kernel.sum_registers * schedule.consumers * 8)
-    write = sent + stored / schedule.cluster / (20 if kernel.store_lanes > 1 else 3)
+    write = sent + stored / schedule.cluster / (20 if _is_contiguous(kernel.output.place.offset) else 3)
     clocks = (
-        max(steps, memory + multiply) + 0.1 * min(steps, memory) + waves * (load * schedule.producers + write + 2500)
+        max(steps, memory + multiply)
+        + (0.1 if row_bytes >= 128 else 0.3) * min(steps, memory)
+        + waves * (load * schedule.producers + write + 2500)
     )
     return 1.5 + clocks / target.clock_ghz / 1000
 

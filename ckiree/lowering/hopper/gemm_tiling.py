@@ -34,7 +34,7 @@ _ROWS = (128, 192, 256)
 _MOST_SUM_REGISTERS = 128
 _L2_BYTES_PER_CLOCK, _SHARED_BYTES_PER_CLOCK = 56, 128
 _DESCRIBE_CLOCKS = 1500
-_CANDIDATES = 4
+_CANDIDATES = 2
 
 
 def candidates(gemm: Gemm, target: Target) -> Iterator[Plan]:
@@ -146,7 +146,7 @@ def _line_clocks(gemm: Gemm, side: Side, panel: Panel) -> float:
     if side.line_stride or gemm.ragged:
         return 2.5
     # A window checks its padding; along k, it also finds a new pixel, and in an odd width a new tap, for each line.
-    return 6 if side.k_major else 9 if wgmma.THREADS % (panel.count // side.lanes) == 0 else 14
+    return 6 if side.k_major else 11 if wgmma.THREADS % (panel.count // side.lanes) == 0 else 16
 
 
 def microseconds(kernel: GemmKernel, target: Target) -> float:
