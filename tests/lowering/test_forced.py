@@ -14,7 +14,7 @@ from ckiree.lowering.gemm import tiling
 from ckiree.lowering.hopper import conv_resident_tiling, conv_streamed_tiling, conv_weights_tiling, gemm_tiling
 from ckiree.lowering.specs import Conv
 from tests.lowering.drawing import DIRECTIONS, convs, gemms, seeded, tiles
-from tests.lowering.running import CUDA, HOPPER, verify
+from tests.lowering.running import CUDA, HOPPER, schedule_names, verify
 
 pytestmark = pytest.mark.forced
 on_hopper = pytest.mark.parametrize("target", HOPPER)
@@ -156,6 +156,12 @@ def test_any_tile(target, problem, tile):
     except ck.TileError:
         reject()
     assert kernel.manifest.tile_notes.keys() == tile.given().keys()
+
+
+@seeded(10)
+@given(problem=st.sampled_from([48, 6, 32, 5]).flatmap(lambda n: convs(channels=[1], groups=n, split_k=None)))
+def test_cpu_depthwise(problem):
+    assert "CpuDepthwise" in schedule_names(verify(problem, "cpu"))
 
 
 @seeded(6)
