@@ -9,7 +9,7 @@ from typing import Any
 from ckiree.dialects.tile import Tile
 from ckiree.dialects.values import ceil_div
 from ckiree.errors import TileError
-from ckiree.lowering.gemm.engines import Engine, Wgmma, common_type, engines
+from ckiree.lowering.gemm.engines import Engine, MmaSync, Wgmma, common_type, engines
 from ckiree.lowering.gemm.panel import ALIGNMENT
 from ckiree.lowering.gemm.results import Results, finish_microseconds, finish_splits, split_choices
 from ckiree.lowering.gemm.sides import Side, sides_of
@@ -192,9 +192,12 @@ def _resident(kernel: TiledKernel) -> int:
         )
         for side, panel, n in copies
     )
+    # A list's sizes and strides stay in registers, which mma.sync's fragments leave little room for.
+    table = 40 * (isinstance(kernel.engine, MmaSync) and kernel.gemm.n.static is None)
     registers = min(
         255,
         sums
+        + table
         + (32 if isinstance(kernel.engine, Wgmma) else 64)
         + sum((address + data) * slots for address, data, slots in per_slot),
     )
