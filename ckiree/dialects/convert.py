@@ -27,14 +27,14 @@ def convert(value: Value, dtype: DType) -> Value:
     if source.is_fp8:
         return convert(_widen_fp8(value), dtype)
     if dtype == BF16:
-        wide = convert(value, F32)
+        wide = _on_the_way_down(value)
         truncate = llvm.fptrunc if FOR_CUDA.get() else arith.truncf
         narrow = truncate(ir.Type.parse("bf16" if lanes == 1 else f"vector<{lanes}xbf16>"), wide.ir)
         return Value(arith.bitcast(ir_type(BF16, lanes), narrow), BF16, lanes)
     if dtype.is_fp8:
-        return _round_to_fp8(convert(value, F32), dtype)
+        return _round_to_fp8(_on_the_way_down(value), dtype)
     if {source, dtype} == {F64, F16}:  # CPUs have no such instruction.
-        return convert(_to_odd(value) if source == F64 else convert(value, F32), dtype)
+        return convert(_on_the_way_down(value), dtype)
     if source.is_float and dtype.is_float:
         change = arith.extf if dtype.bits > source.bits else arith.truncf
     else:
@@ -42,8 +42,10 @@ def convert(value: Value, dtype: DType) -> Value:
     return Value(change(ir_type(dtype, lanes), value.ir), dtype, lanes)
 
 
-def _to_odd(value: Value) -> Value:
-    """f64 as f32, with the last bit set if any were dropped, so that a second rounding gives what one would."""
+def _on_the_way_down(value: Value) -> Value:
+    """As f32. An f64 gets its last bit set if any are dropped, so that a second rounding gives what one would."""
+    if value.dtype != F64:
+        return convert(value, F32)
     bits, dropped = value.bitcast(I64), (1 << F64.mantissa - F32.mantissa) - 1
     return convert(((bits | (bits & dropped) + dropped) & ~dropped).bitcast(F64), F32)
 
