@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 from ckiree.compilation import compile, linalg, lowered
-from ckiree.lowering import backend, pipeline
+from ckiree.lowering import backend, choice, pipeline
 from ckiree.lowering.targets import find_target
 from ckiree.ops.reference import check
 from ckiree.ops.samples import sample_inputs, sample_out
@@ -19,6 +20,7 @@ from ckiree.tools.emulation import emulated
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 HOPPER = ["sm_90a", CUDA]
 everywhere = pytest.mark.parametrize("target", ["cpu", "sm_90a", "gfx942", CUDA])
+_PROCESSORS = 4  # With so few, the blocks of a small problem each take several tiles, as those of a large one do.
 _OTHER_GPUS = ("sm_80", "gfx942", "gfx1100", "gfx90a", "sm_120", "gfx950", "gfx1201")
 
 
@@ -40,7 +42,11 @@ def build(problem, target, tile=None, *, plan_for=None, lockstep=False):
     """GPU targets other than "cuda" are emulated. `plan_for(spec, target)` takes the place of the cost model."""
     if plan_for is None and target in ("cpu", "cuda"):
         return compile(problem, tile, target)
-    with mock.patch.object(pipeline, "plan_for", plan_for or pipeline.plan_for):
+
+    def on_a_small_gpu(spec, found):
+        return (plan_for or choice.plan_for)(spec, replace(found, processors=_PROCESSORS))
+
+    with mock.patch.object(pipeline, "plan_for", on_a_small_gpu):
         if target not in ("cpu", "cuda"):
             return emulated(problem, tile, target, lockstep=lockstep)
         found = find_target(target)

@@ -83,6 +83,14 @@ def test_hostile_offsets_and_gather_indices(form, index, tokens, target):
         check(problem, run(kernel, problem, inputs), *inputs)
 
 
+@pytest.mark.parametrize("target", ["cpu", CUDA])
+@pytest.mark.parametrize("out_dtype, bits", [("f16", 11), ("bf16", 8), ("fp8", 4)])
+def test_f64_is_rounded_once(out_dtype, bits, target):
+    problem, (a, b, ends) = ragged("ragged_m", 2, 2, 1, [2], dtype="f64", out_dtype=out_dtype)
+    a[:, 0] = 1 + 2.0**-bits + np.array([2.0**-40, -(2.0**-40)])
+    assert ([1 + 2.0 ** (1 - bits), 1] == run(build(problem, target), problem, [a, b, ends]).T).all()
+
+
 @everywhere
 def test_gathering_from_no_rows(target):
     verify(gemm_problem(form="ragged_m", mnk=[(9, 8, 8)], groups=2, tokens=0, bias=True), target)
