@@ -44,6 +44,7 @@ def step_of(work: Division, storage: Storages) -> Step:
     # Sums of w use up each operand soon after its conversion, while an image's sums last through the step.
     passing = early if early and work.sums_weights else (held * channels + sources * work.source_channels) * words
     addresses = (28 if work.sums_weights or parts > 1 else 16) + 8 * channels * storage[work.held].planar
+    fused = min(24, int(max(each.instructions for each in storage.values())) // 2)
 
     def accesses(image: str) -> float:
         lanes = work.channels(image)
@@ -57,7 +58,7 @@ def step_of(work: Division, storage: Storages) -> Step:
     share = math.prod(len(each.share) for each in work.windows) * work.source_width / work.held_width
     new_bytes = share * storage[work.source].element_bytes + work.sums_weights * held * storage[work.held].element_bytes
     return Step(
-        registers=round_up((work.thread_weights + carried) * words + passing + early + addresses, 8),
+        registers=round_up((work.thread_weights + carried) * words + passing + early + addresses + fused, 8),
         code=each_part + once,
         instructions=parts * each_part + once,
         pixels=pixels | {work.source: sources * parts},
