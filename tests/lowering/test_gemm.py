@@ -21,7 +21,7 @@ CASES = {
     "list column column": ODD_LIST | dict(a_layout="column", scales="row", activation="swiglu", split_k=2, beta=2),
     "list f64": ODD_LIST | dict(dtype="f64", activation="gelu", bias=True),
     "list int8": LIST | dict(dtype="int8"),
-    "rows N and K of 2": ROWS | dict(mnk=[(50, 2, 2)], b_layout="row"),
+    "rows N and K of 2": ROWS | dict(mnk=[(50, 2, 2)], b_layout="row", activation="swiglu"),
     "rows gather swiglu": ROWS | dict(tokens=40, bias=True, activation="swiglu", dtype="bf16", b_layout="row"),
     "rows column-major a": ROWS | dict(a_layout="column", activation="silu", out_dtype="f32", beta=1),
     "rows tf32": ROWS | dict(dtype="f32", compute_dtype="tf32", activation="gelu"),
@@ -33,6 +33,7 @@ CASES = {
     "depth": DEPTH | dict(dtype="bf16", out_dtype="f32", beta=1),
     "depth row column": DEPTH | dict(a_layout="row", b_layout="column", bias=True, scales="row"),
     "depth rounded to fp8": DEPTH | dict(compute_dtype=("fp8", "bf8"), split_k=3),
+    "depth M and N of 1": DEPTH | dict(mnk=[(1, 1, 40)], bias=True, scales="row"),
     "depth f64": DEPTH | dict(dtype="f64", activation="swiglu", out_dtype="f32"),
 }
 

@@ -47,6 +47,13 @@ def test_a_linear_layer_between_reshapes(f, x, w, bias):
     )
 
 
+@module_test("140x80xf16", "80x48xf16")
+def test_slices_of_the_operands_and_of_the_product(f, a, b):
+    product = f.matmul(f.slice(a, [3, 8], [130, 64], "130x64xf16"), f.slice(b, [1, 8], [64, 40], "64x40xf16"))
+    left, right = (f.slice(product, [0, first], [130, 17], "130x17xf32") for first in (21, 1))
+    return f.binary("subf", left, right), lambda a, b: a[3:133, 8:72] @ (b[1:65, 29:46] - b[1:65, 9:26])
+
+
 @module_test(A, "24x40xi8", "40xf32", "37x24xi1")
 def test_a_mask_on_a_and_dequantised_b(f, a, b, scale, mask):
     kept = f.map(f"%r = arith.select %x1, %x0, {f.constant(0.0, 'f32')} : f32", a, mask)

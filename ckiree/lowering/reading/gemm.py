@@ -58,6 +58,8 @@ class GemmReader:
             extents = {loop: term.extents.get(loop, size) for loop, size in loops.items()}
             renaming |= flatten(name, extents, a, b, output)
             sizes[name] = math.prod(extents.values(), start=Poly.of(1))
+        if any(shifts):  # Even a single column keeps its name, which the shifts are added to.
+            renaming[last_column] = Poly.of("n")
         sizes["g"] = groups or sizes["g"]
         typical = attributes.read(product.op.attributes, "ck.typical")
         typical = typical or [_UNKNOWN_SIZE if size.static is None else size.static for size in sizes.values()]

@@ -125,12 +125,12 @@ def reassociation(op: Any) -> list[list[int]]:
 
 
 def kept_axes(op: Any, part: ir.Value) -> list[bool]:
-    """Which axes of a slice op's larger tensor its smaller one has."""
-    remaining, kept = list(part.type.shape), []
-    for size in op.attributes["static_sizes"]:
+    """Which axes of a slice op's larger tensor its smaller one has. Of axes of size 1, it drops the outer ones."""
+    remaining, kept = list(part.type.shape)[::-1], []
+    for size in list(op.attributes["static_sizes"])[::-1]:
         kept.append(bool(remaining) and remaining[0] == size)
         remaining = remaining[kept[-1] :]
-    return kept
+    return kept[::-1]
 
 
 def apply(op: Any, arguments: Sequence[Expr]) -> Expr:
