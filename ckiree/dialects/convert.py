@@ -5,7 +5,7 @@ from contextvars import ContextVar
 import ml_dtypes
 import numpy as np
 from iree.compiler import ir
-from iree.compiler.dialects import arith, llvm
+from iree.compiler.dialects import arith, llvm, nvvm
 
 from ckiree.dialects.dtypes import BF16, E4M3, E5M2, F16, F32, F64, I8, I32, I64, INTEGERS, DType
 from ckiree.dialects.values import Value, constant, ir_type, pack, select
@@ -20,6 +20,8 @@ def convert(value: Value, dtype: DType) -> Value:
     source, lanes = value.dtype, value.lanes
     if source == dtype:
         return value
+    if source == I8 and dtype.bits > I8.bits and FOR_CUDA.get():
+        return convert(_extend_signs(value), dtype)
     if not source.is_float and not dtype.is_float:
         return value.resize(dtype)
     if source == BF16:
@@ -40,6 +42,16 @@ def convert(value: Value, dtype: DType) -> Value:
     else:
         change = arith.fptosi if source.is_float else arith.sitofp
     return Value(change(ir_type(dtype, lanes), value.ir), dtype, lanes)
+
+
+def _extend_signs(value: Value) -> Value:
+    """Bytes as i32, by byte permutations: LLVM's NVPTX backend can zero-extend a vector's bytes for `arith.extsi`."""
+    each = 1 if value.lanes % 4 else 4
+    words = (value.bitcast(I32) if each == 4 else value.resize(I32, signed=False)).elements()
+    # A selector's digit names a byte, or with 8 added, that byte's sign.
+    selectors = [constant(0x8880 + 0x1111 * byte, I32).ir for byte in range(each)]
+    mode = ir.Attribute.parse("#nvvm.permute_mode<default>")
+    return pack([Value(nvvm.prmt(word.ir, which, mode, hi=word.ir), I32) for word in words for which in selectors])
 
 
 def _on_the_way_down(value: Value) -> Value:

@@ -120,6 +120,15 @@ def _intrinsic(op: Op) -> str:
     return op.call(matches[0], *op.arguments)
 
 
+def _permute_bytes(low: Value, high: Value, selector: Value) -> Value:
+    both, result = np.uint64(high) << 32 | np.uint64(low), np.uint32(0)
+    for place in range(4):
+        digit = selector >> 4 * place
+        byte = np.uint32(both >> 8 * (digit & 7) & 0xFF)
+        result = result | select(digit & 8 != 0, (byte >> 7) * 0xFF, byte) << 8 * place
+    return result
+
+
 _SAME_IN_NUMPY = "exp exp2 expm1 log log2 log10 log1p sqrt cbrt sin cos tan sinh cosh tanh floor ceil trunc copysign"
 _INVERSES = "sin cos tan tan2 sinh cosh tanh"
 _fma = _rounded(lambda left, right, total: left * right + total)
@@ -168,6 +177,7 @@ RULES: Rules = {
     "llvm.addrspacecast": identity,
     "llvm.call_intrinsic": _intrinsic,
     "llvm.intr.fma": _fma,
+    "nvvm.prmt": _plain(_permute_bytes),
     "nvvm.rcp.approx.ftz.f": _plain(_flushed(np.reciprocal)),
     **{f"math.{name}": _plain(getattr(np, name)) for name in _SAME_IN_NUMPY.split()},
     **{f"math.{name}": _plain(getattr(np, name)) for name in ("isnan", "isinf", "isfinite")},
