@@ -109,10 +109,14 @@ class Launcher:
     """Runs a module's dispatches without waiting for them. Scratch memory comes from PyTorch's allocator."""
 
     def __init__(self, binary: bytes, direct: Direct, buffers: int) -> None:
-        self._direct = direct
-        self._ptx = [find_ptx(binary, launch.name) for launch in direct.launches]
+        self._binary, self._direct = binary, direct
         # A 32-bit size is the first half of its little-endian 8 bytes.
         self._formats = ["Q"] * (buffers + len(direct.scratch) + len(direct.sizes))
+
+    @functools.cached_property
+    def _ptx(self) -> list[bytes]:
+        """Looked up late: IREE drops the dispatches of a result with no elements, and those never run."""
+        return [find_ptx(self._binary, launch.name) for launch in self._direct.launches]
 
     def load(self, index: int) -> list[tuple[Any, ...]]:
         launches = []
