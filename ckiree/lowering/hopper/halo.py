@@ -296,7 +296,7 @@ class Plane:
         has_slab = self.lanes == self.vectors or channel < self.vectors * VECTOR
         for batch in range(0, per_warp, 32):
             row = first_row + batch + block.lane
-            pixels = pixel_at(row)
+            pixels = value_of(pixel_at(row))
             if self.rows > self.positions:
                 pixels = select(row < self.positions, pixels, -1)
             for row in range(batch, min(batch + 32, per_warp), per_copy):
