@@ -5,6 +5,7 @@ import pytest
 
 import ckiree as ck
 from ckiree.tools.problems import conv_problem
+from tests.lowering.drawing import DIRECTIONS
 from tests.lowering.running import CUDA, build, everywhere, filled, run, twice, verify
 
 
@@ -58,6 +59,13 @@ def test_many_calls_on_slices_of_nan(target):
 def test_a_tiny_result_of_a_long_sum(split_k, target):
     problem = gradient(batch=3, k=3, c=4, filter=(1, 1), input=(40, 50), split_k=split_k, out_dtype="f32")
     assert (run(build(problem, target, lockstep=True), problem, filled(problem)) == 6000).all()
+
+
+@everywhere
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_a_window_that_meets_only_padding(direction, target):
+    window = dict(filter=(1,), input=(1,), stride=7, padding=[(5, 1)])
+    verify(conv_problem(direction=direction, groups=1, batch=2, k=8, c=8, bias=True, **window), target)
 
 
 @pytest.mark.parametrize("target", ["cpu", "sm_90a"])

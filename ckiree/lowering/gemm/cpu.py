@@ -102,7 +102,7 @@ def _kernel(gemm: Gemm, schedule: CpuGemm, block: Block) -> None:
             scope = scope.bind(k=k_start + k)
             valid = exists & scope.holds(side.operand.guard)
             value = scope.evaluate(side.operand.value, along=side.along, lanes=side.lanes, where=valid)
-            value = select(valid, convert(value, dtype), 0)
+            value = select(valid, convert(value, dtype), constant(0, dtype, side.lanes))
             if side is b and b.k_major:
                 for lane, element in enumerate(value.elements()):
                     (b_place(index, k) + lane * width).store(element)
