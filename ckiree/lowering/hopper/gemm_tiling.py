@@ -174,7 +174,7 @@ def microseconds(kernel: GemmKernel, target: Target) -> float:
     out_bytes = sum(output.place.dtype.bytes for output in kernel.results.outputs)
     narrow_stores = 1 if kernel.results.along == "n" and kernel.results.lanes * out_bytes >= 8 else 4
     describes = _DESCRIBE_CLOCKS * any(not each.serves_all_groups for each in kernel.boxes.values())
-    locates = 2500 * (not gemm.m.static and not gemm.ragged and not gemm.m.find(Load))  # Run-time divisions.
+    locates = 4000 * (not gemm.m.static and not gemm.ragged and not gemm.m.find(Load))  # Run-time divisions.
     write = 400 + locates + strips * wgmma.ROWS * grid.columns * out_bytes * narrow_stores / 32 + describes
     steps = ceil_div(ceil_div(k, grid.depth), schedule.splits)
     clocks = math.ceil(tiles / (target.processors // schedule.cluster)) * (steps * step + write)
