@@ -25,6 +25,7 @@ _REGISTER_FILE = 65536
 _ROOMY_REGISTERS = 128  # No kernel is squeezed into fewer.
 _MEMORY_CLOCKS = 1100  # From a load's issue to its data.
 _UNEVEN_PIPELINE = 1.2  # Measured over modelled: all warps stop at every step's barrier.
+_SHALLOW_QUEUE = 1.1  # With few copies in flight, memory does not reach its full speed.
 _CANDIDATES = 2
 
 
@@ -224,7 +225,7 @@ def _microseconds(kernel: TiledKernel) -> float:
         / target.bytes_per_clock
         / target.processors
     )
-    return 2 + max(_UNEVEN_PIPELINE * max(work, waits), memory) / target.clock_ghz / 1000
+    return 2 + max(_UNEVEN_PIPELINE * max(work, waits), _SHALLOW_QUEUE * memory) / target.clock_ghz / 1000
 
 
 def _account(kernel: TiledKernel, tile: Tile) -> dict[str, Any]:
