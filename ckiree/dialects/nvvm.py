@@ -31,7 +31,7 @@ def fields_of(struct: ir.Value) -> list[ir.Value]:
 
 
 def opaque(value: Value) -> Value:
-    """The same 32-bit integer, but LLVM cannot tell, so what follows from it is neither shared nor moved out of loops."""
+    """The same 32-bit integer, hidden from LLVM: what follows from it is neither shared nor moved out of loops."""
     return Value(llvm.inline_asm(value.ir.type, [value.ir], "", "=r,0", has_side_effects=True), value.dtype)
 
 

@@ -76,7 +76,8 @@ TARGETS = {
         replace(_A10, name="sm_120", processors=170, clock_ghz=2.4, memory_gb_per_s=1600, ptx=87),
         _MI250,
         _MI300,
-        replace(_MI300, name="gfx950", processors=256, shared_bytes=163840, memory_gb_per_s=6500, matrix_flops_per_clock=4096),
+        replace(_MI300, name="gfx950", processors=256, shared_bytes=163840, memory_gb_per_s=6500,
+                matrix_flops_per_clock=4096),
         _RDNA3,
         replace(_RDNA3, name="gfx1201", processors=64, memory_gb_per_s=580, matrix_flops_per_clock=1024),
     )

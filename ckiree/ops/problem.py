@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import ml_dtypes  # noqa: F401  (registers bfloat16 and fp8 with NumPy)
 import numpy as np
 
-from ckiree.dialects.dtypes import BY_NAME, BY_MLIR, DType
+from ckiree.dialects.dtypes import BY_MLIR, BY_NAME, DType
 from ckiree.dialects.tile import ReduceTile, Tile
 from ckiree.errors import ArgumentError, DTypeError
 

@@ -69,7 +69,8 @@ def kernels(conv: Conv, target: Target) -> Iterator[WeightsKernel]:
         for sets in _set_counts(conv, k_width, c_width, merged):
             schedule = HaloWeights(
                 k_width=k_width, c_width=c_width, merged=merged, sets=sets, sliding_axes=positions.sliding,
-                strips=positions.strips, positions=STEP_POSITIONS, stages=2, consumers=1, producers=1, cluster=1, splits=1,
+                strips=positions.strips, positions=STEP_POSITIONS, stages=2, consumers=1, producers=1,
+                cluster=1, splits=1,
             )  # fmt: skip
             for kernel in _with_roles(WeightsKernel(conv, schedule, positions, dy, x, starts, patches, conv.output)):
                 for cluster, splits in _split_choices(kernel, target):

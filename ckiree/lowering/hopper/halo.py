@@ -71,7 +71,7 @@ def forward_windows(conv: Conv) -> tuple[Window, ...]:
 
 
 class Sets(NamedTuple):
-    """A block's channels: a `number` of sets of `width`. Each holds `merged` whole groups, or a tile of one wide group."""
+    """A block's channels: a `number` of sets of `width`, each of `merged` whole groups or part of a wide one."""
 
     number: int
     width: int
