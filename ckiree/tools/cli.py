@@ -21,11 +21,11 @@ from ckiree.tools import running
 from ckiree.tools.bench import cases
 from ckiree.tools.bench.report import benchmark
 from ckiree.tools.flags import EXAMPLE_OPS, OPS, given_flags, problem_flags, problem_of
+from ckiree.tools.miopen.command import miopen
+from ckiree.tools.options import target_option, tile_option
 from ckiree.tools.reading import read_json, read_text, read_tile
 
 _USAGE, _FAILURE, _INTERRUPTED = 2, 1, 130
-_tile = click.option("--tile", help="'ck' for the tile of CK's example, a JSON file, or a CK type string.")
-_target = click.option("--target", help="Such as cpu, h100 or gfx942. By default the GPU that is present, else cpu.")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -39,8 +39,8 @@ def cli() -> None:
 
 @cli.command()
 @click.argument("what", metavar="[OP|FILE.mlir|FILE.vmfb]", required=False)
-@_tile
-@_target
+@tile_option
+@target_option
 @click.option("--emulate", is_flag=True, help="Runs a GPU target's kernel on the CPU; sm_90a by default.")
 @click.option("--json", "as_json", is_flag=True, help="Prints one JSON object for each run.")
 @click.option("--input", "inputs", multiple=True, metavar="FILE.npy", help="Once for each input, in place of samples.")
@@ -82,8 +82,8 @@ def run(
 
 @cli.command("compile")
 @click.argument("what", metavar="OP|FILE.mlir")
-@_tile
-@_target
+@tile_option
+@target_option
 @click.option(
     "--emit", type=click.Choice(["vmfb", "linalg", "lowered", "asm"]), default="vmfb", help="The stage to write."
 )
@@ -116,8 +116,8 @@ def compile_(what: str, tile: str | None, target: str | None, emit: str, output:
 
 @cli.command()
 @click.argument("what", metavar="OP|FILE.mlir|FILE.vmfb")
-@_tile
-@_target
+@tile_option
+@target_option
 @click.option("--json", "as_json", is_flag=True, help="Prints the manifest.")
 @problem_flags
 def describe(what: str, tile: str | None, target: str | None, as_json: bool, **flags: Any) -> None:
@@ -134,7 +134,7 @@ def describe(what: str, tile: str | None, target: str | None, as_json: bool, **f
 @click.argument("workloads", metavar="[WORKLOADS.json]", required=False)
 @click.option("--only", multiple=True, metavar="PATTERN", help="Cases whose FAMILY/NAME holds this glob; repeatable.")
 @click.option("--json", "json_path", metavar="FILE", help="Also writes the results there.")
-@_target
+@target_option
 @click.option("--runtime", type=click.Choice(["direct", "iree"]), default="direct", help="What launches our kernels.")
 @click.option("--layout", type=click.Choice(list(cases.LAYOUTS)), help="The convolutions' layout.")
 @click.option("--dtype", help="f16, bf16, f32 or fp8, in place of each case's own. fp8 keeps only ragged M.")
@@ -156,6 +156,9 @@ def bench(
     chosen = cases.cases(read_json(workloads) if workloads else cases.CK_EXAMPLES, settings)
     if not benchmark(chosen, settings, click.echo, json_path=json_path, timeout=timeout, verbose=verbose):
         raise CkireeError("some cases failed or gave wrong results")
+
+
+cli.add_command(miopen)
 
 
 def _source(what: str, flags: dict[str, Any]) -> Problem | str:

@@ -1,6 +1,5 @@
 """The command line's problem flags. One that is left out has its value in CK's example."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,23 +10,14 @@ from ckiree.ops import Reduce
 from ckiree.ops.problem import ACTIVATIONS, ArrayType, Problem
 from ckiree.ops.reduce.problem import OPS as REDUCE_OPS
 from ckiree.tools import examples
+from ckiree.tools.options import INTEGERS
 from ckiree.tools.problems import GEMM_FORMS, SCALINGS, conv_problem, gemm_problem
 
 OPS = ("grouped-gemm", "conv-bwd-weight", "conv-fwd", "conv-bwd-data", "reduce")
 EXAMPLE_OPS = ("grouped-gemm", "conv-bwd-weight", "reduce")
 
 
-class _Integers(click.ParamType):  # type: ignore[type-arg, unused-ignore]
-    name = "N,N,..."
-
-    def convert(self, value: Any, param: Any, ctx: Any) -> tuple[int, ...]:
-        try:
-            return tuple(int(part) for part in re.split("[,x]", value))
-        except ValueError:
-            self.fail(f"{value!r} must be integers joined by commas or by x", param, ctx)
-
-
-_INTEGERS, _LAYOUTS = _Integers(), click.Choice(["row", "column"])
+_LAYOUTS = click.Choice(["row", "column"])
 _SWITCH: dict[str, Any] = {"is_flag": True}
 _ALL, _CONTRACTIONS = "gemm conv reduce", "gemm conv"
 # Each flag's families of OPs, its help, and its settings for click.
@@ -43,7 +33,7 @@ _FLAGS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "activation": (_CONTRACTIONS, "swiglu is for GEMM only.", {"type": click.Choice([*ACTIVATIONS, "swiglu"])}),
     "split-k": (_CONTRACTIONS, "Sums K in this many parts.", {"type": int}),
     "form": ("gemm", "Separate matrices, or offsets along M or K.", {"type": click.Choice(GEMM_FORMS)}),
-    "mnk": ("gemm", "M,N,K, once for each group of a list, or once in all.", {"type": _INTEGERS, "multiple": True}),
+    "mnk": ("gemm", "M,N,K, once for each group of a list, or once in all.", {"type": INTEGERS, "multiple": True}),
     "a-layout": ("gemm", "A's major axis.", {"type": _LAYOUTS}),
     "b-layout": ("gemm", "B's major axis.", {"type": _LAYOUTS}),
     "tokens": ("gemm", "Gathers the M rows of ragged_m out of this many.", {"type": int}),
@@ -52,16 +42,16 @@ _FLAGS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "batch": ("conv", "N.", {"type": int}),
     "k": ("conv", "Output channels in each group.", {"type": int}),
     "c": ("conv", "Input channels in each group.", {"type": int}),
-    "input-size": ("conv", "The image's 1 to 3 spatial sizes.", {"type": _INTEGERS}),
-    "filter-size": ("conv", "One number, or one for each axis; so are the next four.", {"type": _INTEGERS}),
-    "stride": ("conv", "The step between outputs.", {"type": _INTEGERS}),
-    "dilation": ("conv", "The step between taps.", {"type": _INTEGERS}),
-    "padding": ("conv", "Zeros on both sides.", {"type": _INTEGERS}),
-    "padding-after": ("conv", "Zeros at the end, if that differs.", {"type": _INTEGERS}),
+    "input-size": ("conv", "The image's 1 to 3 spatial sizes.", {"type": INTEGERS}),
+    "filter-size": ("conv", "One number, or one for each axis; so are the next four.", {"type": INTEGERS}),
+    "stride": ("conv", "The step between outputs.", {"type": INTEGERS}),
+    "dilation": ("conv", "The step between taps.", {"type": INTEGERS}),
+    "padding": ("conv", "Zeros on both sides.", {"type": INTEGERS}),
+    "padding-after": ("conv", "Zeros at the end, if that differs.", {"type": INTEGERS}),
     "layout": ("conv", "NHWC, NCHW, GNHWC, NHWGC or NGCHW, or their 1-D or 3-D forms.", {}),
-    "shape": ("reduce", "The input's shape.", {"type": _INTEGERS}),
-    "order": ("reduce", "The input's axes from the outermost in memory.", {"type": _INTEGERS}),
-    "axis": ("reduce", "The axes to reduce; with --shape, all by default.", {"type": _INTEGERS}),
+    "shape": ("reduce", "The input's shape.", {"type": INTEGERS}),
+    "order": ("reduce", "The input's axes from the outermost in memory.", {"type": INTEGERS}),
+    "axis": ("reduce", "The axes to reduce; with --shape, all by default.", {"type": INTEGERS}),
     "op": ("reduce", "What to compute.", {"type": click.Choice(REDUCE_OPS)}),
     "keepdims": ("reduce", "Keeps reduced axes, with size 1.", _SWITCH),
     "indices": ("reduce", "Also returns where each extreme is.", _SWITCH),

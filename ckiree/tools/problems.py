@@ -120,9 +120,13 @@ def function_call(problem: Problem, inputs: Sequence[Any], **keywords: Any) -> C
     return functools.partial(function, **dict(zip(problem.inputs(), inputs)), **options, **keywords)
 
 
-def moved_bytes(problem: Problem) -> int:
-    """The size of the inputs and the outputs."""
+def moved_arrays(problem: Problem) -> list[ArrayType]:
+    """The inputs and the outputs."""
     inputs = [
         array for given in problem.inputs().values() for array in (given if isinstance(given, tuple) else [given])
     ]
-    return sum(array.bytes for array in inputs + problem.outputs())
+    return inputs + problem.outputs()
+
+
+def moved_bytes(problem: Problem) -> int:
+    return sum(array.bytes for array in moved_arrays(problem))

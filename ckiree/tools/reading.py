@@ -52,8 +52,8 @@ def read_text(path: str) -> str:
 
 
 def read_tile(given: str | None, problem: Problem | str) -> Tile | ReduceTile | None:
-    """ "ck" for the tile of CK's example, a CK type string, or the path of a JSON file."""
-    if given is None:
+    """ "ck" for the tile of CK's example, "auto" for none, a CK type string, or the path of a JSON file."""
+    if given is None or given == "auto":
         return None
     if given == "ck":
         if isinstance(problem, str):

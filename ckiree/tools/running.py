@@ -1,20 +1,58 @@
-"""`ckiree run`: one kernel on samples or on files, checked and timed."""
+"""The runner behind every command: one kernel on samples or on files, checked and timed."""
 
-from collections.abc import Sequence
+import functools
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from ckiree import compilation
 from ckiree.errors import ArgumentError
+from ckiree.lowering.targets import find_target
 from ckiree.ops import Reduce
 from ckiree.ops.problem import ArrayType, Problem
 from ckiree.ops.reference import mismatch
 from ckiree.ops.samples import sample_array, sample_inputs, sample_out
+from ckiree.runtime.devices import best_target
 from ckiree.runtime.kernel import Kernel
 from ckiree.runtime.vm import VmExecutor
-from ckiree.tools.clock import blocking_us
-from ckiree.tools.problems import moved_bytes
+from ckiree.tools.clock import Clock, blocking_us
+from ckiree.tools.problems import moved_arrays, moved_bytes
 from ckiree.tools.reading import read_array, write_array
+
+Check = Callable[..., str | None]  # Called as `mismatch` is.
+# Host memory for each element: drawing samples passes through f32, and the reference keeps several f64 copies.
+_UNCHECKED_BYTES, _CHECKED_BYTES = 8, 40
+
+
+@dataclass(frozen=True)
+class Outcome:
+    kernel: Kernel
+    inputs: list[Any]
+    results: Sequence[np.ndarray]
+    record: dict[str, Any]
+
+
+def chosen_target(given: str | None) -> str:
+    return find_target(given or best_target()).name
+
+
+def trial(
+    problem: Problem,
+    tile: compilation.AnyTile | None,
+    target: str | None,
+    *,
+    check: Check | None,
+    clock: Clock | None,
+    fill: Callable[[Problem], list[Any]] = sample_inputs,
+) -> Outcome:
+    """Compiles a problem, and runs it on the inputs that `fill` makes."""
+    _require_memory(problem, checked=check is not None)
+    kernel = compilation.compile(problem, tile, chosen_target(target))
+    return _execute(kernel, problem, fill(problem), sample_out(problem), check, clock)
 
 
 def run(
@@ -23,34 +61,53 @@ def run(
     """A record of the run. Samples of a `problem` are checked against NumPy; an emulated kernel is not timed."""
     if input_paths:
         problem, (inputs, old) = None, _from_files(kernel, input_paths)
+    elif problem:
+        _require_memory(problem, checked=True)
+        inputs, old = sample_inputs(problem), sample_out(problem)
     else:
-        inputs, old = (sample_inputs(problem), sample_out(problem)) if problem else _from_signature(kernel)
+        inputs, old = _from_signature(kernel)
+    clock = functools.partial(blocking_us, seconds=0.2) if kernel.binary else None
+    outcome = _execute(kernel, problem, inputs, old, mismatch, clock)
+    if output_paths and len(output_paths) != len(outcome.results):
+        raise ArgumentError(f"--output was given {len(output_paths)} times, for {len(outcome.results)} results")
+    for path, array in zip(output_paths, outcome.results):
+        write_array(path, array)
+    return outcome.record
 
+
+def _require_memory(problem: Problem, *, checked: bool) -> None:
+    elements = sum(math.prod(array.shape) for array in moved_arrays(problem))
+    needed = elements * (_CHECKED_BYTES if checked else _UNCHECKED_BYTES)
+    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > present:
+        raise ArgumentError(
+            f"{'checking' if checked else 'running'} a problem of {elements} elements needs about "
+            f"{needed / 2**30:.0f} GiB of memory, and this machine has {present / 2**30:.0f}"
+        )
+
+
+def _execute(
+    kernel: Kernel, problem: Problem | None, inputs: list[Any], old: Any, check: Check | None, clock: Clock | None
+) -> Outcome:
     def call(through: Kernel) -> Any:
         out = [array.copy() for array in old] if isinstance(old, list) else old if old is None else old.copy()
         return through(*inputs, out=out)
 
     result = call(kernel)
-    arrays = result if isinstance(result, list | tuple) else [result]
-    if output_paths and len(output_paths) != len(arrays):
-        raise ArgumentError(f"--output was given {len(output_paths)} times, for {len(arrays)} results")
-    for path, array in zip(output_paths, arrays):
-        write_array(path, array)
-
     record: dict[str, Any] = {"target": kernel.manifest.target, "emulated": not kernel.binary}
-    if kernel.binary:
+    if clock:
 
         def timed(invoke: Any) -> None:
-            record["ms"] = blocking_us(invoke, seconds=0.2) / 1e3
+            record["ms"] = clock(invoke) / 1e3
 
         call(Kernel(kernel.manifest, kernel.binary, VmExecutor(kernel.binary, kernel.manifest, timed)))
-    if problem and "ms" in record:
+    if problem and clock:
         record |= {} if isinstance(problem, Reduce) else {"tflops": problem.flops / 1e9 / record["ms"]}
         record["gb_per_s"] = moved_bytes(problem) / 1e6 / record["ms"]
-    if problem:
-        cause = mismatch(problem, result, *inputs, out=old)
+    if problem and check:
+        cause = check(problem, result, *inputs, out=old)
         record |= {"valid": cause is None} | ({"mismatch": cause} if cause else {})
-    return record
+    return Outcome(kernel, inputs, result if isinstance(result, list | tuple) else [result], record)
 
 
 def report(record: dict[str, Any]) -> list[str]:

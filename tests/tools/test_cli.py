@@ -5,31 +5,11 @@ import pytest
 
 import ckiree as ck
 from ckiree.tools import examples, running
-from ckiree.tools.cli import main
 from ckiree.tools.flags import problem_of
 from ckiree.tools.problems import moved_bytes
 from ckiree.tools.reading import read_array, read_tile, write_array
 
 SMALL_CONV = "--groups 2 --batch 2 -k 4 -c 3 --input-size 7x6"
-
-
-@pytest.fixture
-def ckiree(capsys, tmp_path, monkeypatch):
-    """Runs the command in a new folder, and returns its output, or its error if `status` is not 0."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("CKIREE_DEBUG", raising=False)
-
-    def run(line, *more, status=0):
-        code = 0
-        try:
-            main([*line.split(), *more])
-        except SystemExit as exit:
-            code = exit.code
-        out, err = capsys.readouterr()
-        assert (code, err.count("\n")) == (status, bool(status)), err
-        return err if status else out
-
-    return run
 
 
 def test_the_default_problems_are_cks():

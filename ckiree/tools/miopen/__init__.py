@@ -1,0 +1,1 @@
+"""MIOpenDriver's convolution commands."""

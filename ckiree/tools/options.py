@@ -1,0 +1,28 @@
+"""Options that several commands share."""
+
+import re
+from typing import Any
+
+import click
+
+MOST_LAUNCHES = 100_000
+
+
+class _Integers(click.ParamType):  # type: ignore[type-arg, unused-ignore]
+    name = "N,N,..."
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> tuple[int, ...]:
+        try:
+            return tuple(int(part) for part in re.split("[,x]", value))
+        except ValueError:
+            self.fail(f"{value!r} must be integers joined by commas or by x", param, ctx)
+
+
+INTEGERS, SWITCH = _Integers(), click.IntRange(0, 1)
+WARMUPS, LAUNCHES = click.IntRange(0, MOST_LAUNCHES), click.IntRange(1, MOST_LAUNCHES)
+tile_option = click.option(
+    "--tile", help="'ck' for the tile of CK's example, 'auto' for the compiler's, a JSON file, or a CK type string."
+)
+target_option = click.option(
+    "--target", help="Such as cpu, h100 or gfx942. By default the GPU that is present, else cpu."
+)
