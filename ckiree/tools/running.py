@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ckiree import compilation
-from ckiree.errors import ArgumentError
+from ckiree.errors import ArgumentError, CkireeError
 from ckiree.lowering.targets import find_target
 from ckiree.ops import Reduce
 from ckiree.ops.problem import ArrayType, Problem
@@ -25,7 +25,7 @@ from ckiree.tools.reading import read_array, write_array
 
 Check = Callable[..., str | None]  # Called as `mismatch` is.
 # Host memory for each element: drawing samples passes through f32, and the reference keeps several f64 copies.
-_UNCHECKED_BYTES, _CHECKED_BYTES = 8, 40
+_UNCHECKED_BYTES, _CHECKED_BYTES = 8, 32
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,10 @@ class Outcome:
     inputs: list[Any]
     results: Sequence[np.ndarray]
     record: dict[str, Any]
+
+    def require_right(self) -> None:
+        if "mismatch" in self.record:
+            raise CkireeError(self.record["mismatch"])
 
 
 def chosen_target(given: str | None) -> str:

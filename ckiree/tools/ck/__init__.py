@@ -1,0 +1,1 @@
+"""The command lines of Composable Kernel's three examples and of ckProfiler."""
