@@ -5,9 +5,10 @@ import functools
 import hashlib
 import json
 import os
+import stat
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import platformdirs
 from iree.runtime import version
@@ -17,6 +18,12 @@ from ckiree.runtime import devices
 from ckiree.runtime.kernel import Kernel, load
 
 LARGEST_BYTES = 1 << 30
+
+
+class Entry(NamedTuple):
+    written: float
+    bytes: int
+    path: Path
 
 
 def folder() -> Path:
@@ -33,8 +40,29 @@ def cached(request: Any, build: Callable[[], bytes]) -> Kernel:
     with contextlib.suppress(CkireeError, OSError):  # A cache that cannot be written only costs time.
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         kernel.save(path)
-        _drop_oldest(path.parent)
+        _drop_oldest()
     return kernel
+
+
+def entries() -> list[Entry]:
+    """The cache's own files, whatever else its folder holds, from the oldest."""
+    found = []
+    for path in folder().glob("[0-9a-f]" * 64 + ".vmfb"):
+        with contextlib.suppress(FileNotFoundError):  # Another process dropped it.
+            status = path.lstat()
+            found += [Entry(status.st_mtime, status.st_size, path)] * stat.S_ISREG(status.st_mode)
+    return sorted(found)
+
+
+def clear() -> list[Entry]:
+    """Deletes every entry, and returns them."""
+    deleted = entries()
+    for entry in deleted:
+        try:
+            entry.path.unlink(missing_ok=True)
+        except OSError as error:
+            raise CkireeError(f"cannot delete {entry.path}: {error.strerror}") from error
+    return deleted
 
 
 @functools.cache
@@ -46,12 +74,11 @@ def _toolchain() -> list[Any]:
     return [digest.hexdigest(), version.VERSION, version.REVISIONS, devices.cpu_features()]
 
 
-def _drop_oldest(cache: Path) -> None:
-    # The pattern matches only our own entries, whatever else the folder holds.
-    entries = [(path.stat(), path) for path in cache.glob("[0-9a-f]" * 64 + ".vmfb")]
-    excess = sum(status.st_size for status, _ in entries) - LARGEST_BYTES
-    for status, path in sorted(entries, key=lambda entry: entry[0].st_mtime):
+def _drop_oldest() -> None:
+    oldest_first = entries()
+    excess = sum(entry.bytes for entry in oldest_first) - LARGEST_BYTES
+    for entry in oldest_first:
         if excess <= 0:
             return
-        path.unlink(missing_ok=True)
-        excess -= status.st_size
+        entry.path.unlink(missing_ok=True)
+        excess -= entry.bytes

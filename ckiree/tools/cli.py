@@ -20,6 +20,7 @@ from ckiree.runtime.kernel import Kernel, load
 from ckiree.tools import running
 from ckiree.tools.bench import cases
 from ckiree.tools.bench.report import benchmark
+from ckiree.tools.cache import cache
 from ckiree.tools.ck.command import ck
 from ckiree.tools.flags import EXAMPLE_OPS, OPS, given_flags, problem_flags, problem_of
 from ckiree.tools.miopen.command import miopen
@@ -159,6 +160,7 @@ def bench(
         raise CkireeError("some cases failed or gave wrong results")
 
 
+cli.add_command(cache)
 cli.add_command(ck)
 cli.add_command(miopen)
 
