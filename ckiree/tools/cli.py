@@ -1,33 +1,23 @@
-"""The `ckiree` command."""
+"""The `ckiree` command. Each command imports its work itself, so that help does not wait for NumPy and IREE."""
 
 import json
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import click
 
-from ckiree import compilation
 from ckiree.errors import ArgumentError, CkireeError, DTypeError, one_line
-from ckiree.lowering.targets import find_target
-from ckiree.ops import problem_from_dict
-from ckiree.ops.problem import Problem
-from ckiree.runtime.devices import best_target
-from ckiree.runtime.files import write_atomically
-from ckiree.runtime.kernel import Kernel, load
-from ckiree.tools import running
-from ckiree.tools.bench import cases
-from ckiree.tools.bench.report import benchmark
 from ckiree.tools.cache import cache
 from ckiree.tools.ck.command import ck
-from ckiree.tools.flags import EXAMPLE_OPS, OPS, given_flags, problem_flags, problem_of
+from ckiree.tools.flags import EXAMPLE_OPS, given_flags, problem_flags
 from ckiree.tools.miopen.command import miopen
 from ckiree.tools.options import target_option, tile_option
-from ckiree.tools.reading import read_json, read_text, read_tile
 
 _USAGE, _FAILURE, _INTERRUPTED = 2, 1, 130
+_BENCH_LAYOUTS = click.Choice(["channels-last", "channels-first", "ck"])
+_ROUTINGS = click.Choice(["uneven", "skewed", "sparse"])
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -35,7 +25,11 @@ def cli() -> None:
     """Grouped GEMM, grouped convolution and reduce with Composable Kernel (CK) tiles, compiled through IREE.
 
     OP is grouped-gemm, conv-bwd-weight, conv-fwd, conv-bwd-data or reduce. With no problem flags, it is the problem of
-    CK's example. Start with `ckiree run`.
+    CK's example. Start with the first of these:
+
+    \b
+      ckiree run
+      ckiree run --help
     """
 
 
@@ -64,13 +58,17 @@ def run(
       ckiree run grouped-gemm --mnk 300,128,64 --mnk 20,256,96 --activation gelu
       ckiree run k.vmfb --input x.npy --output y.npy
     """
+    from ckiree.ops import problem_from_dict
+    from ckiree.tools import running
+    from ckiree.tools.sources import kernel_of
+
     if what is None:
         given_flags(flags, "all three examples at once; name an OP")
         if inputs or outputs:
             raise ArgumentError("--input and --output need an OP or a file")
     failures = []
     for name in [what] if what else EXAMPLE_OPS:
-        kernel = _kernel(name, tile, target, flags, emulate=emulate)
+        kernel = kernel_of(name, tile, target, flags, emulate=emulate)
         if not as_json:
             click.echo(f"{name} on {kernel.manifest.target}{', emulated' if emulate else ''}")
         problem = kernel.manifest.problem
@@ -98,7 +96,14 @@ def compile_(what: str, tile: str | None, target: str | None, emit: str, output:
       ckiree compile conv-bwd-weight --tile ck --target gfx942 -o k.vmfb
       ckiree compile matmul.mlir --target h100 --emit asm
     """
-    source = _source(what, flags)
+    from ckiree import compilation
+    from ckiree.lowering.targets import find_target
+    from ckiree.runtime.devices import best_target
+    from ckiree.runtime.files import write_atomically
+    from ckiree.tools.reading import read_tile
+    from ckiree.tools.sources import source_of
+
+    source = source_of(what, flags)
     chosen, found = read_tile(tile, source), find_target(target or best_target())
     if emit == "vmfb":
         if not output:
@@ -128,7 +133,9 @@ def describe(what: str, tile: str | None, target: str | None, as_json: bool, **f
     \b
       ckiree describe grouped-gemm --tile ck --target h100
     """
-    kernel = _kernel(what, tile, target, flags)
+    from ckiree.tools.sources import kernel_of
+
+    kernel = kernel_of(what, tile, target, flags)
     click.echo(kernel.manifest.to_json() if as_json else kernel.describe())
 
 
@@ -138,9 +145,9 @@ def describe(what: str, tile: str | None, target: str | None, as_json: bool, **f
 @click.option("--json", "json_path", metavar="FILE", help="Also writes the results there.")
 @target_option
 @click.option("--runtime", type=click.Choice(["direct", "iree"]), default="direct", help="What launches our kernels.")
-@click.option("--layout", type=click.Choice(list(cases.LAYOUTS)), help="The convolutions' layout.")
+@click.option("--layout", type=_BENCH_LAYOUTS, help="The convolutions' layout.")
 @click.option("--dtype", help="f16, bf16, f32 or fp8, in place of each case's own. fp8 keeps only ragged M.")
-@click.option("--routing", type=click.Choice(cases.ROUTINGS), default="uneven", help="How ragged rows are shared out.")
+@click.option("--routing", type=_ROUTINGS, default="uneven", help="How ragged rows are shared out.")
 @click.option("--peers/--no-peers", default=True, help="Whether to time cuDNN, cuBLAS and PyTorch too.")
 @click.option("--timeout", type=click.FloatRange(0, 1e6, min_open=True), default=120, help="Seconds for one case.")
 @click.option("--verbose", is_flag=True, help="Shows our schedules, and each of our kernels' times.")
@@ -152,7 +159,13 @@ def bench(
     \b
       ckiree bench benchmarks/workloads.json --only reduce/ --only 'conv_fwd/resnext*'
     """
-    settings = cases.Settings(target=find_target(target or best_target()).name, **options)
+    from ckiree.runtime.devices import best_target
+    from ckiree.tools.bench import cases
+    from ckiree.tools.bench.report import benchmark
+    from ckiree.tools.reading import read_json
+    from ckiree.tools.running import chosen_target
+
+    settings = cases.Settings(target=chosen_target(target), **options)
     if settings.target not in ("cpu", best_target()):
         raise ArgumentError(f"this machine's device is {best_target()}, so it cannot time {settings.target}")
     chosen = cases.cases(read_json(workloads) if workloads else cases.CK_EXAMPLES, settings)
@@ -163,29 +176,6 @@ def bench(
 cli.add_command(cache)
 cli.add_command(ck)
 cli.add_command(miopen)
-
-
-def _source(what: str, flags: dict[str, Any]) -> Problem | str:
-    if what in OPS:
-        return problem_of(what, flags)
-    if Path(what).suffix != ".mlir":
-        raise ArgumentError(f"{what!r} is neither a .mlir file nor an OP: {', '.join(OPS)}")
-    given_flags(flags, what)
-    return read_text(what)
-
-
-def _kernel(what: str, tile: str | None, target: str | None, flags: dict[str, Any], *, emulate: bool = False) -> Kernel:
-    if what not in OPS and Path(what).suffix != ".mlir" and (Path(what).suffix or Path(what).is_file()):
-        given_flags(flags, what)
-        if tile or target or emulate:
-            raise ArgumentError(f"{what} is already compiled, so --tile, --target and --emulate do not apply")
-        return load(what)
-    source = _source(what, flags)
-    if emulate:
-        from ckiree.tools.emulation import emulated
-
-        return emulated(source, read_tile(tile, source), target or "sm_90a")
-    return compilation.compile(source, read_tile(tile, source), target or best_target())
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

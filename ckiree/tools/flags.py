@@ -1,4 +1,4 @@
-"""The command line's problem flags. One that is left out has its value in CK's example."""
+"""The command line's problem flags."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,16 +6,11 @@ from typing import Any
 import click
 
 from ckiree.errors import ArgumentError
-from ckiree.ops import Reduce
-from ckiree.ops.problem import ACTIVATIONS, ArrayType, Problem
-from ckiree.ops.reduce.problem import OPS as REDUCE_OPS
-from ckiree.tools import examples
 from ckiree.tools.options import INTEGERS
-from ckiree.tools.problems import GEMM_FORMS, SCALINGS, conv_problem, gemm_problem
 
 OPS = ("grouped-gemm", "conv-bwd-weight", "conv-fwd", "conv-bwd-data", "reduce")
 EXAMPLE_OPS = ("grouped-gemm", "conv-bwd-weight", "reduce")
-
+GEMM_FORMS = ("list", "ragged_m", "ragged_k")
 
 _LAYOUTS = click.Choice(["row", "column"])
 _SWITCH: dict[str, Any] = {"is_flag": True}
@@ -30,14 +25,14 @@ _FLAGS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "compute-dtype": (_CONTRACTIONS, "tf32, an fp8 type, or two joined by a comma.", {}),
     "groups": (_CONTRACTIONS, "The number of groups. A list repeats its --mnk to reach it.", {"type": int}),
     "bias": (_CONTRACTIONS, "Adds a bias.", _SWITCH),
-    "activation": (_CONTRACTIONS, "swiglu is for GEMM only.", {"type": click.Choice([*ACTIVATIONS, "swiglu"])}),
+    "activation": (_CONTRACTIONS, "relu, gelu, silu or, for GEMM only, swiglu.", {}),
     "split-k": (_CONTRACTIONS, "Sums K in this many parts.", {"type": int}),
     "form": ("gemm", "Separate matrices, or offsets along M or K.", {"type": click.Choice(GEMM_FORMS)}),
     "mnk": ("gemm", "M,N,K, once for each group of a list, or once in all.", {"type": INTEGERS, "multiple": True}),
     "a-layout": ("gemm", "A's major axis.", {"type": _LAYOUTS}),
     "b-layout": ("gemm", "B's major axis.", {"type": _LAYOUTS}),
     "tokens": ("gemm", "Gathers the M rows of ragged_m out of this many.", {"type": int}),
-    "scales": ("gemm", "Takes scale_a and scale_b.", {"type": click.Choice(SCALINGS)}),
+    "scales": ("gemm", "Takes scale_a and scale_b.", {"type": click.Choice(["tensor", "row"])}),
     "unaligned": ("gemm", "Makes a list's kernel take any sizes and addresses.", _SWITCH),
     "batch": ("conv", "N.", {"type": int}),
     "k": ("conv", "Output channels in each group.", {"type": int}),
@@ -52,7 +47,7 @@ _FLAGS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "shape": ("reduce", "The input's shape.", {"type": INTEGERS}),
     "order": ("reduce", "The input's axes from the outermost in memory.", {"type": INTEGERS}),
     "axis": ("reduce", "The axes to reduce; with --shape, all by default.", {"type": INTEGERS}),
-    "op": ("reduce", "What to compute.", {"type": click.Choice(REDUCE_OPS)}),
+    "op": ("reduce", "sum, mean, prod, min, max, absmax, norm1, norm2 or sum_squares.", {}),
     "keepdims": ("reduce", "Keeps reduced axes, with size 1.", _SWITCH),
     "indices": ("reduce", "Also returns where each extreme is.", _SWITCH),
     "nan": ("reduce", "What an extreme does with NaN.", {"type": click.Choice(["propagate", "skip"])}),
@@ -74,44 +69,3 @@ def given_flags(flags: dict[str, Any], what: str) -> dict[str, Any]:
         if family not in _FLAGS[spelling := name.replace("_", "-")][0].split():
             raise ArgumentError(f"--{spelling} does not apply to {what}")
     return given
-
-
-def problem_of(op: str, flags: dict[str, Any]) -> Problem:
-    given = given_flags(flags, op)
-    if "," in given.get("compute_dtype", ""):
-        given["compute_dtype"] = given["compute_dtype"].split(",")
-    if op == "grouped-gemm":
-        return _gemm(**given)
-    return _reduce(**given) if op == "reduce" else _conv(op.removeprefix("conv-").replace("-", "_"), **given)
-
-
-def _gemm(form: str = "list", unaligned: bool = False, **given: Any) -> Problem:
-    shapes = examples.GEMM_SHAPES
-    example = {"mnk": shapes} if form == "list" else {"mnk": shapes[-1:], "groups": len(shapes)}
-    return gemm_problem(form=form, aligned=False if unaligned else None, **example | given)
-
-
-def _conv(direction: str, input_size: tuple[int, ...] = examples.CONV_SIZES["input"], **given: Any) -> Problem:
-    def per_axis(name: str, default: tuple[int, ...]) -> tuple[int, ...]:
-        values = given.pop(name, default)
-        if len(values) not in (1, len(input_size)):
-            raise ArgumentError(
-                f"--{name.replace('_', '-')} has {len(values)} numbers, for {len(input_size)} spatial axes"
-            )
-        return values * (len(input_size) // len(values))
-
-    before = per_axis("padding", (examples.CONV_SIZES["padding"],))
-    window: dict[str, Any] = {
-        "input": input_size,
-        "filter": per_axis("filter_size", examples.CONV_SIZES["filter"][:1]),
-        "stride": per_axis("stride", (1,)),
-        "dilation": per_axis("dilation", (1,)),
-        "padding": list(zip(before, per_axis("padding_after", before))),
-        "layout": f"GN{'DHW'[-len(input_size) :]}C",
-    }
-    return conv_problem(direction=direction, **examples.CONV_SIZES | window | given)
-
-
-def _reduce(shape: Any = None, order: Any = None, indices: bool = False, **given: Any) -> Problem:
-    example: dict[str, Any] = {"axis": None if shape else examples.REDUCE_AXES}
-    return Reduce(x=ArrayType(shape or examples.REDUCE_SHAPE, order=order), return_indices=indices, **example | given)

@@ -10,9 +10,7 @@ from ckiree.errors import ArgumentError
 from ckiree.ops import Conv, GroupedGemm, Reduce
 from ckiree.ops.conv.problem import ARGUMENTS, LAYOUTS
 from ckiree.ops.problem import ArrayType, Problem, choice, integer
-
-GEMM_FORMS = ("list", "ragged_m", "ragged_k")
-SCALINGS = ("tensor", "row")
+from ckiree.tools.flags import GEMM_FORMS
 
 
 def gemm_problem(
