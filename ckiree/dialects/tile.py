@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, fields
 from numbers import Integral
 from typing import Any, Self
 
+from ckiree.dialects.tile_text import fields_of
 from ckiree.errors import TileError
 
 CK_WAVE = 64
@@ -43,6 +44,11 @@ class _Fields:
             if name not in names:
                 raise TileError(f"{cls.__name__} has no field {name!r}; it has {', '.join(names)}")
         return cls(**values)
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """From a CK type string, or from template arguments as they stand in CK's source."""
+        return cls.from_dict(fields_of(text))
 
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}

@@ -21,7 +21,8 @@ class _Integers(click.ParamType):  # type: ignore[type-arg, unused-ignore]
 INTEGERS, SWITCH = _Integers(), click.IntRange(0, 1)
 WARMUPS, LAUNCHES = click.IntRange(0, MOST_LAUNCHES), click.IntRange(1, MOST_LAUNCHES)
 tile_option = click.option(
-    "--tile", help="'ck' for the tile of CK's example, 'auto' for the compiler's, a JSON file, or a CK type string."
+    "--tile",
+    help="'ck' (that of CK's example), 'auto', a JSON file, or CK's type string or template arguments.",
 )
 target_option = click.option(
     "--target", help="Such as cpu, h100 or gfx942. By default the GPU that is present, else cpu."

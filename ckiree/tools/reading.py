@@ -2,12 +2,12 @@
 
 import io
 import json
-import re
 from typing import Any
 
 import numpy as np
 
 from ckiree.dialects.tile import ReduceTile, Tile
+from ckiree.dialects.tile_text import fields_of
 from ckiree.errors import ArgumentError, TileError, first_line
 from ckiree.ops.problem import Problem
 from ckiree.runtime.files import read_bytes, write_atomically
@@ -15,25 +15,6 @@ from ckiree.tools import examples
 
 # In a catalogue of CK's instances, these keys say where CK uses a tiling, and are no part of it.
 _CATALOGUE_KEYS = ("op", "family", "layouts", "variants")
-_BLOCK, _XDL, _REPEATS = "block_size m_per_block n_per_block", "m_per_xdl n_per_xdl", "m_xdl_per_wave n_xdl_per_wave"
-_LOADS, _SHUFFLE = "a_src_scalar_per_vector b_src_scalar_per_vector", "c_shuffle_m_xdl c_shuffle_n_xdl"
-_GEMM = f"{_BLOCK} k_per_block ak1 bk1 {_XDL} {_REPEATS} {_LOADS} {_SHUFFLE} specialization"
-_FORWARD = f"{_BLOCK} k_per_block specialization {_XDL} {_REPEATS} {_LOADS} c_scalar_per_vector {_SHUFFLE}"
-# The fields that each of CK's kernels prints from GetTypeString(). A dash is one that belongs to the problem.
-_TYPE_STRINGS = {
-    "DeviceGroupedGemmXdl": f"{_BLOCK} k0_per_block k1 {_XDL} {_REPEATS}",
-    "DeviceGroupedGemm_Xdl": _GEMM,
-    "DeviceGroupedGemm_XdlSplitK": f"- - - {_GEMM}",
-    "DeviceGroupedConvBwdWeight_Xdl_CShuffle": (
-        f"{_BLOCK} k0_per_block specialization k1 {_REPEATS} a_src_scalar_per_vector a_dst_scalar_per_vector "
-        f"b_src_scalar_per_vector b_dst_scalar_per_vector {_SHUFFLE} c_scalar_per_vector"
-    ),
-    "DeviceGroupedConvFwdMultipleABD_Xdl_CShuffle": f"{_FORWARD} num_groups_to_merge",
-    "DeviceGroupedConvFwdMultipleABD_Xdl_CShuffle_V3": f"{_FORWARD} scheduler pipeline",
-    "DeviceGroupedConvBwdDataMultipleD_Xdl_CShuffle_v1": (
-        f"{_BLOCK} k_per_block ak1 bk1 specialization {_XDL} {_REPEATS} {_LOADS} {_SHUFFLE}"
-    ),
-}
 
 
 def read_json(path: str) -> Any:
@@ -52,7 +33,7 @@ def read_text(path: str) -> str:
 
 
 def read_tile(given: str | None, problem: Problem | str) -> Tile | ReduceTile | None:
-    """ "ck" for the tile of CK's example, "auto" for none, a CK type string, or the path of a JSON file."""
+    """ "ck" for the tile of CK's example, "auto" for none, CK's text for a tile, or the path of a JSON file."""
     if given is None or given == "auto":
         return None
     if given == "ck":
@@ -60,26 +41,17 @@ def read_tile(given: str | None, problem: Problem | str) -> Tile | ReduceTile | 
             raise TileError("--tile ck needs an OP, to say which example's tile it is")
         return examples.TILES[problem.kind]
     if "<" in given:
-        return _from_type_string(given)
+        return _tile_of(fields_of(given))
     data = read_json(given)
     fields = data[0] if isinstance(data, list) and len(data) == 1 else data
     if not isinstance(fields, dict):
         raise TileError(f"{given} must hold one object, with the fields of one tile")
     fields = {name: value for name, value in fields.items() if name not in _CATALOGUE_KEYS}
-    if isinstance(problem, Problem):
-        return problem.tile_class.from_dict(fields)
+    return problem.tile_class.from_dict(fields) if isinstance(problem, Problem) else _tile_of(fields)
+
+
+def _tile_of(fields: dict[str, Any]) -> Tile | ReduceTile:
     return (ReduceTile if fields.keys() & ReduceTile.__dataclass_fields__ else Tile).from_dict(fields)
-
-
-def _from_type_string(text: str) -> Tile:
-    match = re.search(r"\b(\w+)\s*<([^<>]*)>", text)
-    if not match or match[1] not in _TYPE_STRINGS:
-        raise TileError(f"a CK type string must be NAME<fields>, with NAME one of {', '.join(_TYPE_STRINGS)}")
-    names, values = _TYPE_STRINGS[match[1]].split(), [part.rpartition(":")[2].strip() for part in match[2].split(",")]
-    if len(values) != len(names):
-        raise TileError(f"{match[1]} has {len(names)} fields, and this type string has {len(values)}")
-    fields = {name: int(value) if re.fullmatch(r"\d{1,9}", value) else value for name, value in zip(names, values)}
-    return Tile.from_dict({name: value for name, value in fields.items() if name != "-"})
 
 
 def read_array(path: str, dtype: str) -> np.ndarray:
