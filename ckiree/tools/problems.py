@@ -10,9 +10,7 @@ from ckiree.errors import ArgumentError
 from ckiree.ops import Conv, GroupedGemm, Reduce
 from ckiree.ops.conv.problem import ARGUMENTS, LAYOUTS
 from ckiree.ops.problem import ArrayType, Problem, choice, integer
-
-GEMM_FORMS = ("list", "ragged_m", "ragged_k")
-SCALINGS = ("tensor", "row")
+from ckiree.tools.flags import GEMM_FORMS
 
 
 def gemm_problem(
@@ -120,9 +118,13 @@ def function_call(problem: Problem, inputs: Sequence[Any], **keywords: Any) -> C
     return functools.partial(function, **dict(zip(problem.inputs(), inputs)), **options, **keywords)
 
 
-def moved_bytes(problem: Problem) -> int:
-    """The size of the inputs and the outputs."""
+def moved_arrays(problem: Problem) -> list[ArrayType]:
+    """The inputs and the outputs."""
     inputs = [
         array for given in problem.inputs().values() for array in (given if isinstance(given, tuple) else [given])
     ]
-    return sum(array.bytes for array in inputs + problem.outputs())
+    return inputs + problem.outputs()
+
+
+def moved_bytes(problem: Problem) -> int:
+    return sum(array.bytes for array in moved_arrays(problem))
