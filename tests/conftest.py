@@ -11,10 +11,12 @@ ROOT = Path(__file__).parents[1]
 
 
 def pytest_collection_modifyitems(items):
-    if not best_target().startswith("sm_"):
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="no NVIDIA GPU"))
+    target = best_target()
+    for item in items:
+        if item.get_closest_marker("gpu") and target == "cpu":
+            item.add_marker(pytest.mark.skip(reason="no GPU"))
+        elif item.get_closest_marker("nvidia") and not target.startswith("sm_"):
+            item.add_marker(pytest.mark.skip(reason="no NVIDIA GPU"))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -94,7 +94,7 @@ def find_target(name: str) -> Target:
     """The target for an architecture, a product, or "cuda" or "rocm" for the GPU that is present."""
     key = str(name).lower()
     if key in ("cuda", "rocm"):
-        key = devices.architecture(key)
+        key = devices.named_gpu(key)
     key = PRODUCTS.get(key, key)
     if key not in TARGETS:
         raise ArgumentError(f"unknown target {name!r}; use {', '.join(TARGETS)}, cuda, rocm, or a product such as h100")

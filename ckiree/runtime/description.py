@@ -3,11 +3,12 @@
 from typing import Any
 
 from ckiree.runtime.manifest import Argument, Manifest
+from ckiree.runtime.resources import Resources, read_resources
 
 _LISTED_GROUPS = 4
 
 
-def describe(manifest: Manifest) -> str:
+def describe(manifest: Manifest, binary: bytes = b"") -> str:
     problem = manifest.problem or {}
     given = manifest.tile or {}
     sections = {
@@ -24,6 +25,8 @@ def describe(manifest: Manifest) -> str:
             for launch in direct.launches
         ]
         sections["Scratch"] = [" x ".join([f"{each.bytes} bytes", *each.times]) for each in direct.scratch]
+    if manifest.driver == "hip":
+        sections["Resources"] = [_resources(each, manifest.target) for each in read_resources(binary)]
     lines = [f"{problem.get('kind', manifest.function)} for {manifest.target} (artifact format {manifest.format})"]
     for title, entries in sections.items():
         lines += [title, *(f"  {entry}" for entry in entries)] if entries else []
@@ -46,6 +49,15 @@ def _value(value: Any) -> str:
         more = [f"and {len(value) - _LISTED_GROUPS} more"] * (len(value) > _LISTED_GROUPS)
         return "; ".join([*map(_value, value[:_LISTED_GROUPS]), *more])
     return str(value)
+
+
+def _resources(kernel: Resources, target: str) -> str:
+    waves, most = kernel.occupancy(target)
+    return (
+        f"{kernel.name}: {kernel.vector_registers} VGPRs, {kernel.scalar_registers} SGPRs, "
+        f"{kernel.lds_bytes} LDS bytes, {kernel.scratch_bytes} scratch bytes a thread, "
+        f"occupancy {waves} of {most} waves a SIMD"
+    )
 
 
 def _schedule(schedule: dict[str, Any]) -> str:

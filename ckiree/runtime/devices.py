@@ -1,8 +1,11 @@
 """What hardware this machine has."""
 
 import functools
+import importlib.util
+import os
 import re
 from collections.abc import Iterable
+from pathlib import Path
 
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found, unused-ignore]
 
@@ -31,6 +34,11 @@ def architecture(kind: str, index: int = 0) -> str:
         raise DeviceError(f"no usable {kind} GPU: {first_line(error)}") from error
 
 
+def named_gpu(kind: str) -> str:
+    """The target for "rocm", or for "cuda", which means an AMD GPU where there is no other, as it does in PyTorch."""
+    return best if kind == "cuda" and (best := best_target()) != "cpu" else architecture(kind)
+
+
 def best_target() -> str:
     """The target of the GPU that is present, or else "cpu"."""
     for kind in GPU_KINDS.values():
@@ -56,6 +64,15 @@ def _cuda_architecture(index: int) -> str:
 def _rocm_architecture(index: int) -> str:
     from iree.runtime import get_driver
 
+    _share_hip_with_pytorch()
     driver = get_driver("hip")
     details = driver.dump_device_info(driver.query_available_devices()[index]["device_id"])
-    return re.findall(r"gfx[0-9a-f]+", details)[0]
+    # The library's path comes first, and may name a family of chips too.
+    return re.findall(r"gpu-arch-name: (gfx[0-9a-f]+)", details)[0]
+
+
+def _share_hip_with_pytorch() -> None:
+    """Points IREE at the HIP runtime that PyTorch's wheel carries. A second copy would not know PyTorch's memory."""
+    spec = importlib.util.find_spec("torch")
+    if spec and spec.origin and (library := Path(spec.origin).parent / "lib" / "libamdhip64.so").exists():
+        os.environ.setdefault("IREE_HIP_DYLIB_PATH", f"file:{library}")

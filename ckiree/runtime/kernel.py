@@ -84,7 +84,7 @@ class Kernel:
 
     def describe(self) -> str:
         """The problem, the signature, what became of each field of the tile, and the dispatches."""
-        return describe(self.manifest)
+        return describe(self.manifest, self.binary)
 
     def __repr__(self) -> str:
         return f"<Kernel({', '.join(self.input_names)}) for {self.manifest.target}>"

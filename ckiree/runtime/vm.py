@@ -168,7 +168,7 @@ class VmExecutor:
 
     def _run(self, space: Space, inputs: list[Array], outputs: list[Array]) -> list[Array]:
         try:
-            with self._gpu_context(space.index):
+            with self._gpu_context(space):
                 session = self._session(space.index)
                 with session.lock:
                     return session.run(space, inputs, outputs, self._invoker)
@@ -176,12 +176,14 @@ class VmExecutor:
             message = f"IREE cannot run this {self._manifest.target} module: {first_line(error)}"
             raise DeviceError(message) from error
 
-    def _gpu_context(self, index: int) -> contextlib.AbstractContextManager[None]:
+    def _gpu_context(self, space: Space) -> contextlib.AbstractContextManager[None]:
+        if isinstance(space, Gpu) and space.driver == "hip":
+            return space.torch.cuda.device(space.index)  # IREE leaves its GPU current; this restores PyTorch's.
         if self._manifest.driver != "cuda":
             return contextlib.nullcontext()
         from ckiree.runtime import cuda
 
-        return cuda.current(index)
+        return cuda.current(space.index)
 
     def _session(self, index: int) -> _Session:
         key = (os.getpid(), index)

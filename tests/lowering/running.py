@@ -18,7 +18,8 @@ from ckiree.runtime.kernel import Kernel
 from ckiree.tools.emulation import emulated
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
-HOPPER = ["sm_90a", CUDA]
+NVIDIA = pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.nvidia])
+HOPPER = ["sm_90a", NVIDIA]
 everywhere = pytest.mark.parametrize("target", ["cpu", "sm_90a", "gfx942", CUDA])
 _PROCESSORS = 4  # With so few, the blocks of a small problem each take several tiles, as those of a large one do.
 _OTHER_GPUS = ("sm_80", "gfx942", "gfx1100", "gfx90a", "sm_120", "gfx950", "gfx1201")

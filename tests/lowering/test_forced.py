@@ -14,7 +14,7 @@ from ckiree.lowering.gemm import tiling
 from ckiree.lowering.hopper import conv_resident_tiling, conv_streamed_tiling, conv_weights_tiling, gemm_tiling
 from ckiree.lowering.specs import Conv
 from tests.lowering.drawing import DIRECTIONS, convs, gemms, seeded, tiles
-from tests.lowering.running import CUDA, HOPPER, schedule_names, verify
+from tests.lowering.running import HOPPER, NVIDIA, schedule_names, verify
 
 pytestmark = pytest.mark.forced
 on_hopper = pytest.mark.parametrize("target", HOPPER)
@@ -52,7 +52,7 @@ ENGINES = [
 
 @pytest.mark.parametrize(
     "engine, types, target",
-    [pytest.param(*row, id=f"{row[0]}-{row[2]}", marks=CUDA.marks if row[2] == "cuda" else ()) for row in ENGINES],
+    [pytest.param(*row, id=f"{row[0]}-{row[2]}", marks=NVIDIA.marks if row[2] == "cuda" else ()) for row in ENGINES],
 )
 @seeded(4)
 @given(data=st.data(), random=st.randoms(use_true_random=False))

@@ -127,6 +127,7 @@ def test_threads_on_their_own_streams(torch, whole):
 
 
 @gpu
+@pytest.mark.nvidia
 def test_a_graph_replays_with_new_offsets_and_may_hold_the_first_call(torch, whole):
     a, b, offsets = whole(48, 72), whole(2, 72, 40), torch.tensor([8, 48], dtype=torch.int32, device="cuda")
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -138,6 +139,7 @@ def test_a_graph_replays_with_new_offsets_and_may_hold_the_first_call(torch, who
 
 
 @gpu
+@pytest.mark.nvidia
 def test_a_graph_keeps_its_table(torch, whole):
     a, b = [whole(8 + size, 64) for size in range(70)], [whole(64, 64) for _ in range(70)]
     ck.grouped_gemm(a, b)

@@ -8,8 +8,8 @@ from ckiree.dialects import nvvm
 from ckiree.dialects.control import when
 from ckiree.dialects.convert import convert
 from ckiree.dialects.dtypes import I8
-from ckiree.dialects.memory import VECTOR_BYTES, Pointer
-from ckiree.dialects.values import Bool, Int, Value, minimum, select
+from ckiree.dialects.memory import Pointer
+from ckiree.dialects.values import Bool, Int, Value, minimum, select, value_of
 from ckiree.lowering.gemm.panel import Panel
 from ckiree.lowering.gemm.sides import Side
 from ckiree.lowering.gemm.walk import Work
@@ -24,7 +24,7 @@ def can_copy_async(side: Side, panel: Panel) -> bool:
     return bool(as_stored and side.lanes * side.dtype.bytes >= 4)
 
 
-class _Slot(NamedTuple):
+class Slot(NamedTuple):
     """A vector that a thread copies in every step. A line of the panel runs along the operand's contiguous axis."""
 
     line: Int
@@ -33,27 +33,32 @@ class _Slot(NamedTuple):
     active: Bool
 
 
+Fetched = tuple[Value, ...]  # A slot's vector, then whether it counts, unless the load itself was masked.
+
+
 class Copier:
     """One thread's share of one tile's panels. `run` is as in `Side.at`."""
 
     def __init__(self, work: Work, side: Side, panel: Panel, thread: Value, threads: int, *, run: int, is_async: bool):
         self.work, self.side, self.panel, self.is_async = work, side, panel, is_async
         self.k_end = minimum(work.k, work.k_start + work.steps * panel.depth)
-        per_line, vectors = _vectors(side, panel)
-        self.slots = []
+        self.slots = self._slots(thread, threads)
+        self.rows = [side.at(work, self._index_and_depth(slot)[0], run) for slot in self.slots]
+
+    def _slots(self, thread: Value, threads: int) -> list[Slot]:
+        side, slots = self.side, []
+        per_line, vectors = _vectors(side, self.panel)
         for first in range(0, vectors, threads):
             active = first + threads <= vectors or thread < vectors - first
             if threads % per_line == 0:
                 lines = first // per_line
                 line, lines_on = thread // per_line + lines % _SWIZZLE_LINES, lines - lines % _SWIZZLE_LINES
-                self.slots.append(_Slot(line, lines_on, thread % per_line * side.lanes, active))
+                slots.append(Slot(line, lines_on, thread % per_line * side.lanes, active))
             else:
-                self.slots.append(
-                    _Slot((thread + first) // per_line, 0, (thread + first) % per_line * side.lanes, active)
-                )
-        self.rows = [side.at(work, self._index_and_depth(slot)[0], run) for slot in self.slots]
+                slots.append(Slot((thread + first) // per_line, 0, (thread + first) % per_line * side.lanes, active))
+        return slots
 
-    def _index_and_depth(self, slot: _Slot) -> tuple[Int, Int]:
+    def _index_and_depth(self, slot: Slot) -> tuple[Int, Int]:
         return (slot.line + slot.lines_on, slot.along) if self.side.k_major else (slot.along, slot.line + slot.lines_on)
 
     def _sources(self, k_start: Int) -> Iterator[tuple[Scope | Pointer, Bool]]:
@@ -68,30 +73,47 @@ class Copier:
 
     def start(self, step: Int, base: Pointer) -> list[Callable[[], None]]:
         """Starts a step's copy, and returns the stores to shared memory that are left to do."""
-        side, stores = self.side, list[Callable[[], None]]()
+        if not self.is_async:
+            return self.stores(base, self.fetch(step))
+        size = self.side.lanes * self.side.dtype.bytes
         for slot, (source, valid) in zip(self.slots, self._sources(self.work.k_start + step * self.panel.depth)):
-            if isinstance(source, Scope):
-                loaded = source.evaluate(side.operand.value, along=side.along, lanes=side.lanes, where=valid)
-                stores.append(partial(self._store, base, slot, valid, loaded))
-            elif self.is_async:
-                with when(slot.active):
-                    nvvm.copy_async(self._place(base, slot, 0), source, side.lanes * side.dtype.bytes, valid=valid)
-            else:
-                stores.append(partial(self._store, base, slot, True, source.load_if(valid, side.lanes)))
-        return stores
+            assert isinstance(source, Pointer)
+            with when(slot.active):
+                nvvm.copy_async(self._place(base, slot, 0), source, size, valid=valid)
+        return []
 
-    def _place(self, base: Pointer, slot: _Slot, lane: int) -> Pointer:
+    def fetch(self, step: Int) -> list[Fetched]:
+        """Loads a step's vectors into registers."""
+        side = self.side
+        return [
+            (source.evaluate(side.operand.value, along=side.along, lanes=side.lanes, where=valid), value_of(valid))
+            if isinstance(source, Scope)
+            else (source.load_if(valid, side.lanes),)
+            for source, valid in self._sources(self.work.k_start + step * self.panel.depth)
+        ]
+
+    def stores(self, base: Pointer, fetched: list[Fetched]) -> list[Callable[[], None]]:
+        return [partial(self._store, base, slot, each) for slot, each in zip(self.slots, fetched)]
+
+    def _place(self, base: Pointer, slot: Slot, lane: int) -> Pointer:
         panel, order = self.panel, 1 if self.side.k_major else -1
         if self.side.k_major != panel.k_major:
             return panel.place(base, *(slot.line + slot.lines_on, slot.along + lane)[::order])
         first = panel.place(base, *(slot.line, slot.along + lane)[::order])
         return (first.cast(I8) + slot.lines_on * panel.row_bytes).cast(panel.dtype)
 
-    def _store(self, base: Pointer, slot: _Slot, valid: Bool, loaded: Value) -> None:
-        panel = self.panel
-        width = min(loaded.lanes, VECTOR_BYTES // panel.dtype.bytes) if self.side.k_major == panel.k_major else 1
+    @property
+    def _store_width(self) -> int:
+        return min(self.side.lanes, self.panel.widest) if self.side.k_major == self.panel.k_major else 1
+
+    def _masked(self, fetched: Fetched) -> Value:
+        loaded, *valid = fetched
+        return select(valid[0] if valid else True, convert(loaded, self.panel.dtype), 0)
+
+    def _store(self, base: Pointer, slot: Slot, fetched: Fetched) -> None:
+        width = self._store_width
         with when(slot.active):
-            value = select(valid, convert(loaded, panel.dtype), 0)
+            value = self._masked(fetched)
             for lane in range(0, value.lanes, width):
                 self._place(base, slot, lane).store(value if width == value.lanes else value[lane : lane + width])
 

@@ -122,7 +122,7 @@ class AmdMatrix(Engine):
     def load(self, lane: Value, source: Source, start: Int, k: int, *, first: bool) -> Value:
         panel = source.panel
         index, depth = start + lane % self.rows, lane // self.rows * self.elements % self.depth + k
-        width = min(self.elements, VECTOR_BYTES // self.dtype.bytes) if panel.k_major else 1
+        width = min(self.elements, panel.widest) if panel.k_major else 1
         return pack([panel.place(source.base, index, depth + i).load(width) for i in range(0, self.elements, width)])
 
     def apply(self, a: Value, b: Value, sums: Value) -> Value:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ckiree.dialects import wgmma
 from ckiree.dialects.dtypes import I8, DType
-from ckiree.dialects.memory import Pointer
+from ckiree.dialects.memory import VECTOR_BYTES, Pointer
 from ckiree.dialects.values import Int
 
 ALIGNMENT = 1024
@@ -23,6 +23,11 @@ class Panel:
     @property
     def bytes(self) -> int:
         return self.count * self.depth * self.dtype.bytes
+
+    @property
+    def widest(self) -> int:
+        """The most elements that one access can take along the contiguous axis."""
+        return VECTOR_BYTES // self.dtype.bytes
 
     @property
     def row_bytes(self) -> int:

@@ -5,13 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-from ckiree.dialects import nvvm
+from ckiree.dialects import amdgpu, nvvm
 from ckiree.dialects.control import fold, loop, when
 from ckiree.dialects.memory import VECTOR_BYTES, Pointer
-from ckiree.dialects.values import Int, Value, pack, round_up, unravel
+from ckiree.dialects.tile import Tile
+from ckiree.dialects.values import Int, Value, pack, round_up, select, unravel, value_of
 from ckiree.lowering.block import Block
-from ckiree.lowering.gemm.copier import can_copy_async, copier_for
-from ckiree.lowering.gemm.engines import Engine, Source, Wgmma
+from ckiree.lowering.gemm.clusters import Cluster, PaddedCopier, Transfer, store_cluster
+from ckiree.lowering.gemm.copier import Copier, Fetched, can_copy_async, copier_for
+from ckiree.lowering.gemm.engines import AmdMatrix, Engine, Source, Wgmma
 from ckiree.lowering.gemm.panel import ALIGNMENT, Panel
 from ckiree.lowering.gemm.results import Results
 from ckiree.lowering.gemm.sides import Side
@@ -21,6 +23,8 @@ from ckiree.lowering.targets import Target
 
 HALF_RUN = 16  # Under swiglu, a tile's columns alternate between the two halves in runs of this.
 _SHUFFLE_BYTES = 34 << 10
+
+_State = tuple[list[list[Value]], list[list[Fetched]]]  # The sums, and each operand's step that waits in registers.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +49,17 @@ class TiledKernel:
     engine: Engine
     sides: tuple[Side, Side]
     results: Results
+    transfers: tuple[Transfer | None, ...] = (None, None)  # For each operand, if it moves as a CK tile says.
+    holds_a_step: bool = False  # Whether one more step is loaded ahead, and waits in registers.
+
+    @property
+    def _ck_tile(self) -> Tile:
+        """The tile whose shuffle is followed. Its fields are made for AMD's matrix instructions."""
+        return isinstance(self.engine, AmdMatrix) and self.gemm.options.tile or Tile()
+
+    @property
+    def prefetch(self) -> int:
+        return max(self.schedule.stages - 1, 1) + self.holds_a_step
 
     @property
     def threads(self) -> int:
@@ -54,8 +69,12 @@ class TiledKernel:
     def panels(self) -> list[Panel]:
         schedule, engine = self.schedule, self.engine
         return [
-            Panel(dtype=engine.dtype, count=count, depth=schedule.depth, k_major=side.k_major or not engine.transposes)
-            for side, count in zip(self.sides, (schedule.rows, schedule.columns))
+            transfer.panel
+            if transfer
+            else Panel(
+                dtype=engine.dtype, count=count, depth=schedule.depth, k_major=side.k_major or not engine.transposes
+            )
+            for side, transfer, count in zip(self.sides, self.transfers, (schedule.rows, schedule.columns))
         ]
 
     @property
@@ -77,8 +96,24 @@ class TiledKernel:
             for columns in range(column_unit, schedule.columns + 1, column_unit)
             if schedule.rows % rows == 0 and schedule.columns % columns == 0
         ]
+        tile = self._ck_tile
+        asked = [
+            (rows, columns)
+            for rows, columns in shapes
+            if tile.c_shuffle_m_xdl in (None, rows // row_unit)
+            and tile.c_shuffle_n_xdl in (None, columns // (schedule.teams_n * self.engine.columns))
+            and self._shuffle_bytes(rows, columns) <= self.target.shared_bytes
+        ]
+        shapes = asked or shapes
         fitting = [shape for shape in shapes if self._shuffle_bytes(*shape) <= room]
         return max(fitting, key=lambda shape: (math.prod(shape), shape[1])) if fitting else shapes[0]
+
+    @cached_property
+    def store_cluster(self) -> Cluster | None:
+        if self.results.along != "n":
+            return None
+        rows, columns = self.shuffle
+        return store_cluster(self._ck_tile, rows, columns // self.sides[1].halves, self.results.lanes, self.threads)
 
     def _shuffle_bytes(self, rows: int, columns: int) -> int:
         return rows * (columns * self.gemm.sum_type.bytes + VECTOR_BYTES)
@@ -103,13 +138,19 @@ class TiledKernel:
         )
         return [[mine * size + first for first in range(0, total, teams * size)] for mine, teams, size, total in axes]
 
+    def _copiers(self, block: Block, work: Work) -> list[Copier]:
+        thread, threads = value_of(block.thread), self.threads
+        return [
+            PaddedCopier(work, side, transfer, thread, threads, run=HALF_RUN)
+            if transfer
+            else copier_for(work, side, panel, thread, threads, run=HALF_RUN, is_async=self.is_async(side, panel))
+            for side, panel, transfer in zip(self.sides, self.panels, self.transfers)
+        ]
+
     def _multiply(self, block: Block, work: Work) -> list[list[Value]]:
         schedule, engine, starts = self.schedule, self.engine, self._starts(block)
         ahead = max(schedule.stages - 1, 1)
-        copiers = [
-            copier_for(work, side, panel, block.thread, self.threads, run=HALF_RUN, is_async=self.is_async(side, panel))
-            for side, panel in zip(self.sides, self.panels)
-        ]
+        copiers = self._copiers(block, work)
         any_async = any(map(self.is_async, self.sides, self.panels))
 
         def bases(step: Int) -> list[Pointer]:
@@ -122,31 +163,46 @@ class TiledKernel:
                 nvvm.commit_copies()
             return pending
 
+        def hold(step: Int) -> list[list[Fetched]]:
+            return [copier.fetch(step) for copier in copiers if self.holds_a_step]
+
+        def release(step: Int, held: list[list[Fetched]]) -> None:
+            for copier, base, fetched in zip(copiers, bases(step), held):
+                for store in copier.stores(base, fetched):
+                    store()
+
         with when(work.steps > 0):
             for step in loop(0, ahead):
                 for store in start_copies(step):
                     store()
 
-        @fold(0, work.steps, [[engine.zeros() for _ in starts[1]] for _ in starts[0]])
-        def sums(step: Value, sums: list[list[Value]]) -> list[list[Value]]:
+        @fold(0, work.steps, ([[engine.zeros() for _ in starts[1]] for _ in starts[0]], hold(ahead)))
+        def state(step: Value, state: _State) -> _State:
+            sums, held = state
             if any_async:
                 nvvm.wait_for_copies(ahead - 1)
             if isinstance(engine, Wgmma) and not all(copier.is_async for copier in copiers):
                 nvvm.fence_async_proxy()
             block.sync()
-            pending = start_copies(step + ahead)
+            if self.holds_a_step:
+                release(step + ahead, held)
+                pending, held = [], hold(step + ahead + 1)
+            else:
+                pending = start_copies(step + ahead)
             a, b = map(Source, self.panels, bases(step), starts)
             sums = engine.multiply(block.thread % engine.threads, a, b, sums)
             engine.finish()
+            if not self.target.is_cuda:
+                amdgpu.keep_order()  # Else LLVM waits for the next step's loads before it multiplies.
             if schedule.stages == 1:
                 block.sync()
             for store in pending:
                 store()
-            return sums
+            return sums, held
 
         if any_async:
             nvvm.wait_for_copies(0)
-        return sums
+        return state[0]
 
     def _write(self, block: Block, work: Work, sums: list[list[Value]]) -> None:
         """Passes the sums through shared memory, so that the epilogue runs in a loop and stores whole vectors."""
@@ -154,7 +210,7 @@ class TiledKernel:
         (rows, columns), dtype = self.shuffle, self.gemm.sum_type
         staged, pitch = block.shared.cast(dtype), columns + VECTOR_BYTES // dtype.bytes
         passes = (schedule.rows // rows, schedule.columns // columns)
-        starts = self._starts(block)
+        starts, threads = self._starts(block), self.store_cluster.threads if self.store_cluster else self.threads
         per_pass = [len(each) // count for each, count in zip(starts, passes)]
         runs = [[engine.runs(block.thread % engine.threads, each, *self.panels) for each in row] for row in sums]
 
@@ -172,12 +228,12 @@ class TiledKernel:
             pass_row, pass_column = unravel(this_pass, passes)
             by_rows, outputs = results.along == "n", columns // halves
             vectors = rows * outputs // results.lanes
-            batch = math.gcd(max(vectors // self.threads, 1), 4) if vectors % self.threads == 0 else 1
-            for first in loop(block.thread, vectors, self.threads * batch):
+            batch = math.gcd(max(vectors // threads, 1), 4) if vectors % threads == 0 else 1
+            first_vector = select(threads == self.threads or block.thread < threads, block.thread, vectors)
+            for first in loop(first_vector, vectors, threads * batch):
                 pending = []
-                for vector in (first + number * self.threads for number in range(batch)):
-                    line, along = unravel(vector * results.lanes, (0, outputs if by_rows else rows))
-                    row, column = (line, along) if by_rows else (along, line)
+                for vector in (first + number * threads for number in range(batch)):
+                    row, column = self._place_in_pass(block, vector)
                     place = staged + (row * pitch + column // HALF_RUN * (HALF_RUN * halves) + column % HALF_RUN)
                     values = [
                         _read(place + half * HALF_RUN, results.lanes, 1 if by_rows else pitch) for half in range(halves)
@@ -189,6 +245,17 @@ class TiledKernel:
                     with when((m < work.row_end) & (n < work.n)):
                         results.store(work.scope.bind(m=m, n=n), values)
         block.sync()
+
+    def _place_in_pass(self, block: Block, vector: Int) -> tuple[Int, Int]:
+        """The row and column of a vector of results. The storing threads take the vectors in turn."""
+        (rows, columns), lanes = self.shuffle, self.results.lanes
+        if cluster := self.store_cluster:
+            row, column = unravel(vector // cluster.threads * lanes, (0, cluster.box[1]))
+            first_row, first_column = cluster.corner(value_of(block.thread))
+            return first_row + row, first_column + column
+        by_rows = self.results.along == "n"
+        line, along = unravel(vector * lanes, (0, columns // self.sides[1].halves if by_rows else rows))
+        return (line, along) if by_rows else (along, line)
 
 
 def _read(first: Pointer, lanes: int, stride: int) -> Value:

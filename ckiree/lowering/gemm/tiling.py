@@ -4,12 +4,13 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from ckiree.dialects.tile import Tile
 from ckiree.dialects.values import ceil_div
 from ckiree.errors import TileError
-from ckiree.lowering.gemm.engines import Engine, MmaSync, Wgmma, common_type, engines
+from ckiree.lowering.gemm.account import account
+from ckiree.lowering.gemm.clusters import transfer_for
+from ckiree.lowering.gemm.engines import AmdMatrix, Engine, MmaSync, Wgmma, common_type, engines
 from ckiree.lowering.gemm.panel import ALIGNMENT
 from ckiree.lowering.gemm.results import Results, finish_microseconds, finish_splits, split_choices
 from ckiree.lowering.gemm.sides import Side, sides_of
@@ -57,7 +58,7 @@ def candidates(gemm: Gemm, target: Target) -> Iterator[Plan]:
             schedules=(schedule,),
             dispatches=(dispatch,),
             microseconds=_microseconds(kernel),
-            tile=_account(kernel, tile),
+            tile=account(kernel, tile),
         )
         yield finish_splits(plan, gemm, schedule.splits, target)
 
@@ -138,8 +139,13 @@ def _kernel(
             gemm, target, schedule, engine, (a, b), Results.of(gemm, 1, tile.c_scalar_per_vector or 16)
         )
         wanted = (tile.num_prefetch or (3 if all(map(kernel.is_async, kernel.sides, kernel.panels)) else 1)) + 1
-        for stages in range(min(wanted, 9), 0, -1):
-            kernel = replace(kernel, schedule=replace(schedule, stages=stages))
+        # As in CK, the furthest step ahead takes no LDS. It is loaded even for an empty sum, which has no indices.
+        holds_a_step = not target.is_cuda and wanted > 2 and not (a.is_indirect_in_depth or b.is_indirect_in_depth)
+        kernel = _with_transfers(kernel, tile)
+        for stages in range(min(wanted - holds_a_step, 9), 0, -1):
+            kernel = replace(
+                kernel, schedule=replace(schedule, stages=stages), holds_a_step=holds_a_step and stages > 1
+            )
             room = target.shared_bytes // (2 if stages > 3 and not tile.num_prefetch else 1)
             if kernel.shared_bytes + ALIGNMENT * isinstance(engine, Wgmma) <= room:
                 return kernel
@@ -147,6 +153,15 @@ def _kernel(
             f"{shape} needs {kernel.shared_bytes} bytes of shared memory; {target.name} has {target.shared_bytes}"
         )
     return None
+
+
+def _with_transfers(kernel: TiledKernel, tile: Tile) -> TiledKernel:
+    """The kernel with the tile's LDS layout and copying threads, which suit only AMD's matrix instructions."""
+    if not isinstance(kernel.engine, AmdMatrix):
+        return kernel
+    transfers = tuple(transfer_for(tile, *each, kernel.threads) for each in zip("ab", kernel.sides, kernel.panels))
+    a, b = (_narrowed(side, each.load_width if each else None) for side, each in zip(kernel.sides, transfers))
+    return replace(kernel, sides=(a, b), transfers=transfers)
 
 
 def _most_sum_registers(target: Target, threads: int, *, given: bool) -> int:
@@ -226,43 +241,3 @@ def _microseconds(kernel: TiledKernel) -> float:
         / target.processors
     )
     return 2 + max(_UNEVEN_PIPELINE * max(work, waits), _SHALLOW_QUEUE * memory) / target.clock_ghz / 1000
-
-
-def _account(kernel: TiledKernel, tile: Tile) -> dict[str, Any]:
-    """What this kernel has for each of CK's fields."""
-    schedule, engine, (a, b) = kernel.schedule, kernel.engine, kernel.sides
-    rows, columns = kernel.shuffle
-    layout = "shared memory is XOR-swizzled in 16-byte vectors, with no padding"
-    threads = "consecutive threads copy consecutive vectors of the contiguous axis"
-    account: dict[str, Any] = {
-        "block_size": kernel.threads,
-        "m_per_block": schedule.rows,
-        "n_per_block": schedule.columns,
-        "k_per_block": schedule.depth,
-        "k0_per_block": tile.k0_per_block,
-        "m_per_xdl": engine.rows,
-        "n_per_xdl": engine.columns,
-        "m_xdl_per_wave": schedule.rows // schedule.teams_m // engine.rows,
-        "n_xdl_per_wave": schedule.columns // schedule.teams_n // engine.columns,
-        "num_prefetch": max(schedule.stages - 1, 1),
-        "c_shuffle_m_xdl": rows // schedule.teams_m // engine.rows,
-        "c_shuffle_n_xdl": columns // schedule.teams_n // engine.columns,
-        "c_cluster_lengths": threads.replace("copy", "store"),
-        "c_scalar_per_vector": kernel.results.lanes,
-        "num_groups_to_merge": 1,
-        "specialization": "every edge is masked, so nothing is padded",
-        **dict.fromkeys(("pipeline", "scheduler"), f"copies run ahead through {schedule.stages} shared-memory stages"),
-        **dict.fromkeys(
-            ("transpose_src_scalar_per_vector", "transpose_dst_scalar_per_vector"), "operands are read in place"
-        ),
-        **dict.fromkeys(("k1", "ak1", "bk1", "a_lds_extra", "b_lds_extra"), layout),
-    }
-    for name, side, panel in zip("ab", (a, b), kernel.panels):
-        account |= dict.fromkeys(
-            (f"{name}_cluster_lengths", f"{name}_cluster_order", f"{name}_src_access_order"), threads
-        )
-        axes = len(getattr(tile, f"{name}_cluster_lengths") or (0, 0, 0))
-        account[f"{name}_src_vector_dim"] = axes - 1 if side.k_major else axes - 2
-        account[f"{name}_src_scalar_per_vector"] = side.lanes
-        account[f"{name}_dst_scalar_per_vector"] = side.lanes if side.k_major == panel.k_major else 1
-    return account

@@ -28,7 +28,8 @@ def peers(problem: Problem, inputs: dict[str, Any], *, on_gpu: bool, only_channe
     if on_gpu and problem.form != "list":
         return _grouped_mm(problem, **inputs)
     routes: Routes = {"cublas_loop" if on_gpu else "loop": lambda: _gemm_loop(problem, inputs, dtype)}
-    if on_gpu and problem.aligned:  # cuBLAS's grouped kernels need rows of whole 16-byte vectors.
+    # cuBLAS's grouped kernels need rows of whole 16-byte vectors.
+    if on_gpu and problem.aligned and not torch.version.hip:
         routes["cublas_grouped"] = grouped_batched_gemm(inputs["a"], inputs["b"])
     return routes
 

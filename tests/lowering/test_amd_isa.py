@@ -1,0 +1,141 @@
+"""What AMD kernels do, read from their assembly."""
+
+import random
+import re
+from dataclasses import replace
+
+import pytest
+
+import ckiree as ck
+from ckiree.tools import examples
+from ckiree.tools.problems import conv_problem, gemm_problem
+from tests.lowering.drawing import EFFORT
+from tests.lowering.running import verify
+from tests.lowering.test_targets import EXAMPLES, compiled
+from tests.lowering.test_tile_instances import INSTANCES
+
+AMD = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]
+MATRIX = r"v_(?:mfma|wmma)_\w+"
+CK_GEMM = examples.TILES[ck.GroupedGemm.kind]
+RAGGED = gemm_problem(form="ragged_m", mnk=[(4096, 1024, 1024)], groups=8)
+
+
+def facts(text, key):
+    """One for each kernel."""
+    return [int(number) for number in re.findall(rf"\.{key}: +(\d+)", text)]
+
+
+def fact(text, key):
+    return facts(text, key)[0]
+
+
+def k_step(text):
+    """The instructions of the K loop, in the order that they run from its barrier."""
+    lines = [line.strip() for line in text.splitlines()]
+    labels = {line.partition(":")[0]: number for number, line in enumerate(lines) if line.startswith(".LBB")}
+    matrix = [number for number, line in enumerate(lines) if re.match(MATRIX, line)]
+    jumps = [(labels[line.split()[1]], end) for end, line in enumerate(lines) if re.match("s_c?branch", line)]
+    start = max(start for start, end in jumps if start < matrix[0] and end > matrix[-1])
+    body = lines[start : max(end for first, end in jumps if first == start) + 1]
+    # A block of one wave needs no barrier.
+    barrier = (where("s_barrier", body) or where(".*Inner Loop Header", body))[0]
+    return body[barrier:] + body[:barrier]
+
+
+def where(pattern, lines):
+    return [number for number, line in enumerate(lines) if re.match(pattern, line)]
+
+
+def assert_tiled_as(problem, tile):
+    manifest, (text, *_) = compiled(problem, "gfx942", tile)
+    instructions, side = re.findall(MATRIX, text), tile.m_per_xdl
+    depth = 256 // side
+    assert fact(text, "max_flat_workgroup_size") == tile.block_size
+    assert set(instructions) == {f"v_mfma_f32_{side}x{side}x{depth}_f16"}
+    assert len(instructions) == tile.m_xdl_per_wave * tile.n_xdl_per_wave * tile.k_step // depth
+    assert not any(facts(text, "private_segment_fixed_size"))
+    # Two stages of each padded panel, unless the shuffle needs more.
+    rows = (tile.m_per_block + tile.a_lds_extra, tile.n_per_block + tile.b_lds_extra)
+    panels = 2 * sum(-(-count * tile.k_step * 2 // 1024) * 1024 for count in rows)
+    shuffle_rows, shuffle_columns = (getattr(tile, f"c_shuffle_{axis}_xdl") * tile.waves(axis) * side for axis in "mn")
+    assert fact(text, "group_segment_fixed_size") == max(panels, shuffle_rows * (4 * shuffle_columns + 16))
+    fields = ("cluster_lengths", "cluster_order", "src_access_order", "dst_scalar_per_vector", "lds_extra")
+    assert {manifest.tile_notes[f"{name}_{field}"] for name in "ab" for field in fields} == {"honoured"}
+
+
+@pytest.mark.parametrize("number", range(len(INSTANCES)) if EFFORT else random.Random(1).sample(range(169), 8))
+def test_an_instance_reaches_the_isa(number):
+    assert_tiled_as(*INSTANCES[number])
+
+
+@pytest.mark.parametrize("groups, batch", [(1, 1), (1, 4), (4, 1)])
+def test_a_tile_survives_sizes_of_one(groups, batch):
+    sizes = dict(groups=groups, batch=batch, k=64, c=32, filter=(3, 3), input=(14, 14), padding=1)
+    assert_tiled_as(conv_problem(direction="bwd_weight", **sizes), examples.TILES[ck.Conv.kind])
+
+
+def test_a_tiles_vector_widths_reach_the_isa():
+    tile = replace(CK_GEMM, a_src_scalar_per_vector=4, b_src_scalar_per_vector=4, a_dst_scalar_per_vector=8)
+    step = k_step(compiled(RAGGED, "gfx942", tile)[1][0])
+    elements = (256 + 128) * 32 // 256
+    assert len(where("global_load", step)) == len(where("global_load_dwordx2", step)) == elements // 4
+    assert len(where("ds_write", step)) == len(where("ds_write_b128", step)) == elements // 8
+
+
+def test_a_second_prefetch_stays_in_flight_across_the_barrier():
+    manifest, (text,) = compiled(RAGGED, "gfx942", replace(CK_GEMM, num_prefetch=2))
+    step = k_step(text)
+    assert manifest.tile_notes["num_prefetch"] == "honoured"
+    assert where("ds_write", step)[-1] < where("global_load", step)[0] < where(MATRIX, step)[-1]
+    assert not where("s_waitcnt.*vmcnt", step[where("global_load", step)[-1] :])
+
+
+def test_split_k_is_honoured():
+    manifest, (text,) = compiled(replace(RAGGED, split_k=3), "gfx942", CK_GEMM)
+    assert manifest.schedules[0]["splits"] == 3 and len(facts(text, "vgpr_count")) == 2
+
+
+FUSED = {
+    "swiglu": gemm_problem(form="ragged_m", mnk=[(70, 96, 104)], groups=3, tokens=20, activation="swiglu"),
+    "ragged_k": gemm_problem(form="ragged_k", mnk=[(72, 40, 150)], groups=3, dtype="bf16"),
+    "odd": gemm_problem(mnk=[(67, 35, 101), (3, 5, 0)], dtype="int8", b_layout="row"),
+    "bwd_data": conv_problem(direction="bwd_data", groups=2, batch=2, k=12, c=8, filter=(3, 3), input=(7, 7), stride=2),
+}
+
+
+@pytest.mark.parametrize("name, target", list(zip([*FUSED, "swiglu"], AMD)))
+@pytest.mark.parametrize("clusters", [False, True], ids=["layout", "clusters"])
+def test_cks_data_movement_gives_right_results(name, target, clusters):
+    fields = dict(block_size=128, m_per_block=64, n_per_block=64, k_per_block=32, ak1=8, bk1=2, a_lds_extra=1)
+    if clusters:
+        fields |= dict(a_cluster_lengths=(2, 16, 2), a_cluster_order=(2, 0, 1), b_cluster_lengths=(8, 16, 1))
+        fields |= dict(c_shuffle_m_xdl=1, c_cluster_lengths=(1, 16, 1, 4))
+    kernel = verify(FUSED[name], target, ck.Tile(num_prefetch=2, **fields))
+    assert kernel.manifest.tile_notes["a_lds_extra"] == kernel.manifest.tile_notes["num_prefetch"] == "honoured"
+
+
+@pytest.mark.parametrize("target", AMD)
+@pytest.mark.parametrize("name", ["ragged", *EXAMPLES])
+def test_default_schedules(name, target):
+    _, (text,) = compiled(EXAMPLES.get(name, RAGGED), target)
+    assert not any(facts(text, "private_segment_fixed_size"))
+    step = text.split() if name == "reduce" else k_step(text)
+    loads = where("global_load", step)
+    assert loads and loads == where("global_load_(dwordx4|b128)", step)
+    if name != "reduce":
+        assert set(re.findall(r"global_store_(\w+)", text)) <= {"dwordx4", "b128"}
+        # The next step's loads start before this step's products, and are waited for only after some.
+        waits = [number for number in where("s_wait.*(vmcnt|loadcnt)", step) if number > loads[0]]
+        assert loads[-1] < where(MATRIX, step)[0] < waits[0]
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx1201"])
+def test_a_loaded_artifact_describes_its_resources(target, tmp_path):
+    problem = replace(RAGGED, split_k=2)
+    ck.compile(problem, CK_GEMM, target).save(tmp_path / "kernel.vmfb")
+    description = ck.load(tmp_path / "kernel.vmfb").describe()
+    _, (text,) = compiled(problem, target, CK_GEMM)
+    expected = zip(*(facts(text, key) for key in ("vgpr_count", "sgpr_count", "group_segment_fixed_size")))
+    found = re.findall(r"(\d+) VGPRs, (\d+) SGPRs, (\d+) LDS bytes", description)
+    assert len(found) == 2 and [tuple(map(int, each)) for each in found] == list(expected)
+    assert target != "gfx942" or "occupancy 1 of 8 waves" in description  # Its LDS admits one block of four waves.
