@@ -58,7 +58,7 @@ class _Fields:
 
 
 def _count(name: str, value: Any) -> int:
-    least = 0 if name.endswith(("_order", "_extra")) else 1
+    least = 0 if name.endswith(("_order", "_extra", "direct_load")) else 1
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= _LARGEST:
         raise TileError(f"tile {name} holds {value!r}; it takes integers from {least} to {_LARGEST}")
     return int(value)
@@ -89,6 +89,7 @@ class Tile(_Fields):
     m_xdl_per_wave: int | None = None
     n_xdl_per_wave: int | None = None
     num_prefetch: int | None = None
+    direct_load: int | None = None
     a_cluster_lengths: tuple[int, ...] | None = None
     a_cluster_order: tuple[int, ...] | None = None
     a_src_access_order: tuple[int, ...] | None = None

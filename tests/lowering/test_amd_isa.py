@@ -37,8 +37,8 @@ def k_step(text):
     jumps = [(labels[line.split()[1]], end) for end, line in enumerate(lines) if re.match("s_c?branch", line)]
     start = max(start for start, end in jumps if start < matrix[0] and end > matrix[-1])
     body = lines[start : max(end for first, end in jumps if first == start) + 1]
-    # A block of one wave needs no barrier.
-    barrier = (where("s_barrier", body) or where(".*Inner Loop Header", body))[0]
+    # A block of one wave needs no barrier, so its step starts with the loads.
+    barrier = (where("s_barrier", body) or where("global_load", body))[0]
     return body[barrier:] + body[:barrier]
 
 
@@ -90,6 +90,16 @@ def test_a_second_prefetch_stays_in_flight_across_the_barrier():
     assert not where("s_waitcnt.*vmcnt", step[where("global_load", step)[-1] :])
 
 
+@pytest.mark.parametrize("target, width", [("gfx90a", 4), ("gfx942", 4), ("gfx950", 16)])
+def test_direct_loads_pass_no_register(target, width):
+    manifest, (text,) = compiled(RAGGED, target, replace(CK_GEMM, direct_load=1))
+    step = k_step(text)
+    loads = where("global_load", step)
+    assert manifest.tile_notes["direct_load"] == "honoured"
+    assert loads == where("global_load.*lds", step) and len(loads) == (256 + 128) * 32 * 2 // width // 256
+    assert all(number > where(MATRIX, step)[-1] for number in where("s_waitcnt.*vmcnt", step))
+
+
 def test_split_k_is_honoured():
     manifest, (text,) = compiled(replace(RAGGED, split_k=3), "gfx942", CK_GEMM)
     assert manifest.schedules[0]["splits"] == 3 and len(facts(text, "vgpr_count")) == 2
@@ -112,6 +122,15 @@ def test_cks_data_movement_gives_right_results(name, target, clusters):
         fields |= dict(c_shuffle_m_xdl=1, c_cluster_lengths=(1, 16, 1, 4))
     kernel = verify(FUSED[name], target, ck.Tile(num_prefetch=2, **fields))
     assert kernel.manifest.tile_notes["a_lds_extra"] == kernel.manifest.tile_notes["num_prefetch"] == "honoured"
+
+
+@pytest.mark.parametrize(
+    "name, target, is_direct",
+    [("swiglu", "gfx950", True), ("ragged_k", "gfx942", True), ("bwd_data", "gfx90a", True), ("odd", "gfx942", False)],
+)
+def test_direct_loads_give_right_results(name, target, is_direct):
+    kernel = verify(FUSED[name], target, ck.Tile(direct_load=1, block_size=192, m_per_block=96, n_per_block=64))
+    assert (kernel.manifest.tile_notes["direct_load"] == "honoured") == is_direct
 
 
 @pytest.mark.parametrize("target", AMD)

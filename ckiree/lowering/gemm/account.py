@@ -26,6 +26,7 @@ def account(kernel: TiledKernel, tile: Tile) -> dict[str, Any]:
         "m_xdl_per_wave": schedule.rows // schedule.teams_m // engine.rows,
         "n_xdl_per_wave": schedule.columns // schedule.teams_n // engine.columns,
         "num_prefetch": kernel.prefetch,
+        "direct_load": _direct_load(kernel, tile),
         "c_shuffle_m_xdl": rows // schedule.teams_m // engine.rows,
         "c_shuffle_n_xdl": columns // schedule.teams_n // engine.columns,
         "c_cluster_lengths": tile.c_cluster_lengths if kernel.store_cluster else _IN_TURN.format("store"),
@@ -41,6 +42,17 @@ def account(kernel: TiledKernel, tile: Tile) -> dict[str, Any]:
     for name, side, panel, transfer in zip("ab", kernel.sides, kernel.panels, kernel.transfers):
         fields |= _operand(tile, name, side, panel, transfer)
     return fields | {"k1": fields["bk1" if fields["ak1"] == tile.k1 else "ak1"]}
+
+
+def _direct_load(kernel: TiledKernel, tile: Tile) -> int | str | None:
+    if kernel.loads_directly:
+        return tile.direct_load
+    copies = list(map(kernel.is_async, kernel.sides, kernel.panels))
+    if all(copies):
+        return tile.direct_load or "cp.async copies past the registers"
+    if any(copies):
+        return "one operand passes through registers, and cp.async copies the other"
+    return tile.direct_load and "the operands pass through registers"
 
 
 def _operand(tile: Tile, name: str, side: Side, panel: Panel, transfer: Transfer | None) -> dict[str, Any]:

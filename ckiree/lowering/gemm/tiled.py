@@ -13,6 +13,7 @@ from ckiree.dialects.values import Int, Value, pack, round_up, select, unravel, 
 from ckiree.lowering.block import Block
 from ckiree.lowering.gemm.clusters import Cluster, PaddedCopier, Transfer, store_cluster
 from ckiree.lowering.gemm.copier import Copier, Fetched, can_copy_async, copier_for
+from ckiree.lowering.gemm.direct_load import DirectCopier
 from ckiree.lowering.gemm.engines import AmdMatrix, Engine, Source, Wgmma
 from ckiree.lowering.gemm.panel import ALIGNMENT, Panel
 from ckiree.lowering.gemm.results import Results
@@ -50,6 +51,7 @@ class TiledKernel:
     sides: tuple[Side, Side]
     results: Results
     transfers: tuple[Transfer | None, ...] = (None, None)  # For each operand, if it moves as a CK tile says.
+    loads_directly: bool = False
     holds_a_step: bool = False  # Whether one more step is loaded ahead, and waits in registers.
 
     @property
@@ -140,6 +142,8 @@ class TiledKernel:
 
     def _copiers(self, block: Block, work: Work) -> list[Copier]:
         thread, threads = value_of(block.thread), self.threads
+        if self.loads_directly:
+            return [DirectCopier(work, *each, thread, threads, run=HALF_RUN) for each in zip(self.sides, self.panels)]
         return [
             PaddedCopier(work, side, transfer, thread, threads, run=HALF_RUN)
             if transfer
@@ -181,6 +185,8 @@ class TiledKernel:
             sums, held = state
             if any_async:
                 nvvm.wait_for_copies(ahead - 1)
+            if self.loads_directly:
+                amdgpu.wait_for_loads()
             if isinstance(engine, Wgmma) and not all(copier.is_async for copier in copiers):
                 nvvm.fence_async_proxy()
             block.sync()

@@ -10,6 +10,8 @@ from ckiree.dialects.values import ceil_div
 from ckiree.errors import TileError
 from ckiree.lowering.gemm.account import account
 from ckiree.lowering.gemm.clusters import transfer_for
+from ckiree.lowering.gemm.copier import can_copy_async
+from ckiree.lowering.gemm.direct_load import direct_lanes
 from ckiree.lowering.gemm.engines import AmdMatrix, Engine, MmaSync, Wgmma, common_type, engines
 from ckiree.lowering.gemm.panel import ALIGNMENT
 from ckiree.lowering.gemm.results import Results, finish_microseconds, finish_splits, split_choices
@@ -138,6 +140,8 @@ def _kernel(
         kernel = TiledKernel(
             gemm, target, schedule, engine, (a, b), Results.of(gemm, 1, tile.c_scalar_per_vector or 16)
         )
+        if tile.direct_load and (direct := _loading_directly(kernel)):
+            return direct
         wanted = (tile.num_prefetch or (3 if all(map(kernel.is_async, kernel.sides, kernel.panels)) else 1)) + 1
         # As in CK, the furthest step ahead takes no LDS. It is loaded even for an empty sum, which has no indices.
         holds_a_step = not target.is_cuda and wanted > 2 and not (a.is_indirect_in_depth or b.is_indirect_in_depth)
@@ -153,6 +157,16 @@ def _kernel(
             f"{shape} needs {kernel.shared_bytes} bytes of shared memory; {target.name} has {target.shared_bytes}"
         )
     return None
+
+
+def _loading_directly(kernel: TiledKernel) -> TiledKernel | None:
+    """The kernel with direct loads, if both operands can reach two stages of LDS unchanged."""
+    target = kernel.target
+    can_copy = kernel.engine.name == "mfma" and all(map(can_copy_async, kernel.sides, kernel.panels))
+    if not can_copy or kernel.shared_bytes > target.shared_bytes:
+        return None
+    a, b = (_narrowed(side, direct_lanes(side, target)) for side in kernel.sides)
+    return replace(kernel, sides=(a, b), loads_directly=True)
 
 
 def _with_transfers(kernel: TiledKernel, tile: Tile) -> TiledKernel:

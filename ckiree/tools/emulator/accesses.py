@@ -12,6 +12,7 @@ from ckiree.tools.emulator.threads import Strand
 from ckiree.tools.emulator.warps import places
 
 _ROW_BYTES = 16
+_CDNA_LANES = 64
 _ATOMICS = {0: lambda old, new: new, 1: np.add, 2: np.subtract, 11: np.add}  # llvm.atomicrmw's xchg, add, sub, fadd.
 
 
@@ -64,6 +65,12 @@ def _element_pointer(op: Op) -> str:
     op.require(len(indices) == 1, "a nested index")
     index = op.call(op.type(1).signed, op.arguments[1]) if op.arguments[1:] else indices[0]
     return f"{op.arguments[0]} + {index} * {op.source(size)}"
+
+
+def _copy_by_wave(strand: Strand, mask: Mask, size: int, source: Value, first: Value) -> None:
+    """AMD's direct load. Each lane's bytes land after those of the lane before."""
+    _copy(strand, mask, size, first + np.arange(strand.threads) % _CDNA_LANES * size, source)
+    strand.copies.commit(mask)
 
 
 def _copy(strand: Strand, mask: Mask, size: int, to: Value, source: Value, read_bytes: Value = None) -> None:
@@ -119,6 +126,8 @@ RULES: Rules = {
     "nvvm.cp.async.shared.global": lambda op: op.act(_copy, op.get("size"), *op.arguments),
     "nvvm.cp.async.commit.group": lambda op: op.act(lambda strand, mask: strand.copies.commit(mask)),
     "nvvm.cp.async.wait.group": lambda op: op.act(lambda strand, mask, n: strand.copies.wait(mask, n), op.get("n")),
+    "rocdl.load.async.to.lds": lambda op: op.act(_copy_by_wave, op.get("size"), *op.arguments),
+    "amdgpu.memory_counter_wait": lambda op: op.act(lambda strand, mask: strand.copies.wait(mask, 0)),
     "nvvm.prefetch": lambda op: op.act(_gather, *op.arguments, 1, 1),
     "nvvm.ldmatrix": lambda op: op.act(_load_matrices, *op.arguments, op.get("num"), _is_transposed(op)),
     "nvvm.stmatrix": lambda op: op.act(_store_matrices, op.arguments[0], op.arguments[1:], _is_transposed(op)),
