@@ -148,6 +148,13 @@ def test_default_schedules(name, target):
         assert loads[-1] < where(MATRIX, step)[0] < waits[0]
 
 
+@pytest.mark.parametrize("target", ["gfx942", "gfx1100"])
+def test_a_wide_depthwise_filter_does_not_spill(target):
+    sizes = dict(groups=384, batch=64, k=1, c=1, filter=(7, 7), input=(14, 14), padding=3, dtype="bf16")
+    manifest, (text,) = compiled(conv_problem(direction="fwd", **sizes), target)
+    assert manifest.schedules[-1]["schedule"] == "Direct" and not any(facts(text, "private_segment_fixed_size"))
+
+
 @pytest.mark.parametrize("target", ["gfx942", "gfx1201"])
 def test_a_loaded_artifact_describes_its_resources(target, tmp_path):
     problem = replace(RAGGED, split_k=2)

@@ -13,7 +13,7 @@ from ckiree.lowering.targets import Target
 
 
 def plan(conv: Conv, schedule: Direct, target: Target, resident: int = 0) -> Plan:
-    """Registers are limited so that `resident` blocks fit in a processor. Only the second dispatch has its time."""
+    """On CUDA, registers are limited so that `resident` blocks fit. Only the second dispatch has its time."""
     work = Division(conv, schedule)
     second = _add_partials(conv, schedule.partials, target) if schedule.partials > 1 else None
     output = Output(_partial_sum(conv), Sum(0, conv.sum_type)) if second else conv.output
@@ -23,7 +23,8 @@ def plan(conv: Conv, schedule: Direct, target: Target, resident: int = 0) -> Pla
         blocks=work.blocks,
         threads=schedule.threads,
         shared_bytes=work.shared_bytes,
-        blocks_per_processor=resident,
+        # On AMD, LLVM needs more registers than the model counts, and would spill to meet a limit.
+        blocks_per_processor=resident if target.is_cuda else 0,
     )
     scratch = {"partials": Poly.of(work.scratch_bytes)} if second else {}
     first = Plan(schedules=(schedule,), dispatches=(dispatch,), scratch=scratch)

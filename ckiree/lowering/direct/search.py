@@ -20,6 +20,7 @@ from ckiree.lowering.targets import Target
 _WIDEST_GROUP = 16  # A thread reads all of a group's source channels.
 _MOST_CODE = 1500  # Issue slots in a loop, which bounds the time to compile.
 _MOST_WEIGHT_REGISTERS = 160
+_MOST_RDNA_REGISTERS = 176  # Of 256. LLVM needs more than the model counts, and only CDNA has a second file of them.
 _MOST_PIXELS = 64  # Times channels, in a tile.
 _ROW_TILES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16)
 _THREADS = (128, 256)
@@ -64,7 +65,8 @@ def _choice(work: Division, step: Step, storage: Storages, target: Target) -> Ch
 def _promising(shapes: Iterable[Shape], target: Target) -> list[Shape]:
     """Shapes by their instructions, taking turns among kinds, since fewer registers or wider loads may matter more."""
     kinds: dict[tuple[int, ...], list[Shape]] = {}
-    fitting = (shape for shape in shapes if shape[1].registers <= cost.MOST_REGISTERS and shape[1].code <= _MOST_CODE)
+    registers = _MOST_RDNA_REGISTERS if target.matrix_unit == "wmma" else cost.MOST_REGISTERS
+    fitting = (shape for shape in shapes if shape[1].registers <= registers and shape[1].code <= _MOST_CODE)
     for work, step in sorted(fitting, key=lambda shape: cost.least_instructions(shape[0], shape[1], target)):
         alike = kinds.setdefault((work.schedule.channels, work.schedule.read_ahead, min(5, 512 // step.registers)), [])
         if not alike or alike[-1][1] != step:  # Else it is the same shape with its axes swapped.
