@@ -69,7 +69,6 @@ FEATURES = {
     "tf32": (gemms(["f32"], [4], a_layout="row", b_layout="column", compute_dtype="tf32"), lambda schedule: True),
     "split": (gemms(HALVES, [8], split_k=3), lambda schedule: schedule.splits == 3),
     "convolution": (convs(**WHOLE_VECTORS), lambda schedule: True),
-    "shared a": (convs(**WHOLE_VECTORS, direction="bwd_weight"), lambda schedule: schedule.sharing[0] == 2),
 }
 
 

@@ -37,20 +37,11 @@ class HopperGemm:
 
     rows: int
     columns: int
-    cluster: int  # Blocks that share b, or a if threads load b. Each loads its part for all of them.
+    cluster: int  # Blocks with the same columns. Each loads its part of b for all of them.
     stages: int
     splits: int
     loads: tuple[str, ...]  # For a and b: "tma" or "threads".
     producers: int
-
-    @property
-    def sharing(self) -> tuple[int, int]:
-        """How many blocks have the same a, and how many the same b."""
-        return (1, self.cluster) if self.loads[_B] == "tma" else (self.cluster, 1)
-
-    def cluster_grid(self, halves: int) -> tuple[int, int]:
-        """The output rows and columns of a whole cluster."""
-        return self.rows * self.sharing[_B], self.columns // halves * self.sharing[_A]
 
 
 def panels_of(sides: tuple[Side, Side], rows: int, columns: int) -> list[Panel]:
@@ -91,17 +82,12 @@ class GemmKernel:
             cluster=self.schedule.cluster,
         )
 
-    @property
-    def out_columns(self) -> int:
-        return self.schedule.columns // self.sides[_B].halves
-
     @cached_property
     def grid(self) -> Grid:
         """Of whole clusters."""
-        rows, columns = self.schedule.cluster_grid(self.sides[_B].halves)
         return Grid(
-            rows=rows,
-            columns=columns,
+            rows=self.schedule.rows * self.schedule.cluster,
+            columns=self.schedule.columns // self.sides[_B].halves,
             depth=self.panels[_A].depth,
             splits=self.schedule.splits,
             blocks=self.blocks // self.schedule.cluster,
@@ -129,12 +115,10 @@ class GemmKernel:
         )
 
     def _walk(self, block: Block, body: Callable[[Work, Any], Any], state: Any) -> Int:
-        """Walks the cluster's tiles, and gives `body` this block's part of each, which may be empty."""
+        """Walks the cluster's tiles, and gives `body` this block's strips of each. There may be none."""
         cluster = self.schedule.cluster
 
-        def own_part(work: Work, state: Any) -> Any:
-            if self.schedule.sharing[_A] > 1:
-                return body(replace(work, column=work.column + block.index % cluster * self.out_columns), state)
+        def own_strips(work: Work, state: Any) -> Any:
             first, count = share(ceil_div(work.row_end - work.row, wgmma.ROWS), cluster, block.index % cluster)
             row = work.row + first * wgmma.ROWS
             return body(replace(work, row=row, row_end=minimum(row + count * wgmma.ROWS, work.row_end)), state)
@@ -143,7 +127,7 @@ class GemmKernel:
             replace(block, index=block.index // cluster),
             self.gemm,
             self.grid,
-            own_part if cluster > 1 else body,
+            own_strips if cluster > 1 else body,
             state,
         )
 
@@ -171,7 +155,9 @@ class GemmKernel:
                         self._describe(block, number, boxes.tensor_map(work.scope), version)
             descriptors = {n: self._descriptor(block, n, version if n in by_group else 0) for n in self.boxes}
             copiers = {
-                number: copier_for(work, side, panel, thread, self.copying_threads, run=self.out_columns, is_async=True)
+                number: copier_for(
+                    work, side, panel, thread, self.copying_threads, run=self.grid.columns, is_async=True
+                )
                 for number, (side, panel) in enumerate(zip(self.sides, self.panels))
                 if number not in self.boxes
             }
@@ -199,9 +185,9 @@ class GemmKernel:
     def _load_boxes(
         self, block: Block, work: Work, k: Int, stage: Pointer, descriptors: dict[int, Pointer], full: Pointer
     ) -> None:
-        (a, b), (share_a, share_b) = self.panels, self.schedule.sharing
+        (a, b), cluster = self.panels, self.schedule.cluster
 
-        def load(number: int, to: Pointer, position: Int, blocks: int) -> None:
+        def load(number: int, to: Pointer, position: Int, blocks: int = 1) -> None:
             at = self.boxes[number].coordinates(
                 work.scope, *((k, position) if self.sides[number].k_major else (position, k))
             )
@@ -212,20 +198,19 @@ class GemmKernel:
             full, strips * (wgmma.ROWS * DEPTH_BYTES * (_A in self.boxes)) + b.bytes * (_B in self.boxes)
         )
         if _A in self.boxes:
-            for own in range(0, a.count // share_a, wgmma.ROWS):
-                row = block.index % share_a * (a.count // share_a) + own
+            for row in range(0, a.count, wgmma.ROWS):
                 with when(work.row + row < work.row_end):
-                    load(_A, stage + a.unswizzled(row, 0), work.row + row, share_a)
+                    load(_A, stage + a.unswizzled(row, 0), work.row + row)
         if _B in self.boxes:
             first_shift, last_shift = (work.scope.size(self.gemm.shifts[half]) for half in (0, -1))
-            for own in range(0, b.count // share_b, self.boxes[_B].height if b.k_major else wgmma.ROWS):
-                column = block.index % share_b * (b.count // share_b) + own
+            for own in range(0, b.count // cluster, self.boxes[_B].height if b.k_major else wgmma.ROWS):
+                column = block.index % cluster * (b.count // cluster) + own
                 shift = select(
-                    self.sides[_B].halves == 1 or column < self.out_columns,
+                    self.sides[_B].halves == 1 or column < self.grid.columns,
                     first_shift,
-                    last_shift - self.out_columns,
+                    last_shift - self.grid.columns,
                 )
-                load(_B, stage + (a.bytes + b.unswizzled(column, 0)), work.column + column + shift, share_b)
+                load(_B, stage + (a.bytes + b.unswizzled(column, 0)), work.column + column + shift, cluster)
 
     def _consume(self, block: Block, warpgroup: Value) -> None:
         most = ceil_div(self.schedule.rows // wgmma.ROWS, CONSUMERS)
@@ -293,7 +278,7 @@ class GemmKernel:
         return result
 
     def _write(self, block: Block, work: Work, first_row: Value, registers: list[Value]) -> None:
-        results, per_half = self.results, self.out_columns // 2
+        results, per_half = self.results, self.grid.columns // 2
 
         def locate(row: Value) -> store.Row:
             exists = first_row + row < work.row_end

@@ -54,9 +54,7 @@ def kernels(gemm: Gemm, target: Target) -> Iterator[GemmKernel]:
     for rows, columns, (cluster, by_tma) in itertools.product(
         _ROWS, _widths(gemm, sides[1]), ((1, boxes), (2, boxes), (1, {}))
     ):
-        row_tiles, column_tiles = ceil_div(m, rows), ceil_div(n * len(gemm.shifts), columns)
-        paired, other = (row_tiles, column_tiles) if 1 in by_tma else (column_tiles, row_tiles)
-        tiles = max(1, groups * round_up(paired, cluster) * other)
+        tiles = max(1, groups * round_up(ceil_div(m, rows), cluster) * ceil_div(n * len(gemm.shifts), columns))
         for splits in split_choices(gemm, tiles, ceil_div(k * sides[0].dtype.bytes, DEPTH_BYTES), target.processors):
             if kernel := _build(gemm, target, sides, by_tma, (rows, columns, cluster, splits)):
                 yield kernel
@@ -114,7 +112,7 @@ def _build(
     shape: tuple[int, int, int, int],
 ) -> GemmKernel | None:
     (a, b), (rows, columns, cluster, splits) = sides, shape
-    panels, parts = panels_of(sides, rows, columns), max(b.halves, cluster if 1 in boxes else 1)
+    panels, parts = panels_of(sides, rows, columns), max(b.halves, cluster)
     registers = ceil_div(rows // wgmma.ROWS, CONSUMERS) * columns // 2
     whole_boxes = panels[1].count % (parts * (8 if b.k_major else wgmma.ROWS)) == 0 and (
         b.halves == 1 or panels[1].count == columns
@@ -122,21 +120,19 @@ def _build(
     if registers > _MOST_SUM_REGISTERS or not whole_boxes or a.dtype.bits == 8 and columns % _byte_unit(a, columns):
         return None
     by_threads = [side for number, side in enumerate(sides) if number not in boxes]
-    if any(side.lanes * side.dtype.bytes < VECTOR_BYTES for side in by_threads):
-        return None
-    if cluster > 1 and b in by_threads and (a in by_threads or rows // wgmma.ROWS % cluster):
+    if any(side.lanes * side.dtype.bytes < VECTOR_BYTES for side in by_threads) or cluster > 1 and b in by_threads:
         return None
     if 1 in boxes and b.k_major:
         boxes = boxes | {1: replace(boxes[1], height=columns // parts)}
     # A second producer leaves too few registers for the widest instruction, or for fp8's extra sums.
     producers = 2 if by_threads and columns <= 192 and not a.dtype.is_fp8 else 1
+    tiles = most_tiles(gemm, rows * cluster, columns // b.halves)
+    blocks = target.processors if tiles is None else min(target.processors, max(tiles, 1) * splits * cluster)
     loads = tuple("tma" if number in boxes else "threads" for number in range(len(sides)))
     stages = min(MOST_STAGES, (room_bytes(target) - STAGING_BYTES) // sum(panel.bytes for panel in panels))
     schedule = HopperGemm(
         rows=rows, columns=columns, cluster=cluster, stages=stages, splits=splits, loads=loads, producers=producers
     )
-    tiles = most_tiles(gemm, *schedule.cluster_grid(b.halves))
-    blocks = target.processors if tiles is None else min(target.processors, max(tiles, 1) * splits * cluster)
     return GemmKernel(gemm, schedule, sides, boxes, Results.of(gemm, splits), blocks)
 
 
@@ -160,7 +156,7 @@ def microseconds(kernel: GemmKernel, target: Target) -> float:
     uneven = 0.5 if gemm.ragged and gemm.m.static is None or gemm.m.find(Load) and m > 256 else 0.0
     row_tiles = max(ceil_div(m, grid.rows) + uneven * (m >= grid.rows), 1)
     tiles = max(groups * row_tiles * ceil_div(n, grid.columns) * schedule.splits, 1)
-    strips = max((ceil_div(m, wgmma.ROWS) + uneven * (m >= wgmma.ROWS)) / row_tiles / schedule.sharing[1], 1)
+    strips = max((ceil_div(m, wgmma.ROWS) + uneven * (m >= wgmma.ROWS)) / row_tiles / schedule.cluster, 1)
     strips = strips if uneven or tiles > target.processors else math.ceil(strips)
 
     # One step is bound by the tensor cores, by shared memory, by L2, or by the producers' instructions.
@@ -168,7 +164,7 @@ def microseconds(kernel: GemmKernel, target: Target) -> float:
     multiply = strips * DEPTH_BYTES / wgmma.DEPTH_BYTES * schedule.columns / 2
     filled = b.bytes + (a_bytes if schedule.loads[0] == "tma" else a.bytes)
     shared = (filled + a_bytes + strips * schedule.columns * DEPTH_BYTES) / _SHARED_BYTES_PER_CLOCK
-    load = (a_bytes / schedule.sharing[0] + b.bytes / schedule.sharing[1]) / _L2_BYTES_PER_CLOCK
+    load = (a_bytes + b.bytes / schedule.cluster) / _L2_BYTES_PER_CLOCK
     copied = [
         (side, panel) for side, panel, how in zip(kernel.sides, kernel.panels, schedule.loads) if how == "threads"
     ]
@@ -179,7 +175,7 @@ def microseconds(kernel: GemmKernel, target: Target) -> float:
     narrow_stores = 1 if kernel.results.along == "n" and kernel.results.lanes * out_bytes >= 8 else 4
     describes = _DESCRIBE_CLOCKS * any(not each.serves_all_groups for each in kernel.boxes.values())
     locates = 4000 * (not gemm.m.static and not gemm.ragged and not gemm.m.find(Load))  # Run-time divisions.
-    write = 400 + locates + strips * wgmma.ROWS * kernel.out_columns * out_bytes * narrow_stores / 32 + describes
+    write = 400 + locates + strips * wgmma.ROWS * grid.columns * out_bytes * narrow_stores / 32 + describes
     steps = ceil_div(ceil_div(k, grid.depth), schedule.splits)
     clocks = math.ceil(tiles / (target.processors // schedule.cluster)) * (steps * step + write)
 
