@@ -1,0 +1,6 @@
+"""The operations as PyTorch operators, with gradients. docs/pytorch.md explains them."""
+
+from ckiree.torch.conv import conv1d, conv2d, conv3d
+from ckiree.torch.modules import Conv1d, Conv2d, Conv3d, convert
+
+__all__ = ["Conv1d", "Conv2d", "Conv3d", "conv1d", "conv2d", "conv3d", "convert"]

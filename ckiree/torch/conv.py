@@ -1,0 +1,84 @@
+"""Convolutions with the signatures of `torch.nn.functional`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ckiree.errors import ArgumentError
+from ckiree.torch.conv_operators import conv_fwd
+
+Sizes = int | Sequence[int]
+
+
+def conv1d(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None,
+    stride: Sizes = 1, padding: Sizes | str = 0, dilation: Sizes = 1, groups: int = 1,
+) -> Tensor:  # fmt: skip
+    """The convolution of `input` [N, C, W] or [C, W] with `weight` [K, C / groups, X]."""
+    return convolve(1, input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv2d(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None,
+    stride: Sizes = 1, padding: Sizes | str = 0, dilation: Sizes = 1, groups: int = 1,
+) -> Tensor:  # fmt: skip
+    """The convolution of `input` [N, C, H, W] or [C, H, W] with `weight` [K, C / groups, Y, X]."""
+    return convolve(2, input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv3d(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None,
+    stride: Sizes = 1, padding: Sizes | str = 0, dilation: Sizes = 1, groups: int = 1,
+) -> Tensor:  # fmt: skip
+    """The convolution of `input` [N, C, D, H, W] or [C, D, H, W] with `weight` [K, C / groups, Z, Y, X]."""
+    return convolve(3, input, weight, bias, stride, padding, dilation, groups)
+
+
+def convolve(
+    rank: int, x: Tensor, w: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, groups: int
+) -> Tensor:
+    if x.dim() - rank not in (1, 2) or w.dim() != rank + 2:
+        raise ArgumentError(
+            f"input has shape {tuple(x.shape)} and weight {tuple(w.shape)}; "
+            f"conv{rank}d needs {rank + 1} or {rank + 2} axes, and {rank + 2}"
+        )
+    if x.dim() == rank + 1:
+        return convolve(rank, x.unsqueeze(0), w, bias, stride, padding, dilation, groups).squeeze(0)
+    if bias is not None and bias.dim() != 1:
+        raise ArgumentError(f"bias has shape {tuple(bias.shape)}; it must have one axis")
+    stride, dilation = _per_axis(stride, "stride", rank), _per_axis(dilation, "dilation", rank)
+    if isinstance(padding, str):
+        before, after = _named_padding(padding, w.shape[2:], stride, dilation)
+    else:
+        before = after = _per_axis(padding, "padding", rank)
+    # PyTorch's rule, on which a model's later view() calls may rely.
+    channels_last = rank > 1 and (_is_channels_last(x) or _is_channels_last(w))
+    return conv_fwd(x, w, bias, stride, before, after, dilation, groups, channels_last)
+
+
+def _per_axis(value: Any, name: str, rank: int) -> tuple[int, ...]:
+    values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
+    if len(values) == rank:
+        return values
+    if len(values) != 1:
+        raise ArgumentError(f"{name}={value!r} must be a number, or have an entry for each of {rank} spatial axes")
+    return values * rank
+
+
+def _named_padding(
+    name: str, filter_size: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    if name not in ("same", "valid"):
+        raise ArgumentError(f"padding={name!r} must be 'same', 'valid' or numbers")
+    if name == "same" and any(step != 1 for step in stride):
+        raise ArgumentError(f"padding='same' needs a stride of 1, not {stride}")
+    totals = [(taps - 1) * gap if name == "same" else 0 for taps, gap in zip(filter_size, dilation)]
+    return tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)
+
+
+def _is_channels_last(tensor: Tensor) -> bool:
+    strides = tensor.stride()
+    if strides[1] == 1 and strides[2] > 1:  # noqa: SIM103  (a branch settles symbolic strides)
+        return True
+    return False

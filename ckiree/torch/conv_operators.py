@@ -1,0 +1,126 @@
+"""The convolution's three directions as operators. Each one's gradients are the other two.
+
+Shapes are PyTorch's: images [N, C, *size] and weights [K, C / groups, *filter]. `channels_last` is an argument, so that
+a result's strides do not depend on those that a compiler picks for the operands.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckiree import functions
+from ckiree.errors import ArgumentError
+from ckiree.torch.operators import check_floats, define
+
+_WINDOW = "int[] stride, int[] pad_before, int[] pad_after, int[] dilation, int groups, bool channels_last"
+_LAYOUTS = {3: "NCW", 4: "NCHW", 5: "NCDHW"}
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+Gradients = tuple[Tensor | None, ...]
+
+
+def _memory_format(operand: Tensor, channels_last: bool) -> Any:
+    return _CHANNELS_LAST[operand.dim()] if channels_last else torch.contiguous_format
+
+
+def _empty(shape: Sequence[int], first: Tensor, second: Tensor, channels_last: bool) -> Tensor:
+    check_floats("the first operand", first, second)
+    memory_format = _memory_format(first, channels_last)
+    return torch.empty(shape, dtype=first.dtype, device=first.device, memory_format=memory_format)
+
+
+def _empty_output(x: Tensor, w: Tensor, bias: Tensor | None, *window: Any) -> Tensor:
+    images, weights = x.shape, w.shape
+    shape = [images[0], weights[0]]
+    for axis, (stride, before, after, dilation) in enumerate(zip(*window[:4]), 2):
+        room = images[axis] + before + after - (weights[axis] - 1) * dilation - 1
+        if room < 0 or stride < 1:
+            raise ArgumentError(
+                f"weights {tuple(weights)} with dilation {dilation} and stride {stride} do not fit in an input of "
+                f"{tuple(images)} with padding {(before, after)} on axis {axis}"
+            )
+        shape.append(room // stride + 1)
+    return _empty(shape, x, w, window[-1])
+
+
+def _empty_images(dy: Tensor, w: Tensor, input_size: Sequence[int], *window: Any) -> Tensor:
+    groups, channels_last = window[-2:]
+    return _empty((dy.shape[0], w.shape[1] * groups, *input_size), dy, w, channels_last)
+
+
+def _empty_weights(x: Tensor, dy: Tensor, filter_size: Sequence[int], *window: Any) -> Tensor:
+    groups, channels_last = window[-2:]
+    return _empty((dy.shape[1], x.shape[1] // groups, *filter_size), x, dy, channels_last)
+
+
+def _launch(
+    function: Callable[..., Tensor], out: Tensor, first: Tensor, second: Tensor, window: Sequence[Any], **extra: Any
+) -> Tensor:
+    stride, before, after, dilation, groups, channels_last = window
+    # One format for all three tensors, so that a gradient with stray strides does not compile another kernel.
+    memory_format = _memory_format(first, channels_last)
+    return function(
+        first.contiguous(memory_format=memory_format), second.contiguous(memory_format=memory_format), out=out,
+        stride=tuple(stride), padding=tuple(zip(before, after)), dilation=tuple(dilation), groups=groups,
+        layout=_LAYOUTS.get(first.dim()), **extra,
+    )  # fmt: skip
+
+
+def _run_fwd(x: Tensor, w: Tensor, bias: Tensor | None, *window: Any) -> Tensor:
+    return _launch(functions.conv_fwd, _empty_output(x, w, bias, *window), x, w, window, bias=bias)
+
+
+def _run_bwd_data(dy: Tensor, w: Tensor, size: Sequence[int], *window: Any) -> Tensor:
+    out = _empty_images(dy, w, size, *window)
+    return _launch(functions.conv_bwd_data, out, dy, w, window, input_size=tuple(size))
+
+
+def _run_bwd_weight(x: Tensor, dy: Tensor, size: Sequence[int], *window: Any) -> Tensor:
+    out = _empty_weights(x, dy, size, *window)
+    return _launch(functions.conv_bwd_weight, out, x, dy, window, filter_size=tuple(size))
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[0], inputs[1])
+    ctx.window = inputs[3:]
+
+
+def _fwd_gradients(ctx: Any, dy: Tensor) -> Gradients:
+    (x, w), needs = ctx.saved_tensors, ctx.needs_input_grad
+    dy = dy.contiguous(memory_format=_memory_format(dy, ctx.window[-1]))  # Once, for both directions.
+    return (
+        conv_bwd_data(dy, w, tuple(x.shape)[2:], *ctx.window) if needs[0] else None,
+        conv_bwd_weight(x, dy, tuple(w.shape)[2:], *ctx.window) if needs[1] else None,
+        dy.sum((0, *range(2, dy.dim()))) if needs[2] else None,
+    )
+
+
+def _bwd_data_gradients(ctx: Any, x: Tensor) -> Gradients:
+    (dy, w), needs = ctx.saved_tensors, ctx.needs_input_grad
+    return (
+        conv_fwd(x, w, None, *ctx.window) if needs[0] else None,
+        conv_bwd_weight(x, dy, tuple(w.shape)[2:], *ctx.window) if needs[1] else None,
+    )
+
+
+def _bwd_weight_gradients(ctx: Any, w: Tensor) -> Gradients:
+    (x, dy), needs = ctx.saved_tensors, ctx.needs_input_grad
+    return (
+        conv_bwd_data(dy, w, tuple(x.shape)[2:], *ctx.window) if needs[0] else None,
+        conv_fwd(x, w, None, *ctx.window) if needs[1] else None,
+    )
+
+
+conv_fwd = define(
+    f"conv_fwd(Tensor x, Tensor w, Tensor? bias, {_WINDOW}) -> Tensor",
+    run=_run_fwd, empty=_empty_output, save=_save, backward=_fwd_gradients, autocast=True,
+)  # fmt: skip
+conv_bwd_data = define(
+    f"conv_bwd_data(Tensor dy, Tensor w, SymInt[] input_size, {_WINDOW}) -> Tensor",
+    run=_run_bwd_data, empty=_empty_images, save=_save, backward=_bwd_data_gradients, autocast=True,
+)  # fmt: skip
+conv_bwd_weight = define(
+    f"conv_bwd_weight(Tensor x, Tensor dy, SymInt[] filter_size, {_WINDOW}) -> Tensor",
+    run=_run_bwd_weight, empty=_empty_weights, save=_save, backward=_bwd_weight_gradients, autocast=True,
+)  # fmt: skip
