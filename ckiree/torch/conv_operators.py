@@ -12,12 +12,11 @@ from torch import Tensor
 
 from ckiree import functions
 from ckiree.errors import ArgumentError
-from ckiree.torch.operators import check_floats, define
+from ckiree.torch.operators import Gradients, check_floats, define
 
 _WINDOW = "int[] stride, int[] pad_before, int[] pad_after, int[] dilation, int groups, bool channels_last"
 _LAYOUTS = {3: "NCW", 4: "NCHW", 5: "NCDHW"}
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-Gradients = tuple[Tensor | None, ...]
 
 
 def _memory_format(operand: Tensor, channels_last: bool) -> Any:

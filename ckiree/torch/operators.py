@@ -11,6 +11,7 @@ from ckiree.errors import ArgumentError, DTypeError
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+Gradients = tuple[Tensor | None, ...]
 
 # Looking a type up is several times quicker than isinstance(value, Tensor) on a value that is none.
 _OPTION_TYPES = frozenset((tuple, int, bool, str, type(None)))
@@ -33,7 +34,7 @@ def define(
     run: Callable[..., Any],
     empty: Callable[..., Any],
     save: Callable[..., None],
-    backward: Callable[..., tuple[Tensor | None, ...]],
+    backward: Callable[..., Gradients],
     autocast: bool = False,
 ) -> Callable[..., Any]:
     """Defines `torch.ops.ckiree.<name>`, whose first argument is a tensor, and returns a function that calls it.
@@ -45,7 +46,7 @@ def define(
     operator = getattr(torch.ops.ckiree, name).default
     count = len(operator._schema.arguments)
 
-    def gradients(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
+    def gradients(ctx: Any, *given: Tensor) -> Gradients:
         if _is_autocast_on():  # Gradients keep the forward pass's types, wherever backward() is called.
             with torch._C._DisableAutocast():
                 return gradients(ctx, *given)

@@ -23,7 +23,7 @@ def agree(torch):
         found = [result, *torch.autograd.grad(result, ours, seed.to(result.device))]
         wanted = [expected, *torch.autograd.grad(expected, exact, seed.double())]
         for mine, theirs in zip(found, wanted):
-            scale = max(1.0, theirs.abs().max().item()) if theirs.numel() else 1.0
+            scale = theirs.abs().max().item() if theirs.numel() else 0
             torch.testing.assert_close(mine.cpu().double(), theirs, rtol=0, atol=tolerance * scale)
         return found
 

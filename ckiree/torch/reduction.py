@@ -1,0 +1,103 @@
+"""Reductions with gradients. The operators keep the reduced axes, so that gradients broadcast."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckiree import functions
+from ckiree.errors import ArgumentError
+from ckiree.ops.reduce.problem import EXTREMES
+from ckiree.torch.operators import check_floats, define
+
+
+def reduce(
+    x: Tensor,
+    axis: int | Sequence[int] | None = None,
+    op: str = "sum",
+    *,
+    keepdims: bool = False,
+    return_indices: bool = False,
+    nan: str = "propagate",
+    out_dtype: torch.dtype | None = None,
+) -> Any:
+    """`ckiree.reduce`, with a gradient. That of an extreme goes to the element that its index names."""
+    rank = x.dim()
+    given = range(rank) if axis is None else axis if isinstance(axis, (tuple, list)) else (axis,)
+    if any(not isinstance(each, int) or not -rank <= each < rank for each in given):
+        raise ArgumentError(f"axis={axis!r} must name axes of x, which has {rank}")
+    axes = tuple(sorted(each % rank for each in given))
+    if return_indices:
+        values, indices = _reduce_with_indices(x, axes, op, nan, out_dtype)
+        return (values, indices) if keepdims else (values.squeeze(axes), indices.squeeze(axes))
+    values = _reduce(x, axes, op, nan, out_dtype)
+    return values if keepdims else values.squeeze(axes)
+
+
+def _empty(x: Tensor, axes: Sequence[int], op: str, nan: str, out_dtype: Any) -> Tensor:
+    check_floats("x", x)
+    return x.new_empty([1 if axis in axes else size for axis, size in enumerate(x.shape)], dtype=out_dtype)
+
+
+def _empty_with_indices(x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    values = _empty(x, *options)
+    return values, x.new_empty(values.shape, dtype=torch.int64)
+
+
+def _run(x: Tensor, axes: Sequence[int], op: str, nan: str, out_dtype: Any) -> Tensor:
+    return functions.reduce(x, tuple(axes), op, keepdims=True, nan=nan, out=_empty(x, axes, op, nan, out_dtype))
+
+
+def _run_with_indices(x: Tensor, axes: Sequence[int], op: str, nan: str, out_dtype: Any) -> tuple[Tensor, Tensor]:
+    out = _empty_with_indices(x, axes, op, nan, out_dtype)
+    return functions.reduce(x, tuple(axes), op, keepdims=True, return_indices=True, nan=nan, out=out)
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    x, axes, ctx.op, ctx.nan, _ = inputs
+    ctx.axes, ctx.shape = tuple(axes), x.shape
+    # Keeping only what the gradient reads frees memory, and leaves the caller free to change the rest in place.
+    indices = None if isinstance(output, Tensor) else output[1]
+    ctx.save_for_backward(None if ctx.op in ("sum", "mean") else x, output if ctx.op == "norm2" else None, indices)
+
+
+def _gradients(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor]:
+    (x, norm, indices), op = ctx.saved_tensors, ctx.op
+    reduced = [size if axis in ctx.axes else 1 for axis, size in enumerate(ctx.shape)]
+    length = math.prod(reduced)
+    if op in ("sum", "mean"):
+        return ((gradient if op == "sum" else gradient / length).expand(ctx.shape),)
+    if op in EXTREMES:
+        if indices is None:
+            indices = _reduce_with_indices(x.detach(), ctx.axes, op, ctx.nan, None)[1]
+        is_extreme = torch.arange(length, device=x.device).view(reduced) == indices
+        return (torch.where(is_extreme, gradient * x.sign() if op == "absmax" else gradient, 0),)
+    x = x.to(torch.promote_types(x.dtype, torch.float32))  # A slope may be beyond a 16-bit type's range.
+    if op == "prod":
+        slope = _product_of_others(x, ctx.axes)
+    elif op == "norm2":
+        slope = x / torch.where(norm == 0, math.inf, norm)
+    else:
+        slope = x.sign() if op == "norm1" else 2 * x
+    return (gradient * slope,)
+
+
+def _product_of_others(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """For each element, the product of those reduced with it. Dividing the whole product would fail at zeros."""
+    kept = x.dim() - len(axes)
+    last = tuple(range(kept, x.dim()))
+    moved = x.movedim(axes, last)
+    rows = moved.reshape(*moved.shape[:kept], math.prod(moved.shape[kept:]))
+    ones = rows.new_ones((*moved.shape[:kept], 1))
+    before, after = (torch.cat([ones, each], -1)[..., :-1].cumprod(-1) for each in (rows, rows.flip(-1)))
+    return (before * after.flip(-1)).reshape(moved.shape).movedim(last, axes)
+
+
+_ARGUMENTS = "Tensor x, int[] axes, str op, str nan, ScalarType? out_dtype"
+_reduce = define(f"reduce({_ARGUMENTS}) -> Tensor", run=_run, empty=_empty, save=_save, backward=_gradients)
+_reduce_with_indices = define(
+    f"reduce_with_indices({_ARGUMENTS}) -> (Tensor, Tensor)",
+    run=_run_with_indices, empty=_empty_with_indices, save=_save, backward=_gradients,
+)  # fmt: skip
