@@ -10,12 +10,11 @@ from torch.autograd import forward_ad
 from ckiree.errors import ArgumentError, DTypeError
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 Gradients = tuple[Tensor | None, ...]
 
 # Looking a type up is several times quicker than isinstance(value, Tensor) on a value that is none.
 _OPTION_TYPES = frozenset((tuple, int, bool, str, type(None)))
-_SIMPLE_TYPES = _OPTION_TYPES.union(PLAIN_TYPES)
 _library = torch.library.Library("ckiree", "DEF")
 _is_autocast_on = torch._C._is_any_autocast_enabled
 
@@ -45,6 +44,7 @@ def define(
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     operator = getattr(torch.ops.ckiree, name).default
     count = len(operator._schema.arguments)
+    run, empty = _refusing_tangents(name, run), _refusing_tangents(name, empty)
 
     def gradients(ctx: Any, *given: Tensor) -> Gradients:
         if _is_autocast_on():  # Gradients keep the forward pass's types, wherever backward() is called.
@@ -73,11 +73,7 @@ def define(
     function: Any = type(f"ckiree_{name}", (torch.autograd.Function,), methods)
 
     def call(*arguments: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return operator(*arguments)
-        if forward_ad._current_level >= 0:  # PyTorch would drop the tangents silently.
-            raise ArgumentError(f"ckiree's {name} has no forward-mode derivative; use reverse mode")
-        if _needs_dispatcher(arguments):
+        if torch.compiler.is_compiling() or _needs_dispatcher(arguments):
             return operator(*arguments)
         # Each trip from the dispatcher into Python costs about as much as a launch.
         if autocast and _is_autocast_on():
@@ -89,10 +85,26 @@ def define(
     return call
 
 
+def _refusing_tangents(name: str, implementation: Callable[..., Any]) -> Callable[..., Any]:
+    """In forward mode, PyTorch would silently give the result of a custom operator no tangent."""
+
+    def checked(*arguments: Any) -> Any:
+        if forward_ad._current_level >= 0:
+            raise ArgumentError(f"ckiree's {name} has no forward-mode derivative; use reverse mode")
+        return implementation(*arguments)
+
+    return checked
+
+
 def _needs_dispatcher(arguments: Sequence[Any]) -> bool:
     """Whether something watches the call, or a tensor may have no memory of its own."""
     for each in arguments:
-        if type(each) not in _SIMPLE_TYPES and isinstance(each, Tensor):
+        kind = type(each)
+        if kind in PLAIN_TYPES:
+            # Autograd passes such tensors as gradients: those of sgn(), and those under is_grads_batched.
+            if each._is_zerotensor() or not torch._C._has_storage(each):
+                return True
+        elif kind not in _OPTION_TYPES and isinstance(each, Tensor):
             return True
     return bool(
         arguments[0].is_meta

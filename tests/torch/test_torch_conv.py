@@ -101,6 +101,15 @@ def test_the_result_may_be_changed_in_place(agree):
     agree(lambda *tensors: ours(*tensors).relu_(), lambda *tensors: stock(*tensors).relu(), *operands())
 
 
+def test_gradients_that_have_no_memory(agree):
+    agree(lambda *tensors: ours(*tensors).sgn(), lambda *tensors: stock(*tensors).sgn(), *operands())
+    x, w = torch.randn(1, 2, 3, 4, 5, requires_grad=True), torch.randn(3, 2, 2, 1, 2)
+    seeds = torch.randn(2, 1, 3, 1, 2, 2)
+    found = torch.autograd.grad(ckt.conv3d(x, w, stride=2), x, seeds, is_grads_batched=True)
+    expected = torch.autograd.grad(F.conv3d(x.double(), w.double(), stride=2), x, seeds.double(), is_grads_batched=True)
+    torch.testing.assert_close(found, expected)
+
+
 def test_forward_mode_is_refused():
     x, w, _ = (each.detach() for each in operands())
     with torch.autograd.forward_ad.dual_level(), pytest.raises(ck.ArgumentError, match="forward-mode"):
