@@ -73,13 +73,18 @@ class Arguments:
 
 def _adopt(value: Any, name: str, key: list[Any]) -> Array:
     if type(value) is not np.ndarray:
-        if type(value) not in _gpu_tensor_types or not value.is_cuda:
+        if type(value) not in _gpu_tensor_types or not value.is_cuda or _is_lazy(value):
             value = _converted(value, name)
         if type(value) is not np.ndarray:
             key += (value.shape, value.stride(), value.dtype, value.get_device())
             return value
     key += (value.shape, value.strides, value.dtype)
     return value
+
+
+def _is_lazy(tensor: Any) -> bool:
+    """Whether a PyTorch tensor's values are not those in its memory: a negated view, or zeros with no memory."""
+    return tensor.is_neg() or tensor._is_zerotensor()
 
 
 def _converted(value: Any, name: str) -> Array:
@@ -91,10 +96,14 @@ def _converted(value: Any, name: str) -> Array:
         raise DTypeError(f"{name} is a {type(value).__name__}; it must be a NumPy, PyTorch or other DLPack array")
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
+        if _is_lazy(value):
+            if name == "out":
+                raise ArgumentError("out is a negated view or a zero tensor, which cannot be written in place")
+            value = value.detach().clone()
         if value.is_cuda:
             _gpu_tensor_types.add(type(value))
             return value
-        value = value.detach().resolve_neg()
+        value = value.detach()
     try:
         if value.__dlpack_device__()[0] in _DLPACK_HOST_DEVICES:
             return dlpack.to_numpy(value)

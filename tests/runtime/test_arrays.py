@@ -159,3 +159,12 @@ def test_an_aligned_list_kernel_refuses_other_sizes():
     assert [each.tolist() for each in kernel(ones, [np.ones((16, 8), np.float16)] * 2)] == [[[16] * 8] * 3] * 2
     with pytest.raises(ck.ArgumentError, match="group 0 has N=3, .* aligned=False"):
         kernel(ones, [each.T for each in ones])
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_tensors_whose_values_are_not_in_their_memory(torch, device):
+    ones = torch.ones(4, 8, device=device)
+    negated, zeros = torch._neg_view(ones), torch._efficientzerotensor((4, 8), device=device)
+    assert [ck.reduce(x, axis=1).tolist() for x in (ones, negated, zeros)] == [[8] * 4, [-8] * 4, [0] * 4]
+    with pytest.raises(ck.ArgumentError, match="negated view"):
+        ck.reduce(ones, axis=0, out=negated[0])
