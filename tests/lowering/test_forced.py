@@ -1,5 +1,6 @@
 """Each GEMM and convolution schedule in random legal shapes, which the cost model might never pick."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -79,6 +80,17 @@ FEATURES = {
 def test_hopper_gemm(feature, target, data, random):
     problems, wanted = FEATURES[feature]
     verify(data.draw(problems), target, plan_for=any_gemm_plan(gemm_tiling, random, wanted))
+
+
+@on_hopper
+@pytest.mark.parametrize("channels, processors", [(24, 5), (40, 8)])
+def test_idle_processors_take_a_short_last_split(channels, processors, target):
+    def plan_for(conv, found):
+        found = replace(found, processors=processors)
+        kernels = gemm_tiling.kernels(implicit_gemm(conv), found)
+        return gemm_tiling.plan_of(next(each for each in kernels if each.schedule.tail), found)
+
+    verify(ck.Conv(x=(3, 1001, channels), dy=(3, 999, 40), filter_size=3), target, plan_for=plan_for)
 
 
 @on_hopper

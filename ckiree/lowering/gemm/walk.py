@@ -27,6 +27,7 @@ class Grid:
     blocks: int
     numbered: bool = False  # Whether to bind "first", the number of output elements in the groups before.
     row_unit: int = 0  # If given, a group's rows are spread evenly over its tiles, in units of this.
+    tail: int = 0  # If given, the last split has only so many steps, and the blocks without another split share it.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,8 +74,10 @@ def walk(block: Block, gemm: Gemm, grid: Grid, body: Callable[[Work, Any], Any],
     if not sizes_vary(gemm):
         tiles = tiles_of(block.scope)
         area = value_of(block.scope.size(gemm.m), I64) * block.scope.size(gemm.n)
+        long_tiles = tiles - tiles // grid.splits
+        stride = select(block.index < long_tiles, tiles, grid.blocks - long_tiles) if grid.tail else grid.blocks
 
-        @fold(block.index, groups * tiles, state, grid.blocks)
+        @fold(block.index, groups * tiles, state, stride)
         def _(tile: Value, state: Any) -> Any:
             g, within = unravel(tile, (groups, maximum(tiles, 1)))
             return visit(block.scope.bind(g=g, first=area * g), within, state)
@@ -146,7 +149,9 @@ def _locate(scope: Scope, gemm: Gemm, grid: Grid, tile: Int) -> Work:
     if grid.row_unit:
         first_unit, units = share(ceil_div(m, grid.row_unit), row_tiles, row_tile)
         row, rows = first_unit * grid.row_unit, units * grid.row_unit
-    first_step, steps = share(ceil_div(maximum(k, 0), grid.depth), grid.splits, split)
+    first_step, steps = share(ceil_div(maximum(k, 0), grid.depth) - grid.tail, grid.splits - bool(grid.tail), split)
+    if grid.tail:
+        steps = select(split < grid.splits - 1, steps, grid.tail)
     return Work(
         scope=scope.bind(split=split),
         m=m,

@@ -42,6 +42,7 @@ class HopperGemm:
     splits: int
     loads: tuple[str, ...]  # For a and b: "tma" or "threads".
     producers: int
+    tail: int = 0  # As in `Grid`.
 
 
 def panels_of(sides: tuple[Side, Side], rows: int, columns: int) -> list[Panel]:
@@ -92,6 +93,7 @@ class GemmKernel:
             splits=self.schedule.splits,
             blocks=self.blocks // self.schedule.cluster,
             row_unit=wgmma.ROWS,
+            tail=self.schedule.tail,
         )
 
     @property

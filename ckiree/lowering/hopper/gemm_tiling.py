@@ -34,6 +34,7 @@ _ROWS = (128, 192, 256)
 _MOST_SUM_REGISTERS = 128
 _L2_BYTES_PER_CLOCK, _SHARED_BYTES_PER_CLOCK = 56, 128
 _DESCRIBE_CLOCKS = 1500
+_WRITE_STEPS = 6  # Steps that take as long as writing a tile's partial sums.
 _CANDIDATES = 2
 
 
@@ -58,6 +59,21 @@ def kernels(gemm: Gemm, target: Target) -> Iterator[GemmKernel]:
         for splits in split_choices(gemm, tiles, ceil_div(k * sides[0].dtype.bytes, DEPTH_BYTES), target.processors):
             if kernel := _build(gemm, target, sides, by_tma, (rows, columns, cluster, splits)):
                 yield kernel
+                yield from _with_tail(kernel, target)
+
+
+def _with_tail(kernel: GemmKernel, target: Target) -> Iterator[GemmKernel]:
+    """If one wave of splits leaves processors idle, they take one more, short split of every tile."""
+    gemm, schedule, idle = kernel.gemm, kernel.schedule, target.processors - kernel.blocks
+    is_one_matrix = gemm.groups.static == 1 and gemm.k.static and not gemm.ragged
+    if not (idle and is_one_matrix and schedule.splits > 1 and schedule.cluster == 1) or gemm.options.split_k:
+        return
+    rounds = ceil_div(kernel.blocks // schedule.splits, idle)
+    steps = ceil_div(gemm.k.static or 0, kernel.grid.depth) - schedule.splits * (rounds - 1) * _WRITE_STEPS
+    if (tail := steps // (schedule.splits * rounds + 1)) > 0:
+        yield replace(
+            kernel, schedule=replace(schedule, splits=schedule.splits + 1, tail=tail), blocks=target.processors
+        )
 
 
 def _widths(gemm: Gemm, b: Side) -> list[int]:
@@ -176,8 +192,9 @@ def microseconds(kernel: GemmKernel, target: Target) -> float:
     describes = _DESCRIBE_CLOCKS * any(not each.serves_all_groups for each in kernel.boxes.values())
     locates = 4000 * (not gemm.m.static and not gemm.ragged and not gemm.m.find(Load))  # Run-time divisions.
     write = 400 + locates + strips * wgmma.ROWS * grid.columns * out_bytes * narrow_stores / 32 + describes
-    steps = ceil_div(ceil_div(k, grid.depth), schedule.splits)
-    clocks = math.ceil(tiles / (target.processors // schedule.cluster)) * (steps * step + write)
+    steps = ceil_div(ceil_div(k, grid.depth) - schedule.tail, schedule.splits - bool(schedule.tail))
+    waves = 1 if schedule.tail else math.ceil(tiles / (target.processors // schedule.cluster))
+    clocks = waves * (steps * step + write)
 
     matrices = sum(
         count * k * side.dtype.bytes for side, count in zip(kernel.sides, (m, n * len(gemm.shifts))) if side.line_stride
