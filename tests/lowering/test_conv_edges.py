@@ -73,3 +73,10 @@ def test_a_window_that_meets_only_padding(direction, target):
 def test_group_widths(width, stride, target):
     problem = gradient(groups=2, batch=1, k=width, c=width, filter=(3, 3), input=(14, 14), stride=stride, padding=1)
     verify(problem, target, integers=True, lockstep=True)
+
+
+@everywhere
+@pytest.mark.parametrize("layout, c, size", [("NHWC", 3, 16), ("NHWC", 8, 17), ("NCHW", 3, 16), ("GNHWC", 8, 16)])
+def test_the_data_gradient_of_patches(layout, c, size, target):
+    sizes = dict(groups=2, batch=3, k=24, c=c, filter=(2, 8), input=(6, size), stride=(2, 8), padding=0)
+    verify(conv_problem(direction="bwd_data", layout=layout, dtype="f16", activation="relu", beta=2, **sizes), target)

@@ -11,7 +11,7 @@ Sizes = dict[str, int | Poly]
 
 
 def implicit_gemm(conv: Conv) -> Gemm:
-    if conv.direction == "x":
+    if conv.direction == "x" and not all(map(_windows_tile, conv.axes)):
         return _backward_data(conv)
     pixels = {name: size for name, size in conv.sizes("y").items() if name not in ("g", "k")}
     patch = {name: size for name, size in conv.sizes("w").items() if name not in ("g", "k")}
@@ -19,11 +19,19 @@ def implicit_gemm(conv: Conv) -> Gemm:
         f"i{n}": Poly.of(f"o{n}") * a.stride + Poly.of(f"f{n}") * a.dilation - a.padding
         for n, a in enumerate(conv.axes)
     }
+    if conv.direction == "x":  # Each input lies in one window, so an output pixel gives a whole patch of them.
+        gradient, weights = Operand(conv.inputs["y"]), Operand(conv.inputs["w"])
+        return _gemm(conv, gradient, weights, places, {"m": pixels, "n": patch, "k": {"k": conv.k}})
     checks = [in_range(place, axis.input) for place, axis in zip(places.values(), conv.axes) if axis.reads_padding]
     image = Operand(conv.inputs["x"].rewrite(places), all_of(checks))
     if conv.direction == "y":
         return _gemm(conv, image, Operand(conv.inputs["w"]), {}, {"m": pixels, "n": {"k": conv.k}, "k": patch})
     return _gemm(conv, Operand(conv.inputs["y"]), image, {}, {"m": {"k": conv.k}, "n": patch, "k": pixels})
+
+
+def _windows_tile(axis: Axis) -> bool:
+    side_by_side = axis.filter == axis.stride and (axis.dilation == 1 or axis.filter == 1)
+    return side_by_side and axis.padding == 0 and axis.input == axis.output * axis.stride
 
 
 def _quotient(index: Poly, divisor: int) -> Poly:
