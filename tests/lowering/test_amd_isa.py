@@ -148,6 +148,11 @@ def test_default_schedules(name, target):
         assert loads[-1] < where(MATRIX, step)[0] < waits[0]
 
 
+def test_transposed_operands_do_not_spill_on_rdna():
+    problem = gemm_problem(mnk=[(520, 264, 136)], dtype="fp8", a_layout="column", b_layout="row")
+    assert not any(facts(compiled(problem, "gfx1201")[1][0], "private_segment_fixed_size"))
+
+
 @pytest.mark.parametrize("target", ["gfx942", "gfx1100"])
 def test_a_wide_depthwise_filter_does_not_spill(target):
     sizes = dict(groups=384, batch=64, k=1, c=1, filter=(7, 7), input=(14, 14), padding=3, dtype="bf16")

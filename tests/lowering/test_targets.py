@@ -15,6 +15,7 @@ from ckiree.lowering.targets import TARGETS, find_target
 from ckiree.tools import examples
 from ckiree.tools.problems import conv_problem, gemm_problem
 from tests.lowering.drawing import EFFORT
+from tests.lowering.running import verify
 
 WHEELS = [Path(folder, "nvidia", "cu13", "bin") for folder in sys.path]
 PTXAS = next(filter(None, (shutil.which("ptxas", path=folder) for folder in [*WHEELS, None])), None)
@@ -63,6 +64,11 @@ def test_example(name, with_tile, target, tmp_path):
             assert " 0 bytes spill stores, 0 bytes spill loads" in report and "serialized" not in report, report
         elif target != "cpu":
             assert set(re.findall(r"\.vgpr_spill_count: (\d+)", text)) == {"0"}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_target_gives_right_results(target):
+    verify(gemm_problem(mnk=[(70, 40, 72), (9, 24, 8)]), target)
 
 
 ARITHMETIC = {

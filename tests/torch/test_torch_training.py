@@ -56,6 +56,7 @@ def inputs():
 
 
 @pytest.mark.gpu
+@pytest.mark.nvidia
 def test_a_cuda_graph_of_both_passes_replays_with_new_offsets():
     floats, offs, gather = inputs()
 

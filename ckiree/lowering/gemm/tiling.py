@@ -119,7 +119,7 @@ def _kernel(
     sum_registers = rows * columns * gemm.sum_type.bytes // 4 // threads
     if needed > target.shared_bytes:
         failures.append(f"{shape} needs {needed} bytes of shared memory; {target.name} has {target.shared_bytes}")
-    elif threads > 1024 or sum_registers > _most_sum_registers(target, threads, given=bool(tile.given())):
+    elif threads > 1024 or sum_registers > _most_sum_registers(target, threads, sides, given=bool(tile.given())):
         failures.append(f"{shape} needs {sum_registers} registers a thread for its sums; {target.name} has too few")
     elif not arrangement or depth % max(arrangement[0].depth, 16 // dtype.bytes) or columns % (HALF_RUN * b.halves):
         failures.append(f"{shape} cannot be cut into whole matrix instructions and warps on {target.name}")
@@ -178,9 +178,11 @@ def _with_transfers(kernel: TiledKernel, tile: Tile) -> TiledKernel:
     return replace(kernel, sides=(a, b), transfers=transfers)
 
 
-def _most_sum_registers(target: Target, threads: int, *, given: bool) -> int:
+def _most_sum_registers(target: Target, threads: int, sides: tuple[Side, Side], *, given: bool) -> int:
     if not given:
-        return _MOST_SUM_REGISTERS // 2
+        # RDNA has 256 registers, and an operand that is read element by element takes many of them.
+        is_tight = target.matrix_unit == "wmma" and not all(side.k_major and side.lanes > 1 for side in sides)
+        return _MOST_SUM_REGISTERS // (4 if is_tight else 2)
     return 2 * _MOST_SUM_REGISTERS if target.matrix_unit == "mfma" else min(192, _REGISTER_FILE // threads * 3 // 4)
 
 
