@@ -143,6 +143,8 @@ def describe(what: str, tile: str | None, target: str | None, as_json: bool, **f
 @click.argument("workloads", metavar="[WORKLOADS.json]", required=False)
 @click.option("--only", multiple=True, metavar="PATTERN", help="Cases whose FAMILY/NAME holds this glob; repeatable.")
 @click.option("--json", "json_path", metavar="FILE", help="Also writes the results there.")
+@click.option("--chart", metavar="FILE.svg", help="Also draws the ratios there; .png and .pdf work too.")
+@click.option("--from", "saved", metavar="RESULTS.json", help="Draws the chart of saved results, and times nothing.")
 @target_option
 @click.option("--runtime", type=click.Choice(["direct", "iree"]), default="direct", help="What launches our kernels.")
 @click.option("--layout", type=_BENCH_LAYOUTS, help="The convolutions' layout.")
@@ -152,24 +154,42 @@ def describe(what: str, tile: str | None, target: str | None, as_json: bool, **f
 @click.option("--timeout", type=click.FloatRange(0, 1e6, min_open=True), default=120, help="Seconds for one case.")
 @click.option("--verbose", is_flag=True, help="Shows our schedules, and each of our kernels' times.")
 def bench(
-    workloads: str | None, json_path: str | None, target: str | None, timeout: float, verbose: bool, **options: Any
+    workloads: str | None,
+    json_path: str | None,
+    chart: str | None,
+    saved: str | None,
+    target: str | None,
+    timeout: float,
+    verbose: bool,
+    **options: Any,
 ) -> None:
     """Checks and times our kernels beside their fastest peers; by default, on CK's three examples.
 
     \b
       ckiree bench benchmarks/workloads.json --only reduce/ --only 'conv_fwd/resnext*'
+      ckiree bench --from results.json --chart ratios.svg
     """
-    from ckiree.runtime.devices import best_target
     from ckiree.tools.bench import cases
     from ckiree.tools.bench.report import benchmark
     from ckiree.tools.reading import read_json
-    from ckiree.tools.running import chosen_target
+    from ckiree.tools.running import present_target
 
-    settings = cases.Settings(target=chosen_target(target), **options)
-    if settings.target not in ("cpu", best_target()):
-        raise ArgumentError(f"this machine's device is {best_target()}, so it cannot time {settings.target}")
+    if saved and (not chart or workloads or json_path or options["only"]):
+        raise ArgumentError("--from takes --chart FILE, and no workloads, --only or --json")
+    if chart:
+        from ckiree.tools.bench.chart import draw, format_of
+
+        format_of(chart)
+        if saved:
+            return draw(read_json(saved), chart)
+        if not options["peers"]:
+            raise ArgumentError("--chart needs the peers' times, so leave out --no-peers")
+    settings = cases.Settings(target=present_target(target), **options)
     chosen = cases.cases(read_json(workloads) if workloads else cases.CK_EXAMPLES, settings)
-    if not benchmark(chosen, settings, click.echo, json_path=json_path, timeout=timeout, verbose=verbose):
+    results = benchmark(chosen, settings, click.echo, json_path=json_path, timeout=timeout, verbose=verbose)
+    if chart:
+        draw(results, chart)
+    if not all(case["valid"] for case in results["cases"]):
         raise CkireeError("some cases failed or gave wrong results")
 
 

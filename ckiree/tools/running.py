@@ -44,6 +44,13 @@ def chosen_target(given: str | None) -> str:
     return find_target(given or best_target()).name
 
 
+def present_target(given: str | None) -> str:
+    """The chosen target, which this machine must have."""
+    if (target := chosen_target(given)) not in ("cpu", best_target()):
+        raise ArgumentError(f"this machine's device is {best_target()}, so it cannot time {target}")
+    return target
+
+
 def trial(
     problem: Problem,
     tile: compilation.AnyTile | None,

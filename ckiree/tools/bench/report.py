@@ -24,16 +24,17 @@ def benchmark(
     json_path: str | None = None,
     timeout: float = 120,
     verbose: bool = False,
-) -> bool:
-    """Whether every case ran and was right. The JSON file is rewritten after each, so an interrupted run keeps it."""
+) -> Record:
+    """The results, as the JSON file has them. It is rewritten after each case, so an interrupted run keeps it."""
     records: list[Record] = []
 
-    def save(device: str | None = None) -> None:
+    def save(device: str | None = None) -> Record:
+        data = {"device": device, "settings": asdict(settings), "cases": records, "families": _families(records)}
         if json_path:
-            data = {"device": device, "settings": asdict(settings), "cases": records, "families": _families(records)}
             write_atomically(json_path, json.dumps(data, indent=1).encode())
+        return data
 
-    save()
+    results = save()
     with contextlib.closing(Measurer(settings, timeout)) as measurer:
         say(f"Compiling {len(cases)} cases for {settings.target}")
         failures = compile_all(cases, settings)
@@ -44,7 +45,7 @@ def benchmark(
         for record in measurer.records(cases, failures):
             records.append(record)
             say("\n".join([_line(record), *(_details(record) if verbose else [])]))
-            save(device)
+            results = save(device)
     for family, summary in _families(records).items():
         figures = [f"{summary['valid']} of {summary['cases']} right"]
         figures += (
@@ -52,7 +53,7 @@ def benchmark(
         )
         figures += [f"{summary['share_of_floor']:.0%} of the floor's speed"] if "share_of_floor" in summary else []
         say(f"{family}: {'; '.join(figures)}")
-    return all(record["valid"] for record in records)
+    return results
 
 
 def _line(record: Record) -> str:
