@@ -3,6 +3,7 @@
 import functools
 from typing import TYPE_CHECKING
 
+from ckiree import tuning
 from ckiree.dialects.tile import ReduceTile, Tile
 from ckiree.errors import CompileError, DTypeError, TileError
 from ckiree.lowering.targets import Target, find_target
@@ -33,9 +34,17 @@ def linalg(problem: Problem | str, tile: AnyTile | None = None) -> str:
 
 
 def lowered(problem: Problem | str, tile: AnyTile | None, target: Target) -> "Lowered":
+    return _lowered(problem, tile, target, _tuned_schedules(problem, tile, target))
+
+
+def _lowered(
+    problem: Problem | str, tile: AnyTile | None, target: Target, schedules: tuning.Schedules | None
+) -> "Lowered":
+    from ckiree.lowering.alternatives import plan_with
     from ckiree.lowering.pipeline import lower
 
-    return lower(linalg(problem, tile), target, tile if isinstance(problem, str) else None)
+    choose = functools.partial(plan_with, schedules) if schedules else None
+    return lower(linalg(problem, tile), target, tile if isinstance(problem, str) else None, choose)
 
 
 def _check(problem: object, tile: object) -> None:
@@ -47,14 +56,21 @@ def _check(problem: object, tile: object) -> None:
         raise TileError(f"tile is a {type(tile).__name__}; this problem takes a {names}")
 
 
+def build(problem: Problem | str, tile: AnyTile | None, target: Target, schedules: tuning.Schedules | None) -> bytes:
+    """A vmfb with these schedules, if they are legal, and else with the cost model's."""
+    try:
+        from ckiree.lowering.backend import compile_vmfb
+    except ImportError as error:
+        raise CompileError(f"compiling needs the iree-base-compiler package: {error}") from error
+    return compile_vmfb(_lowered(problem, tile, target, schedules).text, target)
+
+
+def _tuned_schedules(problem: Problem | str, tile: AnyTile | None, target: Target) -> tuning.Schedules | None:
+    return None if tile or isinstance(problem, str) else tuning.schedules_for(problem, target)
+
+
 @functools.lru_cache(maxsize=512)
 def _compiled(problem: Problem | str, tile: AnyTile | None, target: Target) -> Kernel:
-    def build() -> bytes:
-        try:
-            from ckiree.lowering.backend import compile_vmfb
-        except ImportError as error:
-            raise CompileError(f"compiling needs the iree-base-compiler package: {error}") from error
-        return compile_vmfb(lowered(problem, tile, target).text, target)
-
     source = problem if isinstance(problem, str) else problem.to_dict()
-    return cached([source, repr(tile), repr(target)], build)
+    schedules = _tuned_schedules(problem, tile, target)
+    return cached([source, repr(tile), repr(target), schedules], lambda: build(problem, tile, target, schedules))

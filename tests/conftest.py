@@ -21,6 +21,7 @@ def pytest_collection_modifyitems(items):
 def temporary_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CKIREE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("CKIREE_TUNING_FILE", str(tmp_path_factory.mktemp("tuning") / "tuning.json"))
         yield
 
 

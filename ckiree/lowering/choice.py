@@ -1,5 +1,6 @@
 """Lists the schedules that can run a spec on a target, and picks the one that the cost model ranks first."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -30,19 +31,28 @@ def candidates(spec: Spec, target: Target) -> Iterator[Plan]:
         return
     named = spec.options.tile.specialization if spec.options.tile else None
     if isinstance(spec, Conv):
-        recognised = Plan(schedules=(recognise(spec),), dispatches=())
+        first = recognised(spec)
         for plan in _conv_candidates(spec, target):
-            yield replace(recognised.then(plan), tile=plan.tile | {"specialization": named})
+            yield replace(first.then(plan), tile=plan.tile | {"specialization": named})
     elif named in (None, *GEMM_SPECIALIZATIONS):
         yield from _gemm_candidates(spec, target)
     else:
         raise TileError(f"tile specialization={named!r} is for convolutions")
 
 
-def _gemm_candidates(gemm: Gemm, target: Target) -> Iterator[Plan]:
-    yield from (cpu if target.is_cpu else tiling).candidates(gemm, target)
+def recognised(conv: Conv) -> Plan:
+    """What every plan of a convolution starts with."""
+    return Plan(schedules=(recognise(conv),), dispatches=())
+
+
+def gemm_families(gemm: Gemm, target: Target) -> Iterator[Iterator[Plan]]:
+    yield (cpu if target.is_cpu else tiling).candidates(gemm, target)
     if target.is_hopper and not gemm.options.tile:
-        yield from gemm_tiling.candidates(gemm, target)
+        yield gemm_tiling.candidates(gemm, target)
+
+
+def _gemm_candidates(gemm: Gemm, target: Target) -> Iterator[Plan]:
+    return itertools.chain.from_iterable(gemm_families(gemm, target))
 
 
 def _conv_candidates(conv: Conv, target: Target) -> Iterator[Plan]:
@@ -52,23 +62,31 @@ def _conv_candidates(conv: Conv, target: Target) -> Iterator[Plan]:
     if target.is_cpu or conv.options.tile or not conv.batch:
         yield from _gemm_candidates(implicit_gemm(conv), target)
         return
-    tensors = {name: value.dtype for name, value in conv.inputs.items()} | {conv.direction: conv.output.place.dtype}
-    workspace = max(WORKSPACE_BYTES, sum(conv.elements(name) * dtype.bytes for name, dtype in tensors.items()))
     in_place = list(_in_place(conv, target))
     yield from in_place
-    yield from _repacked(conv, target, workspace, _best(in_place).microseconds)
+    yield from _repacked(conv, target, workspace_bytes(conv), _best(in_place).microseconds)
+
+
+def workspace_bytes(conv: Conv) -> int:
+    """The most scratch that repacking may take."""
+    tensors = {name: value.dtype for name, value in conv.inputs.items()} | {conv.direction: conv.output.place.dtype}
+    return max(WORKSPACE_BYTES, sum(conv.elements(name) * dtype.bytes for name, dtype in tensors.items()))
 
 
 def _in_place(conv: Conv, target: Target) -> Iterator[Plan]:
-    yield from _gemm_candidates(implicit_gemm(conv), target)
+    return itertools.chain.from_iterable(in_place_families(conv, target))
+
+
+def in_place_families(conv: Conv, target: Target) -> Iterator[Iterator[Plan]]:
+    yield from gemm_families(implicit_gemm(conv), target)
     # Across channels-first images, the direct schedule's loads are scattered, and far slower than it expects.
-    for plan in direct.candidates(conv, target):
-        yield plan if repack.has_channels_last(conv) else replace(plan, microseconds=plan.microseconds * _SCATTERED)
+    slowdown = 1 if repack.has_channels_last(conv) else _SCATTERED
+    yield (replace(plan, microseconds=plan.microseconds * slowdown) for plan in direct.candidates(conv, target))
     if target.is_hopper:
         for schedule in (
             [conv_weights_tiling] if conv.direction == "w" else [conv_resident_tiling, conv_streamed_tiling]
         ):
-            yield from schedule.candidates(conv, target)
+            yield schedule.candidates(conv, target)
 
 
 def _repacked(

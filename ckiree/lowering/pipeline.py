@@ -1,7 +1,8 @@
 """Lowers a linalg module: each op that has a schedule becomes dispatches, and the rest is left to IREE."""
 
 import json
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from iree.compiler import ir
@@ -19,10 +20,12 @@ from ckiree.lowering.reading.fusion import Match
 from ckiree.lowering.reading.operations import Unsupported, producer, without_reshapes
 from ckiree.lowering.reading.tracer import Tracer
 from ckiree.lowering.signature import inputs_of, outputs_of, size_name
+from ckiree.lowering.specs import Spec
 from ckiree.lowering.targets import Target
 from ckiree.runtime import devices
 from ckiree.runtime.manifest import REFLECTION_KEY, Argument, Direct, Launch, Manifest, Scratch
 
+Chooser = Callable[[Spec, Target], Plan]
 _MOST_BINDINGS = 16
 # Ops that may be dropped with their results. The runtime checks shapes itself, and a kernel cannot assert.
 _PURE = (
@@ -55,8 +58,8 @@ class _Replacement:
     alone: bool  # Whether they read the function's arguments, all of them and nothing else.
 
 
-def lower(text: str, target: Target, tile: Tile | ReduceTile | None = None) -> Lowered:
-    """A `tile` takes the place of the module's own."""
+def lower(text: str, target: Target, tile: Tile | ReduceTile | None = None, choose: Chooser | None = None) -> Lowered:
+    """A `tile` takes the place of the module's own, and `choose` that of the cost model."""
     with attributes.new_context(), ir.Location.unknown():
         module = source.parse(text)
         functions = [op for op in module.body if op.operation.name == "func.func" and not op.is_external]
@@ -67,7 +70,7 @@ def lower(text: str, target: Target, tile: Tile | ReduceTile | None = None) -> L
 
         replacements: list[_Replacement] = []
         for function in functions:
-            _lower_function(function, target, replacements)
+            _lower_function(function, target, choose or plan_for, replacements)
         if unused := next((op for op in source.walk(module.operation) if "ck.tile" in op.attributes), None):
             raise TileError(f"{unused.name} has a ck.tile, but no schedule can take it where it stands")
         if tile is not None and not any(tile_of(each.match.spec) for each in replacements):
@@ -95,13 +98,13 @@ def _is_pure(op: Any) -> bool:
     return all(each.name.startswith(_PURE) for each in source.walk(op))
 
 
-def _lower_function(function: Any, target: Target, replacements: list[_Replacement]) -> None:
+def _lower_function(function: Any, target: Target, choose: Chooser, replacements: list[_Replacement]) -> None:
     """Each op is read after those before it have been replaced. A function with branches is left to IREE."""
     pending = list(filter(may_be_root, _ops(function))) if len(function.body.blocks) == 1 else []
     while pending:
         op, tracer = pending.pop(0), Tracer(function)
         try:
-            replacements.append(_replace(function, read(tracer, op), tracer, target, len(replacements)))
+            replacements.append(_replace(function, read(tracer, op), tracer, target, choose, len(replacements)))
         except Unsupported as reason:
             if any("ck.tile" in inner.attributes for inner in source.walk(op)):
                 raise TileError(f"{op.name} has a ck.tile, but no schedule can take {reason}") from None
@@ -113,10 +116,10 @@ def _lower_function(function: Any, target: Target, replacements: list[_Replaceme
                 each.erase()
 
 
-def _replace(function: Any, match: Match, tracer: Tracer, target: Target, number: int) -> _Replacement:
+def _replace(function: Any, match: Match, tracer: Tracer, target: Target, choose: Chooser, number: int) -> _Replacement:
     """Raises Unsupported, if at all, before it changes anything."""
     shapes = [tracer.shape(result) for result in match.results]
-    plan = plan_for(match.spec, target)
+    plan = choose(match.spec, target)
     nodes = [*nodes_of(match.spec), *(size for shape in shapes for size in shape)]
     allocated = [*plan.scratch.values(), *(size for shape in shapes for size in shape if not match.initial)]
     if not all(isinstance(factor, Name) for size in allocated for factor in size.children):
@@ -191,11 +194,7 @@ def _describe(
         problem=problem or None,
         tile=tiled[0][0].given() if tiled else None,
         tile_notes=tile_notes(*tiled[0]) if tiled else {},
-        schedules=[
-            {"schedule": type(schedule).__name__, **asdict(schedule)}
-            for each in replacements
-            for schedule in each.calls.plan.schedules
-        ],
+        schedules=[record for each in replacements for record in each.calls.plan.records],
         direct=None,
     )
 

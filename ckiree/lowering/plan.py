@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from ckiree.lowering.expressions import Poly
@@ -34,6 +34,11 @@ class Plan:
     scratch: dict[str, Poly] = field(default_factory=dict)  # Bytes, by buffer name.
     # For fields of the tile: the value that the kernel has, or a sentence on what it does instead.
     tile: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def records(self) -> list[dict[str, Any]]:
+        """The schedules as JSON data."""
+        return [{"schedule": type(schedule).__name__, **asdict(schedule)} for schedule in self.schedules]
 
     @property
     def scratch_bytes(self) -> int:

@@ -19,6 +19,7 @@ class Target:
     matrix_unit: str = ""
     ptx: int = 0
     vector_bytes: int = 16
+    breadth: int = 0  # If given, each family of schedules lists this many, not just the few that may be its best.
 
     @property
     def is_cpu(self) -> bool:

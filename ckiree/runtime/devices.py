@@ -1,7 +1,10 @@
 """What hardware this machine has."""
 
 import functools
+import os
+import platform
 import re
+import zlib
 from collections.abc import Iterable
 
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found, unused-ignore]
@@ -39,6 +42,17 @@ def best_target() -> str:
         except DeviceError:
             continue
     return "cpu"
+
+
+@functools.cache
+def model(driver: str) -> str:
+    """Names the CPU, or the first GPU of one of IREE's drivers, alike on all machines that have the same."""
+    if driver in GPU_KINDS:
+        from iree.runtime import get_driver
+
+        return get_driver(driver).query_available_devices()[0]["name"]
+    features = zlib.crc32(" ".join(cpu_features()).encode())
+    return f"{platform.machine()}, {os.cpu_count()} cores, features {features:08x}"
 
 
 def _cuda_architecture(index: int) -> str:

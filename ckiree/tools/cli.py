@@ -13,7 +13,8 @@ from ckiree.tools.cache import cache
 from ckiree.tools.ck.command import ck
 from ckiree.tools.flags import EXAMPLE_OPS, given_flags, problem_flags
 from ckiree.tools.miopen.command import miopen
-from ckiree.tools.options import target_option, tile_option
+from ckiree.tools.options import SECONDS, only_option, target_option, tile_option
+from ckiree.tools.tune.command import tune
 
 _USAGE, _FAILURE, _INTERRUPTED = 2, 1, 130
 _BENCH_LAYOUTS = click.Choice(["channels-last", "channels-first", "ck"])
@@ -141,7 +142,7 @@ def describe(what: str, tile: str | None, target: str | None, as_json: bool, **f
 
 @cli.command()
 @click.argument("workloads", metavar="[WORKLOADS.json]", required=False)
-@click.option("--only", multiple=True, metavar="PATTERN", help="Cases whose FAMILY/NAME holds this glob; repeatable.")
+@only_option
 @click.option("--json", "json_path", metavar="FILE", help="Also writes the results there.")
 @click.option("--chart", metavar="FILE.svg", help="Also draws the ratios there; .png and .pdf work too.")
 @click.option("--from", "saved", metavar="RESULTS.json", help="Draws the chart of saved results, and times nothing.")
@@ -151,7 +152,8 @@ def describe(what: str, tile: str | None, target: str | None, as_json: bool, **f
 @click.option("--dtype", help="f16, bf16, f32 or fp8, in place of each case's own. fp8 keeps only ragged M.")
 @click.option("--routing", type=_ROUTINGS, default="uneven", help="How ragged rows are shared out.")
 @click.option("--peers/--no-peers", default=True, help="Whether to time cuDNN, cuBLAS and PyTorch too.")
-@click.option("--timeout", type=click.FloatRange(0, 1e6, min_open=True), default=120, help="Seconds for one case.")
+@click.option("--tuned", is_flag=True, help="Uses the tuning file, which is otherwise ignored here.")
+@click.option("--timeout", type=SECONDS, default=120, help="Seconds for one case.")
 @click.option("--verbose", is_flag=True, help="Shows our schedules, and each of our kernels' times.")
 def bench(
     workloads: str | None,
@@ -196,6 +198,7 @@ def bench(
 cli.add_command(cache)
 cli.add_command(ck)
 cli.add_command(miopen)
+cli.add_command(tune)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

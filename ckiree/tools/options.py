@@ -20,6 +20,10 @@ class _Integers(click.ParamType):  # type: ignore[type-arg, unused-ignore]
 
 INTEGERS, SWITCH = _Integers(), click.IntRange(0, 1)
 WARMUPS, LAUNCHES = click.IntRange(0, MOST_LAUNCHES), click.IntRange(1, MOST_LAUNCHES)
+SECONDS = click.FloatRange(0, 1e6, min_open=True)
+only_option = click.option(
+    "--only", multiple=True, metavar="PATTERN", help="Cases whose FAMILY/NAME holds this glob; repeatable."
+)
 tile_option = click.option(
     "--tile",
     help="'ck' (that of CK's example), 'auto', a JSON file, or CK's type string or template arguments.",

@@ -15,6 +15,6 @@ _PLANS = 4
 def candidates(conv: Conv, target: Target) -> Iterator[Plan]:
     if target.is_cpu or not covers(conv):
         return
-    for choice in choices(conv, target)[:_PLANS]:
+    for choice in choices(conv, target)[: target.breadth or _PLANS]:
         found = plan(conv, choice.schedule, target, choice.resident_blocks)
         yield replace(found, microseconds=found.microseconds + choice.microseconds)

@@ -1,5 +1,6 @@
 """The dispatches of a direct schedule."""
 
+from dataclasses import replace
 from functools import partial
 
 from ckiree.lowering import reduce
@@ -42,4 +43,4 @@ def _add_partials(conv: Conv, partials: int, target: Target) -> Plan:
         combiner="arith.addf" if conv.sum_type.is_float else "arith.addi",
         outputs=(conv.output,),
     )
-    return min(reduce.candidates(reduction, target), key=lambda each: each.microseconds)
+    return min(reduce.candidates(reduction, replace(target, breadth=0)), key=lambda each: each.microseconds)

@@ -40,7 +40,7 @@ def candidates(gemm: Gemm, target: Target) -> Iterator[Plan]:
         raise TileError(failures[-1])
     split = [each for kernel in kernels for each in _with_splits(kernel)]
     split.sort(key=lambda each: _microseconds(each) + finish_microseconds(gemm, each.schedule.splits))
-    for kernel in split[:_CANDIDATES]:
+    for kernel in split[: target.breadth or _CANDIDATES]:
         schedule, resident = kernel.schedule, _resident(kernel)
         tiles = most_tiles(gemm, schedule.rows, schedule.columns // len(gemm.shifts))
         blocks = target.processors * resident if tiles is None else min(max(tiles * schedule.splits, 1), 1 << 20)

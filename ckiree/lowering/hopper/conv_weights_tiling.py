@@ -27,7 +27,9 @@ _CANDIDATES = 2
 
 
 def candidates(conv: Conv, target: Target) -> Iterator[Plan]:
-    for kernel in sorted(kernels(conv, target), key=lambda each: microseconds(each, target))[:_CANDIDATES]:
+    for kernel in sorted(kernels(conv, target), key=lambda each: microseconds(each, target))[
+        : target.breadth or _CANDIDATES
+    ]:
         yield plan_of(kernel, target)
 
 

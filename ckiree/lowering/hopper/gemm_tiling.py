@@ -42,7 +42,7 @@ def candidates(gemm: Gemm, target: Target) -> Iterator[Plan]:
         kernels(gemm, target),
         key=lambda each: microseconds(each, target) + finish_microseconds(gemm, each.schedule.splits),
     )
-    yield from (plan_of(kernel, target) for kernel in ranked[:_CANDIDATES])
+    yield from (plan_of(kernel, target) for kernel in ranked[: target.breadth or _CANDIDATES])
 
 
 def kernels(gemm: Gemm, target: Target) -> Iterator[GemmKernel]:

@@ -89,7 +89,7 @@ def _ranked(
     kinds = defaultdict(list)
     for time, each in sorted(((microseconds(work, each, target), each) for each in schedules), key=itemgetter(0)):
         kinds[each.finishes, each.in_cluster].append((time, each))
-    return [pair for kind in kinds.values() for pair in kind[:_LISTED]]
+    return [pair for kind in kinds.values() for pair in kind[: target.breadth or _LISTED]]
 
 
 def _shapes(work: Work, target: Target) -> Iterator[GpuReduce]:

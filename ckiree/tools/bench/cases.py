@@ -12,6 +12,7 @@ from ckiree.ops.problem import FP8, Problem, choice, dtype_name
 from ckiree.runtime.kernel import Kernel
 from ckiree.tools import examples
 from ckiree.tools.problems import GEMM_FORMS, conv_problem, gemm_problem
+from ckiree.tuning import representative
 
 LAYOUTS = {"channels-last": "N*C", "channels-first": "NC*", "ck": "GN*C"}
 ROUTINGS = ("uneven", "skewed", "sparse")
@@ -31,6 +32,7 @@ class Settings:
     dtype: str | None = None
     routing: str = "uneven"
     peers: bool = True
+    tuned: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,7 @@ class Case:
 
     def kernel(self, target: str) -> Kernel:
         """The kernel that the public function uses."""
-        problem = self.problem.representative() if isinstance(self.problem, GroupedGemm) else self.problem
-        return compile(problem, target=target)
+        return compile(representative(self.problem), target=target)
 
 
 def cases(entries: Any, settings: Settings) -> list[Case]:
@@ -66,6 +67,10 @@ def cases(entries: Any, settings: Settings) -> list[Case]:
         except (CkireeError, KeyError, TypeError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise ArgumentError(f"workload {number} ({name}): {cause}") from error
+    return matching(found, settings)
+
+
+def matching(found: list[Case], settings: Settings) -> list[Case]:
     chosen = [case for case in found if any(fnmatch(case.label, f"*{each}*") for each in settings.only or [""])]
     if not chosen:
         raise ArgumentError(f"no case is left to time, out of {len(found)}; --only matches FAMILY/NAME")

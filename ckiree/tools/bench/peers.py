@@ -35,7 +35,7 @@ def peers(problem: Problem, inputs: dict[str, Any], *, on_gpu: bool, only_channe
 
 def worst_error(problem: Problem, inputs: dict[str, Any], result: Any) -> float:
     """The largest error of any element, as a share of what rounding explains. Above 1, or NaN, the result is wrong."""
-    wide, summation = (torch.float64, 2e-4) if problem.dtype == "float32" else (torch.float32, 4e-3)
+    wide, _ = _precision(problem)
     if isinstance(problem, Conv):
         result = channels_first(problem, RESULTS[problem.direction], result)
         expected = _conv(problem, inputs, wide, last=False)().reshape(result.shape)
@@ -44,12 +44,23 @@ def worst_error(problem: Problem, inputs: dict[str, Any], result: Any) -> float:
     else:
         assert isinstance(problem, Reduce)
         expected = _reduce(problem, inputs["x"].to(wide))
+    return error_between(problem, result, expected)
+
+
+def _precision(problem: Problem) -> tuple[Any, float]:
+    """A type to compare in, and the error of summation as a share of a typical result."""
+    return (torch.float64, 2e-4) if problem.dtype in ("float32", "float64") else (torch.float32, 4e-3)
+
+
+def error_between(problem: Problem, result: Any, expected: Any) -> float:
+    """As `worst_error`, for a given reference."""
+    wide, summation = _precision(problem)
     shares = [torch.zeros(())]
     for got, want in zip(*(each if isinstance(each, list | tuple) else [each] for each in (result, expected))):
         if not got.is_floating_point():
             shares.append(torch.tensor(0.0 if torch.equal(got, want) else torch.inf))
         elif got.numel():
-            limits = torch.finfo(got.dtype)
+            limits, want = torch.finfo(got.dtype), want.to(wide)
             allowed = limits.eps / 2 * want.abs() + (summation * want.square().mean().sqrt() + limits.tiny)
             shares.append(((got.to(wide) - want).abs() / allowed).max().float().cpu())
     return torch.stack(shares).max().item()

@@ -9,6 +9,8 @@ from ckiree.ops import Conv, GroupedGemm
 from ckiree.ops.problem import ArrayType, Problem
 from ckiree.ops.samples import group_sizes
 
+_LARGEST_INTEGER = 8
+
 
 def sample_tensors(problem: Problem, device: str, routing: str) -> dict[str, Any]:
     torch.manual_seed(0)
@@ -19,15 +21,27 @@ def sample_tensors(problem: Problem, device: str, routing: str) -> dict[str, Any
             return torch.tensor(routed_sizes(problem, routing).cumsum(), dtype=dtype, device=device)
         if isinstance(problem, GroupedGemm) and name == "gather":
             return torch.randint(problem.a.shape[0], array.shape, dtype=dtype, device=device)
-        drawn = torch.bfloat16 if array.element.is_fp8 else dtype
-        stored = torch.empty([array.shape[axis] for axis in array.order], dtype=drawn, device=device)
+        drawn = torch.bfloat16 if array.element.is_fp8 or not array.element.is_float else dtype
+        stored = torch.empty(_stored_shape(array), dtype=drawn, device=device)
         stored.uniform_(0.5 if name.startswith("scale") else -1, 1)
-        return stored.to(dtype).permute(np.argsort(array.order).tolist())
+        return _as_type(stored if array.element.is_float else stored * _LARGEST_INTEGER, array)
 
     return {
         name: [sample(name, each) for each in given] if isinstance(given, tuple) else sample(name, given)
         for name, given in problem.inputs().items()
     }
+
+
+def filled_outputs(problem: Problem, device: str, value: float) -> list[torch.Tensor]:
+    return [_as_type(torch.full(_stored_shape(each), float(value), device=device), each) for each in problem.outputs()]
+
+
+def _stored_shape(array: ArrayType) -> list[int]:
+    return [array.shape[axis] for axis in array.order]
+
+
+def _as_type(stored: torch.Tensor, array: ArrayType) -> torch.Tensor:
+    return stored.to(getattr(torch, array.dtype)).permute(np.argsort(array.order).tolist())
 
 
 def routed_sizes(problem: GroupedGemm, routing: str) -> np.ndarray:

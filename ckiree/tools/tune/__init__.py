@@ -1,0 +1,1 @@
+"""`ckiree tune`: times many schedules of a problem, and keeps the fastest."""

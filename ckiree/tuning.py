@@ -1,0 +1,94 @@
+"""The tuning file: for each device and problem, the schedules that `ckiree tune` found fastest."""
+
+import hashlib
+import json
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from ckiree.errors import CkireeError
+from ckiree.lowering.targets import Target
+from ckiree.ops import GroupedGemm
+from ckiree.ops.problem import Problem
+from ckiree.runtime import devices
+from ckiree.runtime.files import read_bytes, write_atomically
+
+VERSION = 1
+VARIABLE = "CKIREE_TUNING_FILE"
+_LOCK_SECONDS = 30
+
+Schedules = list[dict[str, Any]]
+
+
+def path() -> Path:
+    return Path(os.environ.get(VARIABLE) or platformdirs.user_data_path("ckiree") / "tuning.json")
+
+
+def representative(problem: Problem) -> Problem:
+    """The problem whose kernel the public functions use for this one."""
+    return problem.representative() if isinstance(problem, GroupedGemm) else problem
+
+
+def schedules_for(problem: Problem, target: Target) -> Schedules | None:
+    """What was found on this machine's device. A file that cannot be used must not stop a call, so it only warns."""
+    try:
+        known = _read()["devices"]
+    except CkireeError as error:
+        warnings.warn(f"{error}; the cost model chooses instead", stacklevel=2)
+        return None
+    if not known or not target.is_cpu and target.name != devices.best_target():
+        return None
+    return known.get(_device(target), {}).get(_key(problem), {}).get("schedules")
+
+
+def require_writable() -> None:
+    """Fails now if a result could not be kept later."""
+    with _locked():
+        _read()
+
+
+def store(problem: Problem, target: Target, entry: dict[str, Any] | None) -> None:
+    """`entry` has "schedules". None leaves the problem to the cost model."""
+    with _locked():
+        data = _read()
+        entries = data["devices"].setdefault(_device(target), {})
+        old = entries.pop(_key(problem), None)
+        if entry:
+            entries[_key(problem)] = entry | {"problem": representative(problem).to_dict()}
+        if entry or old:
+            write_atomically(path(), json.dumps(data).encode())
+
+
+def _locked() -> Any:
+    from filelock import FileLock  # It is slow to import, and calls only read.
+
+    return FileLock(f"{path().resolve()}.lock", timeout=_LOCK_SECONDS)
+
+
+def _device(target: Target) -> str:
+    return f"{devices.model(target.driver)} ({target.name})"
+
+
+def _key(problem: Problem) -> str:
+    # Each operand has its own type, so `dtype` only tells apart spellings of one problem.
+    fields = representative(problem).to_dict() | {"dtype": None}
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def _read() -> dict[str, Any]:
+    text = read_bytes(path()) if os.path.exists(path()) else b""
+    if not text:
+        return {"version": VERSION, "devices": {}}
+    remedy = f"move it, or set {VARIABLE} to another"
+    try:
+        data = json.loads(text)
+        if data["version"] != VERSION:
+            raise CkireeError(f"the tuning file {path()} has version {data['version']!r}, not {VERSION}; {remedy}")
+        if all(isinstance(each["schedules"], list) for known in data["devices"].values() for each in known.values()):
+            return data
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        pass
+    raise CkireeError(f"the tuning file {path()} is damaged; {remedy}")

@@ -1,0 +1,92 @@
+import itertools
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import ckiree as ck
+from ckiree import compilation, functions, tuning
+from ckiree.lowering import alternatives, choice, pipeline
+from ckiree.lowering.targets import find_target
+
+CPU = find_target("cpu")
+GEMM = ck.GroupedGemm(a=[(40, 24)], b=[(24, 16)], dtype="f32")
+
+
+@pytest.fixture(autouse=True)
+def file(tmp_path, monkeypatch):
+    monkeypatch.setenv(tuning.VARIABLE, str(tmp_path / "new" / "tuning.json"))
+    monkeypatch.setattr(functions, "_calls", type(functions._calls)())
+    compilation._compiled.cache_clear()
+    yield tuning.path()
+    compilation._compiled.cache_clear()
+
+
+def schedules_of(problem, tile=None):
+    return compilation.lowered(problem, tile, CPU).manifest.schedules
+
+
+def test_calls_use_the_stored_schedule_though_the_cache_has_another():
+    problem = GEMM.representative()
+    (untuned,) = ck.compile(problem).manifest.schedules
+    tuning.store(GEMM, CPU, {"schedules": [untuned | {"rows": 48}]})
+    compilation._compiled.cache_clear()
+    a, b = np.arange(40 * 24, dtype="f4").reshape(40, 24), np.ones((24, 16), "f4")
+    np.testing.assert_array_equal(ck.grouped_gemm([a], [b])[0], a @ b)
+    assert (untuned["rows"], ck.compile(problem).manifest.schedules[0]["rows"]) == (192, 48)
+    assert compilation._compiled.cache_info().misses == 1
+    assert schedules_of(problem, ck.Tile(n_per_block=64))[0]["rows"] == 192
+    tuning.store(GEMM, CPU, None)
+    assert schedules_of(problem) == [untuned]
+
+
+def test_a_stale_entry_or_another_device_leaves_the_choice_to_the_cost_model(file):
+    (untuned,) = schedules_of(GEMM)
+    tuning.store(GEMM, CPU, {"schedules": [untuned | {"rows": 47}]})
+    assert schedules_of(GEMM) == [untuned]
+    tuning.store(GEMM, CPU, {"schedules": [untuned | {"rows": 48}]})
+    file.write_text(file.read_text().replace("cores", "other cores"))
+    assert schedules_of(GEMM) == [untuned]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [('{"version": 2}', "has version 2"), ('{"vers', "is damaged"), ('{"version": 1, "devices": [3]}', "is damaged")],
+)
+def test_an_unusable_file_is_left_alone(file, text, words):
+    file.parent.mkdir()
+    file.write_text(text)
+    with pytest.warns(UserWarning, match=words):
+        assert schedules_of(GEMM)[0]["rows"] == 192
+    with pytest.raises(ck.CkireeError, match=words):
+        tuning.store(GEMM, CPU, {"schedules": []})
+    assert file.read_text() == text
+
+
+def test_writers_keep_each_others_entries():
+    problems = [ck.Reduce(x=(size,)) for size in range(1, 13)]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda each: tuning.store(each, CPU, {"schedules": [{"size": each.length}]}), problems))
+    assert [tuning.schedules_for(each, CPU)[0]["size"] for each in problems] == list(range(1, 13))
+
+
+@pytest.mark.parametrize(
+    ("problem", "families"),
+    [
+        (ck.Conv(direction="fwd", x=(8, 14, 14, 256), w=(256, 3, 3, 8), groups=32), {"TiledGemm", "Direct"}),
+        (ck.GroupedGemm(a=(4096, 512), b=(8, 512, 512), offsets=(8,)), {"TiledGemm", "HopperGemm"}),
+        (ck.Reduce(x=(512, 4096), axis=1), {"GpuReduce"}),
+    ],
+)
+def test_alternatives_cover_the_families_and_are_found_by_their_records(problem, families):
+    def choose(spec, target):
+        plans = list(itertools.islice(alternatives.alternatives(spec, target), 24))
+        assert plans[0].records == choice.plan_for(spec, target).records
+        assert len({plan.schedules for plan in plans}) == 24
+        assert families <= {record["schedule"] for plan in plans for record in plan.records}
+        found = alternatives.plan_with(json.loads(json.dumps(plans[-1].records)), spec, target)
+        assert found.schedules == plans[-1].schedules
+        return found
+
+    assert pipeline.lower(compilation.linalg(problem), find_target("h100"), choose=choose).manifest.schedules
