@@ -1,9 +1,11 @@
 """The tuning file: for each device and problem, the schedules that `ckiree tune` found fastest."""
 
+import contextlib
 import hashlib
 import json
 import os
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +48,8 @@ def schedules_for(problem: Problem, target: Target) -> Schedules | None:
 
 def require_writable() -> None:
     """Fails now if a result could not be kept later."""
+    if path().exists() and not path().is_file():
+        raise CkireeError(f"the tuning file {path()} is not a regular file; set {VARIABLE} to another")
     with _locked():
         _read()
 
@@ -62,10 +66,15 @@ def store(problem: Problem, target: Target, entry: dict[str, Any] | None) -> Non
             write_atomically(path(), json.dumps(data).encode())
 
 
-def _locked() -> Any:
+@contextlib.contextmanager
+def _locked() -> Iterator[None]:
     from filelock import FileLock  # It is slow to import, and calls only read.
 
-    return FileLock(f"{path().resolve()}.lock", timeout=_LOCK_SECONDS)
+    try:
+        with FileLock(f"{path().resolve()}.lock", timeout=_LOCK_SECONDS):
+            yield
+    except OSError as error:
+        raise CkireeError(f"cannot lock the tuning file {path()}: {error.strerror or error}") from error
 
 
 def _device(target: Target) -> str:

@@ -129,15 +129,19 @@ def compile_(what: str, tile: str | None, target: str | None, emit: str, output:
 @click.option("--json", "as_json", is_flag=True, help="Prints the manifest.")
 @problem_flags
 def describe(what: str, tile: str | None, target: str | None, as_json: bool, **flags: Any) -> None:
-    """Shows a kernel's signature, its schedule, and what became of each field of its tile.
+    """Shows a kernel in CK's tree format, then its schedule and what became of each field of its tile.
 
     \b
       ckiree describe grouped-gemm --tile ck --target h100
     """
+    from ckiree.tools.describing import descriptions
     from ckiree.tools.sources import kernel_of
 
-    kernel = kernel_of(what, tile, target, flags)
-    click.echo(kernel.manifest.to_json() if as_json else kernel.describe())
+    if as_json:
+        click.echo(kernel_of(what, tile, target, flags).manifest.to_json())
+        return
+    for text in descriptions(what, tile, target, flags):
+        click.echo(text)
 
 
 @cli.command()

@@ -34,20 +34,28 @@ def read_text(path: str) -> str:
 
 def read_tile(given: str | None, problem: Problem | str) -> Tile | ReduceTile | None:
     """ "ck" for the tile of CK's example, "auto" for none, CK's text for a tile, or the path of a JSON file."""
+    if (fields := read_tile_fields(given, problem)) is None:
+        return None
+    if isinstance(problem, Problem) and "<" not in str(given):
+        return problem.tile_class.from_dict(fields)
+    return _tile_of(fields)
+
+
+def read_tile_fields(given: str | None, problem: Problem | str) -> dict[str, Any] | None:
+    """What `read_tile` reads, before any rule is checked."""
     if given is None or given == "auto":
         return None
     if given == "ck":
         if isinstance(problem, str):
             raise TileError("--tile ck needs an OP, to say which example's tile it is")
-        return examples.TILES[problem.kind]
+        return examples.TILES[problem.kind].given()
     if "<" in given:
-        return _tile_of(fields_of(given))
+        return fields_of(given)
     data = read_json(given)
     fields = data[0] if isinstance(data, list) and len(data) == 1 else data
     if not isinstance(fields, dict):
         raise TileError(f"{given} must hold one object, with the fields of one tile")
-    fields = {name: value for name, value in fields.items() if name not in _CATALOGUE_KEYS}
-    return problem.tile_class.from_dict(fields) if isinstance(problem, Problem) else _tile_of(fields)
+    return {name: value for name, value in fields.items() if name not in _CATALOGUE_KEYS}
 
 
 def _tile_of(fields: dict[str, Any]) -> Tile | ReduceTile:

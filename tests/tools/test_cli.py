@@ -128,3 +128,9 @@ def test_type_strings_and_catalogue_entries(tmp_path):
 def test_a_mistake_is_one_line(ckiree, tmp_path, line, status, words):
     (tmp_path / "bad.mlir").write_text("func.func @main(")
     assert words in ckiree(line, status=status)
+
+
+def test_describe_draws_the_tree_of_a_tile_that_it_refuses(command):
+    code, out, err = command("describe conv-fwd --tile", "DeviceGroupedGemmXdl<256, 256, 256, 4, 8, 16, 16, 4, 4>")
+    assert out.startswith("3D Forward Convolution Kernel\n") and "implies 1024 threads" in out
+    assert (code, err.count("\n")) == (2, 1)

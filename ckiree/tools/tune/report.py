@@ -52,9 +52,8 @@ def tune_cases(
                 save(device)
                 say("\n".join(_lines(case.label, records[-1])))
     if len(gains := [record["untuned_us"] / record["us"] for record in records if "us" in record]) > 1:
-        say(
-            f"Gain over {len(gains)} cases: geometric mean {statistics.geometric_mean(gains):.3f}x, most {max(gains):.2f}x"
-        )
+        mean = statistics.geometric_mean(gains)
+        say(f"Gain over {len(gains)} cases: geometric mean {mean:.3f}x, most {max(gains):.2f}x")
     return not any("failure" in record for record in records)
 
 
