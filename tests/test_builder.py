@@ -105,8 +105,9 @@ def test_problems(problem, brief, lines):
 
 def test_every_catalogued_tile_survives_the_grouping():
     names = {field.name for field in fields(ck.Tile)}
-    for entry in json.loads((Path(__file__).parent / "data/tile_instances.json").read_text()):
-        given = {name: value for name, value in entry.items() if name in names}
+    columns, *rows = json.loads((Path(__file__).parent / "data/tile_instances.json").read_text())
+    for row in rows:
+        given = {name: value for name, value in zip(columns, row) if name in names}
         assert Algorithm.of(given).tile() == ck.Tile(**given)
 
 
