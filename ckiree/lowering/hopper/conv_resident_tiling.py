@@ -24,9 +24,8 @@ _CANDIDATES = 2
 
 
 def candidates(conv: Conv, target: Target) -> Iterator[Plan]:
-    for kernel in sorted(kernels(conv, target), key=lambda each: microseconds(each, target))[
-        : target.breadth or _CANDIDATES
-    ]:
+    ranked = sorted(kernels(conv, target), key=lambda each: microseconds(each, target))
+    for kernel in ranked[: target.breadth or _CANDIDATES]:
         yield plan_of(kernel, target)
 
 
