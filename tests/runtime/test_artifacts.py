@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -155,3 +156,16 @@ def test_the_cache_drops_only_its_own_entries(saved, empty_cache, monkeypatch):
     for request in range(4):
         cache.cached(request, mine.read_bytes)
     assert mine.exists() and len(list(empty_cache.iterdir())) == 3
+
+
+STORED = Path(__file__).parents[1] / "data" / "format_1.vmfb"
+
+
+def test_a_stored_artifact_of_format_1_opens():
+    manifest = ck.load(STORED).manifest
+    assert (manifest.target, manifest.problem["op"], list(manifest.inputs[0].shape)) == ("sm_90a", "sum", [4, 6])
+
+
+@pytest.mark.gpu
+def test_a_stored_artifact_of_format_1_runs():
+    assert ck.load(STORED)(np.arange(24, dtype=np.float32).reshape(4, 6)).tolist() == [15, 51, 87, 123]
