@@ -112,9 +112,9 @@ def registers(sums: Value) -> list[Value]:
     return [Value(register, sums.dtype) for register in fields_of(pinned)]
 
 
-def row(thread: Int, register: int) -> Int:
+def row(thread: Int, register: Int) -> Int:
     return thread % THREADS // 32 * 16 + thread % 32 // 4 + register // 2 % 2 * 8
 
 
-def column(thread: Int, register: int) -> Int:
+def column(thread: Int, register: Int) -> Int:
     return thread % 4 * 2 + (register // 4 * 8 + register % 2)

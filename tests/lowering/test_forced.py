@@ -3,6 +3,7 @@
 from dataclasses import replace
 from unittest import mock
 
+import numpy as np
 import pytest
 from hypothesis import given, reject
 from hypothesis import strategies as st
@@ -14,8 +15,11 @@ from ckiree.lowering.conv.implicit import implicit_gemm
 from ckiree.lowering.gemm import tiling
 from ckiree.lowering.hopper import conv_resident_tiling, conv_streamed_tiling, conv_weights_tiling, gemm_tiling
 from ckiree.lowering.specs import Conv
+from ckiree.ops.reference import check
+from ckiree.ops.samples import sample_inputs
+from ckiree.tools.problems import conv_problem
 from tests.lowering.drawing import DIRECTIONS, convs, gemms, seeded, tiles
-from tests.lowering.running import CUDA, HOPPER, schedule_names, verify
+from tests.lowering.running import CUDA, HOPPER, build, run, schedule_names, verify
 
 pytestmark = pytest.mark.forced
 on_hopper = pytest.mark.parametrize("target", HOPPER)
@@ -108,6 +112,29 @@ def test_halo_tiles(shape, direction, target, data, random):
         return module.plan_of(pick(random, small), found)
 
     verify(data.draw(convs(**shape, direction=direction)), target, plan_for=plan_for)
+
+
+@on_hopper
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("k, c, stride", [(4, 4, 1), (8, 4, 2), (2, 16, 1)])
+@seeded(2)
+@given(random=st.randoms(use_true_random=False))
+def test_infinity_stays_in_its_group(k, c, stride, direction, target, random):
+    module = conv_weights_tiling if direction == "bwd_weight" else conv_resident_tiling
+
+    def plan_for(conv, found):
+        merged = (kernel for kernel in module.kernels(conv, found) if kernel.schedule.merged > 1)
+        return module.plan_of(pick(random, merged), found)
+
+    sizes = dict(groups=12, batch=1, k=k, c=c, filter=(3, 2), input=(7, 6), stride=stride, padding=1)
+    problem = conv_problem(direction=direction, layout="NHWGC", dtype="f16", **sizes)
+    kernel, inputs = build(problem, target, plan_for=plan_for), sample_inputs(problem, integers=True)
+    check(problem, clean := run(kernel, problem, inputs), *inputs)
+    inputs[0][0, 2, 2, 5, 1], inputs[0][0, 1, 3, 10, 0] = np.inf, np.nan
+    by_group = [
+        np.moveaxis(each, 0 if direction == "bwd_weight" else 3, 0) for each in (run(kernel, problem, inputs), clean)
+    ]
+    assert [g for g, (got, want) in enumerate(zip(*by_group)) if not np.array_equal(got, want)] == [5, 10]
 
 
 @on_hopper

@@ -6,15 +6,16 @@ with block-diagonal weights.
 
 import itertools
 import math
+import operator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 from ckiree.dialects import nvvm, wgmma
-from ckiree.dialects.control import fold, loop
+from ckiree.dialects.control import branch, fold, loop
 from ckiree.dialects.convert import convert
 from ckiree.dialects.dtypes import F32, I32
 from ckiree.dialects.memory import VECTOR_BYTES, Pointer
-from ckiree.dialects.values import Int, Value, ceil_div, constant, minimum, round_up, unravel
+from ckiree.dialects.values import Int, Value, ceil_div, constant, minimum, round_up, select, unravel
 from ckiree.lowering.block import Block
 from ckiree.lowering.expressions import flatten
 from ckiree.lowering.gemm.panel import ALIGNMENT, Panel
@@ -62,6 +63,10 @@ class ResidentKernel:
             starts: Plane(positions=self.schedule.positions + reach, slabs=ceil_div(channels, width), width=width)
             for starts, reach in self.sweep.reaches.items()
         }
+
+    @cached_property
+    def plane_starts(self) -> dict[Starts, int]:
+        return dict(zip(self.planes, itertools.accumulate((plane.bytes for plane in self.planes.values()), initial=0)))
 
     @cached_property
     def ring(self) -> Ring:
@@ -157,6 +162,8 @@ class ResidentKernel:
                 for row in loop(warpgroup * wgmma.ROWS, schedule.positions, stride):
                     for phase in self.sweep.phases:
                         sums = self._multiply(block, stage, row, phase)
+                        if schedule.merged > 1 and phase.taps:
+                            sums = self._keep_groups_apart(block, stage, row, phase, sums)
                         self.ring.release(
                             block, turn, phase is self.sweep.phases[-1] and row + stride >= schedule.positions
                         )
@@ -209,9 +216,6 @@ class ResidentKernel:
         schedule, panel, kept = self.schedule, self.panel, round_up(self.set_columns, VECTOR) // 2
         if not phase.taps:
             return [constant(0, F32)] * (kept * schedule.sets)
-        plane_starts = dict(
-            zip(self.planes, itertools.accumulate((plane.bytes for plane in self.planes.values()), initial=0))
-        )
         row_bytes = next(iter(self.planes.values())).row_bytes
         pixels = wgmma.Matrix.at(stage.cast(panel.dtype), row_bytes).moved(row * row_bytes).opaque()
         weights = panel.matrix(self.ring.memory(block, schedule.stages)).opaque()
@@ -223,9 +227,54 @@ class ResidentKernel:
                 for number in range(schedule.sets):
                     slab, channel = divmod(number * schedule.in_width + k, plane.width)
                     a = pixels.moved(
-                        plane_starts[starts] + slab * plane.slab_bytes + tap.ahead * row_bytes + 2 * channel
+                        self.plane_starts[starts] + slab * plane.slab_bytes + tap.ahead * row_bytes + 2 * channel
                     )
                     b = weights.moved((number * self.conv.taps + tap.number) * panel.bytes + panel.unswizzled(0, k))
                     sums[number] = wgmma.multiply(sums[number], a, b, add=count > 0)
         wgmma.wait(0)
         return [register for each in sums for register in wgmma.registers(each)[:kept]]
+
+    def _keep_groups_apart(
+        self, block: Block, stage: Pointer, row: Value, phase: Phase, sums: list[Value]
+    ) -> list[Value]:
+        """The zeros between groups turn one group's NaN or infinity into NaN for all, so such rows are summed again."""
+        per_set = len(sums) // self.schedule.sets
+        # Such an input leaves no column of its row finite, so one column of each row and set tells.
+        probe = reduce(operator.add, (sums[first + half] for first in range(0, len(sums), per_set) for half in (0, 2)))
+        is_finite = (probe.bitcast(I32) & 0x7F800000).ne(0x7F800000)
+
+        def one_by_one() -> list[Value]:
+            @fold(0, len(sums), sums)
+            def mended(index: Value, sums: list[Value]) -> list[Value]:
+                number, register = unravel(index, (0, per_set))
+                position, column = row + wgmma.row(block.thread, register), wgmma.column(block.thread, register)
+                total = self._own_sum(block, stage, phase, number, position, column)
+                return [select(index.eq(place), total, each) for place, each in enumerate(sums)]
+
+            return mended
+
+        sums = branch(is_finite, lambda: sums, one_by_one, sums)
+        nvvm.sync_warp()
+        return sums
+
+    def _own_sum(self, block: Block, stage: Pointer, phase: Phase, number: Int, position: Int, column: Int) -> Value:
+        """One result of set `number`, from its own group's channels alone."""
+        schedule, panel, width = self.schedule, self.panel, self.sweep.source.width
+        weights = self.ring.memory(block, schedule.stages)
+        first = minimum(column // self.sweep.out_channels, schedule.merged - 1) * width
+
+        def read(base: Pointer, offset: Int, row_bytes: int) -> Value:
+            return convert((base + wgmma.swizzle(offset, row_bytes)).cast(panel.dtype).load(), F32)
+
+        @fold(first, first + width, constant(0, F32))
+        def total(k: Value, total: Value) -> Value:
+            for starts, tap in ((starts, tap) for starts, each in phase.taps.items() for tap in each):
+                plane = self.planes[starts]
+                slab, channel = unravel(number * schedule.in_width + k, (0, plane.width))
+                pixel = slab * plane.slab_bytes + (position + tap.ahead) * plane.row_bytes + 2 * channel
+                weight = (number * self.conv.taps + tap.number) * panel.bytes + panel.unswizzled(column, k)
+                x = read(stage + self.plane_starts[starts], pixel, plane.row_bytes)
+                total += x * read(weights, weight, panel.row_bytes)
+            return total
+
+        return total
