@@ -125,7 +125,8 @@ class Tile(_Fields):
         m_waves, n_waves = self.waves("m"), self.waves("n")
         if m_waves and n_waves and self.block_size not in (None, m_waves * n_waves * CK_WAVE):
             raise TileError(
-                f"tile block_size={self.block_size} must be {CK_WAVE} threads for each of its {m_waves}x{n_waves} waves"
+                f"tile block_size={self.block_size} must be {m_waves * n_waves * CK_WAVE}: "
+                f"{CK_WAVE} threads for each of its {m_waves}x{n_waves} waves"
             )
         self._check_copy("a", self.m_per_block)
         self._check_copy("b", self.n_per_block)
