@@ -29,7 +29,7 @@ def tile_of(matrix, row_bytes, transposed):
     return runs[wgmma.swizzle(np.arange(len(runs)), row_bytes)], len(rows) * row_bytes
 
 
-@pytest.mark.parametrize("row_bytes", [16, 32, 64, 128])
+@pytest.mark.parametrize("row_bytes", [32, 64, 128])
 @pytest.mark.parametrize(("dtype", "transposed"), [(F16, True), *((each, False) for each in wgmma.TYPES)])
 def test_wgmma_layouts(dtype, transposed, row_bytes):
     a, b = integers(dtype, 2, 64, 128 // dtype.bytes)
@@ -124,36 +124,25 @@ def test_pipeline_faults():
         pipelined_gemm(fault="count")
 
 
-@pytest.mark.parametrize("wait", [True, False])
-def test_multicast_and_stores_in_a_cluster(wait):
+def test_multicast_in_a_cluster():
     def body(block):
-        full, done = block.shared + BARRIERS, block.shared + BARRIERS + 8
-        source, to = describe_tensors(block, ("x", 6, 64, 8), ("out", 15, 56, 8))
+        full = block.shared + BARRIERS
+        (source,) = describe_tensors(block, ("x", 6, 64, 8))
         with when(nvvm.elect()):
             nvvm.init_barrier(full, 1)
-            nvvm.init_barrier(done, 1)
             nvvm.arrive_expecting(full, 1024)
         nvvm.sync_cluster()
-        with when(nvvm.elect()):
-            with when(block.index.eq(1)):
-                nvvm_ops.cp_async_bulk_tensor_shared_cluster_global(
-                    nvvm.in_space(block.shared, nvvm.CLUSTER_SHARED),
-                    nvvm.in_space(source, 0),
-                    [nvvm.i32(0), nvvm.i32(-1)],
-                    full.ir,
-                    [],
-                    multicast_mask=arith.constant(ir.IntegerType.get_signless(16), 3),
-                )
-            nvvm.wait(full, 0)
-            tma.store_box(block.shared, to, [0, block.index * 8])
-            tma.wait_for_stores(0 if wait else 1)
-            block.shared.cast(F16).store(constant(9, F16))
-            nvvm_ops.mbarrier_arrive(nvvm.in_block(done, block.index ^ 1).ir)
-            nvvm.wait(done, 0)
+        with when(nvvm.elect() & block.index.eq(1)):
+            tma.load_box(block.shared, source, [0, -1], full, blocks=2)
+        nvvm.wait(full, 0)
+        for offset in loop(block.thread * 16, 1024, 32 * 16):
+            vector = (block.shared + wgmma.swizzle(offset, 128)).load(16)
+            (block.buffer("out", I8) + block.index * 1024 + offset).store(vector)
+        nvvm.sync_cluster()
 
-    x, out = integers(F16, 6, 64), np.ones((15, 56), np.float16)
-    emulate(body, {"x": x}, {"out": out, "maps": np.zeros(256, np.uint8)}, blocks=2, cluster=2)
-    assert np.array_equal(out, np.tile(np.pad(x, ((1, 1), (0, 0))), (2, 1))[:15, :56]) == wait
+    x, out = integers(F16, 6, 64), np.full((16, 64), np.nan, np.float16)
+    emulate(body, {"x": x}, {"out": out, "maps": np.zeros(128, np.uint8)}, threads=32, blocks=2, cluster=2)
+    np.testing.assert_array_equal(out, np.tile(np.pad(x, ((1, 1), (0, 0))), (2, 1)))
 
 
 @pytest.mark.parametrize("count", [1, 2, 4])

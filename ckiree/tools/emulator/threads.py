@@ -94,7 +94,7 @@ class Strand:
         self.cluster, self.block, self.memory = cluster, block, cluster.memory
         self.warps, self.lanes, self.threads = warps, lanes, len(warps) * lanes
         self.present = present  # A block's last warp may be short.
-        self.copies, self.bulk_stores, self.multiplies = Queue(), Queue(), Queue()
+        self.copies, self.multiplies = Queue(), Queue()
         self.cluster_barrier: Barrier | None = None
 
     def __str__(self) -> str:
@@ -139,8 +139,6 @@ class Strand:
         return first
 
     def exit(self) -> None:
-        for transfer in self.bulk_stores.unfinished():
-            transfer.complete(True)
         for team in (self.block, self.cluster):
             team.live_warps -= len(self.warps)
         if not self.block.live_warps:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ckiree.tools.emulator.barriers import MemoryBarrier, memory_barrier
 from ckiree.tools.emulator.errors import EmulationError
-from ckiree.tools.emulator.lanes import Mask, Value, active
+from ckiree.tools.emulator.lanes import Mask, Value
 from ckiree.tools.emulator.memory import RANK_SHIFT, Region, check_alignment, chunk, in_block, poison
 from ckiree.tools.emulator.operation import Op, Rules
 from ckiree.tools.emulator.threads import Strand
@@ -140,20 +140,6 @@ def _load(strand: Strand, mask: Mask, *operands: Value) -> None:
             barrier.deferred.append(partial(_land, strand, units, box, barrier))
 
 
-def _store(strand: Strand, mask: Mask, descriptors: Value, *operands: Value) -> None:
-    def finish(due: Mask) -> None:
-        for descriptor, source, *corner in strand.each(due, descriptors, *operands):
-            tensor = _tensor(strand, descriptor)
-            box = tensor.empty_box()
-            box.ravel().view(chunk(UNIT_BYTES))[:] = strand.memory.read(tensor.shared_units(source), UNIT_BYTES, 1)
-            if overlap := tensor.overlap(strand, corner):
-                strand.memory.assign(overlap[0], overlap[1], ..., box[overlap[2]])
-
-    if any((active(coordinate, mask) < 0).any() for coordinate in operands[1:]):
-        raise EmulationError("a stored box must not start at a negative coordinate")
-    strand.bulk_stores.start(mask, finish)
-
-
 def _corner(op: Op, coordinates: list[str], unsupported: list[str]) -> list[str]:
     op.require(op.keyword("mode", "tile") == "tile" and not unsupported, "a predicate, or a mode other than tile,")
     return [op.call(np.int32, coordinate) for coordinate in coordinates]
@@ -165,18 +151,8 @@ def _load_box(op: Op) -> str:
     return op.act(_load, *to, *descriptor, *barrier, blocks, *_corner(op, coordinates, predicate))
 
 
-def _store_box(op: Op) -> str:
-    descriptor, source, coordinates, _, predicate = op.segments()
-    return op.act(_store, *descriptor, *source, *_corner(op, coordinates, predicate))
-
-
 RULES: Rules = {
     "nvvm.tensormap.replace": _replace,
     "nvvm.inline_ptx": _inline_ptx,
     "nvvm.cp.async.bulk.tensor.shared.cluster.global": _load_box,
-    "nvvm.cp.async.bulk.tensor.global.shared.cta": _store_box,
-    "nvvm.cp.async.bulk.commit.group": lambda op: op.act(lambda strand, mask: strand.bulk_stores.commit(mask)),
-    "nvvm.cp.async.bulk.wait_group": lambda op: op.act(
-        lambda strand, mask, n: strand.bulk_stores.wait(mask, n), op.get("group")
-    ),
 }
