@@ -20,7 +20,7 @@ def convert(value: Value, dtype: DType) -> Value:
     source, lanes = value.dtype, value.lanes
     if source == dtype:
         return value
-    if source == I8 and dtype.bits > I8.bits and FOR_CUDA.get():
+    if source == I8 and dtype.bits > I8.bits:
         return convert(_extend_signs(value), dtype)
     if not source.is_float and not dtype.is_float:
         return value.resize(dtype)
@@ -45,7 +45,9 @@ def convert(value: Value, dtype: DType) -> Value:
 
 
 def _extend_signs(value: Value) -> Value:
-    """Bytes as i32, by byte permutations: LLVM's NVPTX backend can zero-extend a vector's bytes for `arith.extsi`."""
+    """Bytes as i32. LLVM can turn `arith.extsi` of a whole vector into a zero extension, so that is avoided."""
+    if not FOR_CUDA.get():
+        return pack([element.resize(I32) for element in value.elements()])
     each = 1 if value.lanes % 4 else 4
     words = (value.bitcast(I32) if each == 4 else value.resize(I32, signed=False)).elements()
     # A selector's digit names a byte, or with 8 added, that byte's sign.
