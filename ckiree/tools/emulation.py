@@ -1,16 +1,25 @@
-"""Kernels for a GPU target that run in the emulator, on NumPy arrays."""
+"""Kernels for a GPU target that run in an emulator, on NumPy arrays."""
+
+import functools
+import math
+from collections.abc import Callable
 
 import numpy as np
 
 from ckiree.compilation import AnyTile, lowered
 from ckiree.errors import ArgumentError
+from ckiree.lowering.backend import assembly
 from ckiree.lowering.targets import find_target
 from ckiree.ops.problem import Problem
 from ckiree.runtime.calls import Run
 from ckiree.runtime.kernel import Kernel
-from ckiree.runtime.manifest import Manifest
+from ckiree.runtime.manifest import Direct, Manifest
 from ckiree.runtime.spaces import HOST, Array, Space
+from ckiree.tools import cdna
 from ckiree.tools.emulator import Program
+from ckiree.tools.problems import moved_arrays
+
+_MOST_FLOPS, _MOST_ELEMENTS = 50 * 10**9, 100 * 10**6
 
 
 def emulated(
@@ -21,14 +30,46 @@ def emulated(
     if found.is_cpu:
         raise ArgumentError("the emulator runs GPU kernels; give a target such as sm_90a or gfx942")
     module = lowered(problem, tile, found)
-    return Kernel(module.manifest, executor=_Emulator(module.text, module.manifest, lockstep))
+    direct = _direct(module.manifest)
+    run = functools.partial(Program(module.text).run, lockstep=lockstep)
+    return Kernel(module.manifest, executor=_Emulator(run, module.manifest, direct))
+
+
+def emulated_assembly(problem: Problem | str, tile: AnyTile | None = None, target: str = "gfx942") -> Kernel:
+    """Compiles for a CDNA target. The kernel runs the assembly that IREE's compiler produced."""
+    found = find_target(target)
+    if found.name not in cdna.TARGETS:
+        raise ArgumentError(f"assembly is emulated for {', '.join(cdna.TARGETS)}, not for {found.name}")
+    if isinstance(problem, Problem):
+        _require_small(problem)
+    module = lowered(problem, tile, found)
+    direct, text = _direct(module.manifest), "\n".join(assembly(module.text, found))
+    program = cdna.Program(text, found.name, direct.launches, len(module.manifest.inputs))
+    return Kernel(module.manifest, executor=_Emulator(program.run, module.manifest, direct))
+
+
+def most_faithful(problem: Problem | str, tile: AnyTile | None, target: str) -> Kernel:
+    """The assembly where there is an emulator for it, and otherwise the lowered MLIR."""
+    is_modelled = find_target(target).name in cdna.TARGETS and not getattr(tile, "direct_load", None)
+    return (emulated_assembly if is_modelled else emulated)(problem, tile, target)
+
+
+def _require_small(problem: Problem) -> None:
+    elements = sum(math.prod(array.shape) for array in moved_arrays(problem))
+    for count, most, unit in ((problem.flops, _MOST_FLOPS, "operations"), (elements, _MOST_ELEMENTS, "elements")):
+        if count > most:
+            raise ArgumentError(f"a problem of {count:.3g} {unit} is too large to emulate; the most is {most:.3g}")
+
+
+def _direct(manifest: Manifest) -> Direct:
+    if manifest.direct is None:
+        raise ArgumentError("the emulator runs ckiree's own schedules, and this module needs IREE's pipelines")
+    return manifest.direct
 
 
 class _Emulator:
-    def __init__(self, text: str, manifest: Manifest, lockstep: bool) -> None:
-        if manifest.direct is None:
-            raise ArgumentError("the emulator runs ckiree's own schedules, and this module needs IREE's pipelines")
-        self._program, self._direct, self._lockstep = Program(text), manifest.direct, lockstep
+    def __init__(self, run: Callable[[list[Array], list[int]], None], manifest: Manifest, direct: Direct) -> None:
+        self._run, self._direct = run, direct
         self._orders = [argument.order for argument in manifest.inputs + manifest.outputs]
 
     def bind(self, space: Space, sizes: dict[str, int]) -> Run:
@@ -42,7 +83,7 @@ class _Emulator:
             for output, order in zip(outputs, self._orders[len(inputs) :]):
                 if not any(output is array for array in inputs):
                     output.transpose(order).reshape(-1).view(np.uint8).fill(0xFF)
-            self._program.run(buffers, [sizes[name] for name in self._direct.sizes], lockstep=self._lockstep)
+            self._run(buffers, [sizes[name] for name in self._direct.sizes])
             return outputs
 
         return run

@@ -32,7 +32,7 @@ def kernel_of(
         return load(what)
     source = source_of(what, flags)
     if emulate:
-        from ckiree.tools.emulation import emulated
+        from ckiree.tools.emulation import most_faithful
 
-        return emulated(source, read_tile(tile, source), target or "sm_90a")
+        return most_faithful(source, read_tile(tile, source), target or "sm_90a")
     return compilation.compile(source, read_tile(tile, source), target or best_target())

@@ -15,7 +15,7 @@ from ckiree.lowering.targets import find_target
 from ckiree.ops.reference import check
 from ckiree.ops.samples import sample_inputs, sample_out
 from ckiree.runtime.kernel import Kernel
-from ckiree.tools.emulation import emulated
+from ckiree.tools.emulation import emulated, most_faithful
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 NVIDIA = pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.nvidia])
@@ -40,7 +40,7 @@ def data(name):
 
 
 def build(problem, target, tile=None, *, plan_for=None, lockstep=False):
-    """GPU targets other than "cuda" are emulated. `plan_for(spec, target)` takes the place of the cost model."""
+    """GPU targets other than "cuda" are emulated, CDNA from its assembly. `plan_for` replaces the cost model."""
     if plan_for is None and target in ("cpu", "cuda"):
         return compile(problem, tile, target)
 
@@ -49,7 +49,7 @@ def build(problem, target, tile=None, *, plan_for=None, lockstep=False):
 
     with mock.patch.object(pipeline, "plan_for", on_a_small_gpu):
         if target not in ("cpu", "cuda"):
-            return emulated(problem, tile, target, lockstep=lockstep)
+            return emulated(problem, tile, target, lockstep=True) if lockstep else most_faithful(problem, tile, target)
         found = find_target(target)
         return Kernel.from_bytes(backend.compile_vmfb(lowered(problem, tile, found).text, found))
 
