@@ -118,3 +118,8 @@ def test_values_of_the_wrong_type_are_described_and_wrong_names_are_refused():
         Description.of(problem, {"m": 1})
     with pytest.raises(ck.ArgumentError, match="spatial_dim=3"):
         ConvSignature(spatial_dim=3, layout="NHWC")
+
+
+def test_an_algorithm_holds_every_field_of_a_tile():
+    assert Algorithm.of(dict.fromkeys(vars(ck.Tile()))) == Algorithm()
+    assert Algorithm.of({"direct_load": 1}).tile() == ck.Tile(direct_load=1)

@@ -103,6 +103,7 @@ class Algorithm:
     pipeline: str | None = None
     scheduler: str | None = None
     num_prefetch: int | None = None
+    direct_load: int | None = None
     num_groups_to_merge: int | None = None
     transpose_src_scalar_per_vector: int | None = None
     transpose_dst_scalar_per_vector: int | None = None
@@ -143,6 +144,7 @@ class Algorithm:
         specialization = "DEFAULT" if named in GEMM_SPECIALIZATIONS else _CONV_SPECIALIZATIONS.get(named, named)
         extras = {
             "Prefetch stages": self.num_prefetch,
+            "Direct load": self.direct_load,
             "Groups merged": self.num_groups_to_merge,
             "Transpose read size": self.transpose_src_scalar_per_vector,
             "Transpose write size": self.transpose_dst_scalar_per_vector,
