@@ -163,7 +163,7 @@ def _scalar_load(instruction: Instruction) -> Step:
 
     def step(waves: Waves) -> None:
         values = np.zeros((waves.count, 1, size), np.uint8)
-        values[waves.active] = waves.memory.load(address(waves)[waves.active] & ~3, size)
+        values[waves.active] = waves.memory.in_whole_words.load(address(waves)[waves.active] & ~3, size)
         waves.set_bytes(data, values)
 
     return step

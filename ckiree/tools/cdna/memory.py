@@ -1,7 +1,8 @@
 """Global, shared and private memory, with every access checked against its bounds."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -52,6 +53,17 @@ class GlobalMemory:
 
     def __init__(self, regions: Sequence[Region]) -> None:
         self._regions = regions
+
+    @cached_property
+    def in_whole_words(self) -> "GlobalMemory":
+        """For scalar loads, which LLVM widens from an input's last bytes to their whole word."""
+
+        def padded(region: Region) -> Region:
+            if region.writable or not (spare := -region.data.size % 4):
+                return region
+            return replace(region, data=np.pad(region.data, ((0, 0), (0, spare)), constant_values=POISON))
+
+        return GlobalMemory([padded(region) for region in self._regions])
 
     def load(self, addresses: np.ndarray, size: int) -> np.ndarray:
         values = np.empty((len(addresses), size), np.uint8)

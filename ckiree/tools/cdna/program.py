@@ -56,22 +56,18 @@ class Program:
         addresses = [base_address(number + 1) for number in range(len(buffers))]
         arguments = struct.pack(f"<{len(buffers)}Q{len(constants)}I", *addresses, *constants)
         padded = np.frombuffer(arguments + bytes([POISON] * (-len(arguments) % _ARGUMENT_LINE)), np.uint8)
-        # LLVM widens a scalar load of an input's last bytes to their whole word.
-        flat = [buffer.reshape(-1).view(np.uint8) for buffer in buffers]
-        flat[: self._inputs] = [
-            np.pad(each, (0, -len(each) % 4), constant_values=POISON) for each in flat[: self._inputs]
-        ]
         regions = [Region("the kernel arguments", padded[None], writable=False)] + [
-            Region(f"binding {number}", buffer[None], writable=number >= self._inputs)
-            for number, buffer in enumerate(flat)
+            Region(f"binding {number}", buffer.reshape(-1).view(np.uint8)[None], writable=number >= self._inputs)
+            for number, buffer in enumerate(buffers)
         ]
+        memory = GlobalMemory(regions)
         for launch, code in self._launches:
             if (size := code.listing.settings["kernarg_size"]) != len(arguments):
                 raise ArgumentError(f"{launch.name} takes {size} bytes of arguments, not {len(arguments)}")
             for first in range(0, launch.blocks, _BLOCKS_AT_ONCE):
                 blocks = np.arange(first, min(first + _BLOCKS_AT_ONCE, launch.blocks))
                 with np.errstate(all="ignore"):
-                    _run_blocks(code, launch, blocks, GlobalMemory(regions))
+                    _run_blocks(code, launch, blocks, memory)
 
 
 def _run_blocks(code: Code, launch: Launch, blocks: np.ndarray, memory: GlobalMemory) -> None:
