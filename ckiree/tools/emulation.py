@@ -1,7 +1,6 @@
 """Kernels for a GPU target that run in an emulator, on NumPy arrays."""
 
 import functools
-import math
 from collections.abc import Callable
 
 import numpy as np
@@ -17,7 +16,7 @@ from ckiree.runtime.manifest import Direct, Manifest
 from ckiree.runtime.spaces import HOST, Array, Space
 from ckiree.tools import cdna
 from ckiree.tools.emulator import Program
-from ckiree.tools.problems import moved_arrays
+from ckiree.tools.problems import moved_elements
 
 _MOST_FLOPS, _MOST_ELEMENTS = 50 * 10**9, 100 * 10**6
 
@@ -55,7 +54,7 @@ def most_faithful(problem: Problem | str, tile: AnyTile | None, target: str) -> 
 
 
 def _require_small(problem: Problem) -> None:
-    elements = sum(math.prod(array.shape) for array in moved_arrays(problem))
+    elements = moved_elements(problem)
     for count, most, unit in ((problem.flops, _MOST_FLOPS, "operations"), (elements, _MOST_ELEMENTS, "elements")):
         if count > most:
             raise ArgumentError(f"a problem of {count:.3g} {unit} is too large to emulate; the most is {most:.3g}")

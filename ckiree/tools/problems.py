@@ -1,6 +1,7 @@
 """Problems from their sizes, as CK's command lines and workload files state them, and as calls of the functions."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -118,7 +119,7 @@ def function_call(problem: Problem, inputs: Sequence[Any], **keywords: Any) -> C
     return functools.partial(function, **dict(zip(problem.inputs(), inputs)), **options, **keywords)
 
 
-def moved_arrays(problem: Problem) -> list[ArrayType]:
+def _moved_arrays(problem: Problem) -> list[ArrayType]:
     """The inputs and the outputs."""
     inputs = [
         array for given in problem.inputs().values() for array in (given if isinstance(given, tuple) else [given])
@@ -127,4 +128,8 @@ def moved_arrays(problem: Problem) -> list[ArrayType]:
 
 
 def moved_bytes(problem: Problem) -> int:
-    return sum(array.bytes for array in moved_arrays(problem))
+    return sum(array.bytes for array in _moved_arrays(problem))
+
+
+def moved_elements(problem: Problem) -> int:
+    return sum(math.prod(array.shape) for array in _moved_arrays(problem))

@@ -1,7 +1,6 @@
 """The runner behind every command: one kernel on samples or on files, checked and timed."""
 
 import functools
-import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from ckiree.runtime.devices import best_target
 from ckiree.runtime.kernel import Kernel
 from ckiree.runtime.vm import VmExecutor
 from ckiree.tools.clock import Clock, blocking_us
-from ckiree.tools.problems import moved_arrays, moved_bytes
+from ckiree.tools.problems import moved_bytes, moved_elements
 from ckiree.tools.reading import read_array, write_array
 
 Check = Callable[..., str | None]  # Called as `mismatch` is.
@@ -87,7 +86,7 @@ def run(
 
 
 def _require_memory(problem: Problem, *, checked: bool) -> None:
-    elements = sum(math.prod(array.shape) for array in moved_arrays(problem))
+    elements = moved_elements(problem)
     needed = elements * (_CHECKED_BYTES if checked else _UNCHECKED_BYTES)
     present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > present:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ckiree.ops.problem import ArrayType, Problem
+from ckiree.runtime.spaces import HOST
 
 Values = Callable[[np.random.Generator, tuple[int, ...]], Any]  # Gives what broadcasts to the shape.
 Fill = Callable[[Problem], list[Any]]
@@ -35,7 +36,7 @@ def fill(*operands: Values) -> Fill:
         random = np.random.default_rng(_SEED)
 
         def made(kind: ArrayType, values: Values) -> np.ndarray:
-            array = np.empty([kind.shape[axis] for axis in kind.order], kind.dtype).transpose(np.argsort(kind.order))
+            array = HOST.allocator(kind.shape, kind.dtype, kind.order)()
             with np.errstate(over="ignore"):  # An index may exceed f16, as it does in CK.
                 array[...] = values(random, kind.shape)
             return array

@@ -6,11 +6,12 @@ from typing import Any
 
 from ckiree.ops import Conv
 from ckiree.runtime.kernel import Kernel
+from ckiree.runtime.spaces import dense_strides
 
 
 def descriptor(lengths: Sequence[int], order: Sequence[int]) -> str:
     """A dense tensor, whose `order` lists its axes from the outermost in memory."""
-    strides = [math.prod(lengths[inner] for inner in order[order.index(axis) + 1 :]) for axis in range(len(lengths))]
+    strides = dense_strides(lengths, order)
     return f"dim {len(lengths)}, lengths {{{', '.join(map(str, lengths))}}}, strides {{{', '.join(map(str, strides))}}}"
 
 
