@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import reduce
 
 from ckiree.dialects.dtypes import I64, DType
 from ckiree.dialects.memory import VECTOR_BYTES
@@ -13,6 +12,7 @@ from ckiree.lowering.expressions import Apply, Const, Expr, Load, Poly, Sum, all
 from ckiree.lowering.gemm.engines import common_type
 from ckiree.lowering.plan import NOTHING, Plan
 from ckiree.lowering.specs import Axis, Conv, Operand, Output
+from ckiree.lowering.strides import row_major
 from ckiree.lowering.targets import Target
 
 _SMALL_WEIGHTS = 1 << 15  # Elements. Gathering so few inside a kernel is faster than another launch.
@@ -49,8 +49,7 @@ def repackings(conv: Conv, target: Target) -> Iterator[Repacked]:
 
 
 def _dense(name: str, dtype: DType, sizes: dict[str, int]) -> Load:
-    offset = reduce(lambda offset, axis: offset * axis[1] + Poly.of(axis[0]), sizes.items(), Poly())
-    return Load(name, dtype, offset, wide=math.prod(sizes.values()) >= 2**30)
+    return Load(name, dtype, row_major(sizes), wide=math.prod(sizes.values()) >= 2**30)
 
 
 def _scratch(buffer: Load, elements: int) -> Plan:

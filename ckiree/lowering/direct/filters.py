@@ -6,7 +6,6 @@ In global memory each thread's filter is contiguous, so a warp's own accesses wo
 import itertools
 import math
 from collections.abc import Sequence
-from functools import reduce
 
 from ckiree.dialects.control import loop, when
 from ckiree.dialects.convert import convert
@@ -15,7 +14,7 @@ from ckiree.dialects.values import Bool, Int, Value, ceil_div, minimum, pack, se
 from ckiree.lowering.block import Block
 from ckiree.lowering.direct.images import Offsets
 from ckiree.lowering.direct.schedule import Division
-from ckiree.lowering.expressions import Poly, both, flatten, in_range, vector_width
+from ckiree.lowering.expressions import Poly, all_of, flatten, in_range, vector_width
 from ckiree.lowering.specs import Output
 from ckiree.lowering.strides import count, row_major
 
@@ -90,8 +89,8 @@ class Filters:
 
         for place in loop(block.thread * lanes, self._elements, work.schedule.threads * lanes):
             terms = [(self._shared + place + each * self._elements).load(lanes) for each in range(work.tiles_per_block)]
-            scope = block.scope.bind(element=place, partial=partial, **{f"{name}_box": boxes[name] for name in limits})
-            with when(scope.holds(reduce(both, checks, None))):
+            scope = block.scope.bind(element=place, split=partial, **{f"{name}_box": boxes[name] for name in limits})
+            with when(scope.holds(all_of(checks))):
                 total = scope.evaluate(output.value, along="element", lanes=lanes, sums=[sum(terms[1:], terms[0])])
                 scope.pointer(output.place).store(total)
 

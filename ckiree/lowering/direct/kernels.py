@@ -72,7 +72,7 @@ def sum_image(work: Division, block: Block) -> None:
 
 
 def sum_weights(work: Division, output: Output, block: Block) -> None:
-    """`output` may use the name "partial"."""
+    """`output` may use the name "split"."""
     place, window, schedule = _Place(work, block), work.walk, work.schedule
     partial, part = place.row // work.parts, work.part(place.row % work.parts)
     zero = constant(0, work.conv.sum_type, schedule.channels)

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from functools import partial
 
-from ckiree.lowering import reduce
 from ckiree.lowering.direct import kernels
 from ckiree.lowering.direct.schedule import Direct, Division
 from ckiree.lowering.expressions import Load, Poly, Sum
+from ckiree.lowering.gemm.results import PARTIALS, sum_partials
 from ckiree.lowering.plan import Dispatch, Plan
-from ckiree.lowering.specs import Conv, Output, Reduction
+from ckiree.lowering.specs import Conv, Output
 from ckiree.lowering.strides import row_major
 from ckiree.lowering.targets import Target
 
@@ -27,21 +27,14 @@ def plan(conv: Conv, schedule: Direct, target: Target, resident: int = 0) -> Pla
         # On AMD, LLVM needs more registers than the model counts, and would spill to meet a limit.
         blocks_per_processor=resident if target.is_cuda else 0,
     )
-    scratch = {"partials": Poly.of(work.scratch_bytes)} if second else {}
+    scratch = {PARTIALS: Poly.of(work.scratch_bytes)} if second else {}
     first = Plan(schedules=(schedule,), dispatches=(dispatch,), scratch=scratch)
     return first.then(second) if second else first
 
 
 def _partial_sum(conv: Conv) -> Load:
-    return Load("partials", conv.sum_type, row_major({"partial": 0, **conv.sizes("w")}))
+    return Load(PARTIALS, conv.sum_type, row_major({"split": 0, **conv.sizes("w")}))
 
 
 def _add_partials(conv: Conv, partials: int, target: Target) -> Plan:
-    reduction = Reduction(
-        kept=conv.sizes("w"),
-        reduced={"partial": partials},
-        element=_partial_sum(conv),
-        combiner="arith.addf" if conv.sum_type.is_float else "arith.addi",
-        outputs=(conv.output,),
-    )
-    return min(reduce.candidates(reduction, replace(target, breadth=0)), key=lambda each: each.microseconds)
+    return sum_partials(conv.sizes("w"), partials, _partial_sum(conv), conv.output, replace(target, breadth=0))

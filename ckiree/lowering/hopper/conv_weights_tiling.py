@@ -16,6 +16,7 @@ from ckiree.lowering.hopper.halo import Image, Positions, forward_windows
 from ckiree.lowering.hopper.ring import room_bytes
 from ckiree.lowering.plan import Plan
 from ckiree.lowering.specs import Conv, Output
+from ckiree.lowering.strides import row_major
 from ckiree.lowering.targets import Target
 
 _WIDTHS = (16, 32, 64)
@@ -33,10 +34,7 @@ def candidates(conv: Conv, target: Target) -> Iterator[Plan]:
 
 
 def _partial(conv: Conv) -> Load:
-    offset = Poly.of("split")
-    for name, size in conv.sizes("w").items():
-        offset = offset * size + Poly.of(name)
-    return Load(PARTIALS, F32, offset, wide=True)
+    return Load(PARTIALS, F32, row_major({"split": 0, **conv.sizes("w")}), wide=True)
 
 
 def plan_of(kernel: WeightsKernel, target: Target) -> Plan:
