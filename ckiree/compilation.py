@@ -1,6 +1,8 @@
 """From a problem or MLIR text to a kernel. The compiler is imported only when the cache lacks that kernel."""
 
 import functools
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from ckiree import tuning
@@ -65,6 +67,9 @@ def build(problem: Problem | str, tile: AnyTile | None, target: Target, schedule
     return compile_vmfb(_lowered(problem, tile, target, schedules).text, target)
 
 
+BUILD: ContextVar[Callable[..., bytes]] = ContextVar("build", default=build)  # A thread may have it done elsewhere.
+
+
 def _tuned_schedules(problem: Problem | str, tile: AnyTile | None, target: Target) -> tuning.Schedules | None:
     return None if tile or isinstance(problem, str) else tuning.schedules_for(problem, target)
 
@@ -73,4 +78,4 @@ def _tuned_schedules(problem: Problem | str, tile: AnyTile | None, target: Targe
 def _compiled(problem: Problem | str, tile: AnyTile | None, target: Target) -> Kernel:
     source = problem if isinstance(problem, str) else problem.to_dict()
     schedules = _tuned_schedules(problem, tile, target)
-    return cached([source, repr(tile), repr(target), schedules], lambda: build(problem, tile, target, schedules))
+    return cached([source, repr(tile), repr(target), schedules], lambda: BUILD.get()(problem, tile, target, schedules))

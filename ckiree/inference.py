@@ -13,8 +13,7 @@ from ckiree.runtime.spaces import ALIGNMENT, HOST, Array, Layout
 _ROW, _COLUMN = (0, 1), (1, 0)
 
 
-def gemm_problem(arguments: Arguments, *, misaligned: bool = False, **options: Any) -> GroupedGemm:
-    """`misaligned` says that a list has a matrix which will be used in place and does not start on 16 bytes."""
+def gemm_problem(arguments: Arguments, **options: Any) -> GroupedGemm:
     options = _with_dtypes(arguments, options)
     if not arguments.listed:
         return GroupedGemm(**_array_types(arguments), **options).representative()
@@ -30,7 +29,8 @@ def gemm_problem(arguments: Arguments, *, misaligned: bool = False, **options: A
             for each in matrices
         )
     del types["out"]
-    return GroupedGemm(**types, aligned=False if misaligned or strided else None, **options).representative()
+    aligned = False if arguments.misaligned or strided else None
+    return GroupedGemm(**types, aligned=aligned, **options).representative()
 
 
 def conv_problem(arguments: Arguments, **options: Any) -> Conv:
@@ -66,7 +66,7 @@ def _array_types(arguments: Arguments) -> dict[str, Any]:
 def _with_dtypes(arguments: Arguments, options: dict[str, Any]) -> dict[str, Any]:
     name, first = next(iter(arguments.inputs.items()))
     dtypes = {"dtype": dtype_name(Layout.of(first[0] if arguments.listed else first).dtype, f"the type of {name}")}
-    if arguments.outs and options["out_dtype"] is None:
+    if arguments.outs and options.get("out_dtype") is None:
         dtypes["out_dtype"] = Layout.of(arguments.outs[0]).dtype
     return options | dtypes
 

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from ckiree import functions
+from ckiree.runtime.caller import Caller
 from ckiree.runtime.devices import best_target
 
 ROOT = Path(__file__).parents[1]
@@ -25,6 +27,15 @@ def temporary_cache(tmp_path_factory):
         patch.setenv("CKIREE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("CKIREE_TUNING_FILE", str(tmp_path_factory.mktemp("tuning") / "tuning.json"))
         yield
+
+
+@pytest.fixture
+def no_earlier_calls(monkeypatch):
+    """The public functions choose their kernels anew."""
+    for caller in vars(functions).values():
+        if isinstance(caller, Caller):
+            monkeypatch.setattr(caller, "_calls", {})
+            monkeypatch.setattr(caller, "_shortcuts", {})
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ckiree as ck
-from ckiree import compilation, functions, tuning
+from ckiree import compilation, tuning
 from ckiree.lowering import alternatives, choice, pipeline
 from ckiree.lowering.targets import find_target
 
@@ -15,9 +15,8 @@ GEMM = ck.GroupedGemm(a=[(40, 24)], b=[(24, 16)], dtype="f32")
 
 
 @pytest.fixture(autouse=True)
-def file(tmp_path, monkeypatch):
+def file(tmp_path, monkeypatch, no_earlier_calls):
     monkeypatch.setenv(tuning.VARIABLE, str(tmp_path / "new" / "tuning.json"))
-    monkeypatch.setattr(functions, "_calls", type(functions._calls)())
     compilation._compiled.cache_clear()
     yield tuning.path()
     compilation._compiled.cache_clear()

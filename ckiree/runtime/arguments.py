@@ -10,12 +10,12 @@ import numpy as np
 
 from ckiree.errors import ArgumentError, DTypeError, first_line
 from ckiree.runtime import dlpack
-from ckiree.runtime.spaces import HOST, Array, Layout, Space
+from ckiree.runtime.spaces import ALIGNMENT, HOST, Array, Layout, Space
 
 _DLPACK_HOST_DEVICES = (1, 3, 11)  # Plain memory, and memory pinned by CUDA or ROCm.
 # Inputs that may be Python numbers, or stay on the host when the rest is on a GPU.
 _SMALL_INPUTS = ("offsets", "gather", "scale_a", "scale_b")
-_gpu_tensor_types: set[type] = set()
+TENSOR_TYPES: set[type] = set()  # PyTorch's, as they are met, since it may not be imported.
 
 
 class Arguments:
@@ -24,11 +24,11 @@ class Arguments:
     Calls with an equal `key` differ only in their arrays' addresses and contents.
     """
 
-    __slots__ = ("inputs", "outs", "key", "listed", "_model", "_given_outs")
+    __slots__ = ("inputs", "outs", "key", "listed", "model", "misaligned", "_given_outs")
 
     def __init__(self, inputs: dict[str, Any], out: Any, listed: bool = False) -> None:
         self.listed = listed
-        self._model = next(iter(inputs.values()), None)
+        self.model: Any = next(iter(inputs.values()), None)
         key: list[Any] = [listed]
         self.inputs: dict[str, Any] = {}
         for name, value in inputs.items():
@@ -40,19 +40,27 @@ class Arguments:
             else:
                 raise ArgumentError(f"without offsets, {name} must be a list with an array for each group")
         if listed:
-            self._model = self._model[0]  # type: ignore[index]
+            self.model = inputs["a"][0]
         self._given_outs = () if out is None else out if isinstance(out, list | tuple) else (out,)
         key.append("out")
         self.outs = [_adopt(each, "out", key) for each in self._given_outs]
         for array in self.outs:
             if isinstance(array, np.ndarray) and not array.flags.writeable:
                 raise ArgumentError("out is read-only")
-        self.key = tuple(key)
+        # A list's matrices on a GPU are used in place at any address, but that takes another kernel.
+        self.misaligned = listed and any(
+            type(matrix) is not np.ndarray and matrix.data_ptr() % ALIGNMENT
+            for matrix in self.inputs["a"] + self.inputs["b"] + self.outs
+        )
+        self.key = (*key, self.misaligned)
 
     def _named(self) -> Iterator[tuple[str, Array]]:
         for name, value in self.inputs.items():
             yield from ((name, array) for array in (value if self.listed else [value]))
         yield from (("out", array) for array in self.outs)
+
+    def addresses(self) -> list[int]:
+        return [Layout.of(array).space.address(array) for _, array in self._named()]
 
     def space(self) -> Space:
         """Where the arrays are, once they are known to agree on that."""
@@ -65,15 +73,15 @@ class Arguments:
 
     def deliver(self, results: list[Array]) -> Any:
         """The results as the caller expects them: `out` itself, or arrays of the first input's kind."""
-        if results and type(self._model) is not type(results[0]):
-            results = [_like(self._model, result) for result in results]
+        if results and type(self.model) is not type(results[0]):
+            results = [_like(self.model, result) for result in results]
         results[: len(self._given_outs)] = self._given_outs
         return results if self.listed else results[0] if len(results) == 1 else tuple(results)
 
 
 def _adopt(value: Any, name: str, key: list[Any]) -> Array:
     if type(value) is not np.ndarray:
-        if type(value) not in _gpu_tensor_types or not value.is_cuda or _is_lazy(value):
+        if type(value) not in TENSOR_TYPES or not value.is_cuda or _is_lazy(value):
             value = _converted(value, name)
         if type(value) is not np.ndarray:
             key += (value.shape, value.stride(), value.dtype, value.get_device())
@@ -100,8 +108,8 @@ def _converted(value: Any, name: str) -> Array:
             if name == "out":
                 raise ArgumentError("out is a negated view or a zero tensor, which cannot be written in place")
             value = value.detach().clone()
+        TENSOR_TYPES.add(type(value))
         if value.is_cuda:
-            _gpu_tensor_types.add(type(value))
             return value
         value = value.detach()
     try:

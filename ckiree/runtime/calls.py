@@ -1,35 +1,29 @@
 """Checks a call's arrays against a manifest once, and then gets each like call to an executor with little work."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Protocol
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
 from ckiree.errors import ArgumentError, DTypeError
 from ckiree.runtime.arguments import Arguments
+from ckiree.runtime.launcher import Executor, Launcher, Run, Start
 from ckiree.runtime.manifest import Argument, Manifest
 from ckiree.runtime.spaces import ALIGNMENT, Array, Layout, Space, overlap
 
 LARGEST_RUN_TIME_SIZE = 2**31 - 1024
-_REMEMBERED_CALLS = 1024
 
-Call = Callable[[Arguments], list[Array]]
-# Takes the manifest's inputs and outputs, each aligned and dense in its order, and returns the outputs. A module
-# without `direct` ignores those given, and returns new ones.
-Run = Callable[[list[Array], list[Array]], list[Array]]
+# Takes the addresses of a call's arrays, and its values as `Caller.run` does. It returns what the caller gets, or None
+# if these addresses do not serve.
+Shortcut = Callable[[list[int], Sequence[Any]], Any]
 
 
-class Executor(Protocol):
-    def bind(self, space: Space, sizes: dict[str, int]) -> Run:
-        """A way to run the module on arrays in `space` that have these run-time sizes."""
+class Call(Protocol):
+    def __call__(self, arguments: Arguments) -> list[Array]: ...
 
-
-class CallCache(dict[Hashable, Call]):
-    def remember(self, key: Hashable, call: Call) -> Call:
-        if len(self) >= _REMEMBERED_CALLS:
-            self.clear()
-        self[key] = call
-        return call
+    def shortcut(self, arguments: Arguments, results: Space) -> Shortcut | None:
+        """A quicker way, if there is one, for like arguments that are aligned alike. It allocates in `results`."""
 
 
 def check_dtype(name: str, layout: Layout, dtype: str) -> None:
@@ -57,22 +51,26 @@ def _resolved(argument: Argument, sizes: dict[str, int]) -> list[int | str]:
     return [sizes.get(size, size) if isinstance(size, str) else size for size in argument.shape]
 
 
-def _check_offsets(inputs: Mapping[str, np.ndarray]) -> None:
-    offsets, a = inputs["offsets"], inputs["a"]
-    rows = a.shape[1] if inputs["b"].ndim == 2 else len(inputs.get("gather", a))
-    wrong = np.flatnonzero((np.diff(offsets.astype(np.int64), prepend=0) < 0) | (offsets > rows))
-    if wrong.size:
-        raise ArgumentError(
-            f"offsets[{wrong[0]}] is {offsets[wrong[0]]}; offsets are the groups' cumulative ends, "
-            f"so they must not decrease, and must be from 0 to {rows}"
-        )
+def _ragged_size(inputs: Mapping[str, Array]) -> int:
+    return inputs["a"].shape[1] if inputs["b"].ndim == 2 else len(inputs.get("gather", inputs["a"]))
+
+
+def _check_offsets(offsets: Any, rows: int) -> None:
+    last = 0
+    for group, end in enumerate(offsets.tolist()):
+        if not last <= end <= rows:
+            raise ArgumentError(
+                f"offsets[{group}] is {end}; offsets are the groups' cumulative ends, "
+                f"so they must not decrease, and must be from 0 to {rows}"
+            )
+        last = end
 
 
 class DenseCall:
     """A call with one array for each of the manifest's inputs."""
 
     def __init__(self, manifest: Manifest, executor: Executor, space: Space, arguments: Arguments) -> None:
-        self._space = space
+        self._space, self._outputs = space, manifest.outputs
         self._has_host_offsets = bool(manifest.problem) and isinstance(arguments.inputs.get("offsets"), np.ndarray)
         names = [argument.name for argument in manifest.inputs]
         self._old_values_at = names.index("out") if "out" in names else None
@@ -96,6 +94,8 @@ class DenseCall:
         is_empty = all(0 in shape for shape in shapes) and len(self._allocators) == len(shapes)
         if not manifest.direct and not is_empty:
             self._allocators = []
+        self._launcher = executor if isinstance(executor, Launcher) and not is_empty else None
+        self._sizes = sizes
         self._run: Run = (lambda inputs, outputs: outputs) if is_empty else executor.bind(space, sizes)
 
     def _matched(
@@ -114,7 +114,7 @@ class DenseCall:
 
     def __call__(self, arguments: Arguments) -> list[Array]:
         if self._has_host_offsets:
-            _check_offsets(arguments.inputs)
+            _check_offsets(arguments.inputs["offsets"], _ragged_size(arguments.inputs))
         space, address = self._space, self._space.address
         inputs = [
             array if serves and not address(array) % ALIGNMENT else space.staged(array, argument.dtype, argument.order)
@@ -144,3 +144,56 @@ class DenseCall:
             if result is not out:
                 space.copy(out, result)
         return results
+
+    def shortcut(self, arguments: Arguments, results: Space) -> Shortcut | None:
+        all_serve = all(serves for _, serves, _ in self._inputs + self._outs)
+        if not self._launcher or not all_serve or math.gcd(*arguments.addresses()) % ALIGNMENT:
+            return None
+        start = self._launcher.bind_addresses(self._space, self._sizes)
+        if not self._outs:
+            run = self._allocating(start, results)
+        elif len(self._outputs) == 1:
+            run = self._writing(start)
+        else:
+            return None
+        if not self._has_host_offsets:
+            return run
+        place, rows = list(arguments.inputs).index("offsets"), _ragged_size(arguments.inputs)
+
+        def checked(addresses: list[int], values: Sequence[Any]) -> Any:
+            _check_offsets(values[place], rows)
+            return run(addresses, values)
+
+        return checked
+
+    def _allocating(self, start: Start, results: Space) -> Shortcut:
+        allocators = [results.allocator(_resolved(each, self._sizes), each.dtype, each.order) for each in self._outputs]  # type: ignore[arg-type]
+        allocate, address = allocators[0], results.address
+
+        def one(addresses: list[int], values: Sequence[Any]) -> Array:
+            result = allocate()
+            addresses.append(address(result))
+            start(addresses)
+            return result
+
+        def several(addresses: list[int], values: Sequence[Any]) -> tuple[Array, ...]:
+            outputs = tuple([allocate() for allocate in allocators])
+            start([*addresses, *map(address, outputs)])
+            return outputs
+
+        return one if len(allocators) == 1 else several
+
+    def _writing(self, start: Start) -> Shortcut:
+        input_bytes, out_bytes = [size for _, _, size in self._inputs], self._outs[0][2]
+
+        def run(addresses: list[int], values: Sequence[Any]) -> Array | None:
+            out = addresses[-1]
+            for address, size in zip(addresses, input_bytes):
+                if address - out_bytes < out < address + size:
+                    return None
+            if self._old_values_at is not None:
+                addresses.insert(self._old_values_at, out)
+            start(addresses)
+            return values[-1]
+
+        return run

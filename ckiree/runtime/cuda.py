@@ -12,9 +12,9 @@ from typing import Any
 from cuda.bindings import driver
 
 from ckiree.errors import DeviceError
-from ckiree.runtime.calls import Run
+from ckiree.runtime.launcher import Launcher, Start
 from ckiree.runtime.manifest import Direct
-from ckiree.runtime.spaces import Array, Gpu, Space
+from ckiree.runtime.spaces import Gpu, Space
 
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
 _SCRATCH_ALIGNMENT = 256  # As much as cuMemAlloc gives, and more than TMA descriptors need.
@@ -86,26 +86,24 @@ class Parameters:
     """Launches kernels on one GPU that take parameters of these `struct` formats, each a multiple of 8 bytes."""
 
     def __init__(self, index: int, formats: Sequence[str]) -> None:
-        self._context, self._lock = _primary_context(index), threading.Lock()
+        self._index, self._lock = index, threading.Lock()
         self._format = struct.Struct("<" + "".join(formats))
         self._values = (ctypes.c_uint64 * (self._format.size // 8))()
         starts = (struct.calcsize("<" + "".join(formats[:number])) for number in range(len(formats)))
         self._pointers = (ctypes.c_void_p * len(formats))(*(ctypes.addressof(self._values) + at for at in starts))
         self._address = ctypes.addressof(self._pointers)
 
-    def launch(self, launches: Sequence[tuple[Any, ...]], stream: int, *values: Any) -> None:
+    def launch(self, launches: Sequence[tuple[Any, ...]], stream: int, values: Sequence[Any]) -> None:
         """Each launch is a function, its grid and block sizes, and its shared bytes."""
         with self._lock:  # The driver reads the values without the GIL.
             self._format.pack_into(self._values, 0, *values)
-            driver.cuCtxPushCurrent(self._context)
-            try:
-                for launch in launches:
-                    checked(driver.cuLaunchKernel(*launch, stream, self._address, 0), "launch a kernel")
-            finally:
-                driver.cuCtxPopCurrent()
+            for launch in launches:
+                if driver.cuLaunchKernel(*launch, stream, self._address, 0)[0]:
+                    with current(self._index):  # This thread has no context yet, or that of another GPU.
+                        checked(driver.cuLaunchKernel(*launch, stream, self._address, 0), "launch a kernel")
 
 
-class Launcher:
+class CudaLauncher(Launcher):
     """Runs a module's dispatches without waiting for them. Scratch memory comes from PyTorch's allocator."""
 
     def __init__(self, binary: bytes, direct: Direct, buffers: int) -> None:
@@ -125,24 +123,23 @@ class Launcher:
             launches.append((function, each.blocks, 1, 1, each.threads, 1, 1, each.shared_bytes))
         return [launch for launch in launches if launch[1]]
 
-    def bind(self, space: Space, sizes: dict[str, int]) -> Run:
+    def bind_addresses(self, space: Space, sizes: dict[str, int]) -> Start:
         assert isinstance(space, Gpu)
         launches, launch = self.load(space.index), Parameters(space.index, self._formats).launch
         constants = [min(sizes[name], 2**31 - 1) for name in self._direct.sizes]
-        starts, total = [], 0
+        offsets, total = [], 0
         for size in self._direct.scratch_bytes(sizes):
-            starts.append(total)
+            offsets.append(total)
             total += math.ceil(max(size, 1) / _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
-        allocate_scratch, stream, anchor = space.allocator([total], "uint8"), space.stream, space.anchor.data_ptr()
+        allocate_scratch, stream = space.allocator([total], "uint8"), space.stream
 
-        def run(inputs: list[Array], outputs: list[Array]) -> list[Array]:
-            pointers = [array.data_ptr() or anchor for array in inputs + outputs]
-            if starts:
+        def start(addresses: list[int]) -> None:
+            if offsets:
                 # The allocator gives this out again only to later work on the same stream.
                 scratch = allocate_scratch()
                 base = scratch.data_ptr()
-                pointers += [base + start for start in starts]
-            launch(launches, stream(), *pointers, *constants)
-            return outputs
+                for offset in offsets:
+                    addresses.append(base + offset)
+            launch(launches, stream(), addresses + constants)
 
-        return run
+        return start

@@ -2,21 +2,25 @@
 
 import functools
 import os
+import weakref
 from typing import TYPE_CHECKING, Any
 
 from ckiree.errors import ArgumentError, DeviceError
 from ckiree.runtime import devices
 from ckiree.runtime.arguments import Arguments
-from ckiree.runtime.calls import Call, CallCache, DenseCall, Executor
+from ckiree.runtime.caller import Caller
+from ckiree.runtime.calls import Call, DenseCall
+from ckiree.runtime.cpu import CpuLauncher
 from ckiree.runtime.description import describe
 from ckiree.runtime.files import read_bytes, write_atomically
+from ckiree.runtime.launcher import Executor
 from ckiree.runtime.lists import ListCall
 from ckiree.runtime.manifest import Manifest
 from ckiree.runtime.spaces import HOST
 from ckiree.runtime.vm import VmExecutor, read_manifest
 
 if TYPE_CHECKING:
-    from ckiree.runtime.cuda import Launcher
+    from ckiree.runtime.cuda import CudaLauncher
 
 
 class Kernel:
@@ -34,7 +38,8 @@ class Kernel:
         self.input_names = [argument.name for argument in manifest.inputs if argument.name not in hidden]
         self.reads_out = bool(problem["beta"]) if problem else len(self.input_names) < len(manifest.inputs)
         self._vm = VmExecutor(binary, manifest)
-        self._calls = CallCache()
+        this: Any = weakref.proxy(self)  # So that a kernel's memory is freed as soon as it is dropped.
+        self._run = Caller(lambda _: this, self.input_names, listed=self.takes_lists).run
 
     @staticmethod
     def from_bytes(binary: bytes, source: str = "the artifact") -> "Kernel":
@@ -44,14 +49,16 @@ class Kernel:
         return Kernel(manifest, binary)
 
     def __call__(self, *inputs: Any, out: Any = None, **named: Any) -> Any:
+        if named or len(inputs) != len(self.input_names):
+            inputs = self._in_order(inputs, named)
+        return self._run((*inputs, out))
+
+    def _in_order(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
         names = self.input_names
-        if len(inputs) + len(named) != len(names) or named and named.keys() != set(names[len(inputs) :]):
+        if len(inputs) + len(named) != len(names) or named.keys() != set(names[len(inputs) :]):
             given = f"{len(inputs)} arrays" + "".join(f" and {name}" for name in named)
             raise ArgumentError(f"this kernel takes {', '.join(names)}, but was given {given}")
-        values = (*inputs, *(named[name] for name in names[len(inputs) :])) if named else inputs
-        arguments = Arguments(dict(zip(names, values)), out, self.takes_lists)
-        call = self._calls.get(arguments.key) or self._calls.remember(arguments.key, self.prepare(arguments))
-        return arguments.deliver(call(arguments))
+        return (*inputs, *(named[name] for name in names[len(inputs) :]))
 
     def prepare(self, arguments: Arguments) -> Call:
         """Checks the arguments, and returns a function that runs the kernel on any with the same key."""
@@ -60,18 +67,26 @@ class Kernel:
             raise ArgumentError(f"the arrays are on {space}, and the kernel's target is {manifest.target}")
         if self.reads_out and not arguments.outs:
             raise ArgumentError("beta is not 0, so out must be given, holding the values to add to")
-        is_direct = space.driver == "cuda" and bool(manifest.direct) and not self._executor
-        executor = self.launcher if is_direct else self._executor or self._vm
-        if self.takes_lists:
-            return ListCall(manifest, executor, space, arguments, writes_anywhere=is_direct)
-        return DenseCall(manifest, executor, space, arguments)
+        executor: Executor = self._executor or self._vm
+        if manifest.direct and not self._executor and space.driver == manifest.driver != "hip":
+            executor = self._cpu_launcher if space is HOST else self._cuda_launcher
+        return (ListCall if self.takes_lists else DenseCall)(manifest, executor, space, arguments)
 
     @functools.cached_property
-    def launcher(self) -> "Launcher":
-        from ckiree.runtime.cuda import Launcher
+    def _cpu_launcher(self) -> CpuLauncher:
+        return CpuLauncher(self.binary, self.manifest)
+
+    @functools.cached_property
+    def _cuda_launcher(self) -> "CudaLauncher":
+        from ckiree.runtime.cuda import CudaLauncher
 
         assert self.manifest.direct
-        return Launcher(self.binary, self.manifest.direct, len(self.manifest.inputs) + len(self.manifest.outputs))
+        return CudaLauncher(self.binary, self.manifest.direct, len(self.manifest.inputs) + len(self.manifest.outputs))
+
+    def preload(self, index: int = 0) -> None:
+        """Has the CUDA driver turn the PTX into machine code now, for that GPU, instead of in the first call."""
+        if self.manifest.driver == "cuda" and self.manifest.direct:
+            self._cuda_launcher.load(index)
 
     def through_iree(self) -> "Kernel":
         """The same kernel, run by IREE's runtime on CUDA tensors too. Each call then waits for the GPU."""

@@ -4,15 +4,17 @@ A row of the table holds M, N and K, then an element offset and a leading dimens
 """
 
 import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ckiree.errors import ArgumentError
 from ckiree.runtime.arguments import Arguments
-from ckiree.runtime.calls import Executor, check_dtype, check_writable
+from ckiree.runtime.calls import Shortcut, check_dtype, check_writable
+from ckiree.runtime.launcher import Executor, Launcher
 from ckiree.runtime.manifest import Argument, Manifest
-from ckiree.runtime.spaces import ALIGNMENT, Array, Gpu, Layout, Space, dense_strides, overlap
+from ckiree.runtime.spaces import ALIGNMENT, HOST, Array, Gpu, Layout, Space, dense_strides, overlap
 
 Column = tuple[int, ...]
 
@@ -57,9 +59,9 @@ class _Operand:
             self._leading.append(leading if serves else None)
             self._extents.append(layout.extent)
 
-    def views(self, buffer: Array) -> list[Array]:
-        view = self._space.view
-        return [view(buffer, *place) for place in self._views]
+    def views(self, buffer: Array, space: Space | None = None) -> list[Array]:
+        view = (space or self._space).view
+        return [view(buffer, shape, strides, offset) for shape, strides, offset in self._views]
 
     def packed(self, arrays: list[Array]) -> Array:
         buffer = self.allocate()
@@ -67,15 +69,15 @@ class _Operand:
             self._space.copy(view, array)
         return buffer
 
-    def scattered(self, arrays: list[Array], base: int) -> tuple[Column, Column] | None:
-        """The columns that reach `arrays` from the address `base`, if a kernel can use them all where they are."""
+    def scattered(self, addresses: Iterable[int], base: int) -> tuple[Column, Column] | None:
+        """The columns that reach the arrays from the address `base`, if a kernel can use them all where they are."""
         if None in self._leading:
             return None
-        address, step = self._space.address, self._itemsize * self._offset_multiple
-        distances = [address(array) - base if extent else 0 for array, extent in zip(arrays, self._extents)]
+        itemsize, step = self._itemsize, self._itemsize * self._offset_multiple
+        distances = [address - base if extent else 0 for address, extent in zip(addresses, self._extents)]
         if math.gcd(step, *distances) != step:
             return None
-        return tuple([distance // self._itemsize for distance in distances]), tuple(self._leading)  # type: ignore[arg-type]
+        return tuple([distance // itemsize for distance in distances]), tuple(self._leading)  # type: ignore[arg-type]
 
     def mended(self, arrays: list[Array], base: int, copies: list[Array]) -> tuple[Column, Column]:
         """Like `scattered`, with a copy of each array that needs one. `copies` keeps those alive."""
@@ -95,11 +97,9 @@ class _Operand:
 
 
 class ListCall:
-    """On a CUDA device the table reaches the arrays where they are. Elsewhere they are packed into new buffers."""
+    """On the CPU and on CUDA, the table reaches the arrays where they are. Elsewhere they are packed."""
 
-    def __init__(
-        self, manifest: Manifest, executor: Executor, space: Space, arguments: Arguments, *, writes_anywhere: bool
-    ) -> None:
+    def __init__(self, manifest: Manifest, executor: Executor, space: Space, arguments: Arguments) -> None:
         assert manifest.problem
         problem, declared = manifest.problem, manifest.inputs[:-1]
         sizes = _matrix_sizes(arguments.inputs["a"], arguments.inputs["b"])
@@ -118,16 +118,19 @@ class ListCall:
         *self._operands, self._out = operands
 
         self._space, self._size_columns = space, tuple(zip(*sizes))
-        self._reads_out, self._writes_anywhere = bool(problem["beta"]), writes_anywhere
+        self._reads_out, self._out_dtype = bool(problem["beta"]), declared[-1].dtype
+        self._launcher = executor if isinstance(executor, Launcher) else None
         self._anchors: list[Array] = []
         if isinstance(space, Gpu) and space.driver == "cuda" and manifest.direct:
             from ckiree.runtime.tables import device_table
 
             self._anchors = [space.anchor.view(getattr(space.torch, argument.dtype)) for argument in declared]
             self._device_table = device_table
+        elif self._launcher:
+            self._anchors = [space.anchor] * len(declared)
         extents = [*(operand.size for operand in operands), len(sizes)]
-        run_time_sizes = {str(argument.shape[0]): extent for argument, extent in zip(manifest.inputs, extents)}
-        self._run = executor.bind(space, run_time_sizes) if self._out.size else None
+        self._sizes = {str(argument.shape[0]): extent for argument, extent in zip(manifest.inputs, extents)}
+        self._run = executor.bind(space, self._sizes) if self._out.size else None
 
     def __call__(self, arguments: Arguments) -> list[Array]:
         if self._run is None:
@@ -135,11 +138,12 @@ class ListCall:
         inputs, outs, copies = list(arguments.inputs.values()), arguments.outs, []  # type: ignore[var-annotated]
         columns, out_columns = self._size_columns, None
         if self._anchors:
-            buffers, base = self._anchors[:-1], self._space.address(self._anchors[0])
+            address = self._space.address
+            buffers, base = self._anchors[:-1], address(self._anchors[0])
             for operand, arrays in zip(self._operands, inputs):
-                columns += operand.scattered(arrays, base) or operand.mended(arrays, base, copies)
-            if outs and self._writes_anywhere and not self._overlaps(inputs, outs):
-                out_columns = self._out.scattered(outs, base)
+                columns += operand.scattered(map(address, arrays), base) or operand.mended(arrays, base, copies)
+            if outs and self._launcher and not self._overlaps(inputs, outs):
+                out_columns = self._out.scattered(map(address, outs), base)
         else:
             buffers = [operand.packed(arrays) for operand, arrays in zip(self._operands, inputs)]
             columns += tuple(column for operand in self._operands for column in operand.packed_columns)
@@ -154,14 +158,34 @@ class ListCall:
             self._space.copy(out, result)
         return results
 
+    def shortcut(self, arguments: Arguments, results: Space) -> Shortcut | None:
+        if not self._launcher or self._run is None or arguments.outs:
+            return None
+        start, address = self._launcher.bind_addresses(self._space, self._sizes), self._space.address
+        allocate, base = results.allocator([self._out.size], self._out_dtype), address(self._anchors[0])
+
+        def run(addresses: list[int], values: Sequence[Any]) -> list[Array] | None:
+            columns, groups = self._size_columns, len(self._size_columns[0])
+            for number, operand in enumerate(self._operands):
+                if not (found := operand.scattered(addresses[number * groups : (number + 1) * groups], base)):
+                    return None
+                columns += found
+            table, packed = self._table(columns + self._out.packed_columns), allocate()
+            out = results.address(packed)
+            start([base] * len(self._operands) + [out, address(table), out])
+            return self._out.views(packed, results)
+
+        return run
+
     def _overlaps(self, inputs: list[list[Array]], outs: list[Array]) -> bool:
         read = [span for operand, arrays in zip(self._operands, inputs) for span in operand.spans(arrays)]
         return overlap(read, self._out.spans(outs))
 
     def _table(self, columns: tuple[Column, ...]) -> Array:
-        if self._anchors:
+        if self._anchors and self._space is not HOST:
             return self._device_table(self._space, columns)  # type: ignore[arg-type]
-        return self._space.staged(np.array(columns, np.int64).T, "int64", (0, 1))
+        table = np.array(list(zip(*columns)), np.int64)
+        return table if self._space is HOST else self._space.staged(table, "int64", (0, 1))
 
 
 def _shape(name: str, m: int, n: int, k: int) -> tuple[int, ...]:

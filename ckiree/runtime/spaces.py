@@ -1,4 +1,4 @@
-"""The two places where kernels find arrays: NumPy's host memory, and PyTorch's memory on a GPU."""
+"""The places where kernels find arrays: NumPy's host memory, and PyTorch's memory on a device."""
 
 import functools
 import math
@@ -28,6 +28,11 @@ class Space:
     driver: str  # IREE's name for it.
     index = 0
     address: Callable[[Array], int]
+
+    @functools.cached_property
+    def anchor(self) -> Array:
+        """An aligned address for empty arrays, which have none, and for offsets that reach scattered ones."""
+        return self.allocator([256], "uint8")()
 
     def target(self) -> str:
         raise NotImplementedError
@@ -64,7 +69,8 @@ class Host(Space):
 
     def allocator(self, shape: Sequence[int], dtype: str, order: Sequence[int] = (0,)) -> Callable[[], Array]:
         stored, inverse = [shape[axis] for axis in order], np.argsort(order).tolist()
-        return lambda: np.empty(stored, dtype).transpose(inverse)
+        allocate = functools.partial(np.empty, stored, np.dtype(dtype))
+        return allocate if inverse == sorted(inverse) else lambda: allocate().transpose(inverse)
 
     def view(self, buffer: Array, shape: Sequence[int], strides: Sequence[int], offset: int) -> Array:
         size = buffer.itemsize
@@ -74,29 +80,47 @@ class Host(Space):
         destination[...] = source
 
 
-class Gpu(Space):
-    def __init__(self, index: int) -> None:
+class Tensors(Space):
+    """It allocates as the code of `torch.compile` does, in a third of the time that the dispatcher takes."""
+
+    def __init__(self, device: Any) -> None:
         import torch
 
-        self.torch, self.index, self.device = torch, index, torch.device("cuda", index)
-        self.driver = "hip" if torch.version.hip else "cuda"
-        self.address = torch.Tensor.data_ptr
-        self.stream = functools.partial(torch._C._cuda_getCurrentRawStream, index)
-        # An aligned address for empty arrays, which have none, and for offsets that reach scattered ones.
-        self.anchor = self.allocator([256], "uint8")()
+        self.torch, self.device, self.address = torch, device, torch.Tensor.data_ptr
+        self.view = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[method-assign]
 
     def __str__(self) -> str:
         return str(self.device)
+
+    def allocator(self, shape: Sequence[int], dtype: str, order: Sequence[int] = (0,)) -> Callable[[], Array]:
+        empty = getattr(self.torch._C._dynamo.guards, f"_empty_strided_{self.device.type}")
+        return functools.partial(empty, tuple(shape), dense_strides(shape, order), getattr(self.torch, dtype))
+
+
+class Gpu(Tensors):
+    def __init__(self, index: int) -> None:
+        import torch
+
+        super().__init__(torch.device("cuda", index))
+        self.index, self.driver = index, "hip" if torch.version.hip else "cuda"
+        self.stream = functools.partial(torch._C._cuda_getCurrentRawStream, index)
 
     def target(self) -> str:
         return devices.architecture(devices.GPU_KINDS[self.driver], self.index)
 
     def allocator(self, shape: Sequence[int], dtype: str, order: Sequence[int] = (0,)) -> Callable[[], Array]:
-        options = {"dtype": getattr(self.torch, dtype), "device": self.device}
-        return functools.partial(self.torch.empty_strided, tuple(shape), dense_strides(shape, order), **options)
+        on_current_gpu = super().allocator(shape, dtype, order)
+        if self.torch.cuda.device_count() == 1:
+            return on_current_gpu
+        current, index = self.torch._C._cuda_getDevice, self.index
 
-    def view(self, buffer: Array, shape: Sequence[int], strides: Sequence[int], offset: int) -> Array:
-        return buffer.as_strided(shape, strides, offset)
+        def allocate() -> Array:
+            if current() == index:
+                return on_current_gpu()
+            with self.torch.cuda.device(index):
+                return on_current_gpu()
+
+        return allocate
 
     def copy(self, destination: Array, source: Array) -> None:
         if not isinstance(source, np.ndarray):
@@ -110,6 +134,10 @@ class Gpu(Space):
 
 HOST = Host()
 gpu = functools.cache(Gpu)
+
+
+def tensors_on(device: Any) -> Tensors:
+    return gpu(device.index) if device.type == "cuda" else Tensors(device)
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ def _upload(space: Gpu, stream: int, columns: tuple[tuple[int, ...], ...]) -> Ar
     for start in range(0, len(words), _WORDS):
         part = words[start : start + _WORDS]
         launch = (function, 1, 1, 1, len(part), 1, 1, 0)
-        parameters.launch([launch], stream, table.data_ptr() + 8 * start, part.tobytes())
+        parameters.launch([launch], stream, [table.data_ptr() + 8 * start, part.tobytes()])
     return table
 
 

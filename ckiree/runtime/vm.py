@@ -18,21 +18,23 @@ from iree.runtime.dtypes import map_dtype_to_hal_element_type
 
 from ckiree.errors import ArgumentError, DeviceError, first_line
 from ckiree.runtime import devices
-from ckiree.runtime.calls import Run
+from ckiree.runtime.launcher import Run
 from ckiree.runtime.manifest import REFLECTION_KEY, Argument, Manifest
 from ckiree.runtime.spaces import ALIGNMENT, HOST, Array, Gpu, Space
 
-_HOST_MEMORY = int(rt.MemoryType.DEVICE_LOCAL | rt.MemoryType.HOST_VISIBLE)
-_HOST_USAGE = int(rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING)
+HOST_MEMORY = int(rt.MemoryType.DEVICE_LOCAL | rt.MemoryType.HOST_VISIBLE)
+HOST_USAGE = int(rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING)
 _DEVICE_MEMORY, _DEVICE_USAGE = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)
 _STAGING_MEMORY = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.HOST_CACHED | rt.MemoryType.DEVICE_VISIBLE)
 _STAGING_USAGE = int(rt.BufferUsage.TRANSFER_TARGET | rt.BufferUsage.MAPPING_SCOPED)
 _FIRST_PROCESS = os.getpid()
+CALLING_THREAD = "local-sync"
 
 Invoker = Callable[[Callable[[], None]], object]
 
 _instance = rt.VmInstance()
 _opening = threading.Lock()
+disable_leak_checker()  # PyTorch's dispatcher keeps kernels until the process ends, and a fork keeps its devices.
 
 
 def read_manifest(binary: bytes, source: str) -> Manifest:
@@ -65,11 +67,10 @@ def _open_device(uri: str) -> tuple[Any, Any]:
 def _abandon(device: Any) -> None:
     """Keeps a fork from ever destroying an inherited device, which would wait for threads that it does not have."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(device))
-    disable_leak_checker()
 
 
 @functools.cache
-def _element_type(dtype: str) -> int:
+def element_type(dtype: str) -> int:
     return int(map_dtype_to_hal_element_type(dtype))
 
 
@@ -78,19 +79,25 @@ def _bytes_of(array: np.ndarray) -> Any:
     return (ctypes.c_char * array.nbytes).from_address(array.ctypes.data)
 
 
-class _Session:
-    """A module on one device. It runs one call at a time."""
+class Module:
+    """A module that is loaded on one device. It runs one call at a time, under its `lock`."""
+
+    def __init__(self, binary: bytes, manifest: Manifest, uri: str) -> None:
+        if uri == HOST.driver and os.getpid() != _FIRST_PROCESS:
+            uri = CALLING_THREAD  # A fork has no worker threads.
+        with _opening:
+            self.device, hal = _open_device(uri)
+            module = rt.VmModule.copy_buffer(_instance, binary)
+            self.context, self.lock = rt.VmContext(_instance, [hal, module]), threading.Lock()
+        self.function = module.lookup_function(manifest.direct.into if manifest.direct else manifest.function)
+
+
+class _Session(Module):
+    """Takes arrays to the module's device and back."""
 
     def __init__(self, binary: bytes, manifest: Manifest, index: int) -> None:
-        self._manifest, self._on_cpu, self.lock = manifest, manifest.driver == HOST.driver, threading.Lock()
-        if self._on_cpu:
-            uri = HOST.driver if os.getpid() == _FIRST_PROCESS else "local-sync"  # A fork has no worker threads.
-        else:
-            uri = f"{manifest.driver}://{index}"
-        self._device, hal = _open_device(uri)
-        module = rt.VmModule.copy_buffer(_instance, binary)
-        self._context = rt.VmContext(_instance, [hal, module])
-        self._function = module.lookup_function(manifest.direct.into if manifest.direct else manifest.function)
+        self._manifest, self._on_cpu = manifest, manifest.driver == HOST.driver
+        super().__init__(binary, manifest, HOST.driver if self._on_cpu else f"{manifest.driver}://{index}")
 
     def run(self, space: Space, inputs: list[Array], outputs: list[Array], invoker: Invoker) -> list[Array]:
         manifest, buffers = self._manifest, {}
@@ -100,10 +107,10 @@ class _Session:
             if id(array) not in buffers:
                 buffers[id(array)] = self._buffer(array, is_read=number < len(inputs))
             shape = [array.shape[axis] for axis in argument.order]
-            arguments.push_ref(rt.HalBufferView(buffers[id(array)], shape, _element_type(argument.dtype)))
+            arguments.push_ref(rt.HalBufferView(buffers[id(array)], shape, element_type(argument.dtype)))
         if isinstance(space, Gpu):
             space.torch.cuda.current_stream(space.index).synchronize()  # IREE has a stream of its own.
-        invoker(lambda: self._context.invoke(self._function, arguments, returned))
+        invoker(lambda: self.context.invoke(self.function, arguments, returned))
         if not manifest.direct:
             views = (returned.get_as_object(number, rt.HalBufferView) for number in range(len(manifest.outputs)))
             return [self._result(space, view, output) for view, output in zip(views, manifest.outputs)]
@@ -113,7 +120,7 @@ class _Session:
         return outputs
 
     def _buffer(self, array: Array, *, is_read: bool) -> Any:
-        allocator = self._device.allocator
+        allocator = self.device.allocator
         if not array.nbytes:
             return allocator.allocate_buffer(_DEVICE_MEMORY, _DEVICE_USAGE, ALIGNMENT)
         if not isinstance(array, np.ndarray):
@@ -121,16 +128,16 @@ class _Session:
 
             # As bytes, since IREE imports neither fp8 nor permuted tensors.
             raw = array.detach().as_strided([array.numel()], [1]).view(torch.uint8)
-            return self._device.from_dlpack_capsule(torch.utils.dlpack.to_dlpack(raw)).get_buffer()
+            return self.device.from_dlpack_capsule(torch.utils.dlpack.to_dlpack(raw)).get_buffer()
         if self._on_cpu:
-            return allocator.import_host_allocation(_bytes_of(array), _HOST_MEMORY, _HOST_USAGE)
+            return allocator.import_host_allocation(_bytes_of(array), HOST_MEMORY, HOST_USAGE)
         if is_read:
-            return allocator.allocate_buffer_copy(_DEVICE_MEMORY, _DEVICE_USAGE, self._device, _bytes_of(array))
+            return allocator.allocate_buffer_copy(_DEVICE_MEMORY, _DEVICE_USAGE, self.device, _bytes_of(array))
         return allocator.allocate_buffer(_DEVICE_MEMORY, _DEVICE_USAGE, array.nbytes)
 
     def _copy(self, source: Any, destination: Any) -> None:
-        done = self._device.create_semaphore(0)
-        self._device.queue_copy(source, destination, [], [(done, 1)])
+        done = self.device.create_semaphore(0)
+        self.device.queue_copy(source, destination, [], [(done, 1)])
         rt.HalFence.create_at(done, 1).wait()
 
     def _download(self, buffer: Any, array: Array) -> None:
@@ -139,7 +146,7 @@ class _Session:
         if self._on_cpu or not isinstance(array, np.ndarray):
             self._copy(buffer, self._buffer(array, is_read=False))
             return
-        staging = self._device.allocator.allocate_buffer(_STAGING_MEMORY, _STAGING_USAGE, buffer.byte_length())
+        staging = self.device.allocator.allocate_buffer(_STAGING_MEMORY, _STAGING_USAGE, buffer.byte_length())
         self._copy(buffer, staging)
         np.frombuffer(_bytes_of(array), np.uint8)[:] = staging.map().asarray([array.nbytes], np.dtype(np.uint8))
 
@@ -188,6 +195,5 @@ class VmExecutor:
     def _session(self, index: int) -> _Session:
         key = (os.getpid(), index)
         if key not in self._sessions:
-            with _opening:
-                self._sessions.setdefault(key, _Session(self._binary, self._manifest, index))
+            self._sessions.setdefault(key, _Session(self._binary, self._manifest, index))
         return self._sessions[key]

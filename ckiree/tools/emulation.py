@@ -10,8 +10,8 @@ from ckiree.errors import ArgumentError
 from ckiree.lowering.backend import assembly
 from ckiree.lowering.targets import find_target
 from ckiree.ops.problem import Problem
-from ckiree.runtime.calls import Run
 from ckiree.runtime.kernel import Kernel
+from ckiree.runtime.launcher import Run
 from ckiree.runtime.manifest import Direct, Manifest
 from ckiree.runtime.spaces import HOST, Array, Space
 from ckiree.tools import cdna

@@ -1,6 +1,6 @@
 """Convolutions with the signatures of `torch.nn.functional`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -36,15 +36,17 @@ def conv3d(
 
 
 def convolve(
-    rank: int, x: Tensor, w: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, groups: int
-) -> Tensor:
-    if x.dim() - rank not in (1, 2) or w.dim() != rank + 2:
+    rank: int, x: Tensor, w: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, groups: int,
+    operator: Callable[..., Tensor] = conv_fwd,
+) -> Tensor:  # fmt: skip
+    images, weights = x.stride(), w.stride()
+    if len(images) != rank + 2 or len(weights) != rank + 2:
+        if len(images) == rank + 1 and len(weights) == rank + 2:
+            return convolve(rank, x.unsqueeze(0), w, bias, stride, padding, dilation, groups, operator).squeeze(0)
         raise ArgumentError(
             f"input has shape {tuple(x.shape)} and weight {tuple(w.shape)}; "
             f"conv{rank}d needs {rank + 1} or {rank + 2} axes, and {rank + 2}"
         )
-    if x.dim() == rank + 1:
-        return convolve(rank, x.unsqueeze(0), w, bias, stride, padding, dilation, groups).squeeze(0)
     if bias is not None and bias.dim() != 1:
         raise ArgumentError(f"bias has shape {tuple(bias.shape)}; it must have one axis")
     stride, dilation = _per_axis(stride, "stride", rank), _per_axis(dilation, "dilation", rank)
@@ -52,18 +54,20 @@ def convolve(
         before, after = _named_padding(padding, w.shape[2:], stride, dilation)
     else:
         before = after = _per_axis(padding, "padding", rank)
-    # PyTorch's rule, on which a model's later view() calls may rely.
-    channels_last = rank > 1 and (_is_channels_last(x) or _is_channels_last(w))
-    return conv_fwd(x, w, bias, stride, before, after, dilation, groups, channels_last)
+    # PyTorch's rule, on which a model's later view() calls may rely. The branch settles symbolic strides.
+    if rank > 1 and (images[1] == 1 and images[2] > 1 or weights[1] == 1 and weights[2] > 1):
+        return operator(x, w, bias, stride, before, after, dilation, groups, True)
+    return operator(x, w, bias, stride, before, after, dilation, groups, False)
 
 
 def _per_axis(value: Any, name: str, rank: int) -> tuple[int, ...]:
-    values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
-    if len(values) == rank:
-        return values
-    if len(values) != 1:
+    if not isinstance(value, (tuple, list)):
+        return (value,) * rank
+    if len(value) == rank:
+        return tuple(value)
+    if len(value) != 1:
         raise ArgumentError(f"{name}={value!r} must be a number, or have an entry for each of {rank} spatial axes")
-    return values * rank
+    return tuple(value) * rank
 
 
 def _named_padding(
@@ -75,10 +79,3 @@ def _named_padding(
         raise ArgumentError(f"padding='same' needs a stride of 1, not {stride}")
     totals = [(taps - 1) * gap if name == "same" else 0 for taps, gap in zip(filter_size, dilation)]
     return tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)
-
-
-def _is_channels_last(tensor: Tensor) -> bool:
-    strides = tensor.stride()
-    if strides[1] == 1 and strides[2] > 1:  # noqa: SIM103  (a branch settles symbolic strides)
-        return True
-    return False

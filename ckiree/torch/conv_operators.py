@@ -4,18 +4,20 @@ Shapes are PyTorch's: images [N, C, *size] and weights [K, C / groups, *filter].
 a result's strides do not depend on those that a compiler picks for the operands.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ckiree import functions
 from ckiree.errors import ArgumentError
+from ckiree.runtime.caller import Caller
+from ckiree.torch.conv_kernels import kernel_for
 from ckiree.torch.operators import Gradients, check_floats, define
+from ckiree.torch.reduction import reduce
 
 _WINDOW = "int[] stride, int[] pad_before, int[] pad_after, int[] dilation, int groups, bool channels_last"
-_LAYOUTS = {3: "NCW", 4: "NCHW", 5: "NCDHW"}
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -24,7 +26,7 @@ def _memory_format(operand: Tensor, channels_last: bool) -> Any:
 
 
 def _empty(shape: Sequence[int], first: Tensor, second: Tensor, channels_last: bool) -> Tensor:
-    check_floats("the first operand", first, second)
+    check_floats("the first operand", first.dtype, second.dtype)
     memory_format = _memory_format(first, channels_last)
     return torch.empty(shape, dtype=first.dtype, device=first.device, memory_format=memory_format)
 
@@ -53,31 +55,21 @@ def _empty_weights(x: Tensor, dy: Tensor, filter_size: Sequence[int], *window: A
     return _empty((dy.shape[1], x.shape[1] // groups, *filter_size), x, dy, channels_last)
 
 
-def _launch(
-    function: Callable[..., Tensor], out: Tensor, first: Tensor, second: Tensor, window: Sequence[Any], **extra: Any
-) -> Tensor:
-    stride, before, after, dilation, groups, channels_last = window
-    # One format for all three tensors, so that a gradient with stray strides does not compile another kernel.
-    memory_format = _memory_format(first, channels_last)
-    return function(
-        first.contiguous(memory_format=memory_format), second.contiguous(memory_format=memory_format), out=out,
-        stride=tuple(stride), padding=tuple(zip(before, after)), dilation=tuple(dilation), groups=groups,
-        layout=_LAYOUTS.get(first.dim()), **extra,
-    )  # fmt: skip
+_fwd = Caller(functools.partial(kernel_for, "fwd"), ("x", "w"), ["bias"])
+_bwd_data = Caller(functools.partial(kernel_for, "bwd_data"), ("dy", "w"))
+_bwd_weight = Caller(functools.partial(kernel_for, "bwd_weight"), ("x", "dy"))
 
 
 def _run_fwd(x: Tensor, w: Tensor, bias: Tensor | None, *window: Any) -> Tensor:
-    return _launch(functions.conv_fwd, _empty_output(x, w, bias, *window), x, w, window, bias=bias)
+    return _fwd.run((x, w, bias, None), (None, *window))
 
 
-def _run_bwd_data(dy: Tensor, w: Tensor, size: Sequence[int], *window: Any) -> Tensor:
-    out = _empty_images(dy, w, size, *window)
-    return _launch(functions.conv_bwd_data, out, dy, w, window, input_size=tuple(size))
+def _run_bwd_data(dy: Tensor, w: Tensor, *options: Any) -> Tensor:
+    return _bwd_data.run((dy, w, None), options)
 
 
-def _run_bwd_weight(x: Tensor, dy: Tensor, size: Sequence[int], *window: Any) -> Tensor:
-    out = _empty_weights(x, dy, size, *window)
-    return _launch(functions.conv_bwd_weight, out, x, dy, window, filter_size=tuple(size))
+def _run_bwd_weight(x: Tensor, dy: Tensor, *options: Any) -> Tensor:
+    return _bwd_weight.run((x, dy, None), options)
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
@@ -91,7 +83,7 @@ def _fwd_gradients(ctx: Any, dy: Tensor) -> Gradients:
     return (
         conv_bwd_data(dy, w, tuple(x.shape)[2:], *ctx.window) if needs[0] else None,
         conv_bwd_weight(x, dy, tuple(w.shape)[2:], *ctx.window) if needs[1] else None,
-        dy.sum((0, *range(2, dy.dim()))) if needs[2] else None,
+        reduce(dy, (0, *range(2, dy.dim()))) if needs[2] else None,
     )
 
 

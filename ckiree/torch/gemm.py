@@ -76,8 +76,11 @@ def _ragged(
         bias = bias.expand(b.shape[0], -1)
     if gather is not None:
         gather = gather.to(a.device)
-    needs_gradient = a.requires_grad or b.requires_grad or bias is not None and bias.requires_grad
-    if activation is not None and b.dim() == 3 and needs_gradient and torch.is_grad_enabled():
+    if activation is not None and b.dim() == 3 and _needs_gradient(a, b, bias):
         # The gradient needs the activation's input, and keeping that costs less than a second product.
         return _ACTIVATIONS[activation](grouped_gemm(a, b, offsets, bias, gather, None, out_dtype))
     return grouped_gemm(a, b, offsets, bias, gather, activation, out_dtype)
+
+
+def _needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)

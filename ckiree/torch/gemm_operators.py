@@ -13,13 +13,17 @@ from ckiree.torch.rows import gather_rows, scatter_add_rows
 _ONES_ROWS = 8  # The fewest for which a column of 16-bit ones is a whole 16-byte vector.
 
 
+def _check(a: Tensor, b: Tensor, bias: Tensor | None, gather: Tensor | None, activation: str | None) -> None:
+    check_floats("mat_a", a.dtype, b.dtype)
+    if (bias is not None or gather is not None or activation is not None) and b.dim() != 3:
+        raise ArgumentError("bias, gather and activation need mat_b of shape [G, K, N]")
+
+
 def _empty(
     a: Tensor, b: Tensor, offsets: Tensor, bias: Tensor | None, gather: Tensor | None,
     activation: str | None, out_dtype: Any,
 ) -> Tensor:  # fmt: skip
-    check_floats("mat_a", a, b)
-    if b.dim() != 3 and (bias is not None or gather is not None or activation is not None):
-        raise ArgumentError("bias, gather and activation need mat_b of shape [G, K, N]")
+    _check(a, b, bias, gather, activation)
     rows = (a if gather is None else gather).shape[0]
     columns = b.shape[-1] // 2 if activation == "swiglu" else b.shape[-1]
     return a.new_empty((rows, columns) if b.dim() == 3 else (offsets.shape[0], rows, columns), dtype=out_dtype)
@@ -29,8 +33,10 @@ def _run(
     a: Tensor, b: Tensor, offsets: Tensor, bias: Tensor | None, gather: Tensor | None,
     activation: str | None, out_dtype: Any,
 ) -> Tensor:  # fmt: skip
-    out = _empty(a, b, offsets, bias, gather, activation, out_dtype)
-    return functions.grouped_gemm(a, b, offsets=offsets, bias=bias, gather=gather, activation=activation, out=out)
+    _check(a, b, bias, gather, activation)
+    return functions.grouped_gemm(
+        a, b, offsets=offsets, bias=bias, gather=gather, activation=activation, out_dtype=out_dtype
+    )
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:

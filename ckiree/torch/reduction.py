@@ -1,5 +1,6 @@
 """Reductions with gradients. The operators keep the reduced axes, so that gradients broadcast."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -26,9 +27,10 @@ def reduce(
     """`ckiree.reduce`, with a gradient. That of an extreme goes to the element that its index names."""
     rank = x.dim()
     given = range(rank) if axis is None else axis if isinstance(axis, (tuple, list)) else (axis,)
-    if any(not isinstance(each, int) or not -rank <= each < rank for each in given):
+    counted = [each % rank for each in given if isinstance(each, int) and -rank <= each < rank]
+    if len(counted) < len(given):
         raise ArgumentError(f"axis={axis!r} must name axes of x, which has {rank}")
-    axes = tuple(sorted(each % rank for each in given))
+    axes = tuple(sorted(counted))
     if return_indices:
         values, indices = _reduce_with_indices(x, axes, op, nan, out_dtype)
         return (values, indices) if keepdims else (values.squeeze(axes), indices.squeeze(axes))
@@ -37,7 +39,7 @@ def reduce(
 
 
 def _empty(x: Tensor, axes: Sequence[int], op: str, nan: str, out_dtype: Any) -> Tensor:
-    check_floats("x", x)
+    check_floats("x", x.dtype)
     return x.new_empty([1 if axis in axes else size for axis, size in enumerate(x.shape)], dtype=out_dtype)
 
 
@@ -46,13 +48,9 @@ def _empty_with_indices(x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
     return values, x.new_empty(values.shape, dtype=torch.int64)
 
 
-def _run(x: Tensor, axes: Sequence[int], op: str, nan: str, out_dtype: Any) -> Tensor:
-    return functions.reduce(x, tuple(axes), op, keepdims=True, nan=nan, out=_empty(x, axes, op, nan, out_dtype))
-
-
-def _run_with_indices(x: Tensor, axes: Sequence[int], op: str, nan: str, out_dtype: Any) -> tuple[Tensor, Tensor]:
-    out = _empty_with_indices(x, axes, op, nan, out_dtype)
-    return functions.reduce(x, tuple(axes), op, keepdims=True, return_indices=True, nan=nan, out=out)
+def _run(x: Tensor, axes: Sequence[int], op: str, nan: str, out_dtype: Any, return_indices: bool = False) -> Any:
+    check_floats("x", x.dtype)
+    return functions.reduce(x, axes, op, keepdims=True, return_indices=return_indices, nan=nan, out_dtype=out_dtype)
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
@@ -99,5 +97,5 @@ _ARGUMENTS = "Tensor x, int[] axes, str op, str nan, ScalarType? out_dtype"
 _reduce = define(f"reduce({_ARGUMENTS}) -> Tensor", run=_run, empty=_empty, save=_save, backward=_gradients)
 _reduce_with_indices = define(
     f"reduce_with_indices({_ARGUMENTS}) -> (Tensor, Tensor)",
-    run=_run_with_indices, empty=_empty_with_indices, save=_save, backward=_gradients,
+    run=functools.partial(_run, return_indices=True), empty=_empty_with_indices, save=_save, backward=_gradients,
 )  # fmt: skip

@@ -6,7 +6,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckiree.torch.operators import define
+from ckiree.errors import ArgumentError, DTypeError
+from ckiree.ops.problem import LARGEST_SIZE
+from ckiree.torch.operators import check_floats, define
+
+
+def scatter_add_rows(matrix: Tensor, index: Tensor, rows: int) -> Tensor:
+    """[rows, N], where row r is the sum of the rows of `matrix` [M, N] whose `index` [M] is r, in their order."""
+    check_floats("matrix", matrix.dtype)
+    if index.dtype not in (torch.int32, torch.int64):
+        raise DTypeError(f"index is {index.dtype}; it must be int32 or int64")
+    if matrix.dim() != 2 or index.shape != matrix.shape[:1] or not 0 <= rows <= LARGEST_SIZE:
+        raise ArgumentError(
+            f"matrix is {tuple(matrix.shape)}, index {tuple(index.shape)} and rows {rows}; "
+            f"they must be [M, N], [M] and from 0 to {LARGEST_SIZE}"
+        )
+    return _scatter_add_rows(matrix, index.to(matrix.device), rows)
+
+
+def _in_range(index: Tensor, rows: int) -> Tensor:
+    """The indices, with `rows` in place of those out of range."""
+    return index.clamp(-1, rows).int().remainder_(rows + 1)
 
 
 def _empty_gathered(matrix: Tensor, index: Tensor) -> Tensor:
@@ -16,8 +36,9 @@ def _empty_gathered(matrix: Tensor, index: Tensor) -> Tensor:
 def _gather(matrix: Tensor, index: Tensor) -> Tensor:
     if not matrix.numel():
         return _empty_gathered(matrix, index).zero_()
-    clamped = index.clamp(0, len(matrix) - 1)
-    return matrix.index_select(0, clamped).masked_fill_((clamped != index).unsqueeze(1), 0)
+    # A row of zeros for the indices out of range costs less than masking the result, which is usually larger.
+    with_zeros = torch.nn.functional.pad(matrix, (0, 0, 0, 1))
+    return with_zeros.index_select(0, _in_range(index, len(matrix)))
 
 
 def _empty_sums(matrix: Tensor, index: Tensor, rows: int) -> Tensor:
@@ -29,8 +50,8 @@ def _scatter_add(matrix: Tensor, index: Tensor, rows: int) -> Tensor:
         return _empty_sums(matrix, index, rows).zero_()
     # Atomic additions come in any order. Sorted into a bag for each destination, the rows are summed in a fixed one.
     # Those out of range fill one more bag, which is dropped.
-    destinations, sources = torch.where((index >= 0) & (index < rows), index.long(), rows).sort(stable=True)
-    starts = torch.searchsorted(destinations, torch.arange(rows + 1, device=index.device))
+    destinations, sources = _in_range(index, rows).sort(stable=True)
+    starts = torch.searchsorted(destinations, torch.arange(rows + 1, dtype=torch.int32, device=index.device))
     return torch.nn.functional.embedding_bag(sources, matrix.detach().contiguous(), starts, mode="sum")[:rows]
 
 
@@ -40,7 +61,7 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
 
 
 def _gather_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor]:
-    return (scatter_add_rows(gradient, *ctx.saved_tensors, ctx.rows),)
+    return (_scatter_add_rows(gradient, *ctx.saved_tensors, ctx.rows),)
 
 
 def _scatter_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor]:
@@ -51,7 +72,7 @@ gather_rows = define(
     "gather_rows(Tensor matrix, Tensor index) -> Tensor",
     run=_gather, empty=_empty_gathered, save=_save, backward=_gather_gradients,
 )  # fmt: skip
-scatter_add_rows = define(
+_scatter_add_rows = define(
     "scatter_add_rows(Tensor matrix, Tensor index, SymInt rows) -> Tensor",
     run=_scatter_add, empty=_empty_sums, save=_save, backward=_scatter_gradients,
 )  # fmt: skip

@@ -1,6 +1,7 @@
 """Every kind of host array, on the CPU and copied to a GPU."""
 
 import threading
+import tracemalloc
 
 import ml_dtypes
 import numpy as np
@@ -78,6 +79,36 @@ def test_any_out_keeps_its_old_values_for_beta(form, target):
 def test_out_may_overlap_the_input(row_sums):
     x = table()
     assert row_sums(x, out=x.reshape(-1)[20:]).tolist() == [15, 51, 87, 123]
+
+
+def test_a_warm_call_is_checked_like_the_first(row_sums):
+    x, out = table(), np.empty(4, np.float32)
+    assert row_sums(x, out=out).tolist() == [15, 51, 87, 123]
+    assert row_sums(at_byte_offset(x, 4), out=out).tolist() == [15, 51, 87, 123]
+    assert row_sums(x, out=x.reshape(-1)[20:]).tolist() == [15, 51, 87, 123]
+    with pytest.raises(ck.ArgumentError, match="read-only"):
+        row_sums(x, out=read_only(out))
+    a, b = np.ones((4, 8), np.float32), np.ones((2, 8, 8), np.float32)
+    assert ck.grouped_gemm(a, b, offsets=np.array([1, 3]))[:, 0].tolist() == [8, 8, 8, 0]
+    with pytest.raises(ck.ArgumentError, match=r"offsets\[1\] is 5"):
+        ck.grouped_gemm(a, b, offsets=np.array([1, 5]))
+
+
+def test_aligned_arrays_are_not_copied():
+    a, b, ends = np.ones((64, 4096), np.float32), np.ones((4096, 16), np.float32), np.array([64])
+    calls = [
+        lambda: ck.grouped_gemm([a, a[:8]], [b, b])[1],
+        lambda: ck.grouped_gemm([a], [b], out=[np.empty((64, 16), np.float32)])[0],
+        lambda: ck.grouped_gemm(a, b[None], offsets=ends),
+        lambda: ck.reduce(a.T, axis=0),
+        lambda: ck.conv_fwd(a[None], a[:2, None]),
+    ]
+    for call in calls:
+        call()
+        tracemalloc.start()
+        result, (_, peak) = call(), tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert (result == 4096).all() and peak < a.nbytes / 16
 
 
 def test_out_must_be_writable(row_sums):

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from ckiree import ArgumentError, functions
+from ckiree import ArgumentError
 from ckiree.runtime.devices import best_target
 from ckiree.tools.bench.cases import Settings, cases
 from ckiree.tools.bench.report import benchmark
@@ -43,12 +43,11 @@ def test_a_bad_workload_is_named(entry, words):
 
 @pytest.mark.usefixtures("torch")
 @pytest.mark.parametrize("case", cases(SMALL, CPU), ids=lambda case: case.label)
-def test_the_check_passes_our_result_and_fails_another(case, monkeypatch):
+def test_the_check_passes_our_result_and_fails_another(case, monkeypatch, no_earlier_calls):
     from ckiree.tools.bench.peers import peers, worst_error
     from ckiree.tools.bench.tensors import sample_tensors
 
     kernel, used = case.kernel("cpu"), []
-    monkeypatch.setattr(functions, "_calls", type(functions._calls)())
     monkeypatch.setattr(kernel, "prepare", lambda arguments: used.append(1) or type(kernel).prepare(kernel, arguments))
     inputs = sample_tensors(case.problem, "cpu", "uneven")
     result = function_call(case.problem, list(inputs.values()))()

@@ -2,8 +2,13 @@
 
 import copy
 import pickle
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
+
+from ckiree import compilation
 
 torch = pytest.importorskip("torch")
 ckt = pytest.importorskip("ckiree.torch")
@@ -33,6 +38,40 @@ def test_the_loss_curve_agrees_with_pytorch(device):
     expected = losses(stock.double(), x.double(), labels)
     assert losses(converted, x.to(device), labels.to(device)) == pytest.approx(expected, rel=1e-4)
     assert "ckiree" in converted[0](x.to(device)).grad_fn.name()
+
+
+def test_an_example_compiles_every_kernel_elsewhere_and_changes_nothing(device, monkeypatch):
+    layers = [
+        nn.Conv2d(3, 6, 3, stride=2),
+        nn.BatchNorm2d(6),
+        nn.Dropout(),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Conv2d(6, 5, 1),
+    ]
+    model = nn.Sequential(*layers).to(device, memory_format=torch.channels_last)
+    x = torch.randn(3, 3, 9, 7, device=device)
+    before, random = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    monkeypatch.setattr(compilation, "_lowered", None)  # This process can no longer compile.
+    with torch.autocast(device, torch.bfloat16):
+        ckt.convert(model, x)
+        torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+        assert torch.get_rng_state().equal(random)
+        model(x).sum().backward()
+    assert model[-1].bias.grad.tolist() == [3] * 5
+
+
+def test_a_script_without_a_main_guard_runs_once_and_shows_progress(tmp_path, monkeypatch):
+    monkeypatch.setenv("CKIREE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(Path(ckt.__file__).parents[2]))
+    (script := tmp_path / "train.py").write_text(
+        "import torch, ckiree.background, ckiree.torch\n"
+        "ckiree.background._QUIET_SECONDS = 0\n"
+        "model = ckiree.torch.convert(torch.nn.Conv1d(2, 2, 3, bias=False))\n"
+        "model(torch.ones(1, 2, 5)).sum().backward()\n"
+        "print(model.weight.grad.unique().item())\n"
+    )
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120)
+    assert done.stdout == "3.0\n" and "2/2" in done.stderr
 
 
 def test_parameters_state_and_hooks_are_kept():

@@ -163,3 +163,12 @@ def test_a_wider_result(agree):
 def test_mistakes_are_named(shapes, options, message):
     with pytest.raises(ck.ArgumentError, match=message):
         ckt.grouped_mm(*random(*shapes), **{"offs": integers(ENDS)} | options)
+
+
+def test_scatter_add_rows(device, agree):
+    index = torch.tensor([2, 0, -1, 2, 4, 2**40, 2, 3])
+    chosen = (index == torch.arange(4)[:, None]).double()
+    matrix = torch.randn(8, 5, device=device)
+    agree(lambda each: ckt.scatter_add_rows(each, index, rows=4), lambda each: chosen @ each, matrix)
+    with pytest.raises(ck.ArgumentError, match=r"matrix is \(8, 5\), index \(7,\)"):
+        ckt.scatter_add_rows(matrix, index[1:], 4)

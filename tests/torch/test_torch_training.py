@@ -79,6 +79,31 @@ def test_a_cuda_graph_of_both_passes_replays_with_new_offsets():
         torch.testing.assert_close(ours.cpu().double(), exact, rtol=0, atol=3e-2 * exact.abs().max().item())
 
 
+def test_threads_train_at_once_each_on_its_own_stream(device):
+    x, w = (torch.randint(-2, 3, shape, device=device).float() for shape in [(2, 8, 6, 6), (8, 4, 3, 3)])
+    experts, offs = torch.randint(-2, 3, (2, 8, 8), device=device).float(), torch.tensor([30, 72], device=device)
+
+    def gradients(scale):
+        tensors = [each.requires_grad_() for each in (x * scale, w.clone(), experts.clone())]
+        rows = ckt.conv2d(*tensors[:2], padding=1, groups=2).permute(0, 2, 3, 1).flatten(0, 2)
+        return torch.autograd.grad(ckt.reduce(ckt.grouped_mm(rows, tensors[2], offs)), tensors)
+
+    def work(scale):
+        if device == "cpu":
+            return [gradients(scale) for _ in range(20)]
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            torch.cuda._sleep(20_000_000)  # A launch on another stream would run before its inputs exist.
+            found = [gradients(scale) for _ in range(20)]
+        stream.synchronize()
+        return found
+
+    dx, dw, dexperts = (each.cpu() for each in gradients(1))
+    with ThreadPoolExecutor(4) as pool:
+        for scale, found in enumerate(pool.map(work, range(4))):
+            for each in found:
+                torch.testing.assert_close(each, (dx, dw * scale, dexperts * scale), rtol=0, atol=0, check_device=False)
+
+
 @pytest.mark.gpu
 def test_inductor(agree):
     floats, offs, gather = inputs()

@@ -10,7 +10,6 @@ from typing import Any
 
 from ckiree import tuning
 from ckiree.errors import DeviceError, one_line
-from ckiree.runtime.kernel import Kernel
 from ckiree.tools.bench.cases import Case, Settings
 
 _MEASURE = "ckiree.tools.bench.measure"
@@ -44,16 +43,10 @@ def _with_torch(function: str, *arguments: Any) -> Any:
         raise DeviceError(one_line(error)) from None
 
 
-def preload(kernel: Kernel) -> None:
-    """Fills the CUDA driver's cache."""
-    if kernel.manifest.driver == "cuda" and kernel.manifest.direct:
-        kernel.launcher.load(0)
-
-
 def _compile(case: Case, settings: Settings) -> str | None:
     """Fills our disk cache and the CUDA driver's. Returns what went wrong, if anything."""
     try:
-        preload(case.kernel(settings.target))
+        case.kernel(settings.target).preload()
     except Exception as error:
         return one_line(error)
     return None

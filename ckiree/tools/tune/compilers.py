@@ -13,7 +13,7 @@ from ckiree.errors import CompileError, one_line
 from ckiree.lowering.targets import Target
 from ckiree.ops.problem import Problem
 from ckiree.runtime.kernel import Kernel
-from ckiree.tools.bench.workers import ignore_interrupts, preload
+from ckiree.tools.bench.workers import ignore_interrupts
 from ckiree.tuning import Schedules
 
 _MOST_PROCESSES = 16  # On a GPU, each holds a context.
@@ -46,7 +46,7 @@ def _list(problem: Problem, target: Target, most: int) -> list[Candidate]:
 def _compile(problem: Problem, target: Target, schedules: Schedules) -> bytes:
     """Bypasses the cache, which the losers would fill."""
     binary = compilation.build(problem, None, target, schedules)
-    preload(Kernel.from_bytes(binary))
+    Kernel.from_bytes(binary).preload()
     return binary
 
 
