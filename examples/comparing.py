@@ -23,18 +23,24 @@ def training_step(model: nn.Module, loss: Loss, optimizer_class: Callable[..., A
     return step
 
 
-def gradients(model: nn.Module, loss: Loss) -> Tensor:
-    torch.manual_seed(0)
-    return torch.cat([each.flatten() for each in torch.autograd.grad(loss(model), list(model.parameters()))]).float()
+def gradients(model: nn.Module, loss: Loss) -> list[Tensor]:
+    """In evaluation mode: through a new model's batch statistics, rounding alone leaves no digit of them right."""
+    found = torch.autograd.grad(loss(model.eval()), list(model.parameters()))
+    model.train()
+    return [each.float() for each in found]
 
 
 def report_gradients(models: dict[str, nn.Module], exact: nn.Module, loss: Loss) -> None:
     """Rounding moves both models' gradients, so each is measured from those of the same model in float32."""
     with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
         wanted = gradients(exact, loss)
-    errors = {name: (gradients(model, loss) - wanted).norm() / wanted.norm() for name, model in models.items()}
-    print("gradient error:", ", ".join(f"{name} {error:.2e}" for name, error in errors.items()))
-    if not errors["ckiree"] <= 1.5 * errors["stock"] + 1e-4:
+    worst = {}
+    for name, model in models.items():
+        pairs = zip(gradients(model, loss), wanted)
+        errors = torch.stack([(found - right).norm() / (right.norm() + 1e-30) for found, right in pairs])
+        worst[name] = errors.max()
+        print(f"{name:>6} gradients' relative errors: median {errors.median():.1e}, worst {errors.max():.1e}")
+    if not worst["ckiree"] <= 2 * worst["stock"]:
         raise SystemExit("the gradients disagree")
 
 

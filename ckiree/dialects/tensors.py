@@ -39,6 +39,10 @@ def index(number: Size) -> ir.Value:
     return arith.constant(ir.IndexType.get(), number) if isinstance(number, int) else number
 
 
+def as_index(integer: ir.Value) -> ir.Value:
+    return arith.index_cast(ir.IndexType.get(), integer)
+
+
 def scalar(number: float, dtype: DType) -> ir.Value:
     return arith.constant(ir.Type.parse(dtype.mlir), float(number) if dtype.is_float else int(number))
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ckiree.dialects.tile import GEMM_SPECIALIZATIONS, ReduceTile, Tile
 from ckiree.errors import TileError
-from ckiree.lowering import direct, reduce
+from ckiree.lowering import direct, elementwise, reduce
 from ckiree.lowering.conv import depthwise_cpu, repack
 from ckiree.lowering.conv.implicit import implicit_gemm
 from ckiree.lowering.conv.specialization import recognise
@@ -15,7 +15,7 @@ from ckiree.lowering.gemm import cpu, tiling
 from ckiree.lowering.gemm.results import WORKSPACE_BYTES
 from ckiree.lowering.hopper import conv_resident_tiling, conv_streamed_tiling, conv_weights_tiling, gemm_tiling
 from ckiree.lowering.plan import Plan
-from ckiree.lowering.specs import Conv, Gemm, Reduction, Spec
+from ckiree.lowering.specs import Conv, Elementwise, Gemm, Reduction, Spec
 from ckiree.lowering.targets import Target
 
 _SCATTERED = 3
@@ -28,6 +28,9 @@ def plan_for(spec: Spec, target: Target) -> Plan:
 def candidates(spec: Spec, target: Target) -> Iterator[Plan]:
     if isinstance(spec, Reduction):
         yield from reduce.candidates(spec, target)
+        return
+    if isinstance(spec, Elementwise):
+        yield from elementwise.candidates(spec, target)
         return
     named = spec.options.tile.specialization if spec.options.tile else None
     if isinstance(spec, Conv):
@@ -120,6 +123,8 @@ def _best(plans: Iterable[Plan]) -> Plan:
 
 
 def tile_of(spec: Spec) -> Tile | ReduceTile | None:
+    if isinstance(spec, Elementwise):
+        return None
     return spec.tile if isinstance(spec, Reduction) else spec.options.tile
 
 

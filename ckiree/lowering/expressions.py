@@ -271,7 +271,18 @@ class Apply(Node):
     attributes: tuple[tuple[str, str], ...] = ()
 
 
-Expr = Poly | Const | Load | Sum | Apply
+@node
+class Span(Node):
+    """The sum of `value`, in order, as a name runs from `start` up to `end`."""
+
+    name: str
+    start: Poly
+    end: Poly
+    value: Expr
+    dtype: DType
+
+
+Expr = Poly | Const | Load | Sum | Apply | Span
 
 
 def converted(value: Expr, dtype: DType) -> Expr:

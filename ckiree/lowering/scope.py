@@ -10,12 +10,13 @@ from typing import Any
 from iree.compiler import ir
 
 from ckiree.dialects import nvvm
+from ckiree.dialects.control import fold
 from ckiree.dialects.convert import FOR_CUDA, convert
 from ckiree.dialects.dtypes import F16, F32, F64, I32, I64, DType
 from ckiree.dialects.erf import erf
 from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Bool, Int, Value, constant, ir_type, pack, select, value_of, within
-from ckiree.lowering.expressions import Apply, Const, Digit, Expr, Load, Multiple, Name, Node, Poly, Sum, step
+from ckiree.lowering.expressions import Apply, Const, Digit, Expr, Load, Multiple, Name, Node, Poly, Span, Sum, step
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,10 @@ class _Evaluation:
                 return self.polynomial(item, wide=True) if self._step(item) == 0 else self._lane_by_lane(item)
             case Load():
                 return self._load(item)
+            case Span() if self._step(item.start) != 0 or self._step(item.end) != 0:
+                return self._lane_by_lane(item)
+            case Span():
+                return self._span(item)
             case Apply(op="within", arguments=(Poly() as index, Poly() as size)):
                 if self._step(item) != 0:
                     return self._lane_by_lane(item)
@@ -132,6 +137,14 @@ class _Evaluation:
             aligned = math.gcd(load.offset.multiple({self.along: self.lanes}), self.lanes)
             return self.pointer(load, self.where).load(self.lanes, aligned=aligned)
         return self._lane_by_lane(load)
+
+    def _span(self, span: Span) -> Value:
+        @fold(self.scope.size(span.start), self.scope.size(span.end), constant(0, span.dtype, self.lanes))
+        def total(index: Value, so_far: Value) -> Value:
+            scope = self.scope.bind(**{span.name: index})
+            return so_far + scope.evaluate(span.value, along=self.along, lanes=self.lanes)
+
+        return total
 
     def _lane_by_lane(self, expr: Expr) -> Value:
         first = self.scope.names[self.along]

@@ -137,4 +137,13 @@ class Reduction:
     tile: ReduceTile | None = None
 
 
-Spec = Gemm | Conv | Reduction
+@dataclass(frozen=True, kw_only=True)
+class Elementwise:
+    """`output` for each row d0, and for each place in a row."""
+
+    rows: Poly
+    row_shape: dict[str, int]
+    output: Output
+
+
+Spec = Gemm | Conv | Reduction | Elementwise

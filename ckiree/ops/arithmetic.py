@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith
+from iree.compiler.dialects import arith, linalg, tensor
 from iree.compiler.dialects import math as math_ops
 
 from ckiree.dialects.dtypes import BY_NAME, F32, F64, I64, DType, sum_type
-from ckiree.dialects.tensors import Size, Tensor, cast, elementwise, filled, generic, part, scalar
+from ckiree.dialects.tensors import Size, Tensor, as_index, cast, elementwise, filled, generic, index, part, scalar
 from ckiree.dialects.tile import Tile
 from ckiree.dialects.values import Value, select
 from ckiree.ops.problem import Contraction, Problem
@@ -17,6 +17,20 @@ from ckiree.ops.problem import Contraction, Problem
 
 def _total_type(operands: Sequence[Tensor]) -> DType:
     return sum_type(max((each.dtype for each in operands), key=lambda dtype: (dtype.is_float, dtype.bits)))
+
+
+def gather(source: Tensor, rows: Tensor) -> Tensor:
+    """The chosen rows of `source`, along its axis t. An index out of range gives zeros."""
+    axes = {"m" if name == "t" else name: rows.axes["m"] if name == "t" else size for name, size in source.axes.items()}
+
+    def body(row: ir.Value) -> ir.Value:
+        row = as_index(row)
+        exists = arith.cmpi(arith.CmpIPredicate.ult, row, source.axes["t"])
+        safe = arith.select(exists, row, index(0))
+        at = [safe if name == "t" else linalg.IndexOp(position).result for position, name in enumerate(source.axes)]
+        return arith.select(exists, tensor.extract(source.ir, at), scalar(0, source.dtype))
+
+    return elementwise(axes, source.dtype, [rows], body)
 
 
 def contract(
@@ -71,8 +85,12 @@ def scale(problem: Problem, sums: Tensor, scales: Sequence[Tensor] = (), bias: T
     return elementwise(sums.axes, real, [sums, *scales, *filter(None, [bias])], body)
 
 
-def _silu(x: Value) -> Value:
-    return x / (Value(math_ops.exp(arith.negf(x.ir)), x.dtype) + 1.0)
+def times_logistic(factor: Value, x: Value) -> Value:
+    return factor / (Value(math_ops.exp(arith.negf(x.ir)), x.dtype) + 1.0)
+
+
+def silu(x: Value) -> Value:
+    return times_logistic(x, x)
 
 
 def _gelu(x: Value) -> Value:
@@ -88,13 +106,13 @@ def activate(problem: Contraction, values: Tensor, half_columns: Size = None) ->
     if problem.activation is None:
         return values
     real = values.dtype if problem.activation == "relu" else _real_type(problem, values.dtype)
-    inputs, function = [values], {"relu": _relu, "gelu": _gelu, "silu": _silu}.get(problem.activation)
+    inputs, function = [values], {"relu": _relu, "gelu": _gelu, "silu": silu}.get(problem.activation)
     if function is None:
         inputs = [part(values, n=(first, half_columns)) for first in (0, half_columns)]
 
     def body(*elements: ir.Value) -> ir.Value:
         gate, *up = (Value(cast(element, real), real) for element in elements)
-        return (function(gate) if function else _silu(gate) * up[0]).ir
+        return (function(gate) if function else silu(gate) * up[0]).ir
 
     return elementwise(inputs[0].axes, real, inputs, body)
 

@@ -11,8 +11,9 @@ from ckiree.ops.conv import linalg as conv
 from ckiree.ops.gemm import linalg as gemm
 from ckiree.ops.problem import Problem
 from ckiree.ops.reduce import linalg as reduce
+from ckiree.ops.rows import linalg as rows
 
-_BUILDERS: dict[str, Any] = {"grouped_gemm": gemm.build, "conv": conv.build, "reduce": reduce.build}
+_BUILDERS: dict[str, Any] = {"grouped_gemm": gemm.build, "conv": conv.build, "reduce": reduce.build, "rows": rows.build}
 
 
 def build_module(problem: Problem, tile: Tile | ReduceTile | None = None) -> str:

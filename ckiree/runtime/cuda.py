@@ -18,6 +18,9 @@ from ckiree.runtime.spaces import Gpu, Space
 
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
 _SCRATCH_ALIGNMENT = 256  # As much as cuMemAlloc gives, and more than TMA descriptors need.
+# Each thread keeps this much scratch for each GPU's default stream, whose work no graph can capture and run elsewhere.
+_KEPT_BYTES = 1 << 20
+_kept: Any = threading.local()
 
 
 def checked(returned: tuple[Any, ...], action: str) -> Any:
@@ -131,15 +134,19 @@ class CudaLauncher(Launcher):
         for size in self._direct.scratch_bytes(sizes):
             offsets.append(total)
             total += math.ceil(max(size, 1) / _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
-        allocate_scratch, stream = space.allocator([total], "uint8"), space.stream
+        allocate_scratch, stream_now, index = space.allocator([total], "uint8"), space.stream, space.index
+        keep_scratch = space.allocator([_KEPT_BYTES], "uint8") if total <= _KEPT_BYTES else None
 
         def start(addresses: list[int]) -> None:
+            stream = stream_now()
             if offsets:
-                # The allocator gives this out again only to later work on the same stream.
-                scratch = allocate_scratch()
+                if stream or not keep_scratch:
+                    scratch = allocate_scratch()  # It goes again only to later work on the same stream.
+                elif (scratch := _kept.__dict__.get(index)) is None:
+                    scratch = _kept.__dict__[index] = keep_scratch()
                 base = scratch.data_ptr()
                 for offset in offsets:
                     addresses.append(base + offset)
-            launch(launches, stream(), addresses + constants)
+            launch(launches, stream, addresses + constants)
 
         return start

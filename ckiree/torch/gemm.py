@@ -8,13 +8,13 @@ from torch.nn import functional
 
 from ckiree.errors import ArgumentError
 from ckiree.torch.gemm_operators import grouped_gemm
+from ckiree.torch.swiglu import swiglu
 
 
 def _swiglu(values: Tensor) -> Tensor:
     if values.shape[-1] % 2:
         raise ArgumentError(f"activation='swiglu' halves N, so N={values.shape[-1]} must be even")
-    gate, up = values.chunk(2, -1)
-    return functional.silu(gate) * up
+    return swiglu(values)
 
 
 _ACTIVATIONS = {"relu": functional.relu, "gelu": functional.gelu, "silu": functional.silu, "swiglu": _swiglu}

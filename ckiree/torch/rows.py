@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ckiree.errors import ArgumentError, DTypeError
 from ckiree.ops.problem import LARGEST_SIZE
+from ckiree.torch import row_kernels
 from ckiree.torch.operators import check_floats, define
 
 
@@ -24,11 +25,6 @@ def scatter_add_rows(matrix: Tensor, index: Tensor, rows: int) -> Tensor:
     return _scatter_add_rows(matrix, index.to(matrix.device), rows)
 
 
-def _in_range(index: Tensor, rows: int) -> Tensor:
-    """The indices, with `rows` in place of those out of range."""
-    return index.clamp(-1, rows).int().remainder_(rows + 1)
-
-
 def _empty_gathered(matrix: Tensor, index: Tensor) -> Tensor:
     return matrix.new_empty((index.shape[0], matrix.shape[1]))
 
@@ -36,9 +32,7 @@ def _empty_gathered(matrix: Tensor, index: Tensor) -> Tensor:
 def _gather(matrix: Tensor, index: Tensor) -> Tensor:
     if not matrix.numel():
         return _empty_gathered(matrix, index).zero_()
-    # A row of zeros for the indices out of range costs less than masking the result, which is usually larger.
-    with_zeros = torch.nn.functional.pad(matrix, (0, 0, 0, 1))
-    return with_zeros.index_select(0, _in_range(index, len(matrix)))
+    return row_kernels.gather.run((matrix, index, None))
 
 
 def _empty_sums(matrix: Tensor, index: Tensor, rows: int) -> Tensor:
@@ -48,11 +42,11 @@ def _empty_sums(matrix: Tensor, index: Tensor, rows: int) -> Tensor:
 def _scatter_add(matrix: Tensor, index: Tensor, rows: int) -> Tensor:
     if not matrix.numel():
         return _empty_sums(matrix, index, rows).zero_()
-    # Atomic additions come in any order. Sorted into a bag for each destination, the rows are summed in a fixed one.
-    # Those out of range fill one more bag, which is dropped.
-    destinations, sources = _in_range(index, rows).sort(stable=True)
-    starts = torch.searchsorted(destinations, torch.arange(rows + 1, dtype=torch.int32, device=index.device))
-    return torch.nn.functional.embedding_bag(sources, matrix.detach().contiguous(), starts, mode="sum")[:rows]
+    # Atomic additions come in any order. Sorted by their destinations, the rows are summed in a fixed one.
+    # Those out of range come last, after the last sum's end.
+    destinations, sources = index.clamp(-1, rows).int().remainder_(rows + 1).sort(stable=True)
+    ends = torch.searchsorted(destinations, torch.arange(rows, dtype=torch.int32, device=index.device), right=True)
+    return row_kernels.sums.run((matrix, sources, ends, None))
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 from ckiree.dialects import attributes
 from ckiree.dialects.tile import Tile
 from ckiree.lowering.reading.conv import read_conv
+from ckiree.lowering.reading.elementwise import read_elementwise
 from ckiree.lowering.reading.fusion import Match
 from ckiree.lowering.reading.gemm import read_gemm
 from ckiree.lowering.reading.groups import read_groups
@@ -15,14 +16,17 @@ from ckiree.lowering.reading.tracer import Tracer
 
 
 def may_be_root(op: Any) -> bool:
-    """Whether `op` is a loop or combines elements. A reduction over no axis looks elementwise, so it is marked."""
-    return op.name == "scf.for" or reduces(op) or is_structured(op) and "ck.reduction" in op.attributes
+    """Whether `op` is a loop or combines elements. Others, such as a reduction over no axis, must be marked."""
+    is_marked = "ck.reduction" in op.attributes or "ck.elementwise" in op.attributes
+    return op.name == "scf.for" or reduces(op) or is_marked and is_structured(op)
 
 
 def read(tracer: Tracer, op: Any) -> Match:
     """The match whose root is `op`. Raises Unsupported if there is none."""
     if op.name == "scf.for":
         return read_groups(tracer, op)
+    if "ck.elementwise" in op.attributes and "ck.tile" not in op.attributes:
+        return read_elementwise(tracer, op)
     maps = subscripts(op) or []
     if repeats_a_loop(maps[-1]):
         raise Unsupported("an op that writes only a diagonal")

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, func, linalg, scf, tensor, util
+from iree.compiler.dialects import arith, func, scf, tensor, util
 
 from ckiree.dialects import tensors
 from ckiree.dialects.attributes import to_attribute
-from ckiree.dialects.tensors import Size, Tensor, index, part, with_part
+from ckiree.dialects.tensors import Size, Tensor, as_index, index, part, with_part
 from ckiree.dialects.tile import Tile
 from ckiree.ops import arithmetic
 from ckiree.ops.gemm.problem import GroupedGemm
@@ -28,10 +28,6 @@ def _one_group(problem: GroupedGemm, tile: Tile | None, inputs: dict[str, Tensor
     scales = [inputs[name] for name in ("scale_a", "scale_b") if name in inputs]
     values = arithmetic.scale(problem, sums, scales, inputs.get("bias"))
     return arithmetic.activate(problem, values, half_columns)
-
-
-def _as_index(value: ir.Value) -> ir.Value:
-    return arith.index_cast(ir.IndexType.get(), value)
 
 
 def _build_ragged(problem: GroupedGemm, tile: Tile | None) -> None:
@@ -62,7 +58,9 @@ def _build_ragged(problem: GroupedGemm, tile: Tile | None) -> None:
         inputs = {s.name: tensors.named(arguments[s.name], s.stored(axes_of(s.name, s.array))) for s in slots}
         offsets, old = inputs.pop("offsets"), inputs.pop("out", None)
         if rows := inputs.pop("gather", None):
-            inputs = {name: _gather(each, rows) if "t" in each.axes else each for name, each in inputs.items()}
+            inputs = {
+                name: arithmetic.gather(each, rows) if "t" in each.axes else each for name, each in inputs.items()
+            }
         limit = inputs["a"].axes[ragged]
         sizes = {"g": problem.groups, "m": inputs["a"].axes["m"], "n": result.array.shape[-1]}
 
@@ -71,26 +69,12 @@ def _build_ragged(problem: GroupedGemm, tile: Tile | None) -> None:
         loop = scf.ForOp(index(0), index(problem.groups), index(1), [zeros.ir, index(0)])
         with ir.InsertionPoint(loop.body):
             g, (so_far, start) = loop.induction_variable, loop.inner_iter_args
-            end = arith.minsi(arith.maxsi(_as_index(tensor.extract(offsets.ir, [g])), start), limit)
+            end = arith.minsi(arith.maxsi(as_index(tensor.extract(offsets.ir, [g])), start), limit)
             ranges = {"g": g, ragged: (start, arith.subi(end, start))}
             slices = {name: part(each, **ranges) for name, each in inputs.items()}
             values = _one_group(problem, tile, slices, sizes["n"])
             scf.YieldOp([with_part(replace(zeros, ir=so_far), values, **ranges).ir, end])
         func.ReturnOp([arithmetic.finish(problem, replace(zeros, ir=loop.results[0]), old).ir])
-
-
-def _gather(source: Tensor, rows: Tensor) -> Tensor:
-    """The chosen rows of `source`, along its axis t. An index out of range gives zeros."""
-    axes = {"m" if name == "t" else name: rows.axes["m"] if name == "t" else size for name, size in source.axes.items()}
-
-    def body(row: ir.Value) -> ir.Value:
-        row = _as_index(row)
-        exists = arith.cmpi(arith.CmpIPredicate.ult, row, source.axes["t"])
-        safe = arith.select(exists, row, index(0))
-        at = [safe if name == "t" else linalg.IndexOp(position).result for position, name in enumerate(source.axes)]
-        return arith.select(exists, tensor.extract(source.ir, at), tensors.scalar(0, source.dtype))
-
-    return tensors.elementwise(axes, source.dtype, [rows], body)
 
 
 def _build_list(problem: GroupedGemm, tile: Tile | None) -> None:
@@ -111,9 +95,7 @@ def _build_list(problem: GroupedGemm, tile: Tile | None) -> None:
         with ir.InsertionPoint(loop.body):
             buffers["out"] = replace(buffers["out"], ir=loop.inner_iter_args[0])
             m, n, k, *places = (
-                _assume_multiple(
-                    _as_index(tensor.extract(table.ir, [loop.induction_variable, index(column)])), multiple
-                )
+                _assume_multiple(as_index(tensor.extract(table.ir, [loop.induction_variable, index(column)])), multiple)
                 for column, multiple in enumerate(multiples)
             )
             columns = n

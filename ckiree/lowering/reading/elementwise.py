@@ -1,0 +1,37 @@
+"""Reads an elementwise op that is marked `ck.elementwise`. Its body may hold loops that sum."""
+
+from typing import Any
+
+from ckiree.lowering.expressions import Apply, Const, Expr, Poly, Span, Sum
+from ckiree.lowering.reading.fusion import Match, Term
+from ckiree.lowering.reading.operations import Unsupported, dtype_of, subscripts
+from ckiree.lowering.reading.product import loop_sizes
+from ckiree.lowering.reading.tracer import Tracer
+from ckiree.lowering.specs import Elementwise
+
+
+def read_elementwise(tracer: Tracer, op: Any) -> Match:
+    sizes, indices = loop_sizes(tracer, op), (subscripts(op) or [])[-1]
+    loops = {name: Poly.of(name) for name in sizes}
+    rows, *row_shape = sizes.values() or [Poly()]
+    if len(op.results) > 1 or indices != list(loops.values()) or not row_shape or not all(s.static for s in row_shape):
+        raise Unsupported("an elementwise op that does not fill one array of rows of a static shape")
+    for inner in op.regions[0].blocks[0]:
+        if inner.operation.name == "scf.for":
+            tracer.scalars[inner.results[0]] = _span(tracer, inner.operation, loops)
+    term = Term(tuple(indices), tracer.yielded(op, loops)[0], sizes)
+    inside = {name: size.static or 0 for name, size in zip(list(sizes)[1:], row_shape)}
+    return Match(Elementwise(rows=rows, row_shape=inside, output=term.output(tracer, op.result)), [op.result], op)
+
+
+def _span(tracer: Tracer, loop: Any, known: dict[Any, Any]) -> Expr:
+    if len(loop.results) != 1:
+        raise Unsupported("a loop with several results")
+    body, so_far = loop.regions[0].blocks[0], Sum(-1, dtype_of(loop.result))
+    start, end, stride, initial = (tracer.scalar(each, known) for each in loop.operands)
+    inside: dict[Any, Any] = known | {body.arguments[0]: Poly.of("j"), body.arguments[1]: so_far}
+    match tracer.scalar(list(body)[-1].operands[0], inside):
+        case Apply(op="arith.addf", arguments=(first, term)) if first == so_far and not term.find(Sum):
+            if Poly.of(stride).static == 1 and initial == Const(0, so_far.dtype) and not term.find(Span):
+                return Span("j", Poly.of(start), Poly.of(end), term, so_far.dtype)
+    raise Unsupported("a loop that is no plain sum")
