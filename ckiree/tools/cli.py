@@ -157,6 +157,7 @@ def describe(what: str, tile: str | None, target: str | None, as_json: bool, **f
 @click.option("--routing", type=_ROUTINGS, default="uneven", help="How ragged rows are shared out.")
 @click.option("--peers/--no-peers", default=True, help="Whether to time cuDNN, cuBLAS and PyTorch too.")
 @click.option("--tuned", is_flag=True, help="Uses the tuning file, which is otherwise ignored here.")
+@click.option("--full-size", is_flag=True, help="Does not scale a workloads file down on the CPU; nor does --tuned.")
 @click.option("--timeout", type=SECONDS, default=120, help="Seconds for one case.")
 @click.option("--verbose", is_flag=True, help="Shows our schedules, and each of our kernels' times.")
 def bench(
@@ -165,6 +166,7 @@ def bench(
     chart: str | None,
     saved: str | None,
     target: str | None,
+    full_size: bool,
     timeout: float,
     verbose: bool,
     **options: Any,
@@ -173,6 +175,7 @@ def bench(
 
     \b
       ckiree bench benchmarks/workloads.json --only reduce/ --only 'conv_fwd/resnext*'
+      ckiree bench benchmarks/workloads.json --target cpu --dtype f32
       ckiree bench --from results.json --chart ratios.svg
     """
     from ckiree.tools.bench import cases
@@ -190,7 +193,9 @@ def bench(
             return draw(read_json(saved), chart)
         if not options["peers"]:
             raise ArgumentError("--chart needs the peers' times, so leave out --no-peers")
-    settings = cases.Settings(target=present_target(target), **options)
+    target = present_target(target)
+    scaled = target == "cpu" and bool(workloads) and not full_size and not options["tuned"]
+    settings = cases.Settings(target=target, scaled=scaled, **options)
     chosen = cases.cases(read_json(workloads) if workloads else cases.CK_EXAMPLES, settings)
     results = benchmark(chosen, settings, click.echo, json_path=json_path, timeout=timeout, verbose=verbose)
     if chart:

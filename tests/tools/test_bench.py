@@ -7,7 +7,7 @@ from ckiree import ArgumentError, functions
 from ckiree.runtime.devices import best_target
 from ckiree.tools.bench.cases import Settings, cases
 from ckiree.tools.bench.report import benchmark
-from ckiree.tools.problems import function_call
+from ckiree.tools.problems import function_call, moved_elements
 
 SUITE = json.loads((Path(__file__).parents[2] / "benchmarks/workloads.json").read_text())
 CONV = {"op": "conv", "groups": 2, "batch": 2, "k": 8, "c": 8, "padding": 1, "stride": 2}
@@ -33,6 +33,15 @@ def test_the_suite_reads_and_filters():
     assert {case.problem.form for case in cases(SUITE, Settings(target="cpu", dtype="fp8"))} == {"ragged_m"}
 
 
+def test_scaling_bounds_every_case_and_leaves_small_ones():
+    scaled = Settings(target="cpu", scaled=True)
+    suite = {case.label: case for case in cases(SUITE, scaled)}
+    assert all(case.problem.flops <= 4e9 and moved_elements(case.problem) <= 1e7 for case in suite.values())
+    assert suite["conv_fwd/resnet_3x3_56"].scaled_to == {"batch": 16}
+    assert suite["gemm_ragged/lora_rank16"].scaled_to == {"rows": 2048, "groups": 16}
+    assert cases(SMALL, scaled) == cases(SMALL, CPU)
+
+
 @pytest.mark.parametrize(
     ("entry", "words"), [({"op": "reduce"}, "it has no 'shape'"), (SMALL[0] | {"strides": 2}, "unknown key 'strides'")]
 )
@@ -44,6 +53,9 @@ def test_a_bad_workload_is_named(entry, words):
 @pytest.mark.usefixtures("torch")
 @pytest.mark.parametrize("case", cases(SMALL, CPU), ids=lambda case: case.label)
 def test_the_check_passes_our_result_and_fails_another(case, monkeypatch):
+    import torch
+    from torch.utils._pytree import tree_leaves
+
     from ckiree.tools.bench.peers import peers, worst_error
     from ckiree.tools.bench.tensors import sample_tensors
 
@@ -57,8 +69,8 @@ def test_the_check_passes_our_result_and_fails_another(case, monkeypatch):
     first = result[0] if isinstance(result, list | tuple) else result
     first[(0,) * first.ndim] += 0.5
     assert worst_error(case.problem, inputs, result) > 1
-    for route in peers(case.problem, inputs, on_gpu=False).values():
-        route()
+    for name, route in peers(case.problem, inputs, on_gpu=False).items():
+        assert sum(each.numel() for each in tree_leaves(route())) == sum(map(torch.numel, tree_leaves(result))), name
 
 
 @pytest.mark.usefixtures("torch")

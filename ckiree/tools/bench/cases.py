@@ -1,6 +1,7 @@
 """What to time: the entries of a workloads file, or CK's examples, as problems."""
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from typing import Any
 
@@ -11,6 +12,7 @@ from ckiree.ops.conv.problem import ARGUMENTS
 from ckiree.ops.problem import FP8, Problem, choice, dtype_name
 from ckiree.runtime.kernel import Kernel
 from ckiree.tools import examples
+from ckiree.tools.bench.scaling import scaled_down
 from ckiree.tools.problems import GEMM_FORMS, conv_problem, gemm_problem
 from ckiree.tuning import representative
 
@@ -33,12 +35,14 @@ class Settings:
     routing: str = "uneven"
     peers: bool = True
     tuned: bool = False
+    scaled: bool = False
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
     problem: Problem
+    scaled_to: dict[str, Any] = field(default_factory=dict)  # The sizes that differ from the workload's.
 
     @property
     def family(self) -> str:
@@ -59,11 +63,13 @@ def cases(entries: Any, settings: Settings) -> list[Case]:
     """The chosen cases of a workloads file's data."""
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise ArgumentError("a workloads file must hold a list of objects")
-    found = []
+    found, problems_of = [], functools.partial(_problems, settings=settings)
     for number, entry in enumerate(entries, 1):
         name = str(entry.get("name", f"entry_{number}"))
         try:
-            found += [Case(name, problem) for problem in _problems(dict(entry), settings)]
+            sized = scaled_down(entry, problems_of) if settings.scaled else entry
+            changes = {key: value for key, value in sized.items() if value != entry[key]}
+            found += [Case(name, problem, changes) for problem in problems_of(sized)]
         except (CkireeError, KeyError, TypeError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise ArgumentError(f"workload {number} ({name}): {cause}") from error
@@ -78,7 +84,7 @@ def matching(found: list[Case], settings: Settings) -> list[Case]:
 
 
 def _problems(entry: dict[str, Any], settings: Settings) -> list[Problem]:
-    entry.pop("name", None)
+    entry = {key: value for key, value in entry.items() if key != "name"}
     op, dtype = entry.pop("op"), entry.pop("dtype", "float16")
     choice(op, "op", ("conv", "grouped_gemm", "reduce"))
     dtype = dtype_name(settings.dtype or dtype, "dtype", ("float16", "bfloat16", "float32", *FP8))

@@ -14,7 +14,7 @@ from ckiree.tools.bench import timing
 from ckiree.tools.bench.cases import Case, Settings
 from ckiree.tools.bench.peers import Routes, peers, worst_error
 from ckiree.tools.bench.tensors import routed_sizes, sample_tensors
-from ckiree.tools.clock import blocking_us
+from ckiree.tools.clock import interleaved_us
 from ckiree.tools.problems import function_call, moved_bytes
 
 # An H100's measured peaks, in operations and in bytes per microsecond.
@@ -62,7 +62,7 @@ def measure(case: Case, settings: Settings) -> dict[str, Any]:
         record["kernels_us"] = work["ours"]
         record["wall_us"], record["host_us"] = timing.queued_us(ours, times["ours"])
     else:
-        times = {name: blocking_us(route) for name, route in routes.items()}
+        times = interleaved_us(routes)
         record["wall_us"] = times["ours"]
     record |= {"us": times.pop("ours"), "peers_us": times, "schedules": kernel.manifest.schedules}
     if times:
@@ -79,8 +79,8 @@ def _working_peers(case: Case, settings: Settings, inputs: dict[str, Any], failu
     torch.backends.cudnn.benchmark = True
     for name, route in routes.items():
         try:
-            route()
-            route()
+            for _ in range(1 if settings.target == "cpu" else 2):
+                route()
         except Exception as error:
             failures[name] = first_line(error)
     return {name: route for name, route in routes.items() if name not in failures}

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map
 
 from ckiree.ops import Conv, GroupedGemm, Reduce
 from ckiree.ops.conv.problem import ARGUMENTS, RESULTS
-from ckiree.ops.problem import Problem
+from ckiree.ops.problem import FP8, Problem
 from ckiree.tools.bench.cublas import grouped_batched_gemm
 from ckiree.tools.bench.tensors import channels_first
 
@@ -19,19 +20,50 @@ _NORMS = {"absmax": torch.inf, "norm1": 1, "norm2": 2}
 def peers(problem: Problem, inputs: dict[str, Any], *, on_gpu: bool, only_channels_first: bool = False) -> Routes:
     if isinstance(problem, Reduce):
         return _eager_and_compiled(lambda x: _reduce(problem, x), [inputs["x"]], on_gpu)
-    # On a CPU, PyTorch's fastest route for float16 is through float32.
-    dtype = torch.float32 if not on_gpu and problem.dtype != "bfloat16" else None
+    routes: Routes = {}
     if isinstance(problem, Conv):
-        formats = ["channels_first", *["channels_last"] * (not only_channels_first)]
-        return {name: _conv(problem, inputs, dtype, last=name == "channels_last") for name in formats}
+        for name in ["channels_first", *["channels_last"] * (not only_channels_first)]:
+            route = functools.partial(_conv, problem, inputs, last=name == "channels_last")
+            routes |= {name: route(None)} if on_gpu else _in_each_type(problem, name, route)
+        return routes
     assert isinstance(problem, GroupedGemm)
-    if on_gpu and problem.form != "list":
+    if not on_gpu:
+        return _cpu_gemms(problem, inputs)
+    if problem.form != "list":
         return _grouped_mm(problem, **inputs)
-    routes: Routes = {"cublas_loop" if on_gpu else "loop": lambda: _gemm_loop(problem, inputs, dtype)}
+    routes["cublas_loop"] = lambda: _gemm_loop(problem, inputs, None)
     # cuBLAS's grouped kernels need rows of whole 16-byte vectors.
-    if on_gpu and problem.aligned and not torch.version.hip:
+    if problem.aligned and not torch.version.hip:
         routes["cublas_grouped"] = grouped_batched_gemm(inputs["a"], inputs["b"])
     return routes
+
+
+def _in_each_type(problem: Problem, name: str, route_in: Callable[[Any], Callable[[], Any]]) -> Routes:
+    """A CPU may lack a narrow type's arithmetic, and then converting to float32 and back is faster."""
+    routes = {} if problem.dtype in FP8 else {name: route_in(None)}
+    if problem.dtype != "float32":
+        wide, narrow = route_in(torch.float32), getattr(torch, problem.outputs()[0].dtype)
+        routes[f"{name}_f32"] = lambda: tree_map(lambda result: result.to(narrow), wide())
+    return routes
+
+
+def _cpu_gemms(problem: GroupedGemm, inputs: dict[str, Any]) -> Routes:
+    def loop(multiply: Callable[..., Any]) -> Callable[[Any], Callable[[], Any]]:
+        return lambda dtype: functools.partial(_gemm_loop, problem, inputs, dtype, multiply)
+
+    routes = _in_each_type(problem, "mm", loop(torch.mm))
+    if torch.backends.mkldnn.is_available():
+        routes |= _in_each_type(problem, "onednn", loop(_onednn_product))
+    if problem.form != "list" and problem.dtype not in FP8:
+        routes["grouped_mm"] = functools.partial(_grouped_product, **inputs)
+    return routes
+
+
+def _onednn_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """In float32, torch.mm goes to MKL, which takes twice as long on some processors."""
+    if not left.numel():
+        return left @ right
+    return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
 
 
 def worst_error(problem: Problem, inputs: dict[str, Any], result: Any) -> float:
@@ -103,6 +135,8 @@ def _conv(problem: Conv, inputs: dict[str, Any], dtype: Any, *, last: bool) -> C
     memory_format = channels_last if last else torch.contiguous_format
     # Unlike `contiguous`, a new tensor has the format's strides on axes of size 1 too.
     stored = [torch.empty_like(tensors[each], memory_format=memory_format).copy_(tensors[each]) for each in "yxw"]
+    if dtype:  # This one only gives a shape, so no call should pay for converting it.
+        stored["yxw".index(missing)] = stored["yxw".index(missing)].to(dtype)
     window = (stride, padding, dilation, False, [0] * len(stride), problem.groups)
 
     def run() -> torch.Tensor:
@@ -120,9 +154,11 @@ def _swiglu(values: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.silu(gate) * factor
 
 
-def _gemm_loop(problem: GroupedGemm, inputs: dict[str, Any], dtype: Any) -> Any:
+def _gemm_loop(
+    problem: GroupedGemm, inputs: dict[str, Any], dtype: Any, multiply: Callable[..., Any] = torch.mm
+) -> Any:
     def product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-        return left.to(dtype) @ right.to(dtype) if dtype else left @ right
+        return multiply(left.to(dtype), right.to(dtype)) if dtype else multiply(left, right)
 
     a, b = inputs["a"], inputs["b"]
     if problem.form == "list":
@@ -131,7 +167,7 @@ def _gemm_loop(problem: GroupedGemm, inputs: dict[str, Any], dtype: Any) -> Any:
     spans = [slice(start, end) for start, end in zip([0, *ends], ends)]
     if problem.form == "ragged_k":
         return torch.stack([product(a[:, span], b[span]) for span in spans])
-    a = a[inputs["gather"]] if problem.gather else a
+    a = a.index_select(0, inputs["gather"]) if problem.gather else a
     parts = [product(a[span], right) for span, right in zip(spans, b)]
     if problem.scale_a:
         parts = [
@@ -151,9 +187,11 @@ def _grouped_mm(problem: GroupedGemm, a: Any, b: Any, offsets: Any, gather: Any 
     if problem.dtype == "float16":  # PyTorch's grouped kernel is for bfloat16 alone.
         a, b = a.bfloat16(), b.bfloat16()
     if gather is None:
-        return {"grouped_mm": lambda: torch._grouped_mm(a, b, offs=offsets)}
+        return {"grouped_mm": functools.partial(_grouped_product, a, b, offsets)}
+    return _eager_and_compiled(_grouped_product, [a, b, offsets, gather], on_gpu=True)
 
-    def fused(a: Any, b: Any, offsets: Any, gather: Any) -> torch.Tensor:
-        return _swiglu(torch._grouped_mm(a[gather], b, offs=offsets))
 
-    return _eager_and_compiled(fused, [a, b, offsets, gather], on_gpu=True)
+def _grouped_product(a: Any, b: Any, offsets: Any, gather: Any = None) -> torch.Tensor:
+    if gather is None:
+        return torch._grouped_mm(a, b, offs=offsets)
+    return _swiglu(torch._grouped_mm(a[gather], b, offs=offsets))

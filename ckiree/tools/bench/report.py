@@ -37,6 +37,8 @@ def benchmark(
     results = save()
     with contextlib.closing(Measurer(settings, timeout)) as measurer:
         say(f"Compiling {len(cases)} cases for {settings.target}")
+        if scaled := sum(bool(case.scaled_to) for case in cases):
+            say(f"{scaled} of them are scaled down to fit a CPU; --verbose shows how, and --full-size prevents it")
         failures = compile_all(cases, settings)
         device = measurer.device()
         say(
@@ -71,9 +73,12 @@ def _line(record: Record) -> str:
 
 def _details(record: Record) -> list[str]:
     kernels = [f"    {time:9.1f}  {name[:80]}" for name, time in record.get("kernels_us", [])]
-    return kernels + [
-        f"    {' '.join(f'{key}={value}' for key, value in each.items())}" for each in record.get("schedules", [])
-    ]
+    scaled = [f"    scaled to {_fields(record['scaled_to'])}"] if "scaled_to" in record else []
+    return scaled + kernels + [f"    {_fields(each)}" for each in record.get("schedules", [])]
+
+
+def _fields(record: Record) -> str:
+    return " ".join(f"{key}={value}" for key, value in record.items())
 
 
 def _families(records: list[Record]) -> dict[str, Record]:

@@ -90,7 +90,8 @@ class Measurer:
     def records(self, cases: list[Case], failures: list[str | None]) -> Iterator[dict[str, Any]]:
         for case, failure in zip(cases, failures):
             record = {"valid": False, "failure": failure} if failure else self._measure(case)
-            yield {"family": case.family, "name": case.name} | record
+            scaled = {"scaled_to": case.scaled_to} if case.scaled_to else {}
+            yield {"family": case.family, "name": case.name} | scaled | record
 
     def _measure(self, case: Case) -> dict[str, Any]:
         self.device()
