@@ -54,6 +54,8 @@ def _cpu_gemms(problem: GroupedGemm, inputs: dict[str, Any]) -> Routes:
     routes = _in_each_type(problem, "mm", loop(torch.mm))
     if torch.backends.mkldnn.is_available():
         routes |= _in_each_type(problem, "onednn", loop(_onednn_product))
+    if problem.dtype != "float32":
+        routes.pop("onednn", None)  # In 16 bits, torch.mm is oneDNN wherever the CPU has the instructions.
     if problem.form != "list" and problem.dtype not in FP8:
         routes["grouped_mm"] = functools.partial(_grouped_product, **inputs)
     return routes
