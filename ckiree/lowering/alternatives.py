@@ -22,11 +22,11 @@ _DOUBT = 0.25  # What each rank adds to an estimate, so that families which look
 _CPU_TILES = list(itertools.product((192, 96, 48, 384), (128, 64, 256), (256, 128)))
 
 
-def alternatives(spec: Spec, target: Target) -> Iterator[Plan]:
-    """Distinct plans: the cost model's, the best of each family, and then the rest from the most promising."""
-    best, seen = choice.plan_for(spec, target), set()
+def alternatives(spec: Spec, target: Target, favourite: Any = None) -> Iterator[Plan]:
+    """Distinct plans: the cost model's, that with the `favourite` records, each family's best, and then the rest."""
+    first, seen = [choice.plan_for(spec, target), *([plan_with(favourite, spec, target)] if favourite else [])], set()
     families = map(_with_priorities, _families(spec, replace(target, breadth=_BREADTH)))
-    for plan in itertools.chain([best], (plan for _, plan in heapq.merge(*families, key=lambda pair: pair[0]))):
+    for plan in itertools.chain(first, (plan for _, plan in heapq.merge(*families, key=lambda pair: pair[0]))):
         if (name := _name(plan.records)) not in seen:
             seen.add(name)
             yield plan

@@ -1,5 +1,6 @@
 """What a problem's result should be, and how far from that a right kernel may land."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -41,16 +42,25 @@ def reference(problem: Problem, *inputs: Any, out: Any = None) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
 
-@np.errstate(all="ignore")
 def mismatch(problem: Problem, result: Any, *inputs: Any, out: Any = None) -> str | None:
     """One line on how `result` is wrong, or None if it is right.
 
     An element is right if it is the rounding of a value within the summation error of the reference.
     """
+    return checker(problem, *inputs, out=out)(result)
+
+
+@np.errstate(all="ignore")
+def checker(problem: Problem, *inputs: Any, out: Any = None) -> Callable[[Any], str | None]:
+    """`mismatch` for any number of results of the same inputs."""
+    return functools.partial(_mismatch, problem, _estimates(problem, inputs, out, with_errors=True))
+
+
+@np.errstate(all="ignore")
+def _mismatch(problem: Problem, estimates: list[tuple[Any, Any]], result: Any) -> str | None:
     results, outputs = _as_list(result), problem.outputs()
     if len(results) != len(outputs):
         return f"there are {len(results)} results, not {len(outputs)}"
-    estimates = _estimates(problem, inputs, out, with_errors=True)
     for number, (got, output, (value, error)) in enumerate(zip(results, outputs, estimates)):
         if (got.shape, got.dtype.name) != (value.shape, output.dtype):
             return f"result {number} is {got.dtype.name} {got.shape}, not {output.dtype} {value.shape}"

@@ -13,7 +13,7 @@ from typing import Any
 Clock = Callable[[Callable[[], Any]], float]  # Gives the microseconds that a call takes.
 
 _TURNS = 4
-_TURN_SECONDS = 0.01
+_LONG_CALL_SECONDS = 0.1  # Beside this, waking threads and filling caches take no time.
 _HOPELESS = 2.5  # After half its turns, a route this much slower than two others gets no more.
 _LONGEST_SPIN_SECONDS = 0.25  # LLVM's and Intel's OpenMP spin for 0.2 s.
 
@@ -23,7 +23,7 @@ def blocking_us(route: Callable[[], Any], seconds: float = 0.5) -> float:
     return statistics.median(_calls_us(route, 3, seconds))
 
 
-def interleaved_us(routes: dict[str, Callable[[], Any]]) -> dict[str, float]:
+def interleaved_us(routes: dict[str, Callable[[], Any]], turn_seconds: float = 0.01) -> dict[str, float]:
     """Each route's least wall time. They take turns, so that a busy spell of the machine falls on all alike."""
     least = dict.fromkeys(routes, math.inf)
     for turn in range(_TURNS):
@@ -32,7 +32,9 @@ def interleaved_us(routes: dict[str, Callable[[], Any]]) -> dict[str, float]:
             if least[name] <= to_beat:
                 _await_idle_threads()
                 # The first call of a turn wakes the route's threads, and fills the caches.
-                least[name] = min(least[name], *_calls_us(route, 2, _TURN_SECONDS))
+                (first,) = _calls_us(route, 1, 0)
+                others = _calls_us(route, 1, turn_seconds) if first < _LONG_CALL_SECONDS * 1e6 else []
+                least[name] = min(least[name], first, *others)
     return least
 
 

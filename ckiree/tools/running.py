@@ -60,7 +60,7 @@ def trial(
     fill: Callable[[Problem], list[Any]] = sample_inputs,
 ) -> Outcome:
     """Compiles a problem, and runs it on the inputs that `fill` makes."""
-    _require_memory(problem, checked=check is not None)
+    require_memory(problem, checked=check is not None)
     kernel = compilation.compile(problem, tile, chosen_target(target))
     return _execute(kernel, problem, fill(problem), sample_out(problem), check, clock)
 
@@ -72,7 +72,7 @@ def run(
     if input_paths:
         problem, (inputs, old) = None, _from_files(kernel, input_paths)
     elif problem:
-        _require_memory(problem, checked=True)
+        require_memory(problem, checked=True)
         inputs, old = sample_inputs(problem), sample_out(problem)
     else:
         inputs, old = _from_signature(kernel)
@@ -85,7 +85,7 @@ def run(
     return outcome.record
 
 
-def _require_memory(problem: Problem, *, checked: bool) -> None:
+def require_memory(problem: Problem, *, checked: bool) -> None:
     elements = moved_elements(problem)
     needed = elements * (_CHECKED_BYTES if checked else _UNCHECKED_BYTES)
     present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -1,13 +1,16 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import ckiree as ck
 from ckiree import ArgumentError, functions
+from ckiree.ops.reference import reference, rounded
 from ckiree.runtime.devices import best_target
 from ckiree.tools.bench.cases import Settings, cases
 from ckiree.tools.bench.report import benchmark
-from ckiree.tools.problems import function_call, moved_elements
+from ckiree.tools.problems import conv_problem, function_call, gemm_problem, moved_elements
 
 SUITE = json.loads((Path(__file__).parents[2] / "benchmarks/workloads.json").read_text())
 CONV = {"op": "conv", "groups": 2, "batch": 2, "k": 8, "c": 8, "padding": 1, "stride": 2}
@@ -56,7 +59,8 @@ def test_the_check_passes_our_result_and_fails_another(case, monkeypatch):
     import torch
     from torch.utils._pytree import tree_leaves
 
-    from ckiree.tools.bench.peers import peers, worst_error
+    from ckiree.tools.bench.peers import peers
+    from ckiree.tools.bench.reference import expected, worst_error
     from ckiree.tools.bench.tensors import sample_tensors
 
     kernel, used = case.kernel("cpu"), []
@@ -65,12 +69,56 @@ def test_the_check_passes_our_result_and_fails_another(case, monkeypatch):
     inputs = sample_tensors(case.problem, "cpu", "uneven")
     result = function_call(case.problem, list(inputs.values()))()
     assert used, "the function compiled another kernel than the one that the benchmark prepares"
-    assert worst_error(case.problem, inputs, result) <= 1
+    assert worst_error(case.problem, result, expected(case.problem, inputs)) <= 1
     first = result[0] if isinstance(result, list | tuple) else result
     first[(0,) * first.ndim] += 0.5
-    assert worst_error(case.problem, inputs, result) > 1
+    assert worst_error(case.problem, result, expected(case.problem, inputs)) > 1
     for name, route in peers(case.problem, inputs, on_gpu=False).items():
         assert sum(each.numel() for each in tree_leaves(route())) == sum(map(torch.numel, tree_leaves(result))), name
+
+
+WINDOW = {"groups": 2, "batch": 2, "k": 3, "c": 4, "filter": [3, 2], "input": [7, 6], "stride": 2, "bias": True}
+LOPSIDED = WINDOW | {"padding": [(0, 2), (2, 1)], "alpha": 0.5, "beta": 2}
+SCALED = {"mnk": [(24, 6, 16)], "groups": 3, "bias": True, "alpha": 0.5, "beta": 2}
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        conv_problem(direction="fwd", layout="NHWGC", activation="gelu", **LOPSIDED),
+        conv_problem(direction="bwd_data", layout="NCHW", dtype="f32", compute_dtype="fp8", **LOPSIDED),
+        conv_problem(direction="bwd_weight", layout="GNHWC", dtype="int8", **LOPSIDED),
+        conv_problem(
+            direction="bwd_data", dtype="fp8", **LOPSIDED | {"filter": [3], "input": [8], "padding": [(2, 0)]}
+        ),
+        gemm_problem(form="list", scales="row", activation="swiglu", b_dtype="int8", **SCALED),
+        gemm_problem(form="list", dtype="int8", out_dtype="int8", **SCALED),
+        gemm_problem(form="ragged_m", scales="row", tokens=5, dtype="fp8", activation="relu", **SCALED),
+        gemm_problem(form="ragged_m", scales="tensor", dtype="f32", compute_dtype="tf32", **SCALED),
+        gemm_problem(form="ragged_k", scales="row", activation="silu", out_dtype="fp8", **SCALED),
+        ck.Reduce(x=(4, 5, 6), axis=(0, 2), op="absmax", return_indices=True, keepdims=True, alpha=2, beta=3),
+        ck.Reduce(x=(4, 50), axis=1, op="sum_squares", dtype="int8"),
+        ck.Reduce(x=(2, 200_000), axis=1, op="norm1"),
+    ],
+)
+def test_the_pytorch_reference_agrees_with_numpys(problem, torch):
+    from torch.utils._pytree import tree_leaves, tree_map
+
+    from ckiree.tools.bench.reference import expected, worst_error
+    from ckiree.tools.bench.tensors import sample_tensors
+
+    def to_numpy(tensor):
+        return tensor.double().numpy().astype(str(tensor.dtype).removeprefix("torch."))
+
+    inputs, outputs = sample_tensors(problem, "cpu", "uneven"), problem.outputs()
+    old = [np.full(each.shape, 3.0) for each in outputs]
+    exact = tree_leaves(reference(problem, *tree_map(to_numpy, list(inputs.values())), out=old))
+    with np.errstate(over="ignore"):
+        stored = [rounded(values, each.dtype).astype(np.float64) for values, each in zip(exact, outputs)]
+    results = [torch.tensor(values).to(getattr(torch, each.dtype)) for values, each in zip(stored, outputs)]
+    assert worst_error(problem, results, expected(problem, inputs, 3)) <= 1
+    results[-1] = torch.zeros_like(results[-1])
+    assert worst_error(problem, results, expected(problem, inputs, 3)) > 1
 
 
 @pytest.mark.usefixtures("torch")

@@ -1,16 +1,19 @@
 import contextlib
 import json
+from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import ckiree as ck
-from ckiree import tuning
+from ckiree import compilation, tuning
 from ckiree.lowering.targets import find_target
+from ckiree.runtime.devices import best_target
 from ckiree.tools.bench.cases import Settings
-from ckiree.tools.bench.workers import Measurer
-from ckiree.tools.tune.compilers import Candidate
+from ckiree.tools.bench.workers import Worker
+from ckiree.tools.tune import compilers
+from ckiree.tools.tune.compilers import Candidate, Space
 from ckiree.tools.tune.search import Limits, Search
 
 CPU, PROBLEM = Settings(target="cpu"), ck.Reduce(x=(6, 50), axis=1, op="max", return_indices=True)
@@ -22,42 +25,41 @@ def tuning_file(tmp_path, monkeypatch):
 
 
 class Script:
-    """Compilers and a measurer. Each candidate is its time, or the way in which it fails."""
+    """Compilers and a judge. Each candidate is its time, or the way in which it fails."""
 
     size = 4
 
     def __init__(self, fates):
         self.fates = fates
 
-    def candidates(self, problem, most, seconds):
-        return [Candidate([{"schedule": fate}], 1.0) for fate in self.fates]
+    def submit(self, space, number, seconds):
+        earlier = [each["schedule"] for each in json.loads(space.earlier) or []]
+        fates, job = list(dict.fromkeys([self.fates[0], *earlier, *self.fates])), Future()
+        fate = fates[number] if number < len(fates) else None
+        job.set_result(fate and Candidate([{"schedule": fate}], 1.0, fate, None, {"uncompiled": "no code"}.get(fate)))
+        return job
 
-    def compile(self, problem, candidates, seconds):
-        for each in candidates:
-            each.binary = each.schedules[0]["schedule"]
-            each.failure = "no code" if each.binary == "uncompiled" else None
-
-    def call(self, function, problem, settings, *binaries, timeout):
-        if function.endswith("times"):
-            return binaries[0]
-        if error := {"hangs": ck.DeviceError("no result"), "interrupted": KeyboardInterrupt()}.get(binaries[1]):
+    def call(self, function, problem, binaries=None, *, timeout):
+        if function != "check":
+            return binaries
+        if error := {"hangs": ck.DeviceError("no result"), "interrupted": KeyboardInterrupt()}.get(binaries):
             raise error
-        return {"wrong": 3.0, "nan": float("nan")}.get(binaries[1], 0.5)
+        return {"wrong": "wrong by 3"}.get(binaries)
 
 
 def search(*fates):
     script = Script(fates)
-    found = Search(PROBLEM, CPU, Limits(seconds=1e6, candidates=99), script, script)
+    found = Search(PROBLEM, find_target("cpu"), Limits(seconds=1e6, candidates=99), script, script)
     with contextlib.suppress(KeyboardInterrupt):
         found.run(lambda: None)
     return found.record(), tuning.schedules_for(PROBLEM, find_target("cpu"))
 
 
 def test_the_fastest_right_candidate_wins_and_outlives_a_shorter_search():
-    record, stored = search(10, "wrong", 9, "hangs", "uncompiled", 7, "nan", 8, 7.5)
+    record, stored = search(10, "wrong", 9, "hangs", "uncompiled", 7, 8, 7.5)
     assert (record["untuned_us"], record["us"], stored) == (10, 7, [{"schedule": 7}])
     failures = [each["failure"][:10] for each in record["candidates"] if each["failure"]]
-    assert failures == ["wrong by 3", "no result", "no code", "wrong by n"]
+    assert failures == ["wrong by 3", "no result", "no code"]
     assert search(10, 9)[1] == [{"schedule": 7}]
     assert search(7.1, 9)[1] is None
 
@@ -66,30 +68,47 @@ def test_an_interruption_keeps_the_finished_rounds():
     assert search(10, 9, 8, 11, 5, "interrupted")[1] == [{"schedule": 8}]
 
 
-@pytest.mark.usefixtures("torch")
+def test_a_wrong_untuned_kernel_is_reported():
+    with pytest.raises(ck.CkireeError, match="the untuned kernel failed: wrong by 3"):
+        search("wrong", 9)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     "problem",
     [PROBLEM, ck.GroupedGemm(a=[(9, 16)] * 2, b=[(16, 32)] * 2, bias=[(32,)] * 2, beta=1, dtype="int8")],
     ids=["argmax", "int8 list"],
 )
-def test_the_check_tells_a_wrong_kernel(problem):
-    from ckiree.tools.tune import trials
+def test_the_check_tells_a_wrong_kernel(problem, device):
+    trials, target = pytest.importorskip(f"ckiree.tools.tune.{device}_trials"), "cpu" if device == "cpu" else "cuda"
+    right, wrong = (ck.compile(replace(problem, alpha=alpha), target=target).binary for alpha in (1, 2))
+    assert trials.check(problem, right) is None
+    assert "wrong" in trials.check(problem, wrong)
 
-    right, wrong = (ck.compile(replace(problem, alpha=alpha)).binary for alpha in (1, 2))
-    assert trials.error(problem, CPU, right, right) == 0
-    assert trials.error(problem, CPU, right, wrong) > 1
+
+def test_a_numbered_candidate_is_the_kernel_that_its_schedules_give():
+    problem, target = ck.GroupedGemm(a=(512, 64), b=(4, 64, 128), offsets=(4,), activation="gelu"), find_target("cpu")
+    third = compilers.listed(Space(problem, target, "null"), 2).schedules
+    space = Space(problem, target, json.dumps(third))
+    assert compilers.listed(space, 1).schedules == third != compilers.listed(space, 2).schedules
+    assert compilers.compiled(space, 1) == compilation.build(problem, None, target, third)
 
 
-@pytest.mark.usefixtures("torch")
-def test_the_measurer_outlives_a_hang():
-    with contextlib.closing(Measurer(CPU, 60)) as measurer:
+def test_a_worker_outlives_a_hang_and_a_crash(tmp_path, monkeypatch):
+    (tmp_path / "fates.py").write_text("from os import _exit\nfrom time import sleep\nstart = text = str")
+    monkeypatch.syspath_prepend(tmp_path)
+    with contextlib.closing(Worker("fates", CPU)) as worker:
         with pytest.raises(ck.DeviceError, match="no result in 0.1 s"):
-            measurer.call("time:sleep", 600, timeout=0.1)
-        assert measurer.call("operator:add", 2, 3, timeout=60) == 5
+            worker.call("sleep", 600, timeout=0.1)
+        with pytest.raises(ck.DeviceError, match="terminated abruptly"):
+            worker.call("_exit", 1, timeout=60)
+        assert worker.call("text", 5, timeout=60) == "5"
 
 
-@pytest.mark.usefixtures("torch")
-def test_a_commands_file_is_tuned(ckiree):
+def test_a_commands_file_is_tuned_without_pytorch_on_the_cpu(ckiree, tmp_path, monkeypatch):
+    if best_target() == "cpu":
+        (tmp_path / "torch.py").write_text("raise ModuleNotFoundError(name='torch')")
+        monkeypatch.syspath_prepend(tmp_path)
     Path("log").write_text("# a layer\nMIOpenDriver convfp16 -n 2 -c 8 -H 6 -W 6 -k 8 -F 1\n")
     assert "conv_fwd/line_2" in ckiree("tune --commands-file log --candidates 2 --seconds 600 --json all.json")
     (case,) = json.loads(Path("all.json").read_text())["cases"]

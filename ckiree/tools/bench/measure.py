@@ -10,9 +10,9 @@ import torch
 from ckiree.errors import DeviceError, first_line
 from ckiree.ops import Conv, GroupedGemm
 from ckiree.ops.problem import FP8
-from ckiree.tools.bench import timing
+from ckiree.tools.bench import reference, timing
 from ckiree.tools.bench.cases import Case, Settings
-from ckiree.tools.bench.peers import Routes, peers, worst_error
+from ckiree.tools.bench.peers import Routes, peers
 from ckiree.tools.bench.tensors import routed_sizes, sample_tensors
 from ckiree.tools.clock import interleaved_us
 from ckiree.tools.problems import function_call, moved_bytes
@@ -49,8 +49,7 @@ def measure(case: Case, settings: Settings) -> dict[str, Any]:
     kernel = case.kernel(settings.target)
     if settings.runtime == "iree":
         ours = functools.partial(kernel.through_iree(), **inputs)
-    torch.backends.cudnn.benchmark = False  # The search would take longer than the check's one call.
-    error = worst_error(case.problem, inputs, ours())
+    error = reference.worst_error(case.problem, ours(), reference.expected(case.problem, inputs))
     record: dict[str, Any] = {"valid": error <= 1, "error": error if np.isfinite(error) else None, "peer_failures": {}}
     routes = {"ours": ours} | (
         _working_peers(case, settings, inputs, record["peer_failures"]) if settings.peers else {}

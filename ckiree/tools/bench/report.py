@@ -8,9 +8,10 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
+from ckiree.errors import DeviceError
 from ckiree.runtime.files import write_atomically
 from ckiree.tools.bench.cases import Case, Settings
-from ckiree.tools.bench.workers import Measurer, compile_all
+from ckiree.tools.bench.workers import MEASURE, Worker, compile_all
 
 Record = dict[str, Any]
 _HEADER = f"{'case':38} {'us':>9} {'wall':>9} {'host':>6} {'floor':>8} {'ratio':>6}  peers, us"
@@ -35,16 +36,22 @@ def benchmark(
         return data
 
     results = save()
-    with contextlib.closing(Measurer(settings, timeout)) as measurer:
+    with contextlib.closing(Worker(MEASURE, settings)) as measurer:
         say(f"Compiling {len(cases)} cases for {settings.target}")
         if scaled := sum(bool(case.scaled_to) for case in cases):
             say(f"{scaled} of them are scaled down to fit a CPU; --verbose shows how, and --full-size prevents it")
         failures = compile_all(cases, settings)
-        device = measurer.device()
+        device = measurer.started()
         say(
             f"{device}; {'wall' if settings.target == 'cpu' else 'device'} time; ratio = fastest peer / ours\n{_HEADER}"
         )
-        for record in measurer.records(cases, failures):
+        for case, failure in zip(cases, failures):
+            record: Record = {"family": case.family, "name": case.name, "valid": False}
+            record |= {"scaled_to": case.scaled_to} if case.scaled_to else {}
+            try:
+                record |= {"failure": failure} if failure else measurer.call("measure", case, settings, timeout=timeout)
+            except DeviceError as error:
+                record["failure"] = str(error)
             records.append(record)
             say("\n".join([_line(record), *(_details(record) if verbose else [])]))
             results = save(device)

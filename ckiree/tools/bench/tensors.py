@@ -55,8 +55,16 @@ def routed_sizes(problem: GroupedGemm, routing: str) -> np.ndarray:
 
 
 def channels_first(problem: Conv, tensor: str, array: torch.Tensor) -> torch.Tensor:
-    """ "x", "w" or "y" with the axes that PyTorch's convolutions take."""
-    layout, sizes = "NC" + "DHW"[-problem.rank :], problem.sizes()
-    given, wanted = ([index for axis in problem.axes(tensor, each) for index in axis] for each in (None, layout))
+    """The image "x" or "y", or the weights "w", with the axes that PyTorch's convolutions take."""
+    return _in_layout(problem, tensor, array, problem.layout, "NC" + "DHW"[-problem.rank :])
+
+
+def from_channels_first(problem: Conv, tensor: str, array: torch.Tensor) -> torch.Tensor:
+    return _in_layout(problem, tensor, array, "NC" + "DHW"[-problem.rank :], problem.layout)
+
+
+def _in_layout(problem: Conv, tensor: str, array: torch.Tensor, old: str | None, new: str | None) -> torch.Tensor:
+    sizes = problem.sizes()
+    given, wanted = ([index for axis in problem.axes(tensor, each) for index in axis] for each in (old, new))
     unfolded = array.reshape([sizes[index] for index in given]).permute([given.index(index) for index in wanted])
-    return unfolded.reshape(problem.shape(tensor, layout))
+    return unfolded.reshape(problem.shape(tensor, new))

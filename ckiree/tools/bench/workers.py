@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import pkgutil
 import signal
-from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -13,9 +12,10 @@ from ckiree.errors import DeviceError, one_line
 from ckiree.runtime.kernel import Kernel
 from ckiree.tools.bench.cases import Case, Settings
 
-_MEASURE = "ckiree.tools.bench.measure"
+MEASURE = "ckiree.tools.bench.measure"
 _COMPILED_PEER_FAMILIES = ("reduce", "gemm_fused")
 _PEER_COMPILERS = 6  # Each holds PyTorch and a case's tensors.
+_HEALTH_SECONDS = 20
 
 
 def _pool(size: int, settings: Settings) -> ProcessPoolExecutor:
@@ -29,17 +29,13 @@ def _enter_worker(settings: Settings) -> None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # Or each worker starts a pool of its own.
 
 
-def ignore_interrupts() -> None:
-    """For a worker that its parent ends, so that Ctrl-C prints no traceback."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-
-
-def _with_torch(function: str, *arguments: Any) -> Any:
-    """Calls "MODULE:NAME", which only a worker imports. Its failures come back as one line."""
+def _call(module: str, function: str, *arguments: Any) -> Any:
+    """Only a worker imports the module. Failures come back as one line, since not every error survives pickling."""
     try:
-        return pkgutil.resolve_name(function)(*arguments)
+        return pkgutil.resolve_name(f"{module}:{function}")(*arguments)
     except ModuleNotFoundError as error:
-        raise DeviceError(f"timing needs {error.name}: pip install 'ckiree[bench]'") from None
+        remedy = "'ckiree[bench]'" if error.name == "torch" else "ckiree"
+        raise DeviceError(f"this needs {error.name}: pip install {remedy}") from None
     except Exception as error:
         raise DeviceError(one_line(error)) from None
 
@@ -66,60 +62,60 @@ def compile_all(cases: list[Case], settings: Settings) -> list[str | None]:
         for case in cases:
             if compiles_peers and case.family in _COMPILED_PEER_FAMILIES:
                 # A failure shows again when it is timed.
-                theirs.submit(_with_torch, f"{_MEASURE}:warm_peers", case, settings)
+                theirs.submit(_call, MEASURE, "warm_peers", case, settings)
         futures = [ours.submit(_compile, case, settings) for case in cases]
         return [one_line(error) if (error := future.exception()) else future.result() for future in futures]
 
 
-class Measurer:
-    """A process that measures cases, and is replaced when one of them faults or hangs."""
+class Worker:
+    """A process that runs a module's functions, and is replaced when one of them faults or hangs.
 
-    def __init__(self, settings: Settings, timeout: float) -> None:
-        self._settings, self._timeout = settings, timeout
+    The module's `start(settings)` is called first, and again after a failure, to learn if the process is still usable.
+    """
+
+    def __init__(self, module: str, settings: Settings) -> None:
+        self._module, self._settings, self._is_closed = module, settings, False
         self._start()
 
     def _start(self) -> None:
         self._pool = _pool(1, self._settings)
-        self._pool.submit(ignore_interrupts)
-        self._process = self._pool.submit(os.getpid)
-        self._device = self._pool.submit(_with_torch, f"{_MEASURE}:start", self._settings)
-
-    def device(self) -> str:
-        return self._device.result()
-
-    def records(self, cases: list[Case], failures: list[str | None]) -> Iterator[dict[str, Any]]:
-        for case, failure in zip(cases, failures):
-            record = {"valid": False, "failure": failure} if failure else self._measure(case)
-            scaled = {"scaled_to": case.scaled_to} if case.scaled_to else {}
-            yield {"family": case.family, "name": case.name} | scaled | record
-
-    def _measure(self, case: Case) -> dict[str, Any]:
-        self.device()
+        # The process inherits the mask, so Ctrl-C never makes it print a traceback. Its parent ends it.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         try:
-            return self.call(f"{_MEASURE}:measure", case, self._settings, timeout=self._timeout)
-        except DeviceError as error:
-            return {"valid": False, "failure": str(error)}
+            self._process = self._pool.submit(os.getpid)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self._started = self._pool.submit(_call, self._module, "start", self._settings)
+
+    def started(self) -> Any:
+        """Waits for what `start` returns."""
+        return self._started.result()
 
     def call(self, function: str, *arguments: Any, timeout: float) -> Any:
-        """The result of "MODULE:NAME" in the process. Any failure is a DeviceError."""
-        self.device()
+        """Any failure is a DeviceError."""
         try:
-            return self._pool.submit(_with_torch, function, *arguments).result(timeout)
+            self.started()
+            return self._pool.submit(_call, self._module, function, *arguments).result(timeout)
         except Exception as error:
             is_late = isinstance(error, TimeoutError)
-            if is_late or not self._is_healthy():
-                self.close()
+            if (is_late or not self._is_healthy()) and not self._is_closed:
+                self._stop()
                 self._start()
             raise DeviceError(f"no result in {timeout:.3g} s" if is_late else one_line(error)) from None
 
     def _is_healthy(self) -> bool:
         try:
-            return bool(self._pool.submit(_with_torch, f"{_MEASURE}:start", self._settings).result(self._timeout))
+            self._pool.submit(_call, self._module, "start", self._settings).result(_HEALTH_SECONDS)
         except Exception:
             return False
+        return True
 
-    def close(self) -> None:
+    def _stop(self) -> None:
         for child in multiprocessing.active_children():
-            if child.pid == self._process.result():
+            if not self._process.exception() and child.pid == self._process.result():
                 child.kill()
         self._pool.shutdown(cancel_futures=True)
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._stop()

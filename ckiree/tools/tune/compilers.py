@@ -1,20 +1,26 @@
-"""The processes that list a problem's schedules and compile them."""
+"""Compiles a problem's candidates, in processes that a crash or a hang may take down."""
 
+import functools
 import itertools
-import multiprocessing
+import json
 import os
-import time
-from collections.abc import Callable, Iterator
+import queue
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ckiree import compilation
-from ckiree.errors import CompileError, one_line
-from ckiree.lowering.targets import Target
+from ckiree.errors import CompileError, DeviceError
+from ckiree.lowering.targets import Target, find_target
 from ckiree.ops.problem import Problem
 from ckiree.runtime.kernel import Kernel
-from ckiree.tools.bench.workers import ignore_interrupts, preload
+from ckiree.tools.bench.cases import Settings
+from ckiree.tools.bench.workers import Worker, preload
 from ckiree.tuning import Schedules
+
+if TYPE_CHECKING:
+    from ckiree.lowering.plan import Plan
 
 _MOST_PROCESSES = 16  # On a GPU, each holds a context.
 
@@ -28,72 +34,103 @@ class Candidate:
     failure: str | None = None
 
 
-def _list(problem: Problem, target: Target, most: int) -> list[Candidate]:
-    from ckiree.lowering.alternatives import alternatives
-    from ckiree.lowering.pipeline import lower
+@dataclass(frozen=True)
+class Space:
+    """Names a list of candidates: the cost model's choice, any earlier winner, and then the most promising others."""
 
-    found: list[Candidate] = []
-
-    def choose(spec: Any, target: Target) -> Any:
-        plans = list(itertools.islice(alternatives(spec, target), most))
-        found.extend(Candidate(plan.records, plan.microseconds) for plan in plans)
-        return plans[0]
-
-    lower(compilation.linalg(problem), target, choose=choose)
-    return found
+    problem: Problem
+    target: Target
+    earlier: str  # The winner's schedules as JSON, or "null".
 
 
-def _compile(problem: Problem, target: Target, schedules: Schedules) -> bytes:
+class Compilers:
+    """Jobs start in the order given. Each finds its plan by number, so none waits for a list of them to be made."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.size = min(os.cpu_count() or 1, _MOST_PROCESSES)
+        self._workers = [Worker(__name__, settings) for _ in range(self.size)]
+        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
+        self._threads = ThreadPoolExecutor(self.size)
+
+    def submit(self, space: Space, number: int, seconds: float) -> Future[Candidate | None]:
+        """The candidate with its binary or its failure, or None if there are not so many."""
+        return self._threads.submit(self._job, space, number, seconds)
+
+    def _job(self, space: Space, number: int, seconds: float) -> Candidate | None:
+        worker, candidate = self._idle.get(), None
+        try:
+            if candidate := worker.call("listed", space, number, timeout=seconds):
+                candidate.binary = worker.call("compiled", space, number, timeout=seconds)
+        except DeviceError as error:
+            candidate = candidate or Candidate([], 0.0)
+            candidate.failure = f"not compiled: {error}"
+        finally:
+            self._idle.put(worker)
+        return candidate
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        with ThreadPoolExecutor(self.size) as closers:  # A process that holds a GPU is slow to end.
+            closers.map(Worker.close, self._workers)
+
+
+# The rest runs in the workers.
+
+
+def start(settings: Settings) -> None:
+    """Loads the compiler and opens the GPU, before any job's time runs."""
+    import ckiree.lowering.pipeline  # noqa: F401
+
+    if find_target(settings.target).is_cuda:
+        from ckiree.runtime import cuda
+
+        with cuda.current(0):
+            pass
+
+
+def listed(space: Space, number: int) -> Candidate | None:
+    plan = _plans(space).get(number)
+    return Candidate(plan.records, plan.microseconds) if plan else None
+
+
+def compiled(space: Space, number: int) -> bytes:
     """Bypasses the cache, which the losers would fill."""
-    binary = compilation.build(problem, None, target, schedules)
+    from ckiree.lowering.backend import compile_vmfb
+
+    plan = _plans(space).get(number)
+    binary = compile_vmfb(_lowered(space, lambda spec, target: plan), space.target)
     preload(Kernel.from_bytes(binary))
     return binary
 
 
-def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return function(*arguments)
-    except Exception as error:  # Not every error survives pickling.
-        raise CompileError(one_line(error)) from None
+def _lowered(space: Space, choose: Any) -> str:
+    from ckiree.lowering.pipeline import lower
+
+    return lower(compilation.linalg(space.problem), space.target, choose=choose).text
 
 
-class Compilers:
-    """A pool that is replaced when a job is late, which is also how a crashed process shows."""
+class _Plans:
+    """A space's plans, each made once and only when it is asked for."""
 
-    def __init__(self, target: Target) -> None:
-        self._target, self.size = target, min(os.cpu_count() or 1, _MOST_PROCESSES)
-        self._start()
+    def __init__(self, space: Space) -> None:
+        from ckiree.lowering.alternatives import alternatives
 
-    def _start(self) -> None:
-        self._pool = multiprocessing.get_context("spawn").Pool(self.size, ignore_interrupts)
+        self._made: list[Plan] = []
+        self._rest: Iterator[Plan] | None = None
 
-    def candidates(self, problem: Problem, most: int, seconds: float) -> list[Candidate]:
-        """The cost model's choice comes first."""
-        (found,) = self._results(_list, [(problem, self._target, most)], seconds)
-        if isinstance(found, str):
-            raise CompileError(found)
-        return found
+        def choose(spec: Any, target: Target) -> "Plan | None":
+            self._rest = alternatives(spec, target, json.loads(space.earlier))
+            return self.get(0)
 
-    def compile(self, problem: Problem, candidates: list[Candidate], seconds: float) -> None:
-        """Gives each candidate a binary or a failure."""
-        jobs = [(problem, self._target, each.schedules) for each in candidates]
-        for candidate, result in zip(candidates, list(self._results(_compile, jobs, seconds))):
-            candidate.binary, candidate.failure = (b"", result) if isinstance(result, str) else (result, None)
+        _lowered(space, choose)
 
-    def _results(self, function: Callable[..., Any], jobs: list[tuple[Any, ...]], seconds: float) -> Iterator[Any]:
-        """Each job's result, or the text of its failure."""
-        deadline = time.monotonic() + seconds
-        pending = [self._pool.apply_async(_attempt, (function, *job)) for job in jobs]
-        for each in pending:
-            try:
-                yield each.get(max(0, deadline - time.monotonic()))
-            except multiprocessing.TimeoutError:
-                yield f"not compiled in {seconds:.3g} s"
-            except CompileError as error:
-                yield str(error)
-        if not all(each.ready() for each in pending):
-            self.close()
-            self._start()
+    def get(self, number: int) -> "Plan | None":
+        if self._rest is None:
+            raise CompileError("it is left to IREE, so it has no schedule to tune")
+        self._made += itertools.islice(self._rest, max(0, number + 1 - len(self._made)))
+        return self._made[number] if number < len(self._made) else None
 
-    def close(self) -> None:
-        self._pool.terminate()
+
+_plans = functools.lru_cache(maxsize=4)(_Plans)

@@ -1,8 +1,10 @@
 """Tunes cases in turn, and reports each as it ends."""
 
 import contextlib
+import itertools
 import json
 import statistics
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -13,12 +15,12 @@ from ckiree.errors import CkireeError
 from ckiree.lowering.targets import find_target
 from ckiree.runtime.files import write_atomically
 from ckiree.tools.bench.cases import Case, Settings
-from ckiree.tools.bench.workers import Measurer
+from ckiree.tools.bench.workers import Worker
 from ckiree.tools.tune.compilers import Compilers
 from ckiree.tools.tune.search import Limits, Search
 
 _HEADER = f"{'case':38} {'untuned us':>10} {'tuned us':>10} {'gain':>6} {'tried':>6} {'failed':>6} {'s':>4}  schedules"
-_START_SECONDS = 60
+_CASES_AHEAD = 2
 
 
 def tune_cases(
@@ -33,14 +35,18 @@ def tune_cases(
 
     tuning.require_writable()
     save()
-    with (
-        contextlib.closing(Measurer(settings, _START_SECONDS)) as measurer,
-        contextlib.closing(Compilers(find_target(settings.target))) as compilers,
-    ):
-        device = measurer.device()
+    target = find_target(settings.target)
+    trials = f"ckiree.tools.tune.{'cpu' if target.is_cpu else 'gpu'}_trials"
+    with contextlib.closing(Worker(trials, settings)) as judge, contextlib.closing(Compilers(settings)) as compilers:
+        searches = deque(Search(case.problem, target, limits, compilers, judge) for case in cases)
+        searches[0].compile_ahead()
+        device = judge.started()
         say(f"{device}; winners go to {tuning.path()}\n{_HEADER}")
         for number, case in enumerate(cases, 1):
-            search, failure = Search(case.problem, settings, limits, compilers, measurer), {}
+            # While a GPU runs one case, the CPU is free to compile for the next.
+            for coming in itertools.islice(searches, 0 if target.is_cpu else 1 + _CASES_AHEAD):
+                coming.compile_ahead()
+            search, failure = searches.popleft(), {}
             title = f"{number}/{len(cases)} {case.label}"
             try:
                 with tqdm(desc=title, total=limits.candidates, unit="schedule", leave=False, disable=None) as bar:
@@ -68,4 +74,4 @@ def _lines(label: str, record: dict[str, Any]) -> list[str]:
 
 
 def _names(record: dict[str, Any]) -> str:
-    return " + ".join(each["schedule"] for each in record["schedules"])
+    return " + ".join(each["schedule"] for each in record["schedules"]) or "unknown"
