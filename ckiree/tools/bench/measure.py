@@ -1,7 +1,10 @@
 """Checks and times one case. This runs in a process of its own, which a faulting or hanging kernel may take down."""
 
+import contextlib
 import functools
+import os
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -49,7 +52,9 @@ def measure(case: Case, settings: Settings) -> dict[str, Any]:
     kernel = case.kernel(settings.target)
     if settings.runtime == "iree":
         ours = functools.partial(kernel.through_iree(), **inputs)
-    error = reference.worst_error(case.problem, ours(), reference.expected(case.problem, inputs))
+    with contextlib.nullcontext() if on_gpu else _on_all_cores():
+        result = ours()
+    error = reference.worst_error(case.problem, result, reference.expected(case.problem, inputs))
     record: dict[str, Any] = {"valid": error <= 1, "error": error if np.isfinite(error) else None, "peer_failures": {}}
     routes = {"ours": ours} | (
         _working_peers(case, settings, inputs, record["peer_failures"]) if settings.peers else {}
@@ -69,6 +74,20 @@ def measure(case: Case, settings: Settings) -> dict[str, Any]:
     if settings.target == "sm_90a":
         record["floor_us"] = floor_us(case, settings)
     return record
+
+
+@contextlib.contextmanager
+def _on_all_cores() -> Iterator[None]:
+    """OpenMP has bound this thread to one core, and our runtime would then start only one worker."""
+    if not hasattr(os, "sched_setaffinity"):
+        yield
+        return
+    bound = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, bound)
 
 
 def _working_peers(case: Case, settings: Settings, inputs: dict[str, Any], failures: dict[str, str]) -> Routes:

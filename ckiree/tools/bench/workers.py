@@ -27,6 +27,10 @@ def _enter_worker(settings: Settings) -> None:
     if not settings.tuned:
         os.environ[tuning.VARIABLE] = os.devnull
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # Or each worker starts a pool of its own.
+    if settings.target == "cpu":
+        # Two OpenMP threads that wake on one core spin against each other, and a call takes 1000 times as long.
+        os.environ.setdefault("OMP_PROC_BIND", "true")
+        os.environ.setdefault("OMP_PLACES", "cores")
 
 
 def _call(module: str, function: str, *arguments: Any) -> Any:
