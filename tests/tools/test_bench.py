@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import ckiree as ck
-from ckiree import ArgumentError, functions
+from ckiree import ArgumentError
 from ckiree.ops.reference import reference, rounded
 from ckiree.runtime.devices import best_target
 from ckiree.tools.bench.cases import Settings, cases
@@ -55,7 +55,7 @@ def test_a_bad_workload_is_named(entry, words):
 
 @pytest.mark.usefixtures("torch")
 @pytest.mark.parametrize("case", cases(SMALL, CPU), ids=lambda case: case.label)
-def test_the_check_passes_our_result_and_fails_another(case, monkeypatch):
+def test_the_check_passes_our_result_and_fails_another(case, monkeypatch, no_earlier_calls):
     import torch
     from torch.utils._pytree import tree_leaves
 
@@ -64,7 +64,6 @@ def test_the_check_passes_our_result_and_fails_another(case, monkeypatch):
     from ckiree.tools.bench.tensors import sample_tensors
 
     kernel, used = case.kernel("cpu"), []
-    monkeypatch.setattr(functions, "_calls", type(functions._calls)())
     monkeypatch.setattr(kernel, "prepare", lambda arguments: used.append(1) or type(kernel).prepare(kernel, arguments))
     inputs = sample_tensors(case.problem, "cpu", "uneven")
     result = function_call(case.problem, list(inputs.values()))()

@@ -16,7 +16,7 @@ from ckiree.lowering.targets import Target, find_target
 from ckiree.ops.problem import Problem
 from ckiree.runtime.kernel import Kernel
 from ckiree.tools.bench.cases import Settings
-from ckiree.tools.bench.workers import Worker, preload
+from ckiree.tools.bench.workers import Worker
 from ckiree.tuning import Schedules
 
 if TYPE_CHECKING:
@@ -101,7 +101,7 @@ def compiled(space: Space, number: int) -> bytes:
 
     plan = _plans(space).get(number)
     binary = compile_vmfb(_lowered(space, lambda spec, target: plan), space.target)
-    preload(Kernel.from_bytes(binary))
+    Kernel.from_bytes(binary).preload()
     return binary
 
 
