@@ -1,7 +1,10 @@
 """Checks and times one case. This runs in a process of its own, which a faulting or hanging kernel may take down."""
 
+import contextlib
 import functools
+import os
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,11 +13,11 @@ import torch
 from ckiree.errors import DeviceError, first_line
 from ckiree.ops import Conv, GroupedGemm
 from ckiree.ops.problem import FP8
-from ckiree.tools.bench import timing
+from ckiree.tools.bench import reference, timing
 from ckiree.tools.bench.cases import Case, Settings
-from ckiree.tools.bench.peers import Routes, peers, worst_error
+from ckiree.tools.bench.peers import Routes, peers
 from ckiree.tools.bench.tensors import routed_sizes, sample_tensors
-from ckiree.tools.clock import blocking_us
+from ckiree.tools.clock import interleaved_us
 from ckiree.tools.problems import function_call, moved_bytes
 
 # An H100's measured peaks, in operations and in bytes per microsecond.
@@ -49,8 +52,9 @@ def measure(case: Case, settings: Settings) -> dict[str, Any]:
     kernel = case.kernel(settings.target)
     if settings.runtime == "iree":
         ours = functools.partial(kernel.through_iree(), **inputs)
-    torch.backends.cudnn.benchmark = False  # The search would take longer than the check's one call.
-    error = worst_error(case.problem, inputs, ours())
+    with contextlib.nullcontext() if on_gpu else _on_all_cores():
+        result = ours()
+    error = reference.worst_error(case.problem, result, reference.expected(case.problem, inputs))
     record: dict[str, Any] = {"valid": error <= 1, "error": error if np.isfinite(error) else None, "peer_failures": {}}
     routes = {"ours": ours} | (
         _working_peers(case, settings, inputs, record["peer_failures"]) if settings.peers else {}
@@ -62,7 +66,7 @@ def measure(case: Case, settings: Settings) -> dict[str, Any]:
         record["kernels_us"] = work["ours"]
         record["wall_us"], record["host_us"] = timing.queued_us(ours, times["ours"])
     else:
-        times = {name: blocking_us(route) for name, route in routes.items()}
+        times = interleaved_us(routes)
         record["wall_us"] = times["ours"]
     record |= {"us": times.pop("ours"), "peers_us": times, "schedules": kernel.manifest.schedules}
     if times:
@@ -72,6 +76,20 @@ def measure(case: Case, settings: Settings) -> dict[str, Any]:
     return record
 
 
+@contextlib.contextmanager
+def _on_all_cores() -> Iterator[None]:
+    """OpenMP has bound this thread to one core, and our runtime would then start only one worker."""
+    if not hasattr(os, "sched_setaffinity"):
+        yield
+        return
+    bound = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, bound)
+
+
 def _working_peers(case: Case, settings: Settings, inputs: dict[str, Any], failures: dict[str, str]) -> Routes:
     """The peers that can do this case, warmed up."""
     is_channels_first = isinstance(case.problem, Conv) and str(case.problem.layout).startswith("NC")
@@ -79,8 +97,8 @@ def _working_peers(case: Case, settings: Settings, inputs: dict[str, Any], failu
     torch.backends.cudnn.benchmark = True
     for name, route in routes.items():
         try:
-            route()
-            route()
+            for _ in range(1 if settings.target == "cpu" else 2):
+                route()
         except Exception as error:
             failures[name] = first_line(error)
     return {name: route for name, route in routes.items() if name not in failures}
