@@ -14,7 +14,7 @@ from cuda.bindings import driver
 from ckiree.errors import DeviceError
 from ckiree.runtime.launcher import Launcher, Start
 from ckiree.runtime.manifest import Direct
-from ckiree.runtime.spaces import Gpu, Space
+from ckiree.runtime.spaces import Array, Gpu, Space
 
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
 _SCRATCH_ALIGNMENT = 256  # As much as cuMemAlloc gives, and more than TMA descriptors need.
@@ -134,19 +134,32 @@ class CudaLauncher(Launcher):
         for size in self._direct.scratch_bytes(sizes):
             offsets.append(total)
             total += math.ceil(max(size, 1) / _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
-        allocate_scratch, stream_now, index = space.allocator([total], "uint8"), space.stream, space.index
-        keep_scratch = space.allocator([_KEPT_BYTES], "uint8") if total <= _KEPT_BYTES else None
+        allocate_scratch, stream_now = space.allocator([total], "uint8"), space.stream
+        kept_endings = threading.local()
+
+        def ending(scratch: Array) -> list[int]:
+            base = scratch.data_ptr()
+            return [base + offset for offset in offsets] + constants
 
         def start(addresses: list[int]) -> None:
             stream = stream_now()
-            if offsets:
-                if stream or not keep_scratch:
-                    scratch = allocate_scratch()  # It goes again only to later work on the same stream.
-                elif (scratch := _kept.__dict__.get(index)) is None:
-                    scratch = _kept.__dict__[index] = keep_scratch()
-                base = scratch.data_ptr()
-                for offset in offsets:
-                    addresses.append(base + offset)
-            launch(launches, stream, addresses + constants)
+            if not offsets:
+                addresses += constants
+            elif stream or total > _KEPT_BYTES:
+                scratch = allocate_scratch()  # The allocator gives this out again only to later work on this stream.
+                addresses += ending(scratch)
+            else:
+                try:
+                    addresses += kept_endings.values
+                except AttributeError:
+                    kept_endings.values = ending(_kept_scratch(space))
+                    addresses += kept_endings.values
+            launch(launches, stream, addresses)
 
         return start
+
+
+def _kept_scratch(space: Gpu) -> Array:
+    if not hasattr(_kept, str(space)):
+        setattr(_kept, str(space), space.allocator([_KEPT_BYTES], "uint8")())
+    return getattr(_kept, str(space))

@@ -39,10 +39,11 @@ def grouped_mm(
 
     `bias` [G, N] or [N] and `activation` need a `mat_b` of [G, K, N]. `gather` needs the first form.
     """
-    ranks = mat_a.dim(), mat_b.dim()
-    if ranks[0] not in (2, 3) or ranks[1] not in (2, 3) or mat_a.shape[-1] != mat_b.shape[-2]:
+    left, right = mat_a.shape, mat_b.shape
+    ranks = len(left), len(right)
+    if ranks[0] not in (2, 3) or ranks[1] not in (2, 3) or left[-1] != right[-2]:
         raise ArgumentError(
-            f"mat_a is {tuple(mat_a.shape)} and mat_b is {tuple(mat_b.shape)}; "
+            f"mat_a is {tuple(left)} and mat_b is {tuple(right)}; "
             "they must be [M, K] or [G, M, K], and [K, N] or [G, K, N]"
         )
     if (offs is None) != (ranks == (3, 3)):

@@ -46,14 +46,14 @@ def define(
     """
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     operator = getattr(torch.ops.ckiree, name).default
-    count, tensors = len(operator._schema.arguments), schema.partition("->")[0].count("Tensor")
+    tensors = schema.partition("->")[0].count("Tensor")
 
     def gradients(ctx: Any, *given: Tensor) -> Gradients:
         if _is_autocast_on():  # Gradients keep the forward pass's types, wherever backward() is called.
             with torch._C._DisableAutocast():
                 return gradients(ctx, *given)
         found = backward(ctx, *given)
-        return found + (None,) * (count - len(found))
+        return found + (None,) * (len(ctx.needs_input_grad) - len(found))
 
     def forward(ctx: Any, *arguments: Any) -> Any:
         output = run(*arguments)
@@ -76,12 +76,13 @@ def define(
     apply = super(torch.autograd.Function, function).apply  # Without the wrapper, which only serves torch.func.
 
     def call(*arguments: Any) -> Any:
-        if is_compiling() or _needs_dispatcher(arguments[:tensors]):
+        operands = arguments[:tensors]
+        if is_compiling() or _needs_dispatcher(operands):
             return operator(*arguments)
         # Each trip from the dispatcher into Python costs about as much as a launch.
         if autocast and _is_autocast_on():
-            arguments = (*_autocast(arguments[:tensors]), *arguments[tensors:])
-        if _any_requires_grad(*arguments[:tensors]) and _is_grad_on():
+            arguments = (*_autocast(operands), *arguments[tensors:])
+        if _is_grad_on() and _any_requires_grad(*operands):
             return apply(*arguments)
         return run(*arguments)
 

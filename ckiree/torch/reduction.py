@@ -1,4 +1,4 @@
-"""Reductions with gradients. The operators keep the reduced axes, so that gradients broadcast."""
+"""Reductions with gradients."""
 
 import functools
 import math
@@ -31,16 +31,13 @@ def reduce(
     if len(counted) < len(given):
         raise ArgumentError(f"axis={axis!r} must name axes of x, which has {rank}")
     axes = tuple(sorted(counted))
-    if return_indices:
-        values, indices = _reduce_with_indices(x, axes, op, nan, out_dtype)
-        return (values, indices) if keepdims else (values.squeeze(axes), indices.squeeze(axes))
-    values = _reduce(x, axes, op, nan, out_dtype)
-    return values if keepdims else values.squeeze(axes)
+    return (_reduce_with_indices if return_indices else _reduce)(x, axes, op, nan, out_dtype, bool(keepdims))
 
 
-def _empty(x: Tensor, axes: Sequence[int], op: str, nan: str, out_dtype: Any) -> Tensor:
+def _empty(x: Tensor, axes: Sequence[int], op: str, nan: str, out_dtype: Any, keepdims: bool = True) -> Tensor:
     check_floats("x", x.dtype)
-    return x.new_empty([1 if axis in axes else size for axis, size in enumerate(x.shape)], dtype=out_dtype)
+    sizes = [1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdims or axis not in axes]
+    return x.new_empty(sizes, dtype=out_dtype)
 
 
 def _empty_with_indices(x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
@@ -48,13 +45,15 @@ def _empty_with_indices(x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
     return values, x.new_empty(values.shape, dtype=torch.int64)
 
 
-def _run(x: Tensor, axes: Sequence[int], op: str, nan: str, out_dtype: Any, return_indices: bool = False) -> Any:
+def _run(
+    x: Tensor, axes: Sequence[int], op: str, nan: str, out_dtype: Any, keepdims: bool = True, *, indices: bool = False
+) -> Any:
     check_floats("x", x.dtype)
-    return functions.reduce(x, axes, op, keepdims=True, return_indices=return_indices, nan=nan, out_dtype=out_dtype)
+    return functions.reduce(x, axes, op, keepdims=keepdims, return_indices=indices, nan=nan, out_dtype=out_dtype)
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-    x, axes, ctx.op, ctx.nan, _ = inputs
+    x, axes, ctx.op, ctx.nan, *_ = inputs
     ctx.axes, ctx.shape = tuple(axes), x.shape
     # Keeping only what the gradient reads frees memory, and leaves the caller free to change the rest in place.
     indices = None if isinstance(output, Tensor) else output[1]
@@ -62,14 +61,17 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
 
 
 def _gradients(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor]:
-    (x, norm, indices), op = ctx.saved_tensors, ctx.op
+    (x, *results), op = ctx.saved_tensors, ctx.op
+    kept = [1 if axis in ctx.axes else size for axis, size in enumerate(ctx.shape)]
+    gradient = gradient.reshape(kept)
+    norm, indices = (each if each is None else each.reshape(kept) for each in results)
     reduced = [size if axis in ctx.axes else 1 for axis, size in enumerate(ctx.shape)]
     length = math.prod(reduced)
     if op in ("sum", "mean"):
         return ((gradient if op == "sum" else gradient / length).expand(ctx.shape),)
     if op in EXTREMES:
         if indices is None:
-            indices = _reduce_with_indices(x.detach(), ctx.axes, op, ctx.nan, None)[1]
+            indices = _reduce_with_indices(x.detach(), ctx.axes, op, ctx.nan, None, True)[1]
         is_extreme = torch.arange(length, device=x.device).view(reduced) == indices
         return (torch.where(is_extreme, gradient * x.sign() if op == "absmax" else gradient, 0),)
     x = x.to(torch.promote_types(x.dtype, torch.float32))  # A slope may be beyond a 16-bit type's range.
@@ -93,9 +95,9 @@ def _product_of_others(x: Tensor, axes: Sequence[int]) -> Tensor:
     return (before * after.flip(-1)).reshape(moved.shape).movedim(last, axes)
 
 
-_ARGUMENTS = "Tensor x, int[] axes, str op, str nan, ScalarType? out_dtype"
+_ARGUMENTS = "Tensor x, int[] axes, str op, str nan, ScalarType? out_dtype, bool keepdims=True"
 _reduce = define(f"reduce({_ARGUMENTS}) -> Tensor", run=_run, empty=_empty, save=_save, backward=_gradients)
 _reduce_with_indices = define(
     f"reduce_with_indices({_ARGUMENTS}) -> (Tensor, Tensor)",
-    run=functools.partial(_run, return_indices=True), empty=_empty_with_indices, save=_save, backward=_gradients,
+    run=functools.partial(_run, indices=True), empty=_empty_with_indices, save=_save, backward=_gradients,
 )  # fmt: skip

@@ -152,7 +152,8 @@ def test_streamed_weights(direction, target, data, random):
 REPACKINGS = {
     "layout": (convs(channels=(16, 32), layouts=("NC*", "NGC*")), 0),
     "padded channels": (convs(channels=(3, 5, 9)), -1),
-    "folded strides": (convs(HALVES, (3, 1, 4), groups=1, stride=2, dilation=1), -1),
+    "folded strides": (convs(HALVES, (3, 1, 4), groups=1, stride=2, dilation=1), 0),
+    "folded gradient": (convs(HALVES, (3, 1, 4), groups=1, stride=2, dilation=1, direction="bwd_data"), 0),
 }
 
 

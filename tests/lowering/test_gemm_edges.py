@@ -161,3 +161,12 @@ def test_more_than_2_to_the_31_elements(form, big_torch):
         assert torch.equal(ck.grouped_gemm([a], [identity])[0], a)
     else:
         assert torch.equal(ck.grouped_gemm(a, torch.stack([identity] * 2), offsets=ends), a)
+
+
+@everywhere
+def test_a_list_of_small_results_with_long_sums_is_split(target):
+    problem = ck.GroupedGemm(a=[(5, 4104), (130, 64)], b=[(4104, 8), (64, 16)])
+    kernel, inputs = build(problem.representative(), target), sample_inputs(problem)
+    assert kernel.manifest.problem["split_k"] == 16
+    assert problem.representative().representative() == problem.representative()
+    check(problem, run(kernel, problem, inputs), *inputs)

@@ -8,7 +8,7 @@ from ckiree.dialects.dtypes import I64, DType
 from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.dialects.values import ceil_div, round_up
 from ckiree.lowering.copy import plan_copy
-from ckiree.lowering.expressions import Apply, Const, Expr, Load, Poly, Sum, all_of, converted, digits, in_range
+from ckiree.lowering.expressions import Apply, Const, Expr, Load, Poly, Sum, all_of, both, converted, digits, in_range
 from ckiree.lowering.gemm.engines import common_type
 from ckiree.lowering.plan import NOTHING, Plan
 from ckiree.lowering.specs import Axis, Conv, Operand, Output
@@ -99,7 +99,9 @@ def _folded_channels(conv: Conv, vector: int) -> int | None:
     """The channels of a stem, padded, if its strides can become channels too."""
     phases = math.prod(axis.stride for axis in conv.axes)
     channels = round_up(conv.c, vector // math.gcd(vector, phases))
-    plain = conv.direction != "x" and conv.groups == 1 and all(axis.dilation == 1 for axis in conv.axes)
+    plain = conv.groups == 1 and all(axis.dilation == 1 for axis in conv.axes)
+    # Where no gradient arrives the result is an exact zero, not a zero weight times whatever dy holds.
+    plain &= conv.direction != "x" or all(axis.filter >= axis.stride for axis in conv.axes)
     return channels if plain and conv.c < vector and 1 < phases <= _MOST_FOLDED_CHANNELS // channels else None
 
 
@@ -107,7 +109,12 @@ def _with_folded_strides(conv: Conv, padded: Conv, dtype: DType, target: Target)
     """Space to depth: each block of stride x stride pixels becomes one pixel, and the stride becomes 1."""
     lanes = {f"p{n}": axis.stride for n, axis in enumerate(conv.axes)} | {"c": padded.c}
     taps = [ceil_div(axis.filter, axis.stride) for axis in conv.axes]
-    axes = tuple(Axis(input=axis.output + f - 1, output=axis.output, filter=f) for axis, f in zip(conv.axes, taps))
+    # The data gradient also needs a place for the inputs that no window reaches.
+    whole = [ceil_div(axis.input + axis.padding, axis.stride) * (conv.direction == "x") for axis in conv.axes]
+    axes = tuple(
+        Axis(input=max(axis.output + f - 1, size), output=axis.output, filter=f)
+        for axis, f, size in zip(conv.axes, taps, whole)
+    )
     shape = replace(padded, axes=axes, c=math.prod(lanes.values()))
 
     def unfolded(tensor: str, letter: str) -> tuple[Operand, dict[str, int]]:
@@ -122,17 +129,19 @@ def _with_folded_strides(conv: Conv, padded: Conv, dtype: DType, target: Target)
         sizes = {name: size for name, size in shape.sizes(tensor).items() if name != "c"} | lanes
         return Operand(conv.inputs[tensor].rewrite(places), guard), sizes
 
-    sources = {"x": unfolded("x", "i")}
-    if conv.direction == "y":
+    sources = {"x": unfolded("x", "i")} if "x" in conv.inputs else {}
+    if "w" in conv.inputs:
         weights, sizes = unfolded("w", "f")
-        sources["w"] = weights.rewrite(digits("c", lanes)), shape.sizes("w")
-    else:
+        guard = both(weights.guard, _within({"k": conv.k}, {"k": shape.k}))
+        sources["w"] = Operand(weights.value, guard).rewrite(digits("c", lanes)), shape.sizes("w")
+    if "y" in conv.inputs:
         sources["y"] = Operand(conv.inputs["y"], _within(conv.sizes("y"), shape.sizes("y"))), shape.sizes("y")
-    folded_taps, lane = {}, Poly()
+    folded, lane = {}, Poly()
     for n, axis in enumerate(conv.axes):
-        tap = digits(f"f{n}", {"tap": taps[n] + 1, "phase": axis.stride})
-        folded_taps[f"f{n}"], lane = tap["tap"], lane * axis.stride + tap["phase"]
-    return _assemble(conv, shape, sources, folded_taps | {"c": lane * padded.c + Poly.of("c")}, dtype, target)
+        name, shift = (f"i{n}", axis.padding) if conv.direction == "x" else (f"f{n}", 0)
+        place = digits(Poly.of(name) + shift, {"block": 2, "phase": axis.stride})  # The outer digit does not wrap.
+        folded[name], lane = place["block"], lane * axis.stride + place["phase"]
+    return _assemble(conv, shape, sources, folded | {"c": lane * padded.c + Poly.of("c")}, dtype, target)
 
 
 def _assemble(
@@ -157,13 +166,14 @@ def _assemble(
 
     output, after, sizes = conv.output, NOTHING, conv.sizes(conv.direction)
     in_memory = dict(sorted(sizes.items(), key=lambda axis: -(output.place.offset.stride(axis[0]).static or 0)))
-    if shape.sizes(conv.direction) != sizes:  # The surplus is dropped by the copy, which thus has the epilogue.
+    has_surplus, is_large = shape.sizes(conv.direction) != sizes, conv.elements("w") > _SMALL_WEIGHTS
+    if has_surplus and output.value.names:  # The epilogue's indices are those of the copy, which drops the surplus.
         results = _dense("repacked_result", conv.sum_type, shape.sizes(conv.direction))
         finished = output.value.rewrite({Sum(0, conv.sum_type): results.rewrite(result_at)})
         output = Output(results, Sum(0, conv.sum_type))
-    elif not _is_channels_last(output.place, sizes) and (conv.direction != "w" or conv.elements("w") > _SMALL_WEIGHTS):
-        finished = results = _dense("repacked_result", output.place.dtype, sizes)
-        output = Output(results, output.value)
+    elif has_surplus or not _is_channels_last(output.place, sizes) and (conv.direction != "w" or is_large):
+        results = _dense("repacked_result", output.place.dtype, shape.sizes(conv.direction))
+        finished, output = results.rewrite(result_at), Output(results, output.value)
     if output is not conv.output:
         copy = plan_copy("repack", in_memory, Operand(finished), conv.output.place, target)
         after = _scratch(results, shape.elements(conv.direction)).then(copy)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ckiree.dialects.control import fold, loop, when
 from ckiree.dialects.memory import VECTOR_BYTES
-from ckiree.dialects.values import Value, constant, unravel
+from ckiree.dialects.values import Int, Value, constant, unravel
 from ckiree.lowering import reduce
 from ckiree.lowering.block import Block
 from ckiree.lowering.expressions import Load, Poly, Sum
@@ -20,6 +20,7 @@ from ckiree.lowering.targets import Target
 PARTIALS = "partials"
 WORKSPACE_BYTES = 64 << 20  # The most that a split chosen for the user may take.
 _FINISH_ROWS, _FINISH_COLUMNS = 8, 128
+_SPLITS_IN_FLIGHT = 16
 
 
 @dataclass(frozen=True)
@@ -112,12 +113,14 @@ def _sum_splits(block: Block, gemm: Gemm, splits: int, blocks: int, threads: int
             scope = work.scope.bind(m=work.row + row, n=work.column + column)
             with when((work.row + row < work.m) & (work.column + column < work.n)):
 
-                @fold(0, splits, [constant(0, gemm.sum_type)] * len(gemm.shifts))
-                def sums(split: Value, sums: list[Value]) -> list[Value]:
-                    return [
-                        total + scope.bind(split=split).evaluate(each) for total, each in zip(sums, _partials(gemm))
-                    ]
+                def added(sums: list[Value], first: Int, count: int) -> list[Value]:
+                    for split in range(count):
+                        at = scope.bind(split=first + split)
+                        sums = [total + at.evaluate(each) for total, each in zip(sums, _partials(gemm))]
+                    return sums
 
-                results.store(scope, sums)
+                whole, zeros = splits - splits % _SPLITS_IN_FLIGHT, [constant(0, gemm.sum_type)] * len(gemm.shifts)
+                sums = fold(0, whole, zeros, _SPLITS_IN_FLIGHT)(lambda at, sums: added(sums, at, _SPLITS_IN_FLIGHT))
+                results.store(scope, added(sums, whole, splits - whole))
 
     walk(block, gemm, Grid(rows=_FINISH_ROWS, columns=_FINISH_COLUMNS, depth=1, blocks=blocks, numbered=True), tile)

@@ -156,6 +156,8 @@ class GroupedGemm(Contraction):
 
     def typical(self) -> tuple[int, int, int, int]:
         """Groups, M, N and K of a like problem, from so few classes that new sizes seldom need a new kernel."""
+        if splits := self._list_splits():
+            return 64 // splits, 128, 128, 8192
         if self.form == "list":
             side = min(
                 (self.flops / 2 / 16) ** (1 / 3), 2 * math.sqrt(sum(m * n for m, n, _ in self.shapes) / self.groups)
@@ -181,7 +183,14 @@ class GroupedGemm(Contraction):
             array = self.first(name)
             array = replace(array, shape=shapes[name] if array.shape else ())
             changes[name] = [array] * groups if self.form == "list" else array
-        return replace(self, **changes)
+        return replace(self, split_k=self.split_k or self._list_splits(), **changes)
+
+    def _list_splits(self) -> int | None:
+        """A list of a few small results with long sums fills a GPU only if K is split, and a kernel cannot tell."""
+        if self.form != "list" or max(k for _, _, k in self.shapes) < 4096:
+            return None
+        tiles = sum(math.ceil(m / 128) * math.ceil(n / 128) for m, n, _ in self.shapes)
+        return 16 if tiles <= 8 else 4 if tiles <= 24 else None
 
 
 def _require_shape(array: ArrayType, argument: str, shapes: list[Any]) -> None:
