@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 import ckiree as ck
+from ckiree.lowering.hopper import gemm_tiling
 from ckiree.ops.reference import check
 from ckiree.ops.samples import sample_inputs
 from ckiree.tools.problems import gemm_problem
-from tests.lowering.running import CUDA, bare, build, everywhere, filled, run, twice, verify
+from tests.lowering.running import CUDA, HOPPER, bare, build, everywhere, filled, run, twice, verify
 
 
 def ragged(form, m, n, k, sizes, **options):
@@ -170,3 +171,14 @@ def test_a_list_of_small_results_with_long_sums_is_split(target):
     assert kernel.manifest.problem["split_k"] == 16
     assert problem.representative().representative() == problem.representative()
     check(problem, run(kernel, problem, inputs), *inputs)
+
+
+@pytest.mark.parametrize("target", HOPPER)
+def test_a_tile_that_is_wider_than_the_rest_of_a_ragged_operand(target):
+    def plan_for(gemm, found):
+        wide = (
+            each for each in gemm_tiling.kernels(gemm, found) if each.schedule.columns == 256 and len(each.boxes) == 2
+        )
+        return gemm_tiling.plan_of(next(wide), found)
+
+    verify(gemm_problem(form="ragged_k", mnk=[(64, 264, 200)], groups=2), target, plan_for=plan_for)

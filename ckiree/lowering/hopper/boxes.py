@@ -50,6 +50,10 @@ class Boxes:
         )
 
     @property
+    def width(self) -> int:
+        return _ROW_BYTES // self.origin.dtype.bytes
+
+    @property
     def _first(self) -> Poly:
         return self.origin.offset.rewrite(dict.fromkeys(_GROUP_NAMES, 0))
 
@@ -67,7 +71,7 @@ class Boxes:
 
     def tensor_map(self, scope: Scope) -> tma.TensorMap:
         stride, length = scope.evaluate(self.stride), maximum(scope.size(self.length), 1)
-        box = [_ROW_BYTES // self.origin.dtype.bytes, self.height, 1]
+        box = [self.width, self.height, 1]
         if not self.serves_all_groups:
             sizes = [length, scope.size(self.rows), 1]
             return tma.TensorMap(base=scope.pointer(self.origin), sizes=sizes, strides=[stride, stride], box=box)
@@ -88,7 +92,9 @@ class Boxes:
             return [along, row, 0]
         if self.is_ragged:
             height = minimum(scope.names["count"] - row, self.height)
-            return [along, self.height - height, scope.names["start"] + row + height]
+            # A box wholly outside the tensor may read its base, which lies before the array. No result needs one.
+            last = (scope.size(self.length) - 1) // self.width * self.width
+            return [minimum(along, last), self.height - height, scope.names["start"] + row + height]
         return [along, row, scope.names["g"] if self.origin.offset.stride("g").terms else 0]
 
 

@@ -28,14 +28,15 @@ def expected(problem: Problem, inputs: dict[str, Any], old: float = 0) -> list[t
         operands = zip(inputs, (getattr(torch, name) for name in problem.compute_dtype))
         inputs = inputs | {name: tree_map(lambda each: each.to(dtype), inputs[name]) for name, dtype in operands}
     if isinstance(problem, Conv):
-        results = [_convolution(problem, inputs, wide)]
+        results = [_convolution(problem, inputs)]
     else:
         results = tree_leaves(pytorch.gemm_loop(problem, inputs, wide))
     return [each + problem.beta * old for each in results] if problem.beta else results
 
 
-def _convolution(problem: Conv, inputs: dict[str, Any], wide: Any) -> torch.Tensor:
-    operands = {name: each.to(wide) for name, each in inputs.items()}
+def _convolution(problem: Conv, inputs: dict[str, Any]) -> torch.Tensor:
+    """In float64, since some of cuDNN's float32 algorithms err by a tenth of a typical result."""
+    operands = {name: each.double() for name, each in inputs.items()}
     values = pytorch.convolution(problem, operands, None, last=False)() * problem.alpha
     if problem.bias:
         # The weights' channels are their first axis, and an image's its second.

@@ -133,6 +133,9 @@ def _load(strand: Strand, mask: Mask, *operands: Value) -> None:
         box = tensor.empty_box()
         if overlap := tensor.overlap(strand, corner):
             box[overlap[2]] = overlap[1]
+        else:  # The hardware may then read the tensor's base.
+            region = strand.memory.nearest(tensor.base)
+            region.check(tensor.base - region.base, 1)
         for rank in [rank for rank in range(blocks.bit_length()) if blocks >> rank & 1] or [to >> RANK_SHIFT]:
             units = tensor.shared_units(int(in_block(to, rank)))
             strand.memory.write(units, poison(UNIT_BYTES), UNIT_BYTES)
