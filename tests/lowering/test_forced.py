@@ -149,11 +149,12 @@ def test_streamed_weights(direction, target, data, random):
     verify(data.draw(problems), target, plan_for=plan_for)
 
 
+STEM = dict(filter=(7, 5), input=(13, 10), padding=[(3, 1), (0, 2)], layout="NHWC")
 REPACKINGS = {
     "layout": (convs(channels=(16, 32), layouts=("NC*", "NGC*")), 0),
     "padded channels": (convs(channels=(3, 5, 9)), -1),
     "folded strides": (convs(HALVES, (3, 1, 4), groups=1, stride=2, dilation=1), 0),
-    "folded gradient": (convs(HALVES, (3, 1, 4), groups=1, stride=2, dilation=1, direction="bwd_data"), 0),
+    "folded gradient": (convs(HALVES, (3, 1, 4), groups=1, stride=2, dilation=1, direction="bwd_data", **STEM), 0),
 }
 
 

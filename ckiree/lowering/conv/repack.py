@@ -100,8 +100,10 @@ def _folded_channels(conv: Conv, vector: int) -> int | None:
     phases = math.prod(axis.stride for axis in conv.axes)
     channels = round_up(conv.c, vector // math.gcd(vector, phases))
     plain = conv.groups == 1 and all(axis.dilation == 1 for axis in conv.axes)
-    # Where no gradient arrives the result is an exact zero, not a zero weight times whatever dy holds.
-    plain &= conv.direction != "x" or all(axis.filter >= axis.stride for axis in conv.axes)
+    # The gradient's extra copy repays only filters that span several strides. Nor may a zero weight reach a place
+    # where no gradient arrives, which must be an exact zero.
+    spans = [axis.filter / axis.stride for axis in conv.axes]
+    plain &= conv.direction != "x" or min(spans) >= 1 and math.prod(spans) > 4
     return channels if plain and conv.c < vector and 1 < phases <= _MOST_FOLDED_CHANNELS // channels else None
 
 

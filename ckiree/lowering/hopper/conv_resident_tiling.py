@@ -73,12 +73,15 @@ def microseconds(kernel: ResidentKernel, target: Target) -> float:
     # A consumer's own chain of waits shows unless the others fill the gaps.
     compute = strips * (multiply + 0.1 * write) + strips * (write + 0.4 * multiply) / schedule.consumers
     load = sum(plane.copy_clocks(schedule.producers) for plane in kernel.planes.values())
-    overlap = 0.15 if schedule.stages > 2 else 0.3
+    overlap = 0.22 if schedule.stages > 2 else 0.3
     waves = ceil_div(kernel.blocks, target.processors)
     steps = waves * ceil_div(kernel.steps, kernel.shares) * (max(compute, load) + overlap * min(compute, load))
     # Rows shorter than a cache line waste some of the memory's time.
     narrowest = min(schedule.sets * min(schedule.in_width, schedule.merged * sweep.source.width), columns)
     scattered = 1 + max(8 / narrowest - 1 / 8, 0) * (math.prod(kernel.item_sizes) > 1)
+    # So do stores that share a 32-byte sector with another block's.
+    channels = sweep.conv.groups * sweep.out_channels
+    scattered += 0.3 * (columns < channels and math.gcd(columns, channels) % 16 != 0)
     memory = sweep.moved_bytes * scattered / target.bytes_per_clock / target.processors
     start = max(load * schedule.producers, kernel.weight_bytes / 16) + 3500
     clocks = max(steps, 0.95 * memory + compute / 2) + 0.12 * min(steps, memory) + waves * start

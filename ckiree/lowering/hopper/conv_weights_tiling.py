@@ -191,7 +191,7 @@ def _kernel_microseconds(kernel: WeightsKernel, target: Target) -> float:
         2 * schedule.sets * min(schedule.c_width, schedule.merged * conv.c),
         2 * conv.groups * conv.c,
     )
-    scattered = 1 + max(1 - row_bytes / 128, 0) * min(pixel_bytes // row_bytes - 1, 7) * 0.04
+    scattered = 1 + max(1 - row_bytes / 128, 0) * min(pixel_bytes // row_bytes - 1, 7) * 0.03
     memory = 2 * (conv.elements("x") + conv.elements("y")) * scattered / target.bytes_per_clock / target.processors
     steps = waves * ceil_div(kernel.steps, kernel.shares) * step
     kept = schedule.sets * schedule.merged * min(conv.k, schedule.k_width) * min(conv.c, schedule.c_width)
@@ -200,7 +200,7 @@ def _kernel_microseconds(kernel: WeightsKernel, target: Target) -> float:
     write = sent + stored / schedule.cluster / (20 if _is_contiguous(kernel.output.place.offset) else 3)
     clocks = (
         max(steps, memory + multiply)
-        + (0.1 if row_bytes >= 128 else 0.3) * min(steps, memory)
+        + (0.1 if row_bytes >= 128 else 0.15) * min(steps, memory)
         + waves * (load * schedule.producers + write + 2500)
     )
     return 1.5 + clocks / target.clock_ghz / 1000

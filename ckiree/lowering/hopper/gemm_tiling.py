@@ -9,7 +9,7 @@ from ckiree.dialects import wgmma
 from ckiree.dialects.dtypes import F32, sum_type
 from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.dialects.values import ceil_div, round_up
-from ckiree.lowering.expressions import Load, Poly
+from ckiree.lowering.expressions import Load, Multiple, Poly
 from ckiree.lowering.gemm.panel import Panel
 from ckiree.lowering.gemm.results import Results, finish_microseconds, finish_splits, split_choices
 from ckiree.lowering.gemm.sides import Side, sides_of
@@ -165,6 +165,13 @@ def _line_clocks(gemm: Gemm, side: Side, panel: Panel) -> float:
     return 6 if side.k_major else 11 if wgmma.THREADS % (panel.count // side.lanes) == 0 else 16
 
 
+def _straddles(place: Load | None, along: str, unit_bytes: int) -> bool:
+    """Whether rows are known to start inside sectors or cache lines. A list's strides are not known."""
+    assert place
+    start = place.offset.rewrite({along: 0})
+    return not start.find(Multiple) and start.multiple() * place.dtype.bytes % unit_bytes != 0
+
+
 def microseconds(kernel: GemmKernel, target: Target) -> float:
     gemm, schedule, grid, (a, b) = kernel.gemm, kernel.schedule, kernel.grid, kernel.panels
     groups, m, n, k = gemm.typical
@@ -180,7 +187,9 @@ def microseconds(kernel: GemmKernel, target: Target) -> float:
     multiply = strips * DEPTH_BYTES / wgmma.DEPTH_BYTES * schedule.columns / 2
     filled = b.bytes + (a_bytes if schedule.loads[0] == "tma" else a.bytes)
     shared = (filled + a_bytes + strips * schedule.columns * DEPTH_BYTES) / _SHARED_BYTES_PER_CLOCK
-    load = (a_bytes + b.bytes / schedule.cluster) / _L2_BYTES_PER_CLOCK
+    panels = zip(kernel.sides, (a_bytes, b.bytes / schedule.cluster))
+    load = sum(size * (1.5 if _straddles(side.operand.plain, side.along, 32) else 1) for side, size in panels)
+    load /= _L2_BYTES_PER_CLOCK
     copied = [
         (side, panel) for side, panel, how in zip(kernel.sides, kernel.panels, schedule.loads) if how == "threads"
     ]
@@ -199,7 +208,9 @@ def microseconds(kernel: GemmKernel, target: Target) -> float:
     matrices = sum(
         count * k * side.dtype.bytes for side, count in zip(kernel.sides, (m, n * len(gemm.shifts))) if side.line_stride
     )
-    memory = groups * (matrices + m * n * out_bytes * schedule.splits) / target.bytes_per_clock / target.processors
+    is_torn = schedule.splits == 1 and n * out_bytes > 128 and _straddles(gemm.output.place, kernel.results.along, 128)
+    written = m * n * out_bytes * schedule.splits * (1.18 if is_torn else 1)
+    memory = groups * (matrices + written) / target.bytes_per_clock / target.processors
     # Blocks of a cluster wait for one another, which shows when they also wait for memory.
     coupling = 1.1 if schedule.cluster > 1 and memory > 0.85 * clocks else 1
     clocks = (max(clocks, memory) + 0.15 * min(clocks, memory)) * coupling + _DESCRIBE_CLOCKS * bool(kernel.boxes)
