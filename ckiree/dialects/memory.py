@@ -62,6 +62,11 @@ class Pointer:
         with when(where):
             llvm.store(value.ir, self.ir, alignment=self._alignment(aligned or value.lanes))
 
+    def prefetch(self) -> None:
+        """Has a CPU fetch the line for reading. Any address is safe."""
+        hints = {name: ir.IntegerAttr.get(ir_type(I32), n) for name, n in (("rw", 0), ("hint", 3), ("cache", 1))}
+        ir.Operation.create("llvm.intr.prefetch", [], [self.ir], hints)
+
     def _alignment(self, elements: int) -> int:
         return min(VECTOR_BYTES, (elements & -elements) * self.dtype.bytes)
 

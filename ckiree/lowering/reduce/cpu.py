@@ -1,152 +1,114 @@
-"""Reductions on the CPU: tasks that keep vectors of partial results in registers."""
+"""Chooses how the CPU reduces: along which axis its vectors lie, and how tasks and stages share the work."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 
-from ckiree.dialects.control import branch, loop
-from ckiree.dialects.dtypes import I64
-from ckiree.dialects.values import Int, Value, ceil_div, value_of
-from ckiree.lowering.block import Block
+from ckiree.dialects.values import ceil_div
+from ckiree.lowering.expressions import Apply, Digit
 from ckiree.lowering.plan import Dispatch, Plan
 from ckiree.lowering.reduce import forms
-from ckiree.lowering.reduce.forms import SPLIT, Form
-from ckiree.lowering.reduce.partials import Combiner, Partial, pairwise_tree, write
-from ckiree.lowering.scope import Scope
+from ckiree.lowering.reduce.cpu_kernels import CpuReduce, emit, joined, outer_and_run
+from ckiree.lowering.reduce.forms import Form
 from ckiree.lowering.specs import Reduction
-from ckiree.lowering.strides import count, innermost_run
+from ckiree.lowering.strides import count, distance
 from ckiree.lowering.targets import Target
 
-_TASK_ELEMENTS = 1 << 17  # Enough to repay handing a task to a thread.
-_SHORTEST_SPLIT = 256
-
-
-@dataclass(frozen=True, kw_only=True)
-class CpuReduce:
-    """A step reads `vectors` vectors: along the kept axis, for a panel of results, or else along the reduced one."""
-
-    along_kept: bool
-    vector: int
-    vectors: int
-    tasks: int  # Over the results.
-    splits: int  # Over the elements behind each result. A second dispatch combines them.
+# Work is counted in steps, of one operation on one vector.
+_WAKING_STEPS = 1 << 16  # The calling thread does this much in the time that sharing it would lose to waking others.
+_TASK_STEPS = 1 << 13
+_TASKS_PER_CORE = 4  # So that any number of cores gets even shares.
+_SHORTEST_SPLIT = 128
+_LONG_ROW = 128  # In vectors. Beside so many, combining the lanes of one takes no time.
+_SHORT_RUN = 16  # In vectors. The hardware does not prefetch shorter runs that lie apart.
+_FOLDED_VECTORS = 8
+_MOST_FOLDED_BYTES = 16 << 20
+_LEAST_SHRINKAGE = 16  # A first stage must leave at most this part of its elements to a second.
 
 
 def candidates(form: Form, target: Target) -> Iterator[Plan]:
-    spec = form.bulk
-    schedule = _schedule(spec, target, may_split=True)
-    if schedule.splits == 1:
+    tile, form = form.bulk.tile, _with_merged_runs(form)
+    fold = _fold(form, target)
+    schedule = _schedule(forms.folded(form, fold), target, may_split=True)
+    if schedule.splits == fold == 1:
         plan = _plan("reduce", form, schedule)
     else:
-        stages = forms.in_stages(form, schedule.splits)
-        finish = _plan("reduce_finish", stages.second, _schedule(stages.second.bulk, target, may_split=False))
+        stages = forms.in_stages(form, schedule.splits, fold)
+        finish = _plan("reduce_finish", stages.second, _schedule(stages.second, target, may_split=False))
         plan = replace(_plan("reduce", stages.first, schedule), scratch=stages.scratch).then(finish)
     note = f"a CPU has no warps; each task reads {schedule.vectors} vectors of {schedule.vector} elements in a step"
-    yield replace(plan, tile=dict.fromkeys(spec.tile.given() if spec.tile else (), note))
+    yield replace(plan, tile=dict.fromkeys(tile.given() if tile else (), note))
 
 
-def _schedule(spec: Reduction, target: Target, *, may_split: bool) -> CpuReduce:
-    results, length = count(spec.kept), count(spec.reduced)
-    vector = target.vector_bytes // spec.element.dtype.bytes
-    kept_run, reduced_run = (count(innermost_run(sizes, forms.source(spec))) for sizes in (spec.kept, spec.reduced))
-    along_kept = forms.is_kept_innermost(spec) or reduced_run < vector <= kept_run and length < 2 * vector
-    if along_kept:
-        vectors = 4 if spec.position or not forms.is_kept_innermost(spec) else target.vector_bytes // 4
-        panels = results // kept_run * ceil_div(kept_run, vector * vectors)
+def _with_merged_runs(form: Form) -> Form:
+    """With one name for the innermost reduced axes, so that a fold may span them."""
+    _, run = outer_and_run(form.bulk, form.bulk.reduced)
+    if len(run) < 2:
+        return form
+    spec = forms.merged(form.bulk, run)
+    # Positions that count in another order than memory would leave divisions in the addresses.
+    return form if spec.element.find(Digit) else replace(form, bulk=spec)
+
+
+def _vector(spec: Reduction, target: Target) -> int:
+    return target.vector_bytes // spec.element.dtype.bytes
+
+
+def _fold(form: Form, target: Target) -> int:
+    """How many steps of the innermost reduced axis a first stage keeps apart, so that it reads long runs in order."""
+    spec, load = form.bulk, forms.source(form.bulk)
+    name, size = next(reversed(spec.reduced.items()), ("", 0))
+    vector, kept_run = _vector(spec, target), outer_and_run(spec, spec.kept)[1]
+    if not size or not kept_run:
+        return 1
+    nearest_kept = distance(load, next(reversed(kept_run)))
+    if (distance(load, name), nearest_kept) == (1, size) and size < _SHORT_RUN * vector:
+        fold = size  # Short rows, as of small images with channels first.
+    elif (nearest_kept, distance(load, name)) == (1, count(kept_run)) and count(kept_run) < 4 * vector:
+        fold = _power_of_two_up_to(2 * _FOLDED_VECTORS * vector // count(kept_run))  # Few columns, as of RGB pixels.
+        while size % fold * _LEAST_SHRINKAGE**2 > size:  # What is left over is read slowly.
+            fold //= 2
     else:
-        vector = min(vector, 1 << max(1, reduced_run).bit_length() - 1)
-        vectors, panels = 4, results
-    wanted = min(target.processors, ceil_div(results * max(1, length), _TASK_ELEMENTS))
-    splits = max(1, min(wanted // panels, length // _SHORTEST_SPLIT)) if may_split else 1
-    return CpuReduce(along_kept=along_kept, vector=vector, vectors=vectors, tasks=min(wanted, panels), splits=splits)
+        return 1
+    is_small = count(spec.kept) * fold * sum(each.bytes for each in form.dtypes) <= _MOST_FOLDED_BYTES
+    return fold if is_small and count(spec.reduced) >= _LEAST_SHRINKAGE * fold else 1
+
+
+def _schedule(form: Form, target: Target, *, may_split: bool) -> CpuReduce:
+    spec = form.bulk
+    results, length, vector = count(spec.kept), count(spec.reduced), _vector(spec, target)
+    kept_run, reduced_run = (count(outer_and_run(spec, sizes)[1]) for sizes in (spec.kept, spec.reduced))
+    is_kept_innermost, rows = forms.is_kept_innermost(spec), 1
+    if not is_kept_innermost and 0 < length < vector <= results and joined(spec):
+        along_kept, vectors, rows, used_lanes = False, length, vector, vector // 2
+    elif is_kept_innermost or reduced_run < vector <= kept_run and length < 2 * vector:
+        registers = 32 if target.vector_bytes == 64 else 16  # Half of them hold partial results.
+        along_kept, vectors = True, registers // 2 // len(form.dtypes) if is_kept_innermost else 4
+        used_lanes = min(vector, kept_run) if is_kept_innermost else 2
+    else:
+        along_kept, vectors = False, 4
+        vector = used_lanes = min(vector, _power_of_two_up_to(reduced_run))
+        rows = min(vector, _power_of_two_up_to(results)) if length < _LONG_ROW * vector else 1
+
+    pieces = results // kept_run * ceil_div(kept_run, vector * vectors) if along_kept else ceil_div(results, rows)
+    operations = max(1, len(spec.element.find(Apply))) + 3 * bool(spec.position)
+    steps = results * (length * operations + 4) // used_lanes
+    wanted = min(_TASKS_PER_CORE * target.processors, steps // _TASK_STEPS) if steps > _WAKING_STEPS else 1
+    splits = max(1, min(wanted // pieces, length // _SHORTEST_SPLIT)) if may_split else 1
+    return CpuReduce(
+        along_kept=along_kept, vector=vector, vectors=vectors, rows=rows, tasks=min(wanted, pieces), splits=splits
+    )
+
+
+def _power_of_two_up_to(size: int) -> int:
+    return 1 << max(1, size).bit_length() - 1
 
 
 def _plan(name: str, form: Form, schedule: CpuReduce) -> Plan:
-    emit = _reduce_columns if schedule.along_kept else _reduce_rows
-    blocks = schedule.tasks * schedule.splits
     dispatch = Dispatch(
         name=name,
-        body=lambda block: emit(form.bulk, Combiner.of(form.bulk, form.dtypes), schedule, block),
-        blocks=blocks,
+        body=lambda block: emit(form, schedule, block),
+        blocks=schedule.tasks * schedule.splits,
+        shared_bytes=schedule.table_bytes * len(form.dtypes),
+        shared_alignment=64,
     )
     return Plan(schedules=(schedule,), dispatches=(dispatch,))
-
-
-def _share(total: int, part: Int, parts: int) -> tuple[Value, Value]:
-    """The range of one of `parts` even shares."""
-    part = value_of(part, I64)
-    return value_of(part * total // parts, I64), value_of((part + 1) * total // parts, I64)
-
-
-def _enter(schedule: CpuReduce, block: Block) -> tuple[Int, Int, Scope]:
-    task, split = block.index % schedule.tasks, block.index // schedule.tasks if schedule.splits > 1 else 0
-    return task, split, block.scope.bind(**{SPLIT: split})
-
-
-def _outer_and_run(spec: Reduction, sizes: Mapping[str, int]) -> tuple[dict[str, int], dict[str, int]]:
-    run = innermost_run(sizes, forms.source(spec))
-    return {name: size for name, size in sizes.items() if name not in run}, run
-
-
-def _reduce_columns(spec: Reduction, combiner: Combiner, schedule: CpuReduce, block: Block) -> None:
-    """Each panel of adjacent results is summed down its rows. A run's last panel ends in ever narrower vectors."""
-    task, split, scope = _enter(schedule, block)
-    outer, run = _outer_and_run(spec, spec.kept)
-    flat = forms.flattened(spec, m_outer=outer, m=run, r=spec.reduced)
-    width, length = schedule.vector * schedule.vectors, count(spec.reduced)
-    whole, rest = divmod(count(run), width)
-    panels = whole + (rest > 0)
-
-    def reduce_panel(row: Int, first: Int, columns: int) -> None:
-        lanes = _vectors_covering(columns, schedule.vector)
-        scopes = [scope.bind(m_outer=row, m=first + sum(lanes[:index])) for index in range(len(lanes))]
-
-        def batch(r: Value) -> list[Partial]:
-            return [combiner.read(flat, each.bind(r=r), "m", size) for each, size in zip(scopes, lanes)]
-
-        rows = _share(length, split, schedule.splits)
-        for each, total in zip(scopes, combiner.accumulate(*rows, ceil_div(length, schedule.splits), lanes, batch)):
-            write(flat, each, "m", total)
-
-    for index in loop(*_share(count(outer) * panels, task, schedule.tasks)):
-        row, panel = index // panels, index % panels
-        branch(
-            panel < whole if whole and rest else not rest,
-            lambda: reduce_panel(row, panel * width, width),
-            lambda: reduce_panel(row, whole * width, rest),
-        )
-
-
-def _reduce_rows(spec: Reduction, combiner: Combiner, schedule: CpuReduce, block: Block) -> None:
-    """Each result takes its runs in steps of several vectors, and then the ends of the runs."""
-    task, split, scope = _enter(schedule, block)
-    outer, run = _outer_and_run(spec, spec.reduced)
-    flat = forms.flattened(spec, m=spec.kept, r_outer=outer, r=run)
-    width = schedule.vector * schedule.vectors
-    whole, rest = divmod(count(run), width)
-
-    def sweep(row: Scope, first: int, steps: int, lanes: list[int]) -> Partial:
-        def batch(index: Value) -> list[Partial]:
-            start, inside = first + index % steps * width, row.bind(r_outer=index // steps)
-            return [combiner.read(flat, inside.bind(r=start + sum(lanes[:i])), "r", n) for i, n in enumerate(lanes)]
-
-        total = count(outer) * steps
-        totals = combiner.accumulate(
-            *_share(total, split, schedule.splits), ceil_div(total, schedule.splits), lanes, batch
-        )
-        alike = ([each for each in totals if each[0].lanes == size] for size in dict.fromkeys(lanes))
-        return pairwise_tree(
-            combiner.merge, [combiner.across_lanes(pairwise_tree(combiner.merge, each)) for each in alike]
-        )
-
-    for m in loop(*_share(count(spec.kept), task, schedule.tasks)):
-        row = scope.bind(m=m)
-        parts = [sweep(row, 0, whole, [schedule.vector] * schedule.vectors)] if whole else []
-        parts += [sweep(row, whole * width, 1, _vectors_covering(rest, schedule.vector))] if rest else []
-        write(flat, row, "m", pairwise_tree(combiner.merge, parts or [combiner.neutral()]))
-
-
-def _vectors_covering(size: int, widest: int) -> list[int]:
-    """Widths that add up to `size`, so ordered that each vector starts at a multiple of its width."""
-    return [widest] * (size // widest) + [
-        1 << bit for bit in reversed(range(widest.bit_length() - 1)) if size >> bit & 1
-    ]

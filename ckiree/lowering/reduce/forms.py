@@ -61,7 +61,7 @@ def is_kept_innermost(spec: Reduction) -> bool:
 def arranged(spec: Reduction) -> Reduction:
     """The same reduction, with its kept and its reduced names each in the order of memory."""
     load = source(spec)
-    spec = _rewritten(spec, {name: 0 for name, size in (spec.kept | spec.reduced).items() if size == 1})
+    spec = rewritten(spec, {name: 0 for name, size in (spec.kept | spec.reduced).items() if size == 1})
     return replace(spec, kept=in_memory_order(spec.kept, load), reduced=in_memory_order(spec.reduced, load))
 
 
@@ -81,15 +81,22 @@ def flattened(spec: Reduction, **axes: Mapping[str, int]) -> Reduction:
     )
 
 
+def merged(spec: Reduction, run: Mapping[str, int]) -> Reduction:
+    """With one name in place of the last reduced ones."""
+    outer = {name: size for name, size in spec.reduced.items() if name not in run}
+    spec = rewritten(spec, flatten(_RUN, run, spec.element, spec.position or Poly()))
+    return replace(spec, reduced=outer | {_RUN: count(run)})
+
+
 def peeled(form: Form, vector: int) -> Form | None:
     """For rows that start or end between vectors: their aligned middles, and the rest at both ends."""
     spec, load = form.bulk, source(form.bulk)
     run = innermost_run(spec.reduced, load)
     if load is None or not run or form.rest:
         return None
-    spec = _rewritten(spec, flatten(_RUN, run, spec.element, spec.position or Poly()))
-    outer = {name: size for name, size in spec.reduced.items() if name not in run}
-    load = source(replace(spec, reduced=outer | {_RUN: count(run)})) or load
+    spec = merged(spec, run)
+    outer = {name: size for name, size in spec.reduced.items() if name != _RUN}
+    load = source(spec) or load
     index = Poly.of(_RUN)
     start = load.offset - index
     longest_head = vector - math.gcd(start.multiple(), vector)
@@ -99,8 +106,8 @@ def peeled(form: Form, vector: int) -> Form | None:
 
     head = _remainder(start * -1, vector) if longest_head else Poly()
     aligned = replace(load, offset=Poly.of(Multiple(start + head, vector)) + index) if longest_head else load
-    bulk = _rewritten(spec, {load: aligned, _RUN: index + head})
-    rest = _rewritten(spec, {_RUN: _remainder(index + head + middle, count(run)) if longest_head else index + middle})
+    bulk = rewritten(spec, {load: aligned, _RUN: index + head})
+    rest = rewritten(spec, {_RUN: _remainder(index + head + middle, count(run)) if longest_head else index + middle})
     return Form(
         replace(bulk, reduced=outer | {_RUN: middle}),
         form.position_type,
@@ -117,7 +124,7 @@ def folded(form: Form, fold: int) -> Form:
         return form
     spec = form.bulk
     name, size = next(reversed(spec.reduced.items()))
-    bulk = _rewritten(spec, {name: Poly.of(name) * fold + Poly.of(_FOLD)})
+    bulk = rewritten(spec, {name: Poly.of(name) * fold + Poly.of(_FOLD)})
     bulk = replace(bulk, kept=spec.kept | {_FOLD: fold}, reduced=spec.reduced | {name: size // fold})
     return replace(form, bulk=arranged(bulk))
 
@@ -143,7 +150,7 @@ def _left_over(spec: Reduction, fold: int) -> Reduction | None:
     name, size = next(reversed(spec.reduced.items()), ("", 0))
     if size % fold == 0:
         return None
-    rest = _rewritten(spec, {name: Poly.of(name) + (size - size % fold)})
+    rest = rewritten(spec, {name: Poly.of(name) + (size - size % fold)})
     return replace(rest, reduced=spec.reduced | {name: size % fold})
 
 
@@ -151,7 +158,7 @@ def _remainder(index: Poly, size: int) -> Poly:
     return Poly.of(Digit(index, Poly.of(1), Poly.of(size)))
 
 
-def _rewritten(spec: Reduction, changes: Mapping[Any, Any]) -> Reduction:
+def rewritten(spec: Reduction, changes: Mapping[Any, Any]) -> Reduction:
     return replace(
         spec,
         element=spec.element.rewrite(changes),

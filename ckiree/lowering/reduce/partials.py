@@ -105,14 +105,22 @@ def lanes_of(partial: Partial) -> list[Partial]:
     return list(zip(*(part.elements() for part in partial)))
 
 
-def write(spec: Reduction, scope: Scope, along: str, partial: Partial, where: Bool = True) -> None:
-    """Stores the outputs of the finished results that start at the scope's `along`, a multiple of their number."""
+def write(
+    spec: Reduction, scope: Scope, along: str, partial: Partial, where: Bool = True, *, aligned: bool = True
+) -> None:
+    """Stores the outputs of the finished results that start at the scope's `along`, a multiple of their number.
+
+    A GPU's vectors must be `aligned`.
+    """
     lanes, first = partial[0].lanes, scope.names[along]
     sums = [partial[0], *(position.resize(I64) for position in partial[1:])]
     with when(where):
         # An output may overwrite what another reads, so all are computed before any is stored.
         values = [scope.evaluate(output.value, along=along, lanes=lanes, sums=sums) for output in spec.outputs]
         for output, value in zip(spec.outputs, values):
+            if not aligned and step(output.place.offset, along, lanes) == 1:
+                scope.pointer(output.place).store(value, aligned=1)
+                continue
             width = vector_width(output.place.offset, along, lanes, lanes)
             for lane in range(0, lanes, width):
                 scope.bind(**{along: first + lane}).pointer(output.place).store(value[lane : lane + width])
