@@ -27,6 +27,8 @@ def schedules_of(shape, axis):
         pytest.param((37, 7), 1, ARGMAX, 64, [False], id="short rows"),
         pytest.param((21, 3), 1, {"dtype": "bf16", "op": "norm2"}, 16, [False], id="short rows, narrow"),
         pytest.param((19, 85), 1, ARGMAX, 64, [False], id="tiles of rows"),
+        pytest.param((70, 333), 1, {"dtype": "int8", "op": "min", "alpha": 3}, 64, [False], id="extremes of bytes"),
+        pytest.param((37, 5), 1, {"dtype": "int8"}, 64, [False], id="sums of signed bytes"),
         pytest.param((3, 11, 45), (0, 2), {"op": "mean"}, 32, [False], id="tiles of broken rows"),
         pytest.param((2, 150_001), 1, ARGMAX, 64, [False, True], id="split rows"),
         pytest.param((4_300_001,), 0, {}, 64, [False, False], id="uncached row"),

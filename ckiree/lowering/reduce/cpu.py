@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ckiree.dialects.dtypes import I8, I32
 from ckiree.dialects.values import ceil_div
-from ckiree.lowering.expressions import Apply, Digit
+from ckiree.lowering.expressions import Apply, Digit, Expr, Sum, converted
 from ckiree.lowering.plan import Dispatch, Plan
 from ckiree.lowering.reduce import forms
 from ckiree.lowering.reduce.cpu_kernels import CpuReduce, emit, joined, outer_and_run
@@ -26,7 +27,7 @@ _LEAST_SHRINKAGE = 16  # A first stage must leave at most this part of its eleme
 
 
 def candidates(form: Form, target: Target) -> Iterator[Plan]:
-    tile, form = form.bulk.tile, _with_merged_runs(form)
+    tile, form = form.bulk.tile, _with_merged_runs(replace(form, bulk=_with_whole_byte_vectors(form.bulk)))
     fold = _fold(form, target)
     schedule = _schedule(forms.folded(form, fold), target, may_split=True)
     if schedule.splits == fold == 1:
@@ -37,6 +38,26 @@ def candidates(form: Form, target: Target) -> Iterator[Plan]:
         plan = replace(_plan("reduce", stages.first, schedule), scratch=stages.scratch).then(finish)
     note = f"a CPU has no warps; each task reads {schedule.vectors} vectors of {schedule.vector} elements in a step"
     yield replace(plan, tile=dict.fromkeys(tile.given() if tile else (), note))
+
+
+def _with_whole_byte_vectors(spec: Reduction) -> Reduction:
+    """`convert` widens int8 lane by lane, for the GPUs' sake. An extreme needs no widening until it is found."""
+
+    def widened(node: Apply, source: Expr) -> Expr:
+        return converted(Apply("arith.extsi", I32, (source,)), node.dtype)
+
+    def is_widening(node: Expr) -> bool:
+        return (
+            isinstance(node, Apply) and node.op == "convert" and node.arguments[0].dtype == I8 and node.dtype.bits > 8
+        )
+
+    element = spec.element
+    is_extreme = spec.combiner in ("arith.minsi", "arith.maxsi") and not spec.position and count(spec.reduced)
+    if is_extreme and isinstance(element, Apply) and is_widening(element):
+        total = {Sum(0, element.dtype): widened(element, Sum(0, I8))}
+        return replace(spec, element=element.arguments[0], outputs=tuple(each.rewrite(total) for each in spec.outputs))
+    changes = {node: widened(node, node.arguments[0]) for node in element.find(Apply) if is_widening(node)}
+    return replace(spec, element=element.rewrite(changes))
 
 
 def _with_merged_runs(form: Form) -> Form:
