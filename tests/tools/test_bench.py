@@ -24,6 +24,7 @@ SMALL = [
     RAGGED | {"name": "k", "form": "ragged_k"},
     RAGGED | {"name": "fused", "form": "gather_swiglu", "tokens": 16},
     {"name": "argmax", "op": "reduce", "shape": [4, 5, 6], "axes": [0, 2], "kind": "max", "indices": True},
+    {"name": "absmax", "op": "reduce", "shape": [4, 50], "axes": [1], "kind": "absmax"},
     {"name": "norm", "op": "reduce", "shape": [4, 500], "axes": [1], "kind": "norm2", "dtype": "float32"},
 ]
 CPU = Settings(target="cpu")

@@ -73,6 +73,7 @@ def measure(case: Case, settings: Settings) -> dict[str, Any]:
         record["ratio"] = min(times.values()) / record["us"]
     if settings.target == "sm_90a":
         record["floor_us"] = floor_us(case, settings)
+        record["share_of_floor"] = record["floor_us"] / record["us"]
     return record
 
 

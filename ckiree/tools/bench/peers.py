@@ -17,7 +17,8 @@ Routes = dict[str, Callable[[], Any]]
 
 def peers(problem: Problem, inputs: dict[str, Any], *, on_gpu: bool, only_channels_first: bool = False) -> Routes:
     if isinstance(problem, Reduce):
-        return _eager_and_compiled(lambda x: pytorch.reduction(problem, x), [inputs["x"]], on_gpu)
+        plain = _eager_and_compiled(lambda x: pytorch.reduction(problem, x), [inputs["x"]], on_gpu)
+        return plain if on_gpu else plain | _composed_reductions(problem, inputs["x"])
     routes: Routes = {}
     if isinstance(problem, Conv):
         for name in ["channels_first", *["channels_last"] * (not only_channels_first)]:
@@ -34,6 +35,16 @@ def peers(problem: Problem, inputs: dict[str, Any], *, on_gpu: bool, only_channe
     if problem.aligned and not torch.version.hip:
         routes["cublas_grouped"] = grouped_batched_gemm(inputs["a"], inputs["b"])
     return routes
+
+
+def _composed_reductions(problem: Reduce, x: torch.Tensor) -> Routes:
+    """On a CPU, some of PyTorch's reductions are many times slower than two of its others."""
+    axes = problem.axis
+    if problem.op == "mean":
+        return {"sum": lambda: x.sum(axes) / problem.length}
+    if problem.op == "absmax" and not problem.return_indices:
+        return {"amax_amin": lambda: torch.maximum(x.amax(axes), -x.amin(axes))}
+    return {}
 
 
 def _in_each_type(problem: Problem, name: str, route_in: Callable[[Any], Callable[[], Any]]) -> Routes:

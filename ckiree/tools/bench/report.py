@@ -14,7 +14,15 @@ from ckiree.tools.bench.cases import Case, Settings
 from ckiree.tools.bench.workers import MEASURE, Worker, compile_all
 
 Record = dict[str, Any]
-_HEADER = f"{'case':38} {'us':>9} {'wall':>9} {'host':>6} {'floor':>8} {'ratio':>6}  peers, us"
+_HEADER = f"{'case':38} {'us':>9} {'wall':>9} {'host':>6} {'floor':>8} {'share':>5} {'ratio':>6}  peers, us"
+_COLUMNS = {
+    "us": "9.1f",
+    "wall_us": "9.1f",
+    "host_us": "6.1f",
+    "floor_us": "8.1f",
+    "share_of_floor": "5.0%",
+    "ratio": "6.2f",
+}
 
 
 def benchmark(
@@ -69,8 +77,7 @@ def _line(record: Record) -> str:
     label = f"{record['family']}/{record['name']}"
     if "failure" in record:
         return f"{label:38} FAILED: {record['failure']}"
-    columns = {"us": "9.1f", "wall_us": "9.1f", "host_us": "6.1f", "floor_us": "8.1f", "ratio": "6.2f"}
-    cells = [format(record[key], spec) if key in record else "-".rjust(int(spec[0])) for key, spec in columns.items()]
+    cells = [format(record[key], spec) if key in record else "-".rjust(int(spec[0])) for key, spec in _COLUMNS.items()]
     notes = [f"{name} {time:.1f}" for name, time in record["peers_us"].items()]
     notes += [f"{name} failed ({cause[:80]})" for name, cause in record["peer_failures"].items()]
     if not record["valid"]:
@@ -97,7 +104,7 @@ def _families(records: list[Record]) -> dict[str, Record]:
         summary: Record = {"cases": len(members), "valid": len(valid)}
         if ratios := [record["ratio"] for record in valid if "ratio" in record]:
             summary |= {"ratio": statistics.geometric_mean(ratios), "least": min(ratios)}
-        if shares := [record["floor_us"] / record["us"] for record in valid if "floor_us" in record]:
+        if shares := [record["share_of_floor"] for record in valid if "share_of_floor" in record]:
             summary["share_of_floor"] = statistics.geometric_mean(shares)
         families[family] = summary
     return families
