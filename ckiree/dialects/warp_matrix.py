@@ -1,6 +1,7 @@
 """The matrix instructions that one warp runs on registers: NVIDIA's mma.sync, and AMD's MFMA and WMMA."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from iree.compiler import ir
 from iree.compiler.dialects import amdgpu, arith, nvvm
@@ -32,7 +33,7 @@ def mma_sync(dtype: DType, a: Sequence[Value], b: Sequence[Value], sums: Value) 
     return pack([Value(field, sums.dtype) for field in fields_of(result)])
 
 
-def amd_matrix(unit: str, side: int, depth: int, a: Value, b: Value, sums: Value) -> Value:
+def amd_matrix(unit: str, side: int, depth: int, a: Value, b: Value, sums: Value, *, tf32: bool = False) -> Value:
     """`side` x `side` sums on the "mfma" or "wmma" unit."""
 
     def typed(value: Value) -> ir.Value:
@@ -40,5 +41,5 @@ def amd_matrix(unit: str, side: int, depth: int, a: Value, b: Value, sums: Value
             return value.ir
         return arith.bitcast(ir.Type.parse(f"vector<{value.lanes}x{value.dtype.mlir}>"), value.ir)
 
-    instruction = amdgpu.mfma if unit == "mfma" else amdgpu.wmma
+    instruction = partial(amdgpu.mfma, reduce_precision=tf32) if unit == "mfma" else amdgpu.wmma
     return Value(instruction(side, side, depth, typed(a), typed(b), sums.ir), sums.dtype, sums.lanes)

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ckiree.dialects import nvvm, wgmma
-from ckiree.dialects.dtypes import BF16, E4M3_FNUZ, E5M2_FNUZ, F16, F32, I8, DType, sum_type
+from ckiree.dialects.dtypes import BF16, F16, F32, I8, DType, sum_type
 from ckiree.dialects.memory import VECTOR_BYTES, Pointer
 from ckiree.dialects.values import Int, Value, constant, fma, pack
 from ckiree.dialects.warp_matrix import MMA_SYNC_TYPES, amd_matrix, mma_sync
+from ckiree.lowering.gemm.amd_instructions import FAMILIES, Family
 from ckiree.lowering.gemm.panel import Panel
 from ckiree.lowering.specs import Gemm
 from ckiree.lowering.targets import Target
@@ -41,6 +42,14 @@ class Engine:
     columns: int
     depth: int
     flops_per_clock: float
+
+    @property
+    def operand_types(self) -> tuple[DType, DType]:
+        return self.dtype, self.dtype
+
+    @property
+    def type_name(self) -> str:
+        return " x ".join(map(str, dict.fromkeys(self.operand_types)))
 
     @property
     def transposes(self) -> bool:
@@ -112,27 +121,34 @@ class MmaSync(Engine):
 class AmdMatrix(Engine):
     """MFMA or WMMA with the operands swapped, so that a lane's sums lie in adjacent columns."""
 
-    elements: int  # Of each operand, in one lane.
-    run: int  # Adjacent sums.
+    family: Family
+    b_dtype: DType  # The two fp8 types can be mixed.
+
+    @property
+    def operand_types(self) -> tuple[DType, DType]:
+        return self.dtype, self.b_dtype
+
+    @property
+    def type_name(self) -> str:
+        return "tf32" if self.family.is_tf32 else super().type_name
 
     @property
     def transposes(self) -> bool:
         return True
 
     def load(self, lane: Value, source: Source, start: Int, k: int, *, first: bool) -> Value:
-        panel = source.panel
-        index, depth = start + lane % self.rows, lane // self.rows * self.elements % self.depth + k
-        width = min(self.elements, panel.widest) if panel.k_major else 1
-        return pack([panel.place(source.base, index, depth + i).load(width) for i in range(0, self.elements, width)])
+        panel, elements = source.panel, self.family.elements
+        index, depth = start + lane % self.rows, lane // self.rows * elements % self.depth + k
+        width = min(elements, panel.widest) if panel.k_major else 1
+        return pack([panel.place(source.base, index, depth + i).load(width) for i in range(0, elements, width)])
 
     def apply(self, a: Value, b: Value, sums: Value) -> Value:
-        return amd_matrix(self.name, self.rows, self.depth, b, a, sums)
+        return amd_matrix(self.name, self.rows, self.depth, b, a, sums, tf32=self.family.is_tf32)
 
     def runs(self, lane: Value, sums: Value, a: Panel, b: Panel) -> list[Run]:
-        parts, width = self.threads // self.rows, min(self.run, 4)
-        columns = (
-            (lane // self.rows + i // self.run * parts) * self.run + i % self.run for i in range(0, sums.lanes, width)
-        )
+        parts, run = self.threads // self.rows, self.family.run
+        width = min(run, 4)
+        columns = ((lane // self.rows + i // run * parts) * run + i % run for i in range(0, sums.lanes, width))
         return [Run(lane % self.rows, column, sums[n * width : (n + 1) * width]) for n, column in enumerate(columns)]
 
 
@@ -207,19 +223,8 @@ def engines(gemm: Gemm, target: Target, columns: int) -> Iterator[Engine]:
             **shape,
         )
         return
-    if target.name == "gfx942" and {gemm.a.value.dtype, gemm.b.value.dtype} in ({E4M3_FNUZ}, {E5M2_FNUZ}):
-        dtype = gemm.a.value.dtype
-    amd: dict[str, Any] = {"name": target.matrix_unit, "dtype": dtype, "threads": target.lanes}
-    if target.matrix_unit == "mfma" and (dtype.bits <= 16 or dtype == F32):
-        elements = 1 if dtype == F32 else 8 if dtype.bits == 8 and target.name != "gfx90a" else 4
-        for side in (32, 16):
-            depth, speed = elements * 64 // side, peak * elements / 4
-            yield AmdMatrix(
-                rows=side, columns=side, depth=depth, elements=elements, run=4, flops_per_clock=speed, **amd
-            )
-    elif target.matrix_unit == "wmma" and dtype in (F16, BF16, I8):
-        elements, run = (16, 1) if target.name == "gfx1100" else (8, 8)
-        yield AmdMatrix(rows=16, columns=16, depth=16, elements=elements, run=run, flops_per_clock=peak, **amd)
+    if amd := _amd_engines(gemm, target, dtype):
+        yield from amd
     else:
         for rows, width in ((32, target.lanes // 2), (16, 16)):
             depth, speed = VECTOR_BYTES // dtype.bytes, 800 / dtype.bytes
@@ -232,3 +237,26 @@ def engines(gemm: Gemm, target: Target, columns: int) -> Iterator[Engine]:
                 depth=depth,
                 flops_per_clock=speed,
             )
+
+
+def _amd_engines(gemm: Gemm, target: Target, common: DType) -> list[Engine]:
+    """Those for the operands' own fp8 types, if the target has any, and then those for their `common` type."""
+    own = (gemm.a.value.dtype, gemm.b.value.dtype)
+    pairs = [own] * (common == F16 and all(each.is_fp8 for each in own)) + [(common, common)]
+    return [
+        AmdMatrix(
+            name=target.matrix_unit,
+            dtype=a,
+            b_dtype=b,
+            family=family,
+            threads=target.lanes,
+            rows=side,
+            columns=side,
+            depth=family.depth(side, target.lanes),
+            flops_per_clock=target.matrix_flops_per_clock * family.rate,
+        )
+        for a, b in pairs
+        for family in FAMILIES.get(target.name, ())
+        if {a, b} <= set(family.dtypes) and (gemm.options.tf32 or not family.is_tf32)
+        for side in family.sides
+    ]

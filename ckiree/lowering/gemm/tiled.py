@@ -73,10 +73,10 @@ class TiledKernel:
         return [
             transfer.panel
             if transfer
-            else Panel(
-                dtype=engine.dtype, count=count, depth=schedule.depth, k_major=side.k_major or not engine.transposes
+            else Panel(dtype=dtype, count=count, depth=schedule.depth, k_major=side.k_major or not engine.transposes)
+            for side, transfer, dtype, count in zip(
+                self.sides, self.transfers, engine.operand_types, (schedule.rows, schedule.columns)
             )
-            for side, transfer, count in zip(self.sides, self.transfers, (schedule.rows, schedule.columns))
         ]
 
     @property

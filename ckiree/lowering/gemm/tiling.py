@@ -82,13 +82,17 @@ def _shapes(gemm: Gemm, tile: Tile, smallest: int) -> Iterator[tuple[int, int, i
     )
 
 
-def _arrangement(gemm: Gemm, target: Target, rows: int, columns: int, threads: int) -> tuple[Engine, int, int] | None:
+def _arrangement(
+    gemm: Gemm, target: Target, rows: int, columns: int, depth: int, threads: int
+) -> tuple[Engine, int, int] | None:
     """The best engine that tiles a block, and its teams along each axis."""
     tile, fitting = gemm.options.tile or Tile(), []
     for teams_n in (1, 2, 4, 8, 16):
         for rank, engine in enumerate(engines(gemm, target, columns // teams_n)):
             teams_m, spare = divmod(threads, engine.threads * teams_n)
-            if teams_m and not spare and rows % (teams_m * engine.rows) == columns % (teams_n * engine.columns) == 0:
+            if spare or not teams_m or depth % engine.depth:
+                continue
+            if rows % (teams_m * engine.rows) == columns % (teams_n * engine.columns) == 0:
                 other_xdl = engine.name == "mfma" and tile.m_per_xdl not in (None, engine.rows)
                 other_waves = tile.waves("m") not in (None, teams_m) and not isinstance(engine, Wgmma)
                 reads = rows // teams_m + columns // teams_n
@@ -115,18 +119,18 @@ def _kernel(
     )
     shape = f"a {rows}x{columns}x{depth} tile of {dtype} with {threads} threads"
     needed = (rows + columns) * depth * dtype.bytes
-    arrangement = _arrangement(gemm, target, rows, columns, threads)
+    arrangement = _arrangement(gemm, target, rows, columns, depth, threads)
     sum_registers = rows * columns * gemm.sum_type.bytes // 4 // threads
     if needed > target.shared_bytes:
         failures.append(f"{shape} needs {needed} bytes of shared memory; {target.name} has {target.shared_bytes}")
     elif threads > 1024 or sum_registers > _most_sum_registers(target, threads, sides, given=bool(tile.given())):
         failures.append(f"{shape} needs {sum_registers} registers a thread for its sums; {target.name} has too few")
-    elif not arrangement or depth % max(arrangement[0].depth, 16 // dtype.bytes) or columns % (HALF_RUN * b.halves):
+    elif not arrangement or depth % (16 // dtype.bytes) or columns % (HALF_RUN * b.halves):
         failures.append(f"{shape} cannot be cut into whole matrix instructions and warps on {target.name}")
     else:
         engine, teams_m, teams_n = arrangement
         a, b = (_narrowed(side, depth if side.k_major else HALF_RUN) for side in (a, b))
-        name = f"{engine.name} {engine.rows}x{engine.columns}x{engine.depth} {engine.dtype}"
+        name = f"{engine.name} {engine.rows}x{engine.columns}x{engine.depth} {engine.type_name}"
         schedule = TiledGemm(
             instruction=name,
             rows=rows,

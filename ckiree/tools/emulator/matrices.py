@@ -66,7 +66,8 @@ def _wave_products(strand: Strand, mask: Mask, operands: Value, types: Value, si
     strand.require_whole_warps(mask)
     sides = []
     for value, type_ in zip(operands, types):
-        numbers = widen(by_thread(value, type_.length, strand.threads), type_.element)
+        # Of the instructions on f32, only xf32 takes two elements from a lane.
+        numbers = widen(by_thread(value, type_.length, strand.threads), type_.element, tf32=type_.length == 2)
         runs = numbers.reshape(len(strand.warps), strand.lanes // size, size, -1)
         if runs.shape[-1] == depth:  # RDNA3 wants all of k in each half of the wave.
             differs = (runs[:, 0].view(np.uint32) != runs[:, 1].view(np.uint32)).any(axis=(1, 2))
@@ -99,7 +100,7 @@ def _wave_rule(op: Op, run: int) -> str:
 
 
 def _mfma(op: Op) -> str:
-    modifiers = ("reducePrecision", "negateA", "negateB", "negateC")
+    modifiers = ("negateA", "negateB", "negateC")
     plain = op.get("blocks", 1) == 1 and not op.get("cbsz") and op.keyword("blgp", "none") == "none"
     op.require(plain and not any(map(op.has, modifiers)), "a modifier, or more than one block,")
     return _wave_rule(op, 1 if op.result.element is np.float64 else 4)

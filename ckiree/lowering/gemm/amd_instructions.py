@@ -1,0 +1,61 @@
+"""The MFMA and WMMA instructions of each AMD target."""
+
+from dataclasses import dataclass, replace
+
+from ckiree.dialects.dtypes import BF16, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, F16, F32, F64, I8, DType
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """Instructions that multiply any two of `dtypes` into a square of sums, with one of the `sides`."""
+
+    dtypes: tuple[DType, ...]
+    elements: int  # Of each operand, in one lane.
+    rate: float  # Relative to the target's fastest f16 instruction.
+    sides: tuple[int, ...] = (32, 16)
+    run: int = 4  # Adjacent sums in one lane.
+    copies: int = 1  # The lanes that hold each element of an operand.
+    is_tf32: bool = False
+
+    def depth(self, side: int, lanes: int) -> int:
+        return self.elements * lanes // side // self.copies
+
+
+def _each(like: Family, *dtypes: DType) -> list[Family]:
+    return [replace(like, dtypes=(dtype,)) for dtype in dtypes]
+
+
+_F32 = Family(dtypes=(F32,), elements=1, rate=1 / 8)
+_F64 = Family(dtypes=(F64,), elements=1, rate=1 / 8, sides=(16,), run=1)
+_HALF = Family(dtypes=(), elements=4, rate=1)
+_BYTE = Family(dtypes=(I8,), elements=8, rate=2)
+_RDNA3 = Family(dtypes=(), elements=16, rate=1, sides=(16,), run=1, copies=2)
+_RDNA4 = Family(dtypes=(), elements=8, rate=1, sides=(16,), run=8)
+
+FAMILIES: dict[str, list[Family]] = {
+    "gfx90a": [*_each(_HALF, F16, BF16, I8), replace(_F32, rate=1 / 4), replace(_F64, rate=1 / 4)],
+    "gfx942": [
+        *_each(_HALF, F16, BF16),
+        _BYTE,
+        replace(_BYTE, dtypes=(E4M3_FNUZ, E5M2_FNUZ)),
+        replace(_F32, elements=2, rate=1 / 2, is_tf32=True),
+        _F32,
+        _F64,
+    ],
+    # It doubles the depth of gfx942's instructions. Theirs remain, for K steps that are too short.
+    "gfx950": [
+        *_each(replace(_HALF, elements=8), F16, BF16),
+        *_each(replace(_HALF, rate=1 / 2), F16, BF16),
+        replace(_BYTE, elements=16),
+        replace(_BYTE, rate=1),
+        replace(_BYTE, dtypes=(E4M3, E5M2), rate=1),
+        replace(_F32, rate=1 / 16),
+        replace(_F64, rate=1 / 32),
+    ],
+    "gfx1100": _each(_RDNA3, F16, BF16, I8),
+    "gfx1201": [
+        *_each(_RDNA4, F16, BF16),
+        replace(_RDNA4, dtypes=(I8,), rate=2),
+        replace(_RDNA4, dtypes=(E4M3, E5M2), rate=2),
+    ],
+}
