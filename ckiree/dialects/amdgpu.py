@@ -4,6 +4,16 @@ from iree.compiler import ir
 from iree.compiler.dialects import amdgpu, rocdl
 
 from ckiree.dialects.memory import Pointer
+from ckiree.dialects.values import Value
+
+# The DPP control that gives each lane the value of lane ^ mask: two permutations of four lanes, and a rotation of 16.
+XOR_CONTROLS = {1: 0b10_11_00_01, 2: 0b01_00_11_10, 8: 0x128}
+_ALL = 0xF  # As a mask of rows, or of banks.
+
+
+def lds_barrier() -> None:
+    """A barrier that leaves loads from global memory in flight."""
+    amdgpu.lds_barrier()
 
 
 def keep_order() -> None:
@@ -18,3 +28,8 @@ def load_to_lds(first: Pointer, source: Pointer, size: int) -> None:
 
 def wait_for_loads() -> None:
     amdgpu.memory_counter_wait(load=0)
+
+
+def from_opposite_lane(word: Value, mask: int) -> Value:
+    """Unlike a shuffle, this needs no trip to the LDS unit, and LLVM can fold it into the arithmetic that follows."""
+    return Value(rocdl.update_dpp(word.ir.type, word.ir, word.ir, XOR_CONTROLS[mask], _ALL, _ALL, True), word.dtype)

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from iree.compiler.dialects import amdgpu, gpu, nvvm
+from iree.compiler.dialects import gpu, nvvm
 
+from ckiree.dialects import amdgpu
 from ckiree.dialects.dtypes import BOOL, I32, INTEGERS, DType
 from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Int, Value, pack, select, value_of
@@ -56,6 +57,10 @@ class Block:
                 return pack([self._shuffle(element, argument, mode) for element in value.elements()])
             bits = value if value.dtype == BOOL else value.bitcast(INTEGERS[value.dtype.bits])
             return self._shuffle(bits.resize(I32), argument, mode).resize(bits.dtype).bitcast(value.dtype)
+        is_xor_on_amd = mode == gpu.ShuffleMode.XOR and not self.target.is_cuda
+        if is_xor_on_amd and isinstance(argument, int) and argument in amdgpu.XOR_CONTROLS:
+            moved = [amdgpu.from_opposite_lane(word, argument) for word in value.bitcast(I32).elements()]
+            return pack(moved).bitcast(value.dtype)
         operands = value_of(argument, I32).ir, value_of(self.target.lanes).ir
         words = [gpu.ShuffleOp(word.ir, *operands, mode).results[0] for word in value.bitcast(I32).elements()]
         return pack([Value(word, I32) for word in words]).bitcast(value.dtype)

@@ -30,6 +30,19 @@ def _shuffle(strand: Strand, mask: Mask, value: Value, offset: Value, width: Val
     return value, valid
 
 
+def _data_parallel(op: Op) -> str:
+    control = op.get("dppCtrl")
+    op.require(op.get("rowMask") == op.get("bankMask") == 15, "a mask of rows or banks")
+    op.require(control < 0x100 or 0x120 < control < 0x130, "a control other than quad_perm or row_ror")
+
+    def source_of(lane: np.ndarray, _: Value) -> np.ndarray:
+        if control < 0x100:
+            return lane - lane % 4 + (control >> 2 * (lane % 4) & 3)
+        return lane - lane % 16 + (lane + 16 - control % 16) % 16
+
+    return op.act(lambda strand, mask, value: _shuffle(strand, mask, value, 0, 64, source_of)[0], op.arguments[1])
+
+
 def _elect(strand: Strand, mask: Mask) -> Value:
     strand.require_whole_warps(mask)
     return places(strand.threads, strand.lanes)[0] == 0
@@ -65,6 +78,7 @@ RULES: Rules = {
     "nvvm.read.ptx.sreg.cluster.ctarank": lambda op: "rank",
     "nvvm.mapa": lambda op: op.call(in_block, *op.arguments),
     "gpu.shuffle": lambda op: op.act(_shuffle, *op.arguments, _SOURCE_LANES[op.keyword("mode")]),
+    "rocdl.update.dpp": _data_parallel,
     **dict.fromkeys(("gpu.ballot", "rocdl.ballot"), lambda op: op.act(_ballot, *op.arguments, op.result.element)),
     "nvvm.vote.sync": _vote,
     "nvvm.elect.sync": acting(_elect),
