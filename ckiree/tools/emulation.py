@@ -49,8 +49,7 @@ def emulated_assembly(problem: Problem | str, tile: AnyTile | None = None, targe
 
 def most_faithful(problem: Problem | str, tile: AnyTile | None, target: str) -> Kernel:
     """The assembly where there is an emulator for it, and otherwise the lowered MLIR."""
-    is_modelled = find_target(target).name in cdna.TARGETS and not getattr(tile, "direct_load", None)
-    return (emulated_assembly if is_modelled else emulated)(problem, tile, target)
+    return (emulated_assembly if find_target(target).name in cdna.TARGETS else emulated)(problem, tile, target)
 
 
 def _require_small(problem: Problem) -> None:

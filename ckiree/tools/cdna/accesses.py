@@ -1,4 +1,4 @@
-"""Loads and stores. Each completes at once, and only live lanes touch memory."""
+"""Loads and stores. Only live lanes touch memory, and all but a direct load to LDS complete at once."""
 
 import re
 from collections.abc import Callable
@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ckiree.tools.cdna.assembly import OFF, Instruction, Operand
+from ckiree.tools.cdna.assembly import M0, OFF, Instruction, Operand
+from ckiree.tools.cdna.memory import POISON
 from ckiree.tools.cdna.operands import Reader, reader
-from ckiree.tools.cdna.waves import LANES, Decoders, Step, Waves
+from ckiree.tools.cdna.waves import LANE, LANES, Arrival, Decoders, Step, Waves
 from ckiree.tools.emulator.errors import EmulationError
 
 PRIVATE_BASE = 0x5C000000  # The first word of the buffer descriptor through which gfx90a reaches scratch.
@@ -102,8 +103,46 @@ def _data_and_terms(instruction: Instruction) -> tuple[Operand, list[Operand]]:
 
 
 def _global(instruction: Instruction) -> Step:
+    if instruction.flag("lds"):  # gfx90a's spelling.
+        return _load_to_shared(instruction)
     data, terms = _data_and_terms(instruction)
     return _transfer(instruction, _Place("global", _sum(instruction.number("offset"), *terms)), data)
+
+
+def _load_to_shared(instruction: Instruction) -> Step:
+    """The lanes write side by side, from the address in M0. Their bytes are poison until the wave waits for them."""
+    size, offset = _SIZES[instruction.opcode.rpartition("_")[2]], instruction.number("offset")
+    if size not in (4, 16):
+        raise EmulationError("only direct loads of 4 or 16 bytes are modelled")
+    source, first = _Place("global", _sum(offset, *instruction.operands)), reader(M0, "u32")
+
+    def step(waves: Waves) -> None:
+        if waves.live.any():
+            addresses = (first(waves) & 0x3FFFC) + offset + LANE * size
+            arrival = Arrival(waves.live.nonzero()[0], addresses[waves.live], source.load(waves, size)[waves.live])
+            waves.shared.store(arrival.blocks, arrival.addresses, np.full_like(arrival.values, POISON))
+            waves.arriving.append(arrival)
+
+    return step
+
+
+def _wait(instruction: Instruction) -> Step:
+    """Only a wait for all of vector memory delivers direct loads. `waits` checks the loads to registers."""
+    is_for_all = instruction.number("vmcnt", 1) == 0
+    instruction.flag("lgkmcnt")
+
+    def step(waves: Waves) -> None:
+        if not is_for_all:
+            return
+        arriving, waves.arriving = waves.arriving, []
+        for arrival in arriving:
+            arrived = waves.active[arrival.blocks, 0]
+            if arrived.any():
+                waves.shared.store(*(each[arrived] for each in arrival))
+            if not arrived.all():
+                waves.arriving.append(Arrival(*(each[~arrived] for each in arrival)))
+
+    return step
 
 
 def _within(space: str) -> Callable[[Instruction], Step]:
@@ -143,18 +182,6 @@ def _shared_pair(instruction: Instruction) -> Step:
     return store if is_write else load
 
 
-def _shared_transposed(instruction: Instruction) -> Step:
-    """Each 16 lanes read a 4 x 16 block of halves by rows, and receive a column each."""
-    data, address = instruction.operands
-    place = _local("shared", instruction.number("offset"), address)
-
-    def step(waves: Waves) -> None:
-        blocks = place.load(waves, 8).view(np.uint16).reshape(waves.count, -1, 4, 16)
-        waves.set_bytes(data, blocks.swapaxes(2, 3).reshape(waves.count, LANES, 4))
-
-    return step
-
-
 def _scalar_load(instruction: Instruction) -> Step:
     data, *terms = instruction.operands
     # An immediate offset is signed.
@@ -172,10 +199,11 @@ def _scalar_load(instruction: Instruction) -> Step:
 _VERBS = f"(load_{_WIDTH}|store_{_WIDTH}(_d16_hi)?)"
 DECODERS: Decoders = {
     f"global_{_VERBS}": _global,
+    "global_load_lds_dword(x4)?": _load_to_shared,
     f"scratch_{_VERBS}": _within("private"),
     f"buffer_{_VERBS}": _spill,
     f"ds_(read_{_WIDTH}|write_{_WIDTH}(_d16_hi)?)": _within("shared"),
     "ds_(read|write)2(st64)?_b(32|64)": _shared_pair,
-    "ds_read_b64_tr_b16": _shared_transposed,
     "s_load_dword(x2|x4|x8|x16)?": _scalar_load,
+    "s_waitcnt": _wait,
 }

@@ -32,13 +32,6 @@ def table(*rows: tuple[str, str, str, Function]) -> dict[str, Operation]:
     }
 
 
-def fp8_type(name: str, target: str) -> Any:
-    """gfx950 has the OCP formats under the names that gfx942 gives to its own."""
-    if target == "gfx950":
-        return ml_dtypes.float8_e4m3fn if name == "fp8" else ml_dtypes.float8_e5m2
-    return ml_dtypes.float8_e4m3fnuz if name == "fp8" else ml_dtypes.float8_e5m2fnuz
-
-
 def _wide(values: np.ndarray) -> np.ndarray:
     return values.astype(f"{values.dtype.kind}8")
 

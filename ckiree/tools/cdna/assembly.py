@@ -27,8 +27,8 @@ class Operand:
 
 VCC, EXEC = Operand("s", 106, 2), Operand("s", 126, 2)
 SCC = Operand("s", 128)  # A single bit in hardware, kept here after the last scalar register.
-OFF = Operand("", count=0)
-_NAMED = {"vcc": VCC, "exec": EXEC, "m0": Operand("s", 124), "off": OFF} | {
+M0, OFF = Operand("s", 124), Operand("", count=0)
+_NAMED = {"vcc": VCC, "exec": EXEC, "m0": M0, "off": OFF} | {
     f"{name}_{half}": pair.register(number)
     for name, pair in (("vcc", VCC), ("exec", EXEC))
     for number, half in enumerate(("lo", "hi"))
@@ -76,7 +76,7 @@ class Listing:
                 operands.append(operand)
             else:
                 name, value = re.split("[:(]", f"{word}:", maxsplit=1)
-                modifiers[name] = value[:-1]
+                modifiers[name] = value.rstrip(":)")
         opcode = re.sub("_(e32|e64|sdwa|dpp)$", "", opcode)
         return Instruction(opcode=opcode, operands=operands, modifiers=modifiers, label=label, target=self.target)
 

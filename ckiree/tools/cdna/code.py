@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ckiree.tools.cdna import accesses, lanes, matrix, scalar, vector
+from ckiree.tools.cdna import accesses, lanes, matrix, scalar, vector, waits
 from ckiree.tools.cdna.assembly import EXEC, SCC, VCC, Instruction, Listing, Operand
 from ckiree.tools.cdna.waves import Step, Waves
 from ckiree.tools.emulator.errors import EmulationError
 
 # The first pattern that matches wins, so the two that take any opcode of their unit come last.
 _DECODERS = accesses.DECODERS | lanes.DECODERS | matrix.DECODERS | scalar.DECODERS | vector.DECODERS
-_TIMING = ("s_waitcnt", "s_nop", "s_setprio")
+_TIMING = ("s_nop", "s_setprio")
 # The registers that a branch tests, and whether it is taken when they are not zero.
 _BRANCHES: dict[str, tuple[Operand, bool]] = {
     "s_cbranch_scc0": (SCC, False),
@@ -33,6 +33,7 @@ class _Run:
     """Instructions that are entered only at the first. Waves then go to `following`, or take the branch."""
 
     steps: list[tuple[str, Step]] = field(default_factory=list)
+    dependences: list[tuple[str, waits.Dependence]] = field(default_factory=list)
     following: int = _ENDED
     control: str = ""
     destination: int = _ENDED
@@ -63,11 +64,13 @@ class Code:
             if run.control or position in entries:
                 run.following = _ENDED if run.control == "s_endpgm" else position
                 self._runs[position] = run = _Run()
+        self._check_waits()
 
     def _decode(self, line: str, run: _Run) -> None:
         if line.split()[0] in _TIMING:
             return
         instruction = self.listing.instruction(line)
+        run.dependences.append((line, waits.dependence(instruction)))
         if instruction.opcode in _CONTROL:
             run.control = instruction.opcode
             run.destination = self.listing.labels[instruction.label] if "branch" in run.control else _ENDED
@@ -75,6 +78,22 @@ class Code:
             run.steps.append((line, _decoder(instruction.opcode)(instruction)))
         if instruction.modifiers:
             raise EmulationError(f"unknown modifier {', '.join(instruction.modifiers)}")
+
+    def _check_waits(self) -> None:
+        """Follows what is pending along every branch, until no run's entry learns of more."""
+        entries: dict[int, waits.Pending] = {0: {}}
+        stale = {0}
+        while stale:
+            stale.remove(position := min(stale))
+            run, pending = self._runs[position], entries[position]
+            for line, dependence in run.dependences:
+                if fault := dependence.fault(pending):
+                    raise self._located(line, fault)
+                pending = dependence.apply(pending)
+            for successor in {run.destination, _ENDED if run.control == "s_branch" else run.following} - {_ENDED}:
+                if (entry := waits.merged(entries.get(successor, {}), pending)) != entries.get(successor):
+                    entries[successor] = entry
+                    stale.add(successor)
 
     def _located(self, line: str, cause: object) -> EmulationError:
         return EmulationError(f"{self.listing.name}, `{line}`: {cause}")

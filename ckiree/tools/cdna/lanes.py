@@ -1,39 +1,18 @@
 """Instructions that move values between the lanes of a wave."""
 
-import re
 from collections.abc import Callable
 
 import numpy as np
 
 from ckiree.tools.cdna.assembly import Instruction
-from ckiree.tools.cdna.operands import reader, write
+from ckiree.tools.cdna.operands import Reader, reader, write
 from ckiree.tools.cdna.waves import LANE, LANES, Decoders, Step, Waves
 from ckiree.tools.emulator.errors import EmulationError
 
-Exchange = Callable[[Waves, np.ndarray], tuple[np.ndarray, np.ndarray]]
-_COLUMN = LANE % 16
-_ROW_START = LANE - _COLUMN
-
-# The lane that each lane reads, given the control's numbers. It is negative where there is none.
+# The lane that each lane reads under a DPP control, given its numbers.
 _CONTROLS: dict[str, Callable[[list[int]], np.ndarray]] = {
     "quad_perm": lambda picks: LANE & ~3 | np.array(picks)[LANE & 3],
-    "row_shl": lambda by: np.where(_COLUMN + by[0] < 16, LANE + by[0], -1),
-    "row_shr": lambda by: np.where(by[0] <= _COLUMN, LANE - by[0], -1),
-    "row_ror": lambda by: _ROW_START + (_COLUMN - by[0]) % 16,
-    "wave_shl": lambda _: np.where(LANE < LANES - 1, LANE + 1, -1),
-    "wave_shr": lambda _: LANE - 1,
-    "wave_rol": lambda _: (LANE + 1) % LANES,
-    "wave_ror": lambda _: (LANE - 1) % LANES,
-    "row_mirror": lambda _: LANE ^ 15,
-    "row_half_mirror": lambda _: LANE ^ 7,
-    "row_bcast": lambda lane: (LANE & ~lane[0]) - 1,
-    "row_newbcast": lambda lane: _ROW_START + lane[0],
-}
-_SWIZZLES: dict[str, Callable[[list[int]], np.ndarray]] = {
-    "QUAD_PERM": _CONTROLS["quad_perm"],
-    "SWAP": lambda size: LANE ^ size[0],
-    "REVERSE": lambda size: LANE ^ size[0] - 1,
-    "BROADCAST": lambda group: LANE & -group[0] | group[1],
+    "row_ror": lambda by: LANE & ~15 | LANE - by[0] & 15,
 }
 
 
@@ -42,29 +21,20 @@ def _gather(waves: Waves, values: np.ndarray, sources: np.ndarray) -> np.ndarray
     return np.take_along_axis(np.where(waves.live, values, 0), np.broadcast_to(sources, waves.live.shape), axis=1)
 
 
-def data_parallel(instruction: Instruction) -> Exchange | None:
-    """For a DPP instruction, a function that gives the permuted first source and the lanes to write."""
+def first_source(instruction: Instruction, read: Reader) -> Reader:
+    """What an instruction reads as its first source, which DPP takes from another lane."""
     control = next((name for name in _CONTROLS if name in instruction.modifiers), None)
     if control is None:
-        return None
-    if instruction.opcode.startswith("v_cmp") or "_co_" in instruction.opcode:
-        raise EmulationError("DPP with a mask as its result is not modelled")
+        return read
+    if not instruction.flag("bound_ctrl") or {instruction.number(f"{each}_mask") for each in ("row", "bank")} != {15}:
+        raise EmulationError("DPP that leaves some lanes unwritten is not modelled")
     sources = _CONTROLS[control](instruction.numbers(control))
-    rows, banks = instruction.number("row_mask", 15), instruction.number("bank_mask", 15)
-    enabled = (rows >> LANE // 16) & (banks >> _COLUMN // 4) & 1 == 1
-    reads_zero = instruction.flag("bound_ctrl")
-
-    def exchange(waves: Waves, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        found = waves.live[:, sources] & (sources >= 0)
-        return np.where(found, values[:, sources], 0), waves.live & enabled & (found | reads_zero)
-
-    return exchange
+    return lambda waves: _gather(waves, read(waves), sources)
 
 
 def _swizzle(instruction: Instruction) -> Step:
     result, source = instruction.operands
-    mode, *numbers = re.findall(r"\w+", instruction.modifiers.pop("offset").removeprefix("swizzle"))
-    sources = _SWIZZLES[mode]([int(each) for each in numbers])
+    sources = LANE ^ int(instruction.modifiers.pop("offset").removeprefix("swizzle(SWAP,"))
     return lambda waves: waves.set_words(result, _gather(waves, waves.words(source)[0], sources))
 
 

@@ -7,14 +7,24 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ckiree.tools.cdna.arithmetic import fp8_type
 from ckiree.tools.cdna.assembly import Instruction, Operand
 from ckiree.tools.cdna.operands import DTYPES, reader
 from ckiree.tools.cdna.waves import LANES, Decoders, Step, Waves
 from ckiree.tools.emulator.errors import EmulationError
+from ckiree.tools.emulator.matrices import widen
 
-_ELEMENTS = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32, "f64": np.float64, "i8": np.int8}
+_ELEMENTS = {
+    "f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32, "xf32": np.float32, "f64": np.float64,
+    "i8": np.int8,
+}  # fmt: skip
 _OPCODE = rf"v_mfma_(f32|f64|i32)_(16|32)x\2x(\d+)_?(?:({'|'.join(_ELEMENTS)})(?:_1k)?|(fp8|bf8)_(fp8|bf8))"
+
+
+def _fp8_type(name: str, target: str) -> Any:
+    """gfx950 has the OCP formats under the names that gfx942 gives to its own."""
+    if target == "gfx950":
+        return ml_dtypes.float8_e4m3fn if name == "fp8" else ml_dtypes.float8_e5m2
+    return ml_dtypes.float8_e4m3fnuz if name == "fp8" else ml_dtypes.float8_e5m2fnuz
 
 
 @functools.cache
@@ -32,7 +42,7 @@ def _multiply(instruction: Instruction) -> Step:
     parts = re.fullmatch(_OPCODE, instruction.opcode)
     assert parts
     kind, side, depth = parts[1], int(parts[2]), int(parts[3])
-    types = [_ELEMENTS[parts[4]] if parts[4] else fp8_type(name, instruction.target) for name in (parts[5], parts[6])]
+    types = [_ELEMENTS[parts[4]] if parts[4] else _fp8_type(name, instruction.target) for name in (parts[5], parts[6])]
     (d, a, b, c), dtype = instruction.operands, DTYPES[kind]
     groups, run = LANES // side, 1 if kind == "f64" else 4
     if (4 * a.count * groups, 4 * d.count * LANES) != (depth * np.dtype(types[0]).itemsize, side**2 * dtype.itemsize):
@@ -40,8 +50,11 @@ def _multiply(instruction: Instruction) -> Step:
     constant = None if c.file else reader(c, kind)
 
     def rows(waves: Waves, operand: Operand, element: Any) -> np.ndarray:
-        values = waves.bytes(operand).view(element)
-        values = values if values.itemsize > 2 else _every_value(element).take(values.view(f"u{values.itemsize}"))
+        data, size = waves.bytes(operand), np.dtype(element).itemsize
+        if size > 2:
+            values = widen(data, element, tf32=parts[4] == "xf32")
+        else:
+            values = _every_value(element).take(data.view(f"u{size}"))
         return values.reshape(waves.count, groups, side, -1).swapaxes(1, 2).reshape(waves.count, side, depth)
 
     def step(waves: Waves) -> None:

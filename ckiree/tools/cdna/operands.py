@@ -84,11 +84,11 @@ def half_reader(operand: Operand, kind: str, half: int) -> Reader:
     return reader(operand.register(half) if operand.file or not half else replace(operand, value=0), kind)
 
 
-def write(waves: Waves, operand: Operand, kind: str, values: np.ndarray, lanes: np.ndarray | None = None) -> None:
+def write(waves: Waves, operand: Operand, kind: str, values: np.ndarray) -> None:
     """Converts the values to `kind`. A 16-bit result clears the upper half of its register."""
     if kind == "mask":
         waves.set_mask(operand, values)
         return
     raw = bits_of(values.astype(DTYPES[kind], copy=False))
     _require_width(operand, raw.dtype)
-    waves.set_words(operand, np.stack([raw, raw >> 32]).astype(np.uint32) if raw.itemsize == 8 else raw, lanes)
+    waves.set_words(operand, np.stack([raw, raw >> 32]).astype(np.uint32) if raw.itemsize == 8 else raw)

@@ -7,16 +7,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from ckiree.tools.cdna.arithmetic import OPERATIONS, Function, Operation, fp8_type, pack
+from ckiree.tools.cdna.arithmetic import OPERATIONS, Function, Operation, pack
 from ckiree.tools.cdna.assembly import Instruction
-from ckiree.tools.cdna.lanes import data_parallel
+from ckiree.tools.cdna.lanes import first_source
 from ckiree.tools.cdna.operands import DTYPES, FIELDS, WHOLE, Field, bits_of, half_reader, reader, write
 from ckiree.tools.cdna.waves import Decoders, Step, Waves
 from ckiree.tools.emulator.errors import EmulationError
 
 _ACCUMULATES = re.compile(r"v_(fmac|dot\dc)_")
 # Unlike the other 16-bit instructions, these leave the other half of their destination as it was.
-_KEEPS_OTHER_HALF = re.compile(r"v_(mad|fma|min3|max3|med3|bitop3)_[iufb]16$|v_cvt_pk_[fb][pf]8_f32")
+_KEEPS_OTHER_HALF = re.compile(r"v_(mad|fma|min3|max3|med3|bitop3)_[iufb]16$")
 
 
 def _named(name: str) -> Operation:
@@ -53,20 +53,17 @@ def _lanewise(instruction: Instruction, operation: Operation | None = None) -> S
     field = _field(instruction, "dst_sel", FIELDS[f"WORD_{upper[len(sources)]}"] if keeps else WHOLE)
     keeps |= {"UNUSED_PAD": False, "UNUSED_PRESERVE": True}[instruction.modifiers.pop("dst_unused", "UNUSED_PAD")]
     place = (1 << field[1]) - 1 << field[0]
-    exchange = data_parallel(instruction)
+    readers[0] = first_source(instruction, readers[0])
 
     def step(waves: Waves) -> None:
-        values, lanes = [read(waves) for read in readers], None
-        if exchange:
-            values[0], lanes = exchange(waves, values[0])
-        value, kind = function(*values), kinds[0]
+        value, kind = function(*(read(waves) for read in readers)), kinds[0]
         if len(kinds) == 2:
             value, carry = value
             waves.set_mask(results[1], carry)
         if field != WHOLE:
             value, kind = bits_of(value.astype(DTYPES[kind])).astype(np.uint32) << field[0] & place, "b32"
             value = value | waves.words(results[0])[0] & ~np.uint32(place) if keeps else value
-        write(waves, results[0], kind, value, lanes)
+        write(waves, results[0], kind, value)
 
     return step
 
@@ -107,24 +104,9 @@ def _truth_table(instruction: Instruction) -> Step:
     return _lanewise(instruction, Operation([kind], [kind] * 3, function))
 
 
-def _from_fp8(instruction: Instruction) -> Step:
-    floats = np.arange(256, dtype=np.uint8).view(fp8_type(instruction.opcode[-3:], instruction.target))
-    words = bits_of(floats.astype(np.float32)).astype(np.uint64)
-    if "_pk_" in instruction.opcode:
-        return _lanewise(instruction, Operation(["b64"], ["b16"], lambda a: words[a & 255] | words[a >> 8] << 32))
-    return _lanewise(instruction, Operation(["b32"], ["b32"], lambda a: words[a & 255]))
-
-
-def _to_fp8(instruction: Instruction) -> Step:
-    dtype = fp8_type(instruction.opcode.split("_")[3], instruction.target)
-    return _lanewise(instruction, Operation(["b16"], ["f32"] * 2, lambda a, b: pack(a.astype(dtype), b.astype(dtype))))
-
-
 DECODERS: Decoders = {
     "v_pk_mov_b32": _packed_move,
     r"v_pk_\w+": _packed,
     "v_bitop3_b(16|32)": _truth_table,
-    "v_cvt_(pk_)?f32_(fp8|bf8)": _from_fp8,
-    "v_cvt_pk_(fp8|bf8)_f32": _to_fp8,
     r"v_\w+": _lanewise,
 }

@@ -1,6 +1,7 @@
 """The state of the same wave in each of several blocks, which one NumPy call advances together."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,14 @@ from ckiree.tools.cdna.memory import GlobalMemory, Region
 LANES = 64
 LANE = np.arange(LANES)
 _UNSET = 0xFFFFFFFF
+
+
+class Arrival(NamedTuple):
+    """The bytes that a direct load will write to LDS, with a row for each of its lanes."""
+
+    blocks: np.ndarray
+    addresses: np.ndarray
+    values: np.ndarray
 
 
 class Waves:
@@ -25,6 +34,7 @@ class Waves:
             "s": np.full((SCC.first + 1, self.count, 1), _UNSET, np.uint32),
             "v": np.full((settings["next_free_vgpr"], self.count, LANES), _UNSET, np.uint32),
         }
+        self.arriving: list[Arrival] = []
         self.activate(np.ones(self.count, bool))
 
     def activate(self, chosen: np.ndarray) -> None:
