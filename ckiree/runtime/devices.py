@@ -1,13 +1,10 @@
 """What hardware this machine has."""
 
 import functools
-import importlib.util
 import os
 import platform
-import re
 import zlib
 from collections.abc import Iterable
-from pathlib import Path
 
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found, unused-ignore]
 
@@ -57,6 +54,7 @@ def model(driver: str) -> str:
     if driver in GPU_KINDS:
         from iree.runtime import get_driver
 
+        architecture(GPU_KINDS[driver])  # Finds the HIP runtime, or says plainly that there is no such GPU.
         return get_driver(driver).query_available_devices()[0]["name"]
     features = zlib.crc32(" ".join(cpu_features()).encode())
     return f"{platform.machine()}, {os.cpu_count()} cores, features {features:08x}"
@@ -75,17 +73,6 @@ def _cuda_architecture(index: int) -> str:
 
 
 def _rocm_architecture(index: int) -> str:
-    from iree.runtime import get_driver
+    from ckiree.runtime import hip
 
-    _share_hip_with_pytorch()
-    driver = get_driver("hip")
-    details = driver.dump_device_info(driver.query_available_devices()[index]["device_id"])
-    # The library's path comes first, and may name a family of chips too.
-    return re.findall(r"gpu-arch-name: (gfx[0-9a-f]+)", details)[0]
-
-
-def _share_hip_with_pytorch() -> None:
-    """Points IREE at the HIP runtime that PyTorch's wheel carries. A second copy would not know PyTorch's memory."""
-    spec = importlib.util.find_spec("torch")
-    if spec and spec.origin and (library := Path(spec.origin).parent / "lib" / "libamdhip64.so").exists():
-        os.environ.setdefault("IREE_HIP_DYLIB_PATH", f"file:{library}")
+    return hip.architecture(index)

@@ -17,7 +17,7 @@ from iree.runtime._binding import disable_leak_checker
 from iree.runtime.dtypes import map_dtype_to_hal_element_type
 
 from ckiree.errors import ArgumentError, DeviceError, first_line
-from ckiree.runtime import devices
+from ckiree.runtime import devices, hip
 from ckiree.runtime.calls import Run
 from ckiree.runtime.manifest import REFLECTION_KEY, Argument, Manifest
 from ckiree.runtime.spaces import ALIGNMENT, HOST, Array, Gpu, Space
@@ -56,8 +56,8 @@ def read_manifest(binary: bytes, source: str) -> Manifest:
 
 
 @functools.cache
-def _open_device(uri: str) -> tuple[Any, Any]:
-    device = rt.get_device(uri)
+def _open_device(uri: str, index: int, hip_stream: int | None) -> tuple[Any, Any]:
+    device = rt.get_device(uri) if hip_stream is None else hip.device_on(index, hip_stream)
     os.register_at_fork(after_in_child=functools.partial(_abandon, device))
     return device, rt.create_hal_module(_instance, device)
 
@@ -81,13 +81,13 @@ def _bytes_of(array: np.ndarray) -> Any:
 class _Session:
     """A module on one device. It runs one call at a time."""
 
-    def __init__(self, binary: bytes, manifest: Manifest, index: int) -> None:
+    def __init__(self, binary: bytes, manifest: Manifest, index: int, hip_stream: int | None) -> None:
         self._manifest, self._on_cpu, self.lock = manifest, manifest.driver == HOST.driver, threading.Lock()
         if self._on_cpu:
             uri = HOST.driver if os.getpid() == _FIRST_PROCESS else "local-sync"  # A fork has no worker threads.
         else:
             uri = f"{manifest.driver}://{index}"
-        self._device, hal = _open_device(uri)
+        self._device, hal = _open_device(uri, index, hip_stream)
         module = rt.VmModule.copy_buffer(_instance, binary)
         self._context = rt.VmContext(_instance, [hal, module])
         self._function = module.lookup_function(manifest.direct.into if manifest.direct else manifest.function)
@@ -101,7 +101,7 @@ class _Session:
                 buffers[id(array)] = self._buffer(array, is_read=number < len(inputs))
             shape = [array.shape[axis] for axis in argument.order]
             arguments.push_ref(rt.HalBufferView(buffers[id(array)], shape, _element_type(argument.dtype)))
-        if isinstance(space, Gpu):
+        if isinstance(space, Gpu) and space.driver == "cuda":
             space.torch.cuda.current_stream(space.index).synchronize()  # IREE has a stream of its own.
         invoker(lambda: self._context.invoke(self._function, arguments, returned))
         if not manifest.direct:
@@ -159,7 +159,7 @@ class VmExecutor:
 
     def __init__(self, binary: bytes, manifest: Manifest, invoker: Invoker = operator.call) -> None:
         self._binary, self._manifest, self._invoker = binary, manifest, invoker
-        self._sessions: dict[tuple[int, int], _Session] = {}
+        self._sessions: dict[tuple[int, int, int | None], _Session] = {}
 
     def bind(self, space: Space, sizes: dict[str, int]) -> Run:
         if kind := devices.GPU_KINDS.get(self._manifest.driver):
@@ -169,7 +169,7 @@ class VmExecutor:
     def _run(self, space: Space, inputs: list[Array], outputs: list[Array]) -> list[Array]:
         try:
             with self._gpu_context(space):
-                session = self._session(space.index)
+                session = self._session(space)
                 with session.lock:
                     return session.run(space, inputs, outputs, self._invoker)
         except (RuntimeError, ValueError, IndexError) as error:
@@ -185,9 +185,11 @@ class VmExecutor:
 
         return cuda.current(space.index)
 
-    def _session(self, index: int) -> _Session:
-        key = (os.getpid(), index)
+    def _session(self, space: Space) -> _Session:
+        index = space.index
+        stream = hip.current_stream(space.torch, index) if isinstance(space, Gpu) and space.driver == "hip" else None
+        key = (os.getpid(), index, stream)
         if key not in self._sessions:
             with _opening:
-                self._sessions.setdefault(key, _Session(self._binary, self._manifest, index))
+                self._sessions.setdefault(key, _Session(self._binary, self._manifest, index, stream))
         return self._sessions[key]

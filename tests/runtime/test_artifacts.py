@@ -167,5 +167,6 @@ def test_a_stored_artifact_of_format_1_opens():
 
 
 @pytest.mark.gpu
+@pytest.mark.nvidia
 def test_a_stored_artifact_of_format_1_runs():
     assert ck.load(STORED)(np.arange(24, dtype=np.float32).reshape(4, 6)).tolist() == [15, 51, 87, 123]

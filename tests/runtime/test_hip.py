@@ -1,26 +1,60 @@
-"""Finding an AMD GPU, against a stand-in for IREE's HIP driver."""
+"""The runtime on an AMD GPU, against a stand-in for IREE's HIP driver whose devices run a CPU module."""
 
+import functools
 import importlib.util
 import os
+import sys
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
 import iree.runtime
+import numpy as np
 import pytest
 
+import ckiree as ck
 from ckiree.lowering.targets import find_target
-from ckiree.runtime import devices
+from ckiree.runtime import devices, hip, vm
+from ckiree.runtime.spaces import HOST, Gpu
 
 DETAILS = "\n- amdhip64_dylib_path: /rocm-gfx94X/libamdhip64.so\n- gpu-arch-name: gfx942:sramecc+:xnack-"
+X = np.arange(24, dtype=np.float32).reshape(4, 6)
+
+
+def cpu_device(*_):
+    return iree.runtime.system_setup.get_driver("local-sync").create_default_device()
 
 
 @pytest.fixture(autouse=True)
-def amd_machine(monkeypatch):
-    driver = SimpleNamespace(query_available_devices=lambda: [{"device_id": 1}], dump_device_info=lambda _: DETAILS)
-    monkeypatch.setattr(iree.runtime, "get_driver", {"hip": driver}.get)
+def driver(monkeypatch):
+    stand_in = SimpleNamespace(
+        query_available_devices=lambda: [{"device_id": 1}, {"device_id": 2}],
+        dump_device_info=lambda _: DETAILS,
+        create_device=mock.Mock(side_effect=cpu_device),
+    )
+    monkeypatch.setattr(iree.runtime, "get_driver", {"hip": stand_in}.get)
+    monkeypatch.setattr(iree.runtime, "get_device", mock.Mock(side_effect=cpu_device))
     monkeypatch.setattr(devices, "_cuda_architecture", mock.Mock(side_effect=OSError("no driver")))
     monkeypatch.setattr(devices, "architecture", devices.architecture.__wrapped__)
-    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(vm, "_open_device", functools.cache(vm._open_device.__wrapped__))
+    with mock.patch.dict(os.environ):
+        os.environ.pop("IREE_HIP_DYLIB_PATH", None)
+        yield stand_in
+
+
+@pytest.fixture
+def row_sums():
+    kernel = ck.compile(ck.Reduce(x=X.shape, axis=1, dtype="float32"), target="cpu")
+    return vm.VmExecutor(kernel.binary, replace(kernel.manifest, driver="hip", target="gfx942"))
+
+
+@pytest.fixture
+def second_gpu():
+    """Its tensors are the CPU's. Its streams have no `synchronize`, so a wait for one fails."""
+    space = mock.Mock(Gpu, driver="hip", index=1, torch=mock.MagicMock())
+    space.torch.cuda.is_current_stream_capturing.return_value = False
+    space.torch.cuda.current_stream.return_value = SimpleNamespace(cuda_stream=0)
+    return space
 
 
 @pytest.mark.parametrize("name", ["rocm", "cuda"])
@@ -28,10 +62,43 @@ def test_the_gpu_is_found(name):
     assert find_target(name).name == devices.best_target() == "gfx942"
 
 
-def test_iree_is_given_pytorchs_hip_runtime(monkeypatch, tmp_path):
+@pytest.mark.parametrize("source", ["wheel", "sdk", "user", "system"])
+def test_iree_is_given_pytorchs_hip_runtime(source, monkeypatch, tmp_path):
     library = tmp_path / "lib" / "libamdhip64.so"
-    library.parent.mkdir()
-    library.touch()
-    monkeypatch.setattr(importlib.util, "find_spec", lambda _: SimpleNamespace(origin=str(tmp_path / "__init__.py")))
-    devices.architecture("rocm")
-    assert os.environ["IREE_HIP_DYLIB_PATH"] == f"file:{library}"
+    specs = {"torch": SimpleNamespace(origin=str(tmp_path / "__init__.py")), "rocm_sdk": source == "sdk"}
+    monkeypatch.setattr(importlib.util, "find_spec", specs.get)
+    monkeypatch.setitem(sys.modules, "rocm_sdk", SimpleNamespace(find_libraries={"amdhip64": ["/sdk/hip.so"]}.get))
+    if source in ("wheel", "user"):
+        library.parent.mkdir()
+        library.touch()
+    if source == "user":
+        os.environ["IREE_HIP_DYLIB_PATH"] = "/chosen"
+    hip.driver()
+    expected = {"wheel": f"file:{library}", "sdk": "file:/sdk/hip.so", "user": "/chosen", "system": None}
+    assert os.environ.get("IREE_HIP_DYLIB_PATH") == expected[source]
+
+
+def test_each_of_pytorchs_streams_is_handed_to_iree_once(driver, row_sums, second_gpu, torch):
+    run = row_sums.bind(second_gpu, {})
+    for stream in (0, 1 << 40, 0, 1 << 40):
+        second_gpu.torch.cuda.current_stream.return_value.cuda_stream = stream
+        out = torch.full([4], torch.nan)
+        run([torch.tensor(X)], [out])
+        assert out.tolist() == X.sum(1).tolist()
+    assert driver.create_device.call_args_list == [mock.call(2, {"hip_external_stream": str(n)}) for n in (0, 1 << 40)]
+    second_gpu.torch.cuda.current_stream.assert_called_with(1)
+    second_gpu.torch.cuda.device.assert_called_with(1)
+
+
+def test_a_call_during_a_capture_is_refused(driver, row_sums, second_gpu):
+    second_gpu.torch.cuda.is_current_stream_capturing.return_value = True
+    with pytest.raises(ck.DeviceError, match="a graph cannot capture"):
+        row_sums.bind(second_gpu, {})([], [])
+    driver.create_device.assert_not_called()
+
+
+def test_numpy_arrays_are_copied_on_irees_own_stream(row_sums):
+    out = np.full(4, np.nan, np.float32)
+    row_sums.bind(HOST, {})([X], [out])
+    assert out.tolist() == X.sum(1).tolist()
+    iree.runtime.get_device.assert_called_once_with("hip://0")
