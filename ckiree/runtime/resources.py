@@ -2,10 +2,10 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _SIMDS = 4  # In a CDNA compute unit, and in an RDNA workgroup processor.
-_CDNA_SCALAR_REGISTERS = 800
+_CDNA_SCALAR_REGISTERS, _CDNA_SCALAR_UNIT = 800, 16
 _KEYS = {
     "threads": "max_flat_workgroup_size",
     "lanes": "wavefront_size",
@@ -23,14 +23,15 @@ class _Processor:
     register_unit: int
     waves: int  # On a SIMD.
     lds_bytes: int
+    lds_unit: int
 
 
-_CDNA = _Processor(registers=512, register_unit=8, waves=8, lds_bytes=64 << 10)
-_RDNA = _Processor(registers=1536, register_unit=24, waves=16, lds_bytes=128 << 10)
+_CDNA = _Processor(registers=512, register_unit=8, waves=8, lds_bytes=64 << 10, lds_unit=512)
+_RDNA = _Processor(registers=1536, register_unit=24, waves=16, lds_bytes=128 << 10, lds_unit=1024)
 _PROCESSORS = {
     "gfx90a": _CDNA,
     "gfx942": _CDNA,
-    "gfx950": _Processor(registers=512, register_unit=8, waves=8, lds_bytes=160 << 10),
+    "gfx950": replace(_CDNA, lds_bytes=160 << 10, lds_unit=1280),
     "gfx1100": _RDNA,
     "gfx1201": _RDNA,
 }
@@ -49,12 +50,16 @@ class Resources:
     def occupancy(self, target: str) -> tuple[int, int]:
         """The waves on a processor's fullest SIMD when it holds all the blocks it can, and the chip's limit."""
         processor, block_waves = _PROCESSORS[target], math.ceil(self.threads / self.lanes)
-        units = math.ceil(max(self.vector_registers, 1) / processor.register_unit)
-        waves = min(processor.waves, processor.registers // processor.register_unit // units)
+        waves = min(processor.waves, _holders(processor.registers, processor.register_unit, self.vector_registers))
         if processor is not _RDNA:
-            waves = min(waves, _CDNA_SCALAR_REGISTERS // max(self.scalar_registers, 1))
-        blocks = min(waves * _SIMDS // block_waves, processor.lds_bytes // max(self.lds_bytes, 1))
+            waves = min(waves, _holders(_CDNA_SCALAR_REGISTERS, _CDNA_SCALAR_UNIT, self.scalar_registers))
+        blocks = min(waves * _SIMDS // block_waves, _holders(processor.lds_bytes, processor.lds_unit, self.lds_bytes))
         return math.ceil(blocks * block_waves / _SIMDS), processor.waves
+
+
+def _holders(total: int, unit: int, each: int) -> int:
+    """How many can take `each` of a resource that is given out in whole units."""
+    return total // unit // max(1, math.ceil(each / unit))
 
 
 def read_resources(binary: bytes) -> list[Resources]:

@@ -15,6 +15,7 @@ from ckiree.lowering.targets import find_target
 from ckiree.ops.reference import check
 from ckiree.ops.samples import sample_inputs, sample_out
 from ckiree.runtime.kernel import Kernel
+from ckiree.tools import emulation
 from ckiree.tools.emulation import emulated, most_faithful
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -86,6 +87,18 @@ def verify(problem, target, tile=None, *, inputs=None, integers=False, **options
     inputs, old = inputs or sample_inputs(problem, integers=integers), sample_out(problem, integers=integers)
     check(problem, run(kernel, problem, inputs, old), *inputs, out=old)
     return kernel
+
+
+def verify_assembly(problem, target, tile=None, edit=str, **options):
+    """Verifies a CDNA kernel whose assembly has been through `edit`. Returns the manifest and that assembly."""
+    texts = []
+
+    def edited(*arguments):
+        texts.extend(map(edit, backend.assembly(*arguments)))
+        return texts
+
+    with mock.patch.object(emulation, "assembly", edited):
+        return verify(problem, target, tile, **options).manifest, "\n".join(texts)
 
 
 def twice(problem, target, inputs, tile=None):

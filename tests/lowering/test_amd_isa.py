@@ -10,9 +10,9 @@ import ckiree as ck
 from ckiree.tools import examples
 from ckiree.tools.problems import conv_problem, gemm_problem
 from tests.lowering.drawing import EFFORT
-from tests.lowering.running import verify
+from tests.lowering.running import verify, verify_assembly
 from tests.lowering.test_targets import EXAMPLES, compiled
-from tests.lowering.test_tile_instances import INSTANCES
+from tests.lowering.test_tile_instances import INSTANCES, WITH_ONES
 
 AMD = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]
 MATRIX = r"v_(?:mfma|wmma)_\w+"
@@ -46,8 +46,11 @@ def where(pattern, lines):
     return [number for number, line in enumerate(lines) if re.match(pattern, line)]
 
 
-def assert_tiled_as(problem, tile):
-    manifest, (text, *_) = compiled(problem, "gfx942", tile)
+@pytest.mark.parametrize("ones", [False, True], ids=["groups", "ones"])
+@pytest.mark.parametrize("number", range(len(INSTANCES)) if EFFORT else random.Random(1).sample(range(169), 5))
+def test_an_instance_reaches_the_isa_and_runs(number, ones):
+    problem, tile = (WITH_ONES if ones else INSTANCES)[number]
+    manifest, text = verify_assembly(problem, "gfx942", tile)
     instructions, side = re.findall(MATRIX, text), tile.m_per_xdl
     depth = 256 // side
     assert fact(text, "max_flat_workgroup_size") == tile.block_size
@@ -61,17 +64,6 @@ def assert_tiled_as(problem, tile):
     assert fact(text, "group_segment_fixed_size") == max(panels, shuffle_rows * (4 * shuffle_columns + 16))
     fields = ("cluster_lengths", "cluster_order", "src_access_order", "dst_scalar_per_vector", "lds_extra")
     assert {manifest.tile_notes[f"{name}_{field}"] for name in "ab" for field in fields} == {"honoured"}
-
-
-@pytest.mark.parametrize("number", range(len(INSTANCES)) if EFFORT else random.Random(1).sample(range(169), 8))
-def test_an_instance_reaches_the_isa(number):
-    assert_tiled_as(*INSTANCES[number])
-
-
-@pytest.mark.parametrize("groups, batch", [(1, 1), (1, 4), (4, 1)])
-def test_a_tile_survives_sizes_of_one(groups, batch):
-    sizes = dict(groups=groups, batch=batch, k=64, c=32, filter=(3, 3), input=(14, 14), padding=1)
-    assert_tiled_as(conv_problem(direction="bwd_weight", **sizes), examples.TILES[ck.Conv.kind])
 
 
 def test_a_tiles_vector_widths_reach_the_isa():

@@ -18,7 +18,7 @@ from ckiree.lowering.specs import Conv
 from ckiree.ops.reference import check
 from ckiree.ops.samples import sample_inputs
 from ckiree.tools.problems import conv_problem
-from tests.lowering.drawing import DIRECTIONS, convs, gemms, seeded, tiles
+from tests.lowering.drawing import DIRECTIONS, TYPES, convs, gemms, seeded, tiles
 from tests.lowering.running import HOPPER, NVIDIA, build, run, schedule_names, verify
 
 pytestmark = pytest.mark.forced
@@ -48,10 +48,9 @@ ENGINES = [
         ("wgmma", (*HALVES, "int8", "fp8")), ("mma.sync", (*HALVES, "int8")), ("fma", ("f64", "f32")),
     ]),
     *(("mma.sync", (*HALVES, "int8", "f32"), target) for target in ("sm_80", "sm_120")),
-    *(("mfma", (*HALVES, "int8", "f32", "float8_e4m3fnuz"), target) for target in ("gfx90a", "gfx942", "gfx950")),
-    *(("wmma", (*HALVES, "int8"), target) for target in ("gfx1100", "gfx1201")),
-    ("fma", ("f64",), "gfx942"),
-    ("fma", ("f32",), "gfx1100"),
+    *(("mfma", (*TYPES[2:], "float8_e4m3fnuz"), target) for target in ("gfx90a", "gfx942", "gfx950")),
+    *(("wmma", (*HALVES, "int8", "fp8"), target) for target in ("gfx1100", "gfx1201")),
+    ("fma", ("f32", "f64"), "gfx1100"),
 ]  # fmt: skip
 
 

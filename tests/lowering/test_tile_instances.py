@@ -17,19 +17,20 @@ _BLOCK_FIELDS = ("m_per_block", "n_per_block", "k_per_block")
 _WAVE_FIELDS = ("block_size", "m_per_xdl", "n_per_xdl", "m_xdl_per_wave", "n_xdl_per_wave")
 
 
-def instance(op, layouts, variants, **fields):
-    """A problem in the instance's layout, and its tile."""
+def instance(op, layouts, variants, *, ones=False, **fields):
+    """A problem in the instance's layout that overhangs the largest tile, and its tile. `ones` sets G and N to 1."""
     tile = ck.Tile(**fields, **dict(zip(("specialization", "pipeline", "scheduler"), variants[0].split("/"))))
     a, b, _ = layouts[0].split("_")
     if op == "grouped_gemm":
         orders = {"a_layout": "row" if a == "mk" else "column", "b_layout": "row" if b == "kn" else "column"}
-        return gemm_problem(mnk=[(264, 136, 72), (8, 40, 32)], **orders), tile
-    sizes = dict(groups=2, batch=2, k=40, c=16, filter=(3, 3), input=(6, 8), padding=1)
+        return gemm_problem(mnk=[(264, 1, 72)] if ones else [(264, 264, 136), (8, 40, 32)], **orders), tile
+    count = 1 if ones else 2
+    sizes = dict(groups=count, batch=count, k=264, c=32, filter=(3, 3), input=(6, 11), padding=1)
     return conv_problem(direction="bwd_weight", layout=a, **sizes), tile
 
 
 FIELDS, *ROWS = data("tile_instances")
-INSTANCES = [instance(**dict(zip(FIELDS, row))) for row in ROWS]
+INSTANCES, WITH_ONES = ([instance(**dict(zip(FIELDS, row)), ones=ones) for row in ROWS] for ones in (False, True))
 
 
 @pytest.mark.parametrize("target", ["cpu", "sm_80", "sm_90a", "gfx942", "gfx1100"])

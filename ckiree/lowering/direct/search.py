@@ -25,6 +25,7 @@ _MOST_PIXELS = 64  # Times channels, in a tile.
 _ROW_TILES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16)
 _THREADS = (128, 256)
 _SHAPES_TRIED = 36
+_AMD_DOUBT = 1.25  # The model was not fitted there, so 16-byte accesses win unless they look this much slower.
 _TIME = attrgetter("microseconds")
 
 Shape = tuple[Division, Step]  # A thread's work, in a grid that is yet to be chosen.
@@ -46,7 +47,17 @@ def covers(conv: Conv) -> bool:
 def choices(conv: Conv, target: Target) -> list[Choice]:
     """The best grid for each of the most promising shapes, fastest first."""
     storage = {image: Storage.of(conv, image) for image in "xy"}
-    works = (Division(conv, schedule) for schedule in _thread_schedules(conv, storage))
+    schedules, held = list(_thread_schedules(conv, storage)), storage[images_of(conv)[1]]
+    found = _ranked(conv, schedules, storage, target)
+    if target.is_cuda or target.breadth or not found:
+        return found
+    whole = [each for each in schedules if each.channels * held.element_bytes == VECTOR_BYTES]
+    limit = _AMD_DOUBT * found[0].microseconds
+    return [each for each in _ranked(conv, whole, storage, target) if each.microseconds <= limit] or found
+
+
+def _ranked(conv: Conv, schedules: list[Direct], storage: Storages, target: Target) -> list[Choice]:
+    works = (Division(conv, schedule) for schedule in schedules)
     found = []
     for work, step in _promising(((work, cost.step_of(work, storage)) for work in works), target)[:_SHAPES_TRIED]:
         grids = (_choice(grid, step, storage, target) for grid in _grids(work, step, target))

@@ -95,6 +95,12 @@ def _fused(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
     return a.astype(np.longdouble if a.itemsize == 8 else np.float64) * b + c
 
 
+def _median(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+    """If one of them is NaN, it is the least of the others."""
+    least = np.fmin(a, b)
+    return np.fmax(np.fmin(least, c), np.maximum(least, np.minimum(np.maximum(a, b), c)))
+
+
 def _fix_quotient(quotient: np.ndarray, denominator: np.ndarray, numerator: np.ndarray) -> np.ndarray:
     """v_div_scale is modelled as never scaling, so operands that might need it are divided here."""
     ordinary = [(abs(each) > 2.0**-40) & (abs(each) < 2.0**40) for each in (denominator, numerator)]
@@ -167,7 +173,7 @@ OPERATIONS = table(
     ("max_T", _ANY, "T < T T", np.fmax),
     ("min3_T", _ANY, "T < T T T", lambda a, b, c: np.fmin(np.fmin(a, b), c)),
     ("max3_T", _ANY, "T < T T T", lambda a, b, c: np.fmax(np.fmax(a, b), c)),
-    ("med3_T", _ANY, "T < T T T", lambda a, b, c: np.fmax(np.fmin(a, b), np.fmin(np.maximum(a, b), c))),
+    ("med3_T", _ANY, "T < T T T", _median),
     # Integers.
     ("add3_T", "u32", "T < T T T", lambda a, b, c: a + b + c),
     ("xad_T", "u32", "T < T T T", lambda a, b, c: (a ^ b) + c),
