@@ -1,8 +1,9 @@
 """AMD instructions that have no portable form."""
 
 from iree.compiler import ir
-from iree.compiler.dialects import amdgpu, rocdl
+from iree.compiler.dialects import amdgpu, llvm, rocdl
 
+from ckiree.dialects.dtypes import I32
 from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Value
 
@@ -19,6 +20,13 @@ def lds_barrier() -> None:
 def keep_order() -> None:
     """LLVM's scheduler moves no instruction across this point."""
     rocdl.sched_barrier(ir.Attribute.parse("#rocdl.sched_group_mask<none>"))
+
+
+def pinned(value: Value) -> Value:
+    """The same whole registers, which LLVM must fill before this point and cannot use until after it."""
+    words = value.bitcast(I32)
+    same = llvm.inline_asm(words.ir.type, [words.ir], "", "=v,0", has_side_effects=True)
+    return Value(same, I32, words.lanes).bitcast(value.dtype)
 
 
 def load_to_lds(first: Pointer, source: Pointer, size: int) -> None:

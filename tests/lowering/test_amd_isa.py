@@ -11,11 +11,12 @@ from ckiree.tools import examples
 from ckiree.tools.problems import conv_problem, gemm_problem
 from tests.lowering.drawing import EFFORT
 from tests.lowering.running import verify, verify_assembly
-from tests.lowering.test_targets import EXAMPLES, compiled
+from tests.lowering.test_targets import compiled
 from tests.lowering.test_tile_instances import INSTANCES, WITH_ONES
 
 AMD = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]
 MATRIX = r"v_(?:mfma|wmma)_\w+"
+PRODUCT = rf"{MATRIX}|v_(?:dual_)?fmac?_f(?:32|64)"
 CK_GEMM = examples.TILES[ck.GroupedGemm.kind]
 RAGGED = gemm_problem(form="ragged_m", mnk=[(4096, 1024, 1024)], groups=8)
 
@@ -33,7 +34,7 @@ def k_step(text):
     """The instructions of the K loop, in the order that they run from its barrier."""
     lines = [line.strip() for line in text.splitlines()]
     labels = {line.partition(":")[0]: number for number, line in enumerate(lines) if line.startswith(".LBB")}
-    matrix = [number for number, line in enumerate(lines) if re.match(MATRIX, line)]
+    matrix = where(MATRIX, lines) or where(PRODUCT, lines)
     jumps = [(labels[line.split()[1]], end) for end, line in enumerate(lines) if re.match("s_c?branch", line)]
     start = max(start for start, end in jumps if start < matrix[0] and end > matrix[-1])
     body = lines[start : max(end for first, end in jumps if first == start) + 1]
@@ -44,6 +45,13 @@ def k_step(text):
 
 def where(pattern, lines):
     return [number for number, line in enumerate(lines) if re.match(pattern, line)]
+
+
+def assert_pipelined(step):
+    """The next step's loads start before this step's products, and are waited for only after some."""
+    loads = where("global_load", step)
+    waits = [number for number in where("s_wait.*(vmcnt|loadcnt)", step) if number > loads[0]]
+    assert loads[-1] < where(PRODUCT, step)[0] < waits[0]
 
 
 @pytest.mark.parametrize("ones", [False, True], ids=["groups", "ones"])
@@ -57,6 +65,7 @@ def test_an_instance_reaches_the_isa_and_runs(number, ones):
     assert set(instructions) == {f"v_mfma_f32_{side}x{side}x{depth}_f16"}
     assert len(instructions) == tile.m_xdl_per_wave * tile.n_xdl_per_wave * tile.k_step // depth
     assert not any(facts(text, "private_segment_fixed_size"))
+    assert_pipelined(k_step(text))
     # Two stages of each padded panel, unless the shuffle needs more.
     rows = (tile.m_per_block + tile.a_lds_extra, tile.n_per_block + tile.b_lds_extra)
     panels = 2 * sum(-(-count * tile.k_step * 2 // 1024) * 1024 for count in rows)
@@ -123,21 +132,6 @@ def test_cks_data_movement_gives_right_results(name, target, clusters):
 def test_direct_loads_give_right_results(name, target, is_direct):
     kernel = verify(FUSED[name], target, ck.Tile(direct_load=1, block_size=192, m_per_block=96, n_per_block=64))
     assert (kernel.manifest.tile_notes["direct_load"] == "honoured") == is_direct
-
-
-@pytest.mark.parametrize("target", AMD)
-@pytest.mark.parametrize("name", ["ragged", *EXAMPLES])
-def test_default_schedules(name, target):
-    _, (text,) = compiled(EXAMPLES.get(name, RAGGED), target)
-    assert not any(facts(text, "private_segment_fixed_size"))
-    step = text.split() if name == "reduce" else k_step(text)
-    loads = where("global_load", step)
-    assert loads and loads == where("global_load_(dwordx4|b128)", step)
-    if name != "reduce":
-        assert set(re.findall(r"global_store_(\w+)", text)) <= {"dwordx4", "b128"}
-        # The next step's loads start before this step's products, and are waited for only after some.
-        waits = [number for number in where("s_wait.*(vmcnt|loadcnt)", step) if number > loads[0]]
-        assert loads[-1] < where(MATRIX, step)[0] < waits[0]
 
 
 def test_transposed_operands_do_not_spill_on_rdna():

@@ -115,3 +115,9 @@ def test_each_matrix_instruction_reaches_the_isa_and_runs(name, target):
 def test_a_short_k_step_takes_a_shallower_instruction():
     _, text = verify_assembly(typed("f16"), "gfx950", replace(DEEP, k_per_block=16))
     assert set(re.findall(r"v_mfma_\w+", text)) == {"v_mfma_f32_16x16x16_f16"}
+
+
+@pytest.mark.parametrize("target, store", [("gfx90a", "buffer_store"), ("gfx942", "scratch_store")])
+def test_a_tile_that_spills_gives_right_results(target, store):
+    tile = ck.ReduceTile(block_warps=(4, 1), block_tile=(128, 128), thread_tile=(8, 8), blocks_per_cu=8)
+    assert store in verify_assembly(ck.Reduce(x=(70, 150), axis=0, dtype="f64"), target, tile)[1]

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from ckiree.dialects import nvvm
+from ckiree.dialects import amdgpu, nvvm
 from ckiree.dialects.control import when
-from ckiree.dialects.convert import convert
+from ckiree.dialects.convert import FOR_CUDA, convert
 from ckiree.dialects.dtypes import I8
 from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Bool, Int, Value, minimum, select, value_of
@@ -108,6 +108,8 @@ class Copier:
 
     def _masked(self, fetched: Fetched) -> Value:
         loaded, *valid = fetched
+        if not FOR_CUDA.get() and loaded.dtype != self.panel.dtype and loaded.dtype.bits * loaded.lanes % 32 == 0:
+            loaded = amdgpu.pinned(loaded)  # Else the conversion moves up to the load, and waits for it there.
         return select(valid[0] if valid else True, convert(loaded, self.panel.dtype), 0)
 
     def _store(self, base: Pointer, slot: Slot, fetched: Fetched) -> None:

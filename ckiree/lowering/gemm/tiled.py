@@ -14,7 +14,7 @@ from ckiree.lowering.block import Block
 from ckiree.lowering.gemm.clusters import Cluster, PaddedCopier, Transfer, store_cluster
 from ckiree.lowering.gemm.copier import Copier, Fetched, can_copy_async, copier_for
 from ckiree.lowering.gemm.direct_load import DirectCopier
-from ckiree.lowering.gemm.engines import AmdMatrix, Engine, Source, Wgmma
+from ckiree.lowering.gemm.engines import AmdMatrix, Engine, Fma, Source, Wgmma
 from ckiree.lowering.gemm.panel import ALIGNMENT, Panel
 from ckiree.lowering.gemm.results import Results
 from ckiree.lowering.gemm.sides import Side
@@ -199,6 +199,8 @@ class TiledKernel:
             sums = engine.multiply(block.thread % engine.threads, a, b, sums)
             engine.finish()
             if not self.target.is_cuda:
+                if isinstance(engine, Fma):  # Plain arithmetic would sink below the stores to LDS, and their waits.
+                    sums = [[pack([amdgpu.pinned(x) for x in each.elements()]) for each in row] for row in sums]
                 amdgpu.keep_order()  # Else LLVM waits for the next step's loads before it multiplies.
             if schedule.stages == 1:
                 block.sync()
