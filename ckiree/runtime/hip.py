@@ -5,11 +5,17 @@ import importlib.util
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import iree.runtime as rt
 
 from ckiree.errors import DeviceError
+from ckiree.runtime.spaces import Gpu, Space
+
+
+class Stream(NamedTuple):
+    gpu: int
+    handle: int  # 0 for the default stream.
 
 
 def driver() -> Any:
@@ -38,13 +44,15 @@ def architecture(index: int) -> str:
     return re.findall(r"gpu-arch-name: (gfx[0-9a-f]+)", driver().dump_device_info(_device_id(index)))[0]
 
 
-def device_on(index: int, stream: int) -> Any:
-    """A new device of IREE's that launches on `stream`, after the work that is already there. 0 is the default one."""
-    return driver().create_device(_device_id(index), {"hip_external_stream": str(stream)})
+def device_on(stream: Stream) -> Any:
+    """A new device of IREE's that launches on the stream, after the work that is already there."""
+    return driver().create_device(_device_id(stream.gpu), {"hip_external_stream": str(stream.handle)})
 
 
-def current_stream(torch: Any, index: int) -> int:
-    """PyTorch's stream on the current GPU, which has this index."""
-    if torch.cuda.is_current_stream_capturing():  # IREE would wait for a kernel that is only being recorded.
+def current_stream(space: Space) -> Stream | None:
+    """PyTorch's stream, if the space is an AMD GPU. That must be the current one."""
+    if not isinstance(space, Gpu) or space.driver != "hip":
+        return None
+    if space.torch.cuda.is_current_stream_capturing():  # IREE would wait for a kernel that is only being recorded.
         raise DeviceError("a graph cannot capture ckiree's kernels on ROCm; call them outside the capture")
-    return int(torch.cuda.current_stream(index).cuda_stream)
+    return Stream(space.index, space.stream())

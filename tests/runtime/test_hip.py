@@ -50,10 +50,9 @@ def row_sums():
 
 @pytest.fixture
 def second_gpu():
-    """Its tensors are the CPU's. Its streams have no `synchronize`, so a wait for one fails."""
-    space = mock.Mock(Gpu, driver="hip", index=1, torch=mock.MagicMock())
+    """Its tensors are the CPU's."""
+    space = mock.Mock(Gpu, driver="hip", index=1, torch=mock.MagicMock(), stream=mock.Mock())
     space.torch.cuda.is_current_stream_capturing.return_value = False
-    space.torch.cuda.current_stream.return_value = SimpleNamespace(cuda_stream=0)
     return space
 
 
@@ -81,12 +80,12 @@ def test_iree_is_given_pytorchs_hip_runtime(source, monkeypatch, tmp_path):
 def test_each_of_pytorchs_streams_is_handed_to_iree_once(driver, row_sums, second_gpu, torch):
     run = row_sums.bind(second_gpu, {})
     for stream in (0, 1 << 40, 0, 1 << 40):
-        second_gpu.torch.cuda.current_stream.return_value.cuda_stream = stream
+        second_gpu.stream.return_value = stream
         out = torch.full([4], torch.nan)
         run([torch.tensor(X)], [out])
         assert out.tolist() == X.sum(1).tolist()
     assert driver.create_device.call_args_list == [mock.call(2, {"hip_external_stream": str(n)}) for n in (0, 1 << 40)]
-    second_gpu.torch.cuda.current_stream.assert_called_with(1)
+    second_gpu.torch.cuda.current_stream.assert_not_called()  # Nothing waits for the stream.
     second_gpu.torch.cuda.device.assert_called_with(1)
 
 
