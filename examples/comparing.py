@@ -50,7 +50,7 @@ def report_losses(steps: dict[str, Callable[[], Tensor]], count: int = 10) -> No
 
 def report_times(steps: dict[str, Callable[[], Tensor]], on_gpu: bool) -> None:
     _report("eager", steps, on_gpu)
-    if on_gpu:
+    if on_gpu and not torch.version.hip:  # On ROCm a graph cannot capture our kernels.
         _report("CUDA graph", {name: _captured(step) for name, step in steps.items()}, on_gpu)
 
 

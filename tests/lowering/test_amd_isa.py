@@ -101,6 +101,12 @@ def test_direct_loads_pass_no_register(target, width):
     assert all(number > where(MATRIX, step)[-1] for number in where("s_waitcnt.*vmcnt", step))
 
 
+@pytest.mark.parametrize("target, is_direct", [("gfx942", False), ("gfx950", True)])
+def test_f64_loads_directly_only_in_whole_vectors(target, is_direct):
+    kernel = verify(gemm_problem(mnk=[(20, 18, 24)], dtype="f64"), target, ck.Tile(direct_load=1))
+    assert (kernel.manifest.tile_notes["direct_load"] == "honoured") == is_direct
+
+
 def test_split_k_is_honoured():
     manifest, (text,) = compiled(replace(RAGGED, split_k=3), "gfx942", CK_GEMM)
     assert manifest.schedules[0]["splits"] == 3 and len(facts(text, "vgpr_count")) == 2

@@ -65,6 +65,10 @@ def test_a_planted_fault_is_an_error(pattern, replacement, cause):
         verify_with(pattern, replacement)
 
 
+def test_a_scalar_load_may_run_to_the_end_of_its_vector():
+    assert "s_load_dwordx4" in verify_assembly(ck.Reduce(x=(3,), axis=0, dtype="f32"), "gfx942")[1]
+
+
 def test_a_large_problem_is_refused():
     with pytest.raises(ck.ArgumentError, match="too large to emulate"):
         emulation.emulated_assembly(ck.GroupedGemm(a=[(8192, 8192)], b=[(8192, 8192)]))
@@ -102,7 +106,7 @@ LOAD = "global_load_dword v{}, v1, s[4:5]".format
         (f"{LOAD(2)}; s_cbranch_execz .L1; {LOAD(3)}; .L1:; WAIT; v_mov_b32 v4, v2", "vmcnt(0)", "vmcnt(1)"),
         (f".L1:; WAIT; v_mov_b32 v4, v2; {LOAD(2)}; s_cbranch_execz .L1", "vmcnt(0)", "vmcnt(1)"),
         ("s_load_dword s6, s[0:1]; s_load_dword s7, s[0:1]; WAIT; s_mov_b32 s8, s6", "lgkmcnt(0)", "lgkmcnt(1)"),
-        ("ds_write_b8 v0, v0; WAIT; s_barrier", "lgkmcnt(0)", "vmcnt(0)"),
+        ("ds_write_b8 v0, v0; WAIT; s_barrier", "lgkmcnt(0)", "vmcnt(63) expcnt(7) lgkmcnt(15)"),
     ],
     ids=["in order", "overwritten", "another queue", "branch", "loop", "scalar", "barrier"],
 )

@@ -16,7 +16,7 @@ _WAVE = 64
 
 
 def direct_lanes(side: Side, target: Target) -> int:
-    """The elements that a thread loads at once: 4 bytes, or 16 on gfx950."""
+    """The elements that a thread loads at once: 4 bytes, or 16 on gfx950. It is 0 if one element is more."""
     is_wide = target.name == "gfx950" and side.lanes * side.dtype.bytes == VECTOR_BYTES
     return side.lanes if is_wide else 4 // side.dtype.bytes
 

@@ -167,9 +167,10 @@ def _loading_directly(kernel: TiledKernel) -> TiledKernel | None:
     """The kernel with direct loads, if both operands can reach two stages of LDS unchanged."""
     target = kernel.target
     can_copy = kernel.engine.name == "mfma" and all(map(can_copy_async, kernel.sides, kernel.panels))
-    if not can_copy or kernel.shared_bytes > target.shared_bytes:
+    widths = [direct_lanes(side, target) for side in kernel.sides]
+    if not can_copy or not all(widths) or kernel.shared_bytes > target.shared_bytes:
         return None
-    a, b = (_narrowed(side, direct_lanes(side, target)) for side in kernel.sides)
+    a, b = map(_narrowed, kernel.sides, widths)
     return replace(kernel, sides=(a, b), loads_directly=True)
 
 

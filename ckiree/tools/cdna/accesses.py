@@ -129,7 +129,8 @@ def _load_to_shared(instruction: Instruction) -> Step:
 def _wait(instruction: Instruction) -> Step:
     """Only a wait for all of vector memory delivers direct loads. `waits` checks the loads to registers."""
     is_for_all = instruction.number("vmcnt", 1) == 0
-    instruction.flag("lgkmcnt")
+    for other in ("lgkmcnt", "expcnt"):
+        instruction.flag(other)
 
     def step(waves: Waves) -> None:
         if not is_for_all:
@@ -190,7 +191,7 @@ def _scalar_load(instruction: Instruction) -> Step:
 
     def step(waves: Waves) -> None:
         values = np.zeros((waves.count, 1, size), np.uint8)
-        values[waves.active] = waves.memory.in_whole_words.load(address(waves)[waves.active] & ~3, size)
+        values[waves.active] = waves.memory.in_whole_vectors.load(address(waves)[waves.active] & ~3, size)
         waves.set_bytes(data, values)
 
     return step

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.tools.emulator.errors import EmulationError
 
 POISON = 0xFF  # NaN in most float types, which exposes a read of what was never written.
@@ -55,11 +56,11 @@ class GlobalMemory:
         self._regions = regions
 
     @cached_property
-    def in_whole_words(self) -> "GlobalMemory":
-        """For scalar loads, which LLVM widens from an input's last bytes to their whole word."""
+    def in_whole_vectors(self) -> "GlobalMemory":
+        """For scalar loads, which LLVM widens from an input's last bytes to the end of their aligned vector."""
 
         def padded(region: Region) -> Region:
-            if region.writable or not (spare := -region.data.size % 4):
+            if region.writable or not (spare := -region.data.size % VECTOR_BYTES):
                 return region
             return replace(region, data=np.pad(region.data, ((0, 0), (0, spare)), constant_values=POISON))
 
