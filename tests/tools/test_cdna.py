@@ -13,6 +13,7 @@ from ckiree.lowering import backend
 from ckiree.runtime.manifest import Launch
 from ckiree.tools import cdna, emulation
 from ckiree.tools.cdna import program
+from ckiree.tools.cdna.memory import POISON, GlobalMemory, Region, base_address
 from ckiree.tools.emulator import EmulationError
 from tests.lowering.running import verify_assembly
 
@@ -65,8 +66,13 @@ def test_a_planted_fault_is_an_error(pattern, replacement, cause):
         verify_with(pattern, replacement)
 
 
-def test_a_scalar_load_may_run_to_the_end_of_its_vector():
-    assert "s_load_dwordx4" in verify_assembly(ck.Reduce(x=(3,), axis=0, dtype="f32"), "gfx942")[1]
+def test_only_a_scalar_load_may_run_to_the_end_of_its_vector():
+    data, start = np.arange(12, dtype=np.uint8), np.array([base_address(0)])
+    memory = GlobalMemory([Region("the input", data[None], writable=False)])
+    assert memory.in_whole_vectors.load(start, 16)[0].tolist() == [*data, *[POISON] * 4]
+    for view, size in ((memory, 16), (memory.in_whole_vectors, 32)):
+        with pytest.raises(EmulationError, match="out of bounds"):
+            view.load(start, size)
 
 
 def test_a_large_problem_is_refused():
