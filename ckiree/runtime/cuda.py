@@ -14,10 +14,13 @@ from cuda.bindings import driver
 from ckiree.errors import DeviceError
 from ckiree.runtime.launcher import Launcher, Start
 from ckiree.runtime.manifest import Direct
-from ckiree.runtime.spaces import Gpu, Space
+from ckiree.runtime.spaces import Array, Gpu, Space
 
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
 _SCRATCH_ALIGNMENT = 256  # As much as cuMemAlloc gives, and more than TMA descriptors need.
+# Each thread keeps this much scratch for each GPU's default stream, whose work no graph can capture and run elsewhere.
+_KEPT_BYTES = 1 << 20
+_kept: Any = threading.local()
 
 
 def checked(returned: tuple[Any, ...], action: str) -> Any:
@@ -131,15 +134,32 @@ class CudaLauncher(Launcher):
         for size in self._direct.scratch_bytes(sizes):
             offsets.append(total)
             total += math.ceil(max(size, 1) / _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
-        allocate_scratch, stream = space.allocator([total], "uint8"), space.stream
+        allocate_scratch, stream_now = space.allocator([total], "uint8"), space.stream
+        kept_endings = threading.local()
+
+        def ending(scratch: Array) -> list[int]:
+            base = scratch.data_ptr()
+            return [base + offset for offset in offsets] + constants
 
         def start(addresses: list[int]) -> None:
-            if offsets:
-                # The allocator gives this out again only to later work on the same stream.
-                scratch = allocate_scratch()
-                base = scratch.data_ptr()
-                for offset in offsets:
-                    addresses.append(base + offset)
-            launch(launches, stream(), addresses + constants)
+            stream = stream_now()
+            if not offsets:
+                addresses += constants
+            elif stream or total > _KEPT_BYTES:
+                scratch = allocate_scratch()  # The allocator gives this out again only to later work on this stream.
+                addresses += ending(scratch)
+            else:
+                try:
+                    addresses += kept_endings.values
+                except AttributeError:
+                    kept_endings.values = ending(_kept_scratch(space))
+                    addresses += kept_endings.values
+            launch(launches, stream, addresses)
 
         return start
+
+
+def _kept_scratch(space: Gpu) -> Array:
+    if not hasattr(_kept, str(space)):
+        setattr(_kept, str(space), space.allocator([_KEPT_BYTES], "uint8")())
+    return getattr(_kept, str(space))

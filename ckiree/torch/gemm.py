@@ -8,13 +8,13 @@ from torch.nn import functional
 
 from ckiree.errors import ArgumentError
 from ckiree.torch.gemm_operators import grouped_gemm
+from ckiree.torch.swiglu import swiglu
 
 
 def _swiglu(values: Tensor) -> Tensor:
     if values.shape[-1] % 2:
         raise ArgumentError(f"activation='swiglu' halves N, so N={values.shape[-1]} must be even")
-    gate, up = values.chunk(2, -1)
-    return functional.silu(gate) * up
+    return swiglu(values)
 
 
 _ACTIVATIONS = {"relu": functional.relu, "gelu": functional.gelu, "silu": functional.silu, "swiglu": _swiglu}
@@ -39,10 +39,11 @@ def grouped_mm(
 
     `bias` [G, N] or [N] and `activation` need a `mat_b` of [G, K, N]. `gather` needs the first form.
     """
-    ranks = mat_a.dim(), mat_b.dim()
-    if ranks[0] not in (2, 3) or ranks[1] not in (2, 3) or mat_a.shape[-1] != mat_b.shape[-2]:
+    left, right = mat_a.shape, mat_b.shape
+    ranks = len(left), len(right)
+    if ranks[0] not in (2, 3) or ranks[1] not in (2, 3) or left[-1] != right[-2]:
         raise ArgumentError(
-            f"mat_a is {tuple(mat_a.shape)} and mat_b is {tuple(mat_b.shape)}; "
+            f"mat_a is {tuple(left)} and mat_b is {tuple(right)}; "
             "they must be [M, K] or [G, M, K], and [K, N] or [G, K, N]"
         )
     if (offs is None) != (ranks == (3, 3)):

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 import ckiree as ck
+from ckiree.lowering.hopper import gemm_tiling
 from ckiree.ops.reference import check
 from ckiree.ops.samples import sample_inputs
 from ckiree.tools.problems import gemm_problem
-from tests.lowering.running import CUDA, bare, build, everywhere, filled, run, twice, verify
+from tests.lowering.running import CUDA, HOPPER, bare, build, everywhere, filled, run, twice, verify
 
 
 def ragged(form, m, n, k, sizes, **options):
@@ -161,3 +162,23 @@ def test_more_than_2_to_the_31_elements(form, big_torch):
         assert torch.equal(ck.grouped_gemm([a], [identity])[0], a)
     else:
         assert torch.equal(ck.grouped_gemm(a, torch.stack([identity] * 2), offsets=ends), a)
+
+
+@everywhere
+def test_a_list_of_small_results_with_long_sums_is_split(target):
+    problem = ck.GroupedGemm(a=[(5, 4104), (130, 64)], b=[(4104, 8), (64, 16)])
+    kernel, inputs = build(problem.representative(), target), sample_inputs(problem)
+    assert kernel.manifest.problem["split_k"] == 16
+    assert problem.representative().representative() == problem.representative()
+    check(problem, run(kernel, problem, inputs), *inputs)
+
+
+@pytest.mark.parametrize("target", HOPPER)
+def test_a_tile_that_is_wider_than_the_rest_of_a_ragged_operand(target):
+    def plan_for(gemm, found):
+        wide = (
+            each for each in gemm_tiling.kernels(gemm, found) if each.schedule.columns == 256 and len(each.boxes) == 2
+        )
+        return gemm_tiling.plan_of(next(wide), found)
+
+    verify(gemm_problem(form="ragged_k", mnk=[(64, 264, 200)], groups=2), target, plan_for=plan_for)
