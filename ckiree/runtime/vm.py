@@ -17,7 +17,7 @@ from iree.runtime._binding import disable_leak_checker
 from iree.runtime.dtypes import map_dtype_to_hal_element_type
 
 from ckiree.errors import ArgumentError, DeviceError, first_line
-from ckiree.runtime import devices
+from ckiree.runtime import devices, hip
 from ckiree.runtime.launcher import Run
 from ckiree.runtime.manifest import REFLECTION_KEY, Argument, Manifest
 from ckiree.runtime.spaces import ALIGNMENT, HOST, Array, Gpu, Space
@@ -58,8 +58,8 @@ def read_manifest(binary: bytes, source: str) -> Manifest:
 
 
 @functools.cache
-def _open_device(uri: str) -> tuple[Any, Any]:
-    device = rt.get_device(uri)
+def _open_device(uri: str | hip.Stream) -> tuple[Any, Any]:
+    device = hip.device_on(uri) if isinstance(uri, hip.Stream) else rt.get_device(uri)
     os.register_at_fork(after_in_child=functools.partial(_abandon, device))
     return device, rt.create_hal_module(_instance, device)
 
@@ -82,7 +82,7 @@ def _bytes_of(array: np.ndarray) -> Any:
 class Module:
     """A module that is loaded on one device. It runs one call at a time, under its `lock`."""
 
-    def __init__(self, binary: bytes, manifest: Manifest, uri: str) -> None:
+    def __init__(self, binary: bytes, manifest: Manifest, uri: str | hip.Stream) -> None:
         if uri == HOST.driver and os.getpid() != _FIRST_PROCESS:
             uri = CALLING_THREAD  # A fork has no worker threads.
         with _opening:
@@ -95,9 +95,9 @@ class Module:
 class _Session(Module):
     """Takes arrays to the module's device and back."""
 
-    def __init__(self, binary: bytes, manifest: Manifest, index: int) -> None:
+    def __init__(self, binary: bytes, manifest: Manifest, index: int, stream: hip.Stream | None) -> None:
         self._manifest, self._on_cpu = manifest, manifest.driver == HOST.driver
-        super().__init__(binary, manifest, HOST.driver if self._on_cpu else f"{manifest.driver}://{index}")
+        super().__init__(binary, manifest, HOST.driver if self._on_cpu else stream or f"{manifest.driver}://{index}")
 
     def run(self, space: Space, inputs: list[Array], outputs: list[Array], invoker: Invoker) -> list[Array]:
         manifest, buffers = self._manifest, {}
@@ -108,7 +108,7 @@ class _Session(Module):
                 buffers[id(array)] = self._buffer(array, is_read=number < len(inputs))
             shape = [array.shape[axis] for axis in argument.order]
             arguments.push_ref(rt.HalBufferView(buffers[id(array)], shape, element_type(argument.dtype)))
-        if isinstance(space, Gpu):
+        if isinstance(space, Gpu) and space.driver == "cuda":
             space.torch.cuda.current_stream(space.index).synchronize()  # IREE has a stream of its own.
         invoker(lambda: self.context.invoke(self.function, arguments, returned))
         if not manifest.direct:
@@ -166,7 +166,7 @@ class VmExecutor:
 
     def __init__(self, binary: bytes, manifest: Manifest, invoker: Invoker = operator.call) -> None:
         self._binary, self._manifest, self._invoker = binary, manifest, invoker
-        self._sessions: dict[tuple[int, int], _Session] = {}
+        self._sessions: dict[tuple[int, int, hip.Stream | None], _Session] = {}
 
     def bind(self, space: Space, sizes: dict[str, int]) -> Run:
         if kind := devices.GPU_KINDS.get(self._manifest.driver):
@@ -176,7 +176,7 @@ class VmExecutor:
     def _run(self, space: Space, inputs: list[Array], outputs: list[Array]) -> list[Array]:
         try:
             with self._gpu_context(space):
-                session = self._session(space.index)
+                session = self._session(space.index, hip.current_stream(space))
                 with session.lock:
                     return session.run(space, inputs, outputs, self._invoker)
         except (RuntimeError, ValueError, IndexError) as error:
@@ -192,8 +192,8 @@ class VmExecutor:
 
         return cuda.current(space.index)
 
-    def _session(self, index: int) -> _Session:
-        key = (os.getpid(), index)
+    def _session(self, index: int, stream: hip.Stream | None) -> _Session:
+        key = (os.getpid(), index, stream)
         if key not in self._sessions:
-            self._sessions.setdefault(key, _Session(self._binary, self._manifest, index))
+            self._sessions.setdefault(key, _Session(self._binary, self._manifest, index, stream))
         return self._sessions[key]

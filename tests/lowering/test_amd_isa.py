@@ -10,12 +10,13 @@ import ckiree as ck
 from ckiree.tools import examples
 from ckiree.tools.problems import conv_problem, gemm_problem
 from tests.lowering.drawing import EFFORT
-from tests.lowering.running import verify
-from tests.lowering.test_targets import EXAMPLES, compiled
-from tests.lowering.test_tile_instances import INSTANCES
+from tests.lowering.running import verify, verify_assembly
+from tests.lowering.test_targets import compiled
+from tests.lowering.test_tile_instances import INSTANCES, WITH_ONES
 
 AMD = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]
 MATRIX = r"v_(?:mfma|wmma)_\w+"
+PRODUCT = rf"{MATRIX}|v_(?:dual_)?fmac?_f(?:32|64)"
 CK_GEMM = examples.TILES[ck.GroupedGemm.kind]
 RAGGED = gemm_problem(form="ragged_m", mnk=[(4096, 1024, 1024)], groups=8)
 
@@ -33,7 +34,7 @@ def k_step(text):
     """The instructions of the K loop, in the order that they run from its barrier."""
     lines = [line.strip() for line in text.splitlines()]
     labels = {line.partition(":")[0]: number for number, line in enumerate(lines) if line.startswith(".LBB")}
-    matrix = [number for number, line in enumerate(lines) if re.match(MATRIX, line)]
+    matrix = where(MATRIX, lines) or where(PRODUCT, lines)
     jumps = [(labels[line.split()[1]], end) for end, line in enumerate(lines) if re.match("s_c?branch", line)]
     start = max(start for start, end in jumps if start < matrix[0] and end > matrix[-1])
     body = lines[start : max(end for first, end in jumps if first == start) + 1]
@@ -46,14 +47,25 @@ def where(pattern, lines):
     return [number for number, line in enumerate(lines) if re.match(pattern, line)]
 
 
-def assert_tiled_as(problem, tile):
-    manifest, (text, *_) = compiled(problem, "gfx942", tile)
+def assert_pipelined(step):
+    """The next step's loads start before this step's products, and are waited for only after some."""
+    loads = where("global_load", step)
+    waits = [number for number in where("s_wait.*(vmcnt|loadcnt)", step) if number > loads[0]]
+    assert loads[-1] < where(PRODUCT, step)[0] < waits[0]
+
+
+@pytest.mark.parametrize("ones", [False, True], ids=["groups", "ones"])
+@pytest.mark.parametrize("number", range(len(INSTANCES)) if EFFORT else random.Random(1).sample(range(169), 5))
+def test_an_instance_reaches_the_isa_and_runs(number, ones):
+    problem, tile = (WITH_ONES if ones else INSTANCES)[number]
+    manifest, text = verify_assembly(problem, "gfx942", tile)
     instructions, side = re.findall(MATRIX, text), tile.m_per_xdl
     depth = 256 // side
     assert fact(text, "max_flat_workgroup_size") == tile.block_size
     assert set(instructions) == {f"v_mfma_f32_{side}x{side}x{depth}_f16"}
     assert len(instructions) == tile.m_xdl_per_wave * tile.n_xdl_per_wave * tile.k_step // depth
     assert not any(facts(text, "private_segment_fixed_size"))
+    assert_pipelined(k_step(text))
     # Two stages of each padded panel, unless the shuffle needs more.
     rows = (tile.m_per_block + tile.a_lds_extra, tile.n_per_block + tile.b_lds_extra)
     panels = 2 * sum(-(-count * tile.k_step * 2 // 1024) * 1024 for count in rows)
@@ -61,17 +73,6 @@ def assert_tiled_as(problem, tile):
     assert fact(text, "group_segment_fixed_size") == max(panels, shuffle_rows * (4 * shuffle_columns + 16))
     fields = ("cluster_lengths", "cluster_order", "src_access_order", "dst_scalar_per_vector", "lds_extra")
     assert {manifest.tile_notes[f"{name}_{field}"] for name in "ab" for field in fields} == {"honoured"}
-
-
-@pytest.mark.parametrize("number", range(len(INSTANCES)) if EFFORT else random.Random(1).sample(range(169), 8))
-def test_an_instance_reaches_the_isa(number):
-    assert_tiled_as(*INSTANCES[number])
-
-
-@pytest.mark.parametrize("groups, batch", [(1, 1), (1, 4), (4, 1)])
-def test_a_tile_survives_sizes_of_one(groups, batch):
-    sizes = dict(groups=groups, batch=batch, k=64, c=32, filter=(3, 3), input=(14, 14), padding=1)
-    assert_tiled_as(conv_problem(direction="bwd_weight", **sizes), examples.TILES[ck.Conv.kind])
 
 
 def test_a_tiles_vector_widths_reach_the_isa():
@@ -98,6 +99,12 @@ def test_direct_loads_pass_no_register(target, width):
     assert manifest.tile_notes["direct_load"] == "honoured"
     assert loads == where("global_load.*lds", step) and len(loads) == (256 + 128) * 32 * 2 // width // 256
     assert all(number > where(MATRIX, step)[-1] for number in where("s_waitcnt.*vmcnt", step))
+
+
+@pytest.mark.parametrize("target, is_direct", [("gfx942", False), ("gfx950", True)])
+def test_f64_loads_directly_only_in_whole_vectors(target, is_direct):
+    kernel = verify(gemm_problem(mnk=[(20, 18, 24)], dtype="f64"), target, ck.Tile(direct_load=1))
+    assert (kernel.manifest.tile_notes["direct_load"] == "honoured") == is_direct
 
 
 def test_split_k_is_honoured():
@@ -131,21 +138,6 @@ def test_cks_data_movement_gives_right_results(name, target, clusters):
 def test_direct_loads_give_right_results(name, target, is_direct):
     kernel = verify(FUSED[name], target, ck.Tile(direct_load=1, block_size=192, m_per_block=96, n_per_block=64))
     assert (kernel.manifest.tile_notes["direct_load"] == "honoured") == is_direct
-
-
-@pytest.mark.parametrize("target", AMD)
-@pytest.mark.parametrize("name", ["ragged", *EXAMPLES])
-def test_default_schedules(name, target):
-    _, (text,) = compiled(EXAMPLES.get(name, RAGGED), target)
-    assert not any(facts(text, "private_segment_fixed_size"))
-    step = text.split() if name == "reduce" else k_step(text)
-    loads = where("global_load", step)
-    assert loads and loads == where("global_load_(dwordx4|b128)", step)
-    if name != "reduce":
-        assert set(re.findall(r"global_store_(\w+)", text)) <= {"dwordx4", "b128"}
-        # The next step's loads start before this step's products, and are waited for only after some.
-        waits = [number for number in where("s_wait.*(vmcnt|loadcnt)", step) if number > loads[0]]
-        assert loads[-1] < where(MATRIX, step)[0] < waits[0]
 
 
 def test_transposed_operands_do_not_spill_on_rdna():

@@ -32,13 +32,6 @@ def table(*rows: tuple[str, str, str, Function]) -> dict[str, Operation]:
     }
 
 
-def fp8_type(name: str, target: str) -> Any:
-    """gfx950 has the OCP formats under the names that gfx942 gives to its own."""
-    if target == "gfx950":
-        return ml_dtypes.float8_e4m3fn if name == "fp8" else ml_dtypes.float8_e5m2
-    return ml_dtypes.float8_e4m3fnuz if name == "fp8" else ml_dtypes.float8_e5m2fnuz
-
-
 def _wide(values: np.ndarray) -> np.ndarray:
     return values.astype(f"{values.dtype.kind}8")
 
@@ -100,6 +93,12 @@ def _permute_bytes(high: np.ndarray, low: np.ndarray, selectors: np.ndarray) -> 
 
 def _fused(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
     return a.astype(np.longdouble if a.itemsize == 8 else np.float64) * b + c
+
+
+def _median(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+    """If one of them is NaN, it is the least of the others."""
+    least = np.fmin(a, b)
+    return np.fmax(np.fmin(least, c), np.maximum(least, np.minimum(np.maximum(a, b), c)))
 
 
 def _fix_quotient(quotient: np.ndarray, denominator: np.ndarray, numerator: np.ndarray) -> np.ndarray:
@@ -174,7 +173,7 @@ OPERATIONS = table(
     ("max_T", _ANY, "T < T T", np.fmax),
     ("min3_T", _ANY, "T < T T T", lambda a, b, c: np.fmin(np.fmin(a, b), c)),
     ("max3_T", _ANY, "T < T T T", lambda a, b, c: np.fmax(np.fmax(a, b), c)),
-    ("med3_T", _ANY, "T < T T T", lambda a, b, c: np.fmax(np.fmin(a, b), np.fmin(np.maximum(a, b), c))),
+    ("med3_T", _ANY, "T < T T T", _median),
     # Integers.
     ("add3_T", "u32", "T < T T T", lambda a, b, c: a + b + c),
     ("xad_T", "u32", "T < T T T", lambda a, b, c: (a ^ b) + c),
