@@ -1,11 +1,13 @@
-"""Compiled kernels on disk."""
+"""Compiled kernels on disk. They are executable code, so only what no other user can have written is loaded."""
 
 import contextlib
 import functools
 import hashlib
 import json
 import os
-import stat
+import re
+import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,15 +17,19 @@ from iree.runtime import version
 
 from ckiree.errors import CkireeError
 from ckiree.runtime import devices
-from ckiree.runtime.kernel import Kernel, load
+from ckiree.runtime.files import TEMPORARY_PREFIX, replace_file
+from ckiree.runtime.kernel import Kernel
 
 LARGEST_BYTES = 1 << 30
+_KERNEL = re.compile(r"[0-9a-f]{64}\.vmfb")
+_TEMPORARY = re.compile(rf"{re.escape(TEMPORARY_PREFIX)}[0-9a-f]+\.tmp")
+_ABANDONED_SECONDS = 3600  # A temporary file this old was left by a process that died.
 
 
 class Entry(NamedTuple):
-    written: float
+    used: float
     bytes: int
-    path: Path
+    path: str
 
 
 def folder() -> Path:
@@ -34,34 +40,26 @@ def cached(request: Any, build: Callable[[], bytes]) -> Kernel:
     """The kernel for `request`, JSON data that settles what `build` returns for a given package, IREE and CPU."""
     key = json.dumps([request, _toolchain()], sort_keys=True)
     path = folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.vmfb"
-    with contextlib.suppress(CkireeError):  # The entry is missing or damaged.
-        return load(path)
+    if not _is_usable(path.parent):
+        return Kernel.from_bytes(build())
+    with contextlib.suppress(CkireeError, OSError):  # The entry is missing, damaged or not private.
+        return Kernel.from_bytes(_read(path))
     kernel = Kernel.from_bytes(build())
     with contextlib.suppress(CkireeError, OSError):  # A cache that cannot be written only costs time.
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        kernel.save(path)
-        _drop_oldest()
+        _make_room(len(kernel.binary))
+        replace_file(path, kernel.binary, 0o600)
     return kernel
 
 
 def entries() -> list[Entry]:
-    """The cache's own files, whatever else its folder holds, from the oldest."""
-    found = []
-    for path in folder().glob("[0-9a-f]" * 64 + ".vmfb"):
-        with contextlib.suppress(FileNotFoundError):  # Another process dropped it.
-            status = path.lstat()
-            found += [Entry(status.st_mtime, status.st_size, path)] * stat.S_ISREG(status.st_mode)
-    return sorted(found)
+    """The cache's kernels, whatever else its folder holds, from the one that was used longest ago."""
+    return sorted(_files(_KERNEL))
 
 
 def clear() -> list[Entry]:
     """Deletes every entry, and returns them."""
     deleted = entries()
-    for entry in deleted:
-        try:
-            entry.path.unlink(missing_ok=True)
-        except OSError as error:
-            raise CkireeError(f"cannot delete {entry.path}: {error.strerror}") from error
+    _delete(deleted + _abandoned())
     return deleted
 
 
@@ -74,11 +72,65 @@ def _toolchain() -> list[Any]:
     return [digest.hexdigest(), version.VERSION, version.REVISIONS, devices.cpu_features()]
 
 
-def _drop_oldest() -> None:
-    oldest_first = entries()
-    excess = sum(entry.bytes for entry in oldest_first) - LARGEST_BYTES
+def _is_private(status: os.stat_result) -> bool:
+    """Root can change any file anyway, so a cache that it installed is trusted."""
+    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o022
+
+
+def _is_usable(place: Path) -> bool:
+    """Makes the folder if it is missing."""
+    try:
+        place.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if _is_private(place.stat()):
+            return True
+    except OSError:
+        return False
+    warnings.warn(
+        f"other users can write to {place}, so kernels are not cached there; "
+        "run chmod go-w on it, or set CKIREE_CACHE_DIR to a folder of your own",
+        stacklevel=1,
+    )
+    return False
+
+
+def _read(path: Path) -> bytes:
+    # The open file is what is checked: whoever can write to a folder further up could swap the path's.
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
+        if not _is_private(os.fstat(file.fileno())):
+            raise PermissionError(path)
+        with contextlib.suppress(OSError):  # A read-only cache still serves.
+            os.utime(file.fileno())
+        return file.read()
+
+
+def _files(names: re.Pattern[str]) -> list[Entry]:
+    found = []
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder()) as listing:
+        for each in listing:
+            if names.fullmatch(each.name) and each.is_file(follow_symlinks=False):
+                with contextlib.suppress(FileNotFoundError):  # Another process dropped it.
+                    found.append(Entry(each.stat().st_mtime, each.stat().st_size, each.path))
+    return found
+
+
+def _abandoned() -> list[Entry]:
+    return [each for each in _files(_TEMPORARY) if time.time() - each.used > _ABANDONED_SECONDS]
+
+
+def _make_room(needed_bytes: int) -> None:
+    dropped, oldest_first = _abandoned(), entries()
+    excess = sum(entry.bytes for entry in oldest_first) + needed_bytes - LARGEST_BYTES
     for entry in oldest_first:
         if excess <= 0:
-            return
-        entry.path.unlink(missing_ok=True)
+            break
+        dropped.append(entry)
         excess -= entry.bytes
+    _delete(dropped)
+
+
+def _delete(files: list[Entry]) -> None:
+    for each in files:
+        try:
+            Path(each.path).unlink(missing_ok=True)
+        except OSError as error:
+            raise CkireeError(f"cannot delete {each.path}: {error.strerror}") from error

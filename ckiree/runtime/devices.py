@@ -22,6 +22,10 @@ def cpu_features() -> list[str]:
     return sorted(name for name, present in __cpu_features__.items() if present)
 
 
+def host_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def missing_cpu_features(needed: Iterable[str]) -> list[str]:
     # NumPy's versions name different groups of features, so an unknown name proves nothing.
     return [name for name in needed if not __cpu_features__.get(name, True)]

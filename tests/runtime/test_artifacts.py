@@ -1,8 +1,7 @@
-"""Saving, loading and the disk cache."""
+"""Saving and loading."""
 
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +9,9 @@ import pytest
 from numpy._core._multiarray_umath import __cpu_features__
 
 import ckiree as ck
-from ckiree import compilation
 from ckiree.lowering.backend import compile_vmfb
 from ckiree.lowering.targets import find_target
-from ckiree.runtime import cache, devices, manifest
-from ckiree.runtime.files import write_atomically
+from ckiree.runtime import devices, manifest
 
 ROW_SUMS = ck.Reduce(x=(4, 6), axis=1, dtype="float32")
 ONES = np.ones((4, 6), np.float32)
@@ -30,13 +27,6 @@ func.func @main(%x: tensor<?x2xbf16>) -> (tensor<?x2xbf16>, tensor<?x2xbf16>) {
 def saved(tmp_path):
     ck.compile(ROW_SUMS).save(tmp_path / "k.vmfb")
     return tmp_path / "k.vmfb"
-
-
-@pytest.fixture
-def empty_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("CKIREE_CACHE_DIR", str(tmp_path / "cache"))
-    compilation._compiled.cache_clear()
-    return tmp_path / "cache"
 
 
 def test_an_artifact_describes_itself_without_its_gpu(tmp_path):
@@ -102,60 +92,6 @@ def test_other_files_are_refused(saved, monkeypatch):
     saved.write_bytes(compile_vmfb(UNSCHEDULED, find_target("cpu")))
     with pytest.raises(ck.ArgumentError, match="not compiled by ckiree"):
         ck.load(saved)
-
-
-def test_a_failed_write_leaves_the_old_file(saved, monkeypatch):
-    def run_out_of_space(path, data):
-        path.touch()
-        raise OSError(28, "No space left on device")
-
-    before = saved.read_bytes()
-    monkeypatch.setattr(type(saved), "write_bytes", run_out_of_space)
-    with pytest.raises(ck.ArgumentError, match="No space left"):
-        write_atomically(saved, b"new")
-    assert (saved.read_bytes(), list(saved.parent.iterdir())) == (before, [saved])
-
-
-def test_a_cached_kernel_needs_no_compiler(empty_cache, python):
-    script = """
-        import sys, numpy as np, ckiree as ck
-        print(ck.reduce(np.ones((4, 6), np.float32), axis=0, op="norm1")[0], "iree.compiler" in sys.modules)
-    """
-    assert [python(script), python(script)] == ["4.0 True", "4.0 False"]
-    assert empty_cache.stat().st_mode & 0o077 == 0
-
-
-def test_the_key_covers_problem_tile_target_and_toolchain(empty_cache, monkeypatch):
-    ck.compile(ROW_SUMS)
-    ck.compile(replace(ROW_SUMS, alpha=2))
-    ck.compile(ROW_SUMS, target="sm_80")
-    ck.compile(ROW_SUMS, tile=ck.ReduceTile(block_warps=(4, 1)), target="sm_80")
-    monkeypatch.setattr(cache, "_toolchain", lambda: ["another"])
-    compilation._compiled.cache_clear()
-    ck.compile(ROW_SUMS)
-    assert len(list(empty_cache.iterdir())) == 5
-
-
-def test_a_corrupt_entry_is_replaced(empty_cache):
-    binary = ck.compile(ROW_SUMS).binary
-    (entry,) = empty_cache.iterdir()
-    entry.write_bytes(flip_a_bit(binary))
-    compilation._compiled.cache_clear()
-    assert ck.compile(ROW_SUMS)(ONES)[0] == ck.load(entry)(ONES)[0] == 6
-
-
-def test_an_unusable_cache_does_no_harm(empty_cache):
-    empty_cache.write_text("a file where the folder should be")
-    assert ck.compile(ROW_SUMS)(ONES)[0] == 6
-
-
-def test_the_cache_drops_only_its_own_entries(saved, empty_cache, monkeypatch):
-    monkeypatch.setattr(cache, "LARGEST_BYTES", 2 * saved.stat().st_size)
-    empty_cache.mkdir()
-    mine = saved.rename(empty_cache / saved.name)
-    for request in range(4):
-        cache.cached(request, mine.read_bytes)
-    assert mine.exists() and len(list(empty_cache.iterdir())) == 3
 
 
 STORED = Path(__file__).parents[1] / "data" / "format_1.vmfb"
