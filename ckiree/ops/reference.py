@@ -16,11 +16,12 @@ from ckiree.ops.reduce.reference import reduced
 _ROUNDOFF = {"float32": 2.0**-24, "float64": 2.0**-52}  # In float64 the reference errs as much as the kernel.
 _TF32_PRODUCT_ERROR = 2.0**-9  # Both operands may be truncated to 10 fraction bits.
 _FP8_STEP_ERROR = 2.0**-11  # Within each 128 terms, Hopper adds fp8 products with only about 14 bits.
+_COMPARED_AT_ONCE = 1 << 16  # Elements. Comparing takes many temporary arrays.
 _STEEPEST = 1.2  # No activation has a greater slope.
 _ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
     None: lambda z: z,
     "relu": lambda z: np.maximum(z, 0),
-    "gelu": lambda z: z / 2 * np.vectorize(math.erfc, otypes=[float])(-z / math.sqrt(2)),
+    "gelu": lambda z: z / 2 * np.fromiter(map(math.erfc, (z / -math.sqrt(2)).flat), float, z.size).reshape(z.shape),
     "silu": lambda z: z / (1 + np.exp(-z)),
 }
 
@@ -54,20 +55,28 @@ def mismatch(problem: Problem, result: Any, *inputs: Any, out: Any = None) -> st
     for number, (got, output, (value, error)) in enumerate(zip(results, outputs, estimates)):
         if (got.shape, got.dtype.name) != (value.shape, output.dtype):
             return f"result {number} is {got.dtype.name} {got.shape}, not {output.dtype} {value.shape}"
-        error = np.where(np.isfinite(error), error, 0)
-        ends = (value - error, value + error) if error.any() else (value, value)
-        wide = np.float64 if output.element.is_float else np.int64
-        low, high = (rounded(end, output.dtype).astype(wide) for end in ends)
-        got = got.astype(wide)
-        # An end is NaN where the reference is, or where it overflows a type without infinities.
-        right = (np.fmin(low, high) <= got) & (got <= np.fmax(low, high)) | np.isnan(got) & np.isnan(low + high)
+        error, right = np.broadcast_to(error, value.shape), np.empty(value.shape, bool)
+        flat = [each.reshape(-1) for each in (got, value, error)]
+        for start in range(0, right.size, _COMPARED_AT_ONCE):
+            piece = slice(start, start + _COMPARED_AT_ONCE)
+            right.reshape(-1)[piece] = _within(*(each[piece] for each in flat))
         if not right.all():
-            first = tuple(np.argwhere(~right)[0].tolist())
+            first = tuple(map(int, np.unravel_index(right.argmin(), right.shape)))
             return (
-                f"{np.count_nonzero(~right)} of {right.size} elements of result {number} are wrong; {list(first)} "
-                f"is {got[first]}, not {value[first]} +- {np.broadcast_to(error, value.shape)[first]:.2g}"
+                f"{right.size - np.count_nonzero(right)} of {right.size} elements of result {number} are wrong; "
+                f"{list(first)} is {got[first].item()}, not {value[first]} +- {error[first]:.2g}"
             )
     return None
+
+
+def _within(got: np.ndarray, value: np.ndarray, error: np.ndarray) -> np.ndarray:
+    error = np.where(np.isfinite(error), error, 0)
+    ends = (value - error, value + error) if error.any() else (value, value)
+    wide = np.int64 if got.dtype.kind == "i" else np.float64
+    low, high = (rounded(end, got.dtype.name).astype(wide) for end in ends)
+    got = got.astype(wide)
+    # An end is NaN where the reference is, or where it overflows a type without infinities.
+    return (np.fmin(low, high) <= got) & (got <= np.fmax(low, high)) | np.isnan(got) & np.isnan(low + high)
 
 
 def check(problem: Problem, result: Any, *inputs: Any, out: Any = None) -> None:

@@ -14,21 +14,24 @@ def linear(problem: Conv, inputs: dict[str, Any], alpha: float) -> list[np.ndarr
     tensors = {result: np.zeros([sizes[index] for index in _standard_indices(problem, result)])}
     for tensor, name in ARGUMENTS[problem.direction].items():
         tensors[tensor] = _to_standard(problem, tensor, inputs[name])
-    x, w, y = np.pad(tensors["x"], [(0, 0), (0, 0), *problem.padding, (0, 0)]), tensors["w"], tensors["y"]
+    x, w, y = (tensors[name] for name in "xwy")
     pixels = (sizes["g"], sizes["n"] * math.prod(problem.output_size))
     y_rows = y.reshape(*pixels, sizes["k"])
+    window_shape = (*y.shape[:-1], sizes["c"])
     for tap in np.ndindex(*problem.filter_size):
-        axes = zip(tap, problem.dilation, problem.stride, problem.output_size)
-        window = x[:, :, *(slice(at * gap, at * gap + (size - 1) * step + 1, step) for at, gap, step, size in axes)]
+        in_y, in_x = zip(*(_reach(problem, axis, at) for axis, at in enumerate(tap)))
         weights = w[:, :, *tap]
         if result == "x":
-            window += (y_rows @ weights).reshape(window.shape)
-        elif result == "y":
+            x[:, :, *in_x] += (y_rows @ weights).reshape(window_shape)[:, :, *in_y]
+            continue
+        window = np.zeros(window_shape)  # Padding all of x could take far more memory than the problem does.
+        window[:, :, *in_y] = x[:, :, *in_x]
+        if result == "y":
             y_rows += window.reshape(*pixels, sizes["c"]) @ weights.mT
         else:
             weights += y_rows.mT @ window.reshape(*pixels, sizes["c"])
-    image = x[:, :, *(slice(before, before + size) for (before, _), size in zip(problem.padding, problem.input_size))]
-    values = alpha * {"x": image, "w": w, "y": y}[result]
+    values = tensors[result]
+    values *= alpha
     if "bias" in inputs:
         indices = _standard_indices(problem, result)
         values += inputs["bias"].reshape([sizes[index] if index in problem.bias_axes else 1 for index in indices])
@@ -40,6 +43,14 @@ def terms(problem: Conv, inputs: dict[str, Any]) -> list[Any]:
     sizes, taps = problem.sizes(), math.prod(problem.filter_size)
     counts = {"y": taps * sizes["c"], "x": taps * sizes["k"], "w": sizes["n"] * math.prod(problem.output_size)}
     return [counts[RESULTS[problem.direction]]]
+
+
+def _reach(problem: Conv, axis: int, tap: int) -> tuple[slice, slice]:
+    """Along one axis, the outputs at which a tap meets no padding, and the inputs that it meets there."""
+    stride, shift = problem.stride[axis], tap * problem.dilation[axis] - problem.padding[axis][0]
+    first = max(0, -(shift // stride))
+    end = max(first, min(problem.output_size[axis], -((shift - problem.input_size[axis]) // stride)))
+    return slice(first, end), slice(first * stride + shift, end * stride + shift, stride)
 
 
 def _standard_indices(problem: Conv, tensor: str) -> list[str]:

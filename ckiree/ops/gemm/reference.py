@@ -46,11 +46,10 @@ def _gathered(rows: np.ndarray, indices: np.ndarray) -> np.ndarray:
 
 def _ragged_m(alpha: float, a: Any, b: Any, offsets: Any, gather: Any = None, **factors: Any) -> np.ndarray:
     scale_a = np.broadcast_to(factors.pop("scale_a", 1.0), len(a))
-    if gather is not None:
-        a, scale_a = _gathered(a, gather), _gathered(scale_a, gather)
-    result = np.zeros((len(a), b.shape[2]))
-    for group, span in enumerate(_spans(offsets, len(a))):
-        result[span] = _product(alpha, a[span], b[group], scale_a=scale_a[span], **_of_group(factors, group))
+    result = np.zeros((len(a if gather is None else gather), b.shape[2]))
+    for group, span in enumerate(_spans(offsets, len(result))):
+        rows, scales = (each[span] if gather is None else _gathered(each, gather[span]) for each in (a, scale_a))
+        result[span] = _product(alpha, rows, b[group], scale_a=scales, **_of_group(factors, group))
     return result
 
 
