@@ -28,7 +28,7 @@ class _Fields:
             if value is None:
                 continue
             if field.name in _CHOICES:
-                if value not in _CHOICES[field.name]:
+                if not isinstance(value, str) or value not in _CHOICES[field.name]:
                     raise TileError(f"tile {field.name}={value!r} must be one of {', '.join(_CHOICES[field.name])}")
             elif "tuple" in str(field.type):
                 if not isinstance(value, list | tuple):

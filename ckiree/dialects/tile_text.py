@@ -4,9 +4,10 @@ import itertools
 import re
 from typing import Any
 
-from ckiree.errors import TileError
+from ckiree.errors import DTypeError, TileError
 
 LONGEST_TEXT = 20_000
+_LONGEST_NAME = 200  # Searching a name takes up to cubic time in its length.
 _BLOCK, _XDL, _REPEATS = "block_size m_per_block n_per_block", "m_per_xdl n_per_xdl", "m_xdl_per_wave n_xdl_per_wave"
 _LOADS, _SHUFFLE = "a_src_scalar_per_vector b_src_scalar_per_vector", "c_shuffle_m_xdl c_shuffle_n_xdl"
 _GEMM = f"{_BLOCK} k_per_block ak1 bk1 {_XDL} {_REPEATS} {_LOADS} {_SHUFFLE} specialization"
@@ -41,6 +42,8 @@ _NAMED = {
 
 
 def fields_of(text: str) -> dict[str, Any]:
+    if not isinstance(text, str):
+        raise DTypeError(f"a tile's text is a {type(text).__name__}; it must be a string")
     if len(text) > LONGEST_TEXT:
         raise TileError(f"a tile's text has {len(text)} characters; the most is {LONGEST_TEXT}")
     text = re.sub(r"//[^\n]*|/\*.*?\*/", " ", text, flags=re.DOTALL)
@@ -108,6 +111,6 @@ def _from_arguments(arguments: list[Any]) -> dict[str, Any]:
     fields = dict(zip(names, values)) | dict(zip(endings[len(numbers)].split(), numbers))
     fields.pop("-", None)
     for name, pattern in _NAMED.items():
-        matches = (re.search(pattern, each) for each in arguments if isinstance(each, str))
+        matches = (re.search(pattern, each[-_LONGEST_NAME:]) for each in arguments if isinstance(each, str))
         fields[name] = next((match[1] for match in matches if match), None)
     return fields

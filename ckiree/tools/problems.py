@@ -8,6 +8,7 @@ from typing import Any
 
 from ckiree import functions
 from ckiree.errors import ArgumentError
+from ckiree.limits import MOST_LISTED
 from ckiree.ops import Conv, GroupedGemm, Reduce
 from ckiree.ops.conv.problem import ARGUMENTS, LAYOUTS
 from ckiree.ops.problem import ArrayType, Problem, choice, integer
@@ -50,7 +51,7 @@ def gemm_problem(
         return arrays
 
     if form == "list":
-        repeats = integer(len(mnk) if groups is None else groups, "groups", 1, 1 << 20)
+        repeats = integer(len(mnk) if groups is None else groups, "groups", 1, MOST_LISTED)
         each = [operands(*mnk[group % len(mnk)]) for group in range(repeats)]
         options |= {name: [group[name] for group in each] for name in each[0]}
         return GroupedGemm(**options)
@@ -77,6 +78,8 @@ def conv_problem(
     **options: Any,
 ) -> Conv:
     """`k` and `c` count one group's channels. The default is channels last. `b_dtype` is the second operand's."""
+    for name, size in {"groups": groups, "k": k, "c": c}.items():
+        integer(size, name)
     if not 1 <= len(input) <= 3 or len(filter) != len(input):
         raise ArgumentError(f"input {list(input)} and filter {list(filter)} must have the same 1 to 3 axes")
     spatial = "DHW"[-len(input) :]

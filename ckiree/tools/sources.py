@@ -1,5 +1,6 @@
 """What a command's OP or file stands for."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ def source_of(what: str, flags: dict[str, Any]) -> Problem | str:
 def kernel_of(
     what: str, tile: str | None, target: str | None, flags: dict[str, Any], *, emulate: bool = False
 ) -> Kernel:
-    if what not in OPS and Path(what).suffix != ".mlir" and (Path(what).suffix or Path(what).is_file()):
+    if what not in OPS and Path(what).suffix != ".mlir" and (Path(what).suffix or os.path.isfile(what)):
         given_flags(flags, what)
         if tile or target or emulate:
             raise ArgumentError(f"{what} is already compiled, so --tile, --target and --emulate do not apply")
