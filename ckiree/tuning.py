@@ -12,6 +12,7 @@ from typing import Any
 import platformdirs
 
 from ckiree.errors import CkireeError
+from ckiree.limits import LARGEST_JSON_BYTES
 from ckiree.lowering.targets import Target
 from ckiree.ops import GroupedGemm
 from ckiree.ops.problem import Problem
@@ -88,7 +89,7 @@ def _key(problem: Problem) -> str:
 
 
 def _read() -> dict[str, Any]:
-    text = read_bytes(path()) if os.path.exists(path()) else b""
+    text = read_bytes(path(), LARGEST_JSON_BYTES) if os.path.exists(path()) else b""
     if not text:
         return {"version": VERSION, "devices": {}}
     remedy = f"move it, or set {VARIABLE} to another"

@@ -22,6 +22,7 @@ from ckiree.lowering.reading.tracer import Tracer
 from ckiree.lowering.signature import inputs_of, outputs_of, size_name
 from ckiree.lowering.specs import Spec
 from ckiree.lowering.targets import Target
+from ckiree.ops import problem_from_dict
 from ckiree.runtime import devices
 from ckiree.runtime.manifest import REFLECTION_KEY, Argument, Direct, Launch, Manifest, Scratch
 
@@ -181,8 +182,9 @@ def _describe(
     tiled = [(tile, each.calls.plan) for each in replacements if (tile := tile_of(each.match.spec))]
     try:
         problem = dict(json.loads(attributes.read(module.operation.attributes, "ck.problem", "{}")))
-    except (TypeError, ValueError):
-        raise CompileError("ck.problem must be a string that holds a JSON object") from None
+        problem = problem and problem_from_dict(problem).to_dict()
+    except (KeyError, TypeError, ValueError, RecursionError):
+        raise CompileError("ck.problem does not describe a problem; delete it from an edited module") from None
     return Manifest(
         target=target.name,
         driver=target.driver,

@@ -1,7 +1,7 @@
 """What the problem classes share: array types, option checks and their JSON form."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import asdict, dataclass
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -12,12 +12,12 @@ import numpy as np
 from ckiree.dialects.dtypes import BY_MLIR, BY_NAME, DType
 from ckiree.dialects.tile import ReduceTile, Tile
 from ckiree.errors import ArgumentError, DTypeError
+from ckiree.limits import LARGEST_SIZE, MOST_AXES, MOST_ELEMENTS, MOST_SPLITS
 
 FP8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
 FLOATS = ("float16", "bfloat16", "float32", "float64", *FP8)
 INDICES = ("int32", "int64")
 ACTIVATIONS = ("relu", "gelu", "silu")
-LARGEST_SIZE = 2**31 - 1024  # Kernels index each axis, rounded up to whole tiles, in 32 bits.
 _ALIASES = {"fp16": "f16", "fp32": "f32", "fp64": "f64", "fp8": "f8E4M3FN", "bf8": "f8E5M2"}
 
 
@@ -30,7 +30,7 @@ def dtype_name(dtype: Any, argument: str, allowed: Collection[str] = BY_NAME) ->
     return known.name
 
 
-def integer(value: Any, argument: str, least: float = 1, most: float = LARGEST_SIZE) -> int:
+def integer(value: Any, argument: str, least: int = 1, most: int = LARGEST_SIZE) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise DTypeError(f"{argument} holds {value!r}; it takes integers")
     if not least <= int(value) <= most:
@@ -38,8 +38,14 @@ def integer(value: Any, argument: str, least: float = 1, most: float = LARGEST_S
     return int(value)
 
 
+def switch(value: Any, argument: str) -> bool:
+    if isinstance(value, str):  # "false" would count as true.
+        raise DTypeError(f"{argument} is the text {value!r}; it must be true or false")
+    return bool(value)
+
+
 def choice(value: Any, argument: str, allowed: Sequence[Any]) -> None:
-    if value not in allowed:
+    if not isinstance(value, Hashable) or value not in allowed:
         raise ArgumentError(f"{argument}={value!r} must be one of {', '.join(map(str, allowed))}")
 
 
@@ -57,15 +63,24 @@ class ArrayType:
     @staticmethod
     def of(given: Any, argument: str, dtype: Any, allowed: Collection[str]) -> "ArrayType":
         """`given`, checked and with its defaults filled in."""
-        if isinstance(given, dict):
+        if isinstance(given, dict) and given.keys() - {"dtype", "order"} == {"shape"}:
             given = ArrayType(**given)
         array = given if isinstance(given, ArrayType) else ArrayType(given)
         if not isinstance(array.shape, list | tuple):
             raise DTypeError(f"{argument} is {array.shape!r}; it must be a shape or an ArrayType")
-        shape = tuple(integer(size, f"the shape of {argument}", 0, math.inf) for size in array.shape)
+        if len(array.shape) > MOST_AXES:
+            raise ArgumentError(f"{argument} has {len(array.shape)} axes; the most is {MOST_AXES}")
+        shape = tuple(integer(size, f"the shape of {argument}", 0, MOST_ELEMENTS) for size in array.shape)
+        if math.prod(filter(None, shape)) > MOST_ELEMENTS:
+            raise ArgumentError(f"{argument} has shape {shape}; an array has at most {MOST_ELEMENTS} elements")
         axes = tuple(range(len(shape)))
-        named = {None: axes, "row": axes, "column": axes[:-2] + axes[-2:][::-1]}
-        order = tuple(array.order) if isinstance(array.order, list | tuple) else named.get(array.order)
+        order: tuple[int, ...] | None
+        if isinstance(array.order, list | tuple):
+            order = tuple(integer(axis, f"the order of {argument}", 0) for axis in array.order)
+        else:
+            order = {"row": axes, "column": axes[:-2] + axes[-2:][::-1]}.get(
+                "row" if array.order is None else str(array.order)
+            )
         if order is None or sorted(order) != list(axes):
             raise ArgumentError(f"the order of {argument} is {array.order!r}; it must be 'row', 'column' or its axes")
         name = dtype_name(dtype if array.dtype is None else array.dtype, f"the type of {argument}", allowed)
@@ -98,7 +113,10 @@ class Problem:
             value = getattr(self, name)
             if not isinstance(value, Real):
                 raise DTypeError(f"{name} is a {type(value).__name__}; it must be a number")
-            self._set(**{name: float(value)})
+            try:
+                self._set(**{name: float(value)})
+            except OverflowError as error:
+                raise ArgumentError(f"{name} is too large for a float") from error
 
     def _set(self, **values: Any) -> None:
         """Stores arguments in their checked, canonical form."""
@@ -138,7 +156,7 @@ class Contraction(Problem):
             pair = " and ".join(f"{name} is {operand.dtype}" for name, operand in operands.items())
             raise DTypeError(f"{pair}; they must be the same, or an 8-bit type beside fp8 or a 16-bit float")
         if self.split_k is not None:
-            self._set(split_k=integer(self.split_k, "split_k", 1, 1024))
+            self._set(split_k=integer(self.split_k, "split_k", 1, MOST_SPLITS))
         if self.compute_dtype == "tf32":
             if first.name != "float32":
                 raise DTypeError(f"compute_dtype='tf32' needs float32 operands, not {first}")

@@ -9,7 +9,9 @@ import numpy as np
 from ckiree.dialects.tile import ReduceTile, Tile
 from ckiree.dialects.tile_text import fields_of
 from ckiree.errors import ArgumentError, TileError, first_line
+from ckiree.limits import LARGEST_JSON_BYTES
 from ckiree.ops.problem import Problem
+from ckiree.runtime.devices import host_bytes
 from ckiree.runtime.files import read_bytes, write_atomically
 from ckiree.tools import examples
 
@@ -18,7 +20,7 @@ _CATALOGUE_KEYS = ("op", "family", "layouts", "variants")
 
 
 def read_json(path: str) -> Any:
-    data = read_bytes(path)
+    data = read_bytes(path, LARGEST_JSON_BYTES)
     try:
         return json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -64,8 +66,9 @@ def _tile_of(fields: dict[str, Any]) -> Tile | ReduceTile:
 
 def read_array(path: str, dtype: str) -> np.ndarray:
     """A .npy file. That format has no names for bfloat16 and fp8, so raw elements of its size are taken as `dtype`."""
+    data = read_bytes(path, host_bytes() // 2)  # The array is a second copy.
     # ml_dtypes saves E5M2 under a name that NumPy cannot read back.
-    data = read_bytes(path).replace(b"{'descr': '<f1'", b"{'descr': '|V1'", 1)
+    data = data.replace(b"{'descr': '<f1'", b"{'descr': '|V1'", 1)
     try:
         array = np.lib.format.read_array(io.BytesIO(data))
     except Exception as error:  # NumPy evaluates the header, which can fail in many ways.

@@ -1,7 +1,6 @@
 """The runner behind every command: one kernel on samples or on files, checked and timed."""
 
 import functools
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +14,7 @@ from ckiree.ops import Reduce
 from ckiree.ops.problem import ArrayType, Problem
 from ckiree.ops.reference import mismatch
 from ckiree.ops.samples import sample_array, sample_inputs, sample_out
-from ckiree.runtime.devices import best_target
+from ckiree.runtime.devices import best_target, host_bytes
 from ckiree.runtime.kernel import Kernel
 from ckiree.runtime.vm import VmExecutor
 from ckiree.tools.clock import Clock, blocking_us
@@ -88,7 +87,7 @@ def run(
 def _require_memory(problem: Problem, *, checked: bool) -> None:
     elements = moved_elements(problem)
     needed = elements * (_CHECKED_BYTES if checked else _UNCHECKED_BYTES)
-    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    present = host_bytes()
     if needed > present:
         raise ArgumentError(
             f"{'checking' if checked else 'running'} a problem of {elements} elements needs about "

@@ -172,6 +172,7 @@ def test_run_time_sizes_must_agree():
         (BRANCHES.replace("ATTRIBUTES", TILE), "linalg.matmul has a ck.tile"),
         (product().replace("%arg0: tensor<37x24xf16>", "%arg0: tensor<37x24xf16> {ck.order = 1}"), "ck.order of arg0"),
         (f'module attributes {{ck.problem = "["}} {{ {product()} }}', "ck.problem"),
+        (f'module attributes {{ck.problem = "{{\\22kind\\22: \\22conv\\22}}"}} {{ {product()} }}', "ck.problem"),
         (product(name="@one") + product(name="@two"), "needs a func.func @main"),
         ("func.func @main(%a: memref<4xf32>) { return }", "has a memref<4xf32>"),
         (product().replace("24x40", "25x40"), "not valid MLIR at line"),

@@ -49,3 +49,61 @@ def test_memory_is_flat(python, target):
         print(-peak_after(20) + peak_after(1000))
     """
     assert int(python(script)) < 50
+
+
+MEASURING = """
+import os, numpy as np, ckiree as ck
+def resident_after(step, numbers):
+    for number in numbers:
+        step(number)
+    with open("/proc/self/statm") as file:
+        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+def growth(step, first, more):
+    return -resident_after(step, range(first)) + resident_after(step, range(first, first + more))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's resident memory")
+def test_memory_is_flat_over_100_000_calls(python):
+    script = """
+x = np.ones((4, 6), np.float32)
+print(growth(lambda _: ck.reduce(x, axis=1), 1000, 100_000))
+"""
+    assert int(python(MEASURING + script)) < 1 << 20  # The least that a call could leak is 16 bytes.
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's resident memory")
+def test_memory_is_bounded_over_many_shapes_and_kernels(python):
+    """Ragged rows give new shapes without compiling, and loading gives new kernels."""
+    script = """
+a, b = np.ones((8000, 4), np.float32), np.ones((1, 4, 4), np.float32)
+print(growth(lambda rows: ck.grouped_gemm(a[:rows], b, offsets=[rows]), 3100, 4096))
+binary = ck.compile(ck.Reduce(x=(4, 4), dtype="float32")).binary
+print(growth(lambda _: ck.Kernel.from_bytes(binary)(b[0]), 300, 1000))
+"""
+    assert max(map(int, python(MEASURING + script).split())) < 4 << 20
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+@pytest.mark.xfail(strict=True, reason="the child inherits the held lock")
+def test_a_fork_while_another_thread_opens_a_kernel(python):
+    script = """
+        import os, signal, threading, warnings, numpy as np, iree.runtime, ckiree as ck
+        warnings.simplefilter("ignore", DeprecationWarning)
+        kernel, x = ck.compile(ck.Reduce(x=(10,), dtype="float32")), np.ones(10, np.float32)
+        opening, forked, context = threading.Event(), threading.Event(), iree.runtime.VmContext
+        def paused(*arguments):
+            iree.runtime.VmContext = context
+            opening.set()
+            forked.wait(5)
+            return context(*arguments)
+        iree.runtime.VmContext = paused
+        threading.Thread(target=kernel, args=(x,)).start()
+        assert opening.wait(30)
+        if os.fork() == 0:
+            signal.alarm(5)
+            os._exit(int(kernel(x)))
+        forked.set()
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert python(script) == "10"

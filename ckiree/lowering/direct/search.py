@@ -40,7 +40,9 @@ class Choice:
 def covers(conv: Conv) -> bool:
     narrow = group_width(conv, images_of(conv)[0]) <= _WIDEST_GROUP and index_type(conv.elements("w")) == I32
     honours_options = conv.options.tile is None and (conv.direction == "w" or conv.options.split_k in (None, 1))
-    return narrow and honours_options and all(conv.elements(tensor) for tensor in "xwy")
+    # In backward-data a thread holds at least a stride of pixels along each axis.
+    fits = conv.direction != "x" or math.prod(axis.stride for axis in conv.axes) <= cost.MOST_REGISTERS
+    return narrow and fits and honours_options and all(conv.elements(tensor) for tensor in "xwy")
 
 
 def choices(conv: Conv, target: Target) -> list[Choice]:

@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
+from ckiree.limits import LARGEST_SIZE
 from ckiree.lowering.expressions import Poly
 from ckiree.lowering.reading.fusion import Match, fusions
 from ckiree.lowering.reading.operations import Unsupported
 from ckiree.lowering.reading.product import Product, numbered_sums
 from ckiree.lowering.specs import Axis, Conv
-from ckiree.ops.problem import LARGEST_SIZE
 
 
 def _roles(product: Product, image: int) -> dict[str, int]:

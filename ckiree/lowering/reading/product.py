@@ -8,6 +8,7 @@ from ckiree.dialects import attributes
 from ckiree.dialects.dtypes import F32, I8, I32, DType, sum_type
 from ckiree.dialects.tile import Tile
 from ckiree.errors import ArgumentError, TileError
+from ckiree.limits import MOST_SPLITS
 from ckiree.lowering.expressions import Apply, Const, Expr, Load, Poly, Sum, converted
 from ckiree.lowering.reading.fusion import Term
 from ckiree.lowering.reading.operations import Unsupported, dtype_of, repeats_a_loop, subscripts
@@ -104,8 +105,8 @@ class Product:
 
     def options(self) -> Options:
         split_k, precision = (attributes.read(self.op.attributes, name) for name in ("ck.split_k", "ck.precision"))
-        if split_k is not None and not (isinstance(split_k, int) and 1 <= split_k <= 1024):
-            raise ArgumentError(f"ck.split_k is {split_k!r}; it must be an integer from 1 to 1024")
+        if split_k is not None and not (isinstance(split_k, int) and 1 <= split_k <= MOST_SPLITS):
+            raise ArgumentError(f"ck.split_k is {split_k!r}; it must be an integer from 1 to {MOST_SPLITS}")
         if precision not in (None, "tf32"):
             raise ArgumentError(f'ck.precision is {precision!r}; it must be "tf32"')
         tf32 = precision == "tf32" and self.sum_type == F32

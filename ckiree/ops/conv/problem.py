@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ckiree.errors import ArgumentError
-from ckiree.ops.problem import ACTIVATIONS, FLOATS, LARGEST_SIZE, ArrayType, Contraction, choice, integer
+from ckiree.limits import LARGEST_SIZE
+from ckiree.ops.problem import ACTIVATIONS, FLOATS, ArrayType, Contraction, choice, integer
 
 # In each direction, the argument that holds each of the image x, the weights w and the output y.
 ARGUMENTS = {"fwd": {"x": "x", "w": "w"}, "bwd_data": {"y": "dy", "w": "w"}, "bwd_weight": {"x": "x", "y": "dy"}}
@@ -127,7 +128,7 @@ class Conv(Contraction):
         padded = sizes["n"] * math.prod(size + sum(pair) for size, pair in zip(self.input_size, self.padding))
         if max(padded, math.prod(self.filter_size) * max(sizes["c"], sizes["k"])) > LARGEST_SIZE:
             raise ArgumentError(
-                f"a batch's padded pixels ({padded}), and a filter's taps x channels, must be below 2^31"
+                f"a batch's padded pixels ({padded}), and a filter's taps x channels, must be at most {LARGEST_SIZE}"
             )
 
     def _check_bias(self) -> None:

@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 
 from ckiree.dialects.dtypes import BY_NAME
 from ckiree.errors import ArgumentError
-from ckiree.ops.problem import ACTIVATIONS, FLOATS, INDICES, ArrayType, Contraction, choice, integer
+from ckiree.limits import LARGEST_SIZE, MOST_LISTED
+from ckiree.ops.problem import ACTIVATIONS, FLOATS, INDICES, ArrayType, Contraction, choice, integer, switch
 
 _MATRIX_TYPES = (*FLOATS, "int8")
 _FACTOR_TYPES = (*FLOATS[:4], "int32")
@@ -51,6 +52,8 @@ class GroupedGemm(Contraction):
         self._check_arithmetic(operands, scaled=bool(self.scale_a or self.scale_b))
         if self.form == "list":
             self._check_alignment()
+        else:
+            ArrayType.of(self.outputs()[0], "the result", self.out_dtype, [self.out_dtype])
 
     def _checked(self, name: str, given: Any, label: str) -> ArrayType:
         if name in ("a", "b"):
@@ -66,6 +69,8 @@ class GroupedGemm(Contraction):
         for name, given in self.inputs().items():
             if not isinstance(given, list | tuple) or not given or isinstance(given[0], int):
                 raise ArgumentError(f"without offsets, {name} must be a list with an entry for each group")
+            if len(given) > MOST_LISTED:
+                raise ArgumentError(f"{name} has {len(given)} groups; the most in a list is {MOST_LISTED}")
             if len(given) != len(self.a):
                 raise ArgumentError(f"a has {len(self.a)} groups and {name} has {len(given)}; they must be equal")
             arrays = tuple(self._checked(name, each, f"{name}[{index}]") for index, each in enumerate(given))
@@ -91,6 +96,8 @@ class GroupedGemm(Contraction):
             raise ArgumentError(
                 f"offsets is {self.offsets.shape} and b is {b}; offsets must hold the end of each group"
             )
+        integer(self.groups, "the shape of offsets")
+        integer(a[0], "the shape of a", 0)
         if self.gather and (len(self.gather.shape) != 1 or len(b) != 3):
             raise ArgumentError(f"gather is {self.gather.shape} and b is {b}; they must be [M] and [G, K, N]")
         groups, m, n = self.groups, a[0], b[-1]
@@ -108,7 +115,7 @@ class GroupedGemm(Contraction):
         possible = all(size % multiple == 0 for sizes in self.shapes for size, multiple in zip(sizes, multiples))
         if self.aligned and not possible:
             raise ArgumentError(f"aligned=True needs every (M, N, K) to be a multiple of {multiples}")
-        self._set(aligned=possible if self.aligned is None else bool(self.aligned))
+        self._set(aligned=possible if self.aligned is None else switch(self.aligned, "aligned"))
 
     def aligned_sizes(self) -> tuple[int, int, int]:
         """What M, N and K must be multiples of, for all rows of a list's matrices to be whole 16-byte vectors."""
@@ -173,9 +180,11 @@ class GroupedGemm(Contraction):
         if self.form == "list":
             shapes = {"a": (m, k), "b": (k, n), "bias": (n,), "scale_a": (m,), "scale_b": (n,)}
         elif self.form == "ragged_m":
-            shapes = {"a": (groups * m, k), "gather": (groups * m,), "scale_a": (groups * m,)}
+            rows = min(groups * m, LARGEST_SIZE)
+            shapes = {"a": (rows, k), "gather": (rows,), "scale_a": (rows,)}
         else:
-            shapes = {"a": (m, groups * k), "b": (groups * k, n)}
+            depth = min(groups * k, LARGEST_SIZE)
+            shapes = {"a": (m, depth), "b": (depth, n)}
         changes: dict[str, Any] = {}
         for name in shapes.keys() & self.inputs().keys():
             array = self.first(name)

@@ -7,11 +7,10 @@ from typing import Any, ClassVar
 from ckiree.dialects.dtypes import sum_type
 from ckiree.dialects.tile import ReduceTile
 from ckiree.errors import ArgumentError
-from ckiree.ops.problem import FLOATS, ArrayType, Problem, choice, integer
+from ckiree.ops.problem import FLOATS, ArrayType, Problem, choice, integer, switch
 
 EXTREMES = ("min", "max", "absmax")
 OPS = ("sum", "mean", "prod", *EXTREMES, "norm1", "norm2", "sum_squares")
-LARGEST_RANK = 12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +32,7 @@ class Reduce(Problem):
         choice(self.op, "op", OPS)
         choice(self.nan, "nan", ("propagate", "skip"))
         self._set(x=ArrayType.of(self.x, "x", self.dtype, (*FLOATS, "int8", "int32")))
-        self._set(keepdims=bool(self.keepdims), return_indices=bool(self.return_indices))
+        self._set(**{name: switch(getattr(self, name), name) for name in ("keepdims", "return_indices")})
         self._check_axes()
         if self.op in EXTREMES and not self.length:
             raise ArgumentError(f"op={self.op!r} has no value over the empty axes {self.axis} of shape {self.x.shape}")
@@ -43,8 +42,6 @@ class Reduce(Problem):
 
     def _check_axes(self) -> None:
         rank = len(self.x.shape)
-        if rank > LARGEST_RANK:
-            raise ArgumentError(f"x has {rank} axes; the most is {LARGEST_RANK}")
         given = range(rank) if self.axis is None else self.axis if isinstance(self.axis, list | tuple) else [self.axis]
         axes = sorted(integer(axis, f"axis, for x of shape {self.x.shape},", -rank, rank - 1) % rank for axis in given)
         if len(set(axes)) < len(axes):

@@ -101,13 +101,13 @@ def _line() -> None:
 
 def parse_file(text: str, source: str, overrides: dict[str, Any]) -> tuple[list[Command], list[int]]:
     """The distinct convolutions, and the numbers of the lines that hold MIOpenDriver's other operations."""
-    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    if len(lines) > MOST_LINES:
-        raise ArgumentError(f"{source} has {len(lines)} lines; the most is {MOST_LINES}")
+    text = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n")
+    if (count := text.count("\n") + 1) > MOST_LINES:
+        raise ArgumentError(f"{source} has {count} lines; the most is {MOST_LINES}")
     by_text: dict[str, Command] = {}  # A training log repeats a few lines very many times.
     by_meaning: dict[Any, Command] = {}
     others = []
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(text.split("\n"), 1):
         words = _without_prefix(line)
         if words and "MIOpenDriver" in line and re.match(r"(?!conv)[A-Za-z]\w* -", words):
             others.append(number)
