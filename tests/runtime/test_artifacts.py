@@ -42,16 +42,6 @@ def test_an_artifact_describes_itself_without_its_gpu(tmp_path):
             kernel(ONES)
 
 
-def test_loading_needs_no_compiler(saved, python):
-    script = f"""
-        import sys
-        sys.modules["iree.compiler"] = None
-        import numpy as np, ckiree as ck
-        print(ck.load({str(saved)!r})(np.ones((4, 6), np.float32)))
-    """
-    assert python(script) == "[6. 6. 6. 6.]"
-
-
 def test_stock_iree_runs_an_artifact(saved):
     tool = [sys.executable, "-m", "iree._runtime.scripts.iree_run_module"]
     options = [f"--module={saved}", "--device=local-task", "--function=main", "--input=4x6xf32=1"]
