@@ -6,8 +6,7 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any, Self
 
 from ckiree.builder.tree import Tree
-from ckiree.dialects.tile import CK_WAVE, GEMM_SPECIALIZATIONS, ReduceTile, Tile
-from ckiree.errors import TileError
+from ckiree.dialects.tile import GEMM_SPECIALIZATIONS, ReduceShape, ReduceTile, ThreadBlock, Tile, WarpGemm
 
 _CONV_SPECIALIZATIONS = {
     "Filter1x1Pad0": "FILTER_1X1_PAD0",
@@ -15,26 +14,6 @@ _CONV_SPECIALIZATIONS = {
     "Filter3x3": "FILTER_3x3",
     "OddC": "ODD_C",
 }
-
-
-@dataclass(frozen=True, kw_only=True)
-class ThreadBlock:
-    block_size: int | None = None
-    m_per_block: int | None = None
-    n_per_block: int | None = None
-    k_per_block: int | None = None
-    k0_per_block: int | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class WarpGemm:
-    k1: int | None = None
-    ak1: int | None = None
-    bk1: int | None = None
-    m_per_xdl: int | None = None
-    n_per_xdl: int | None = None
-    m_xdl_per_wave: int | None = None
-    n_xdl_per_wave: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,20 +101,7 @@ class Algorithm:
         flat = asdict(self)
         for name, (_, prefix) in _PARTS.items():
             flat |= {prefix + field: value for field, value in flat.pop(name).items()}
-        try:
-            return Tile(**flat)
-        except TileError as error:
-            block, warp = self.thread_block, self.warp_gemm
-            needed = _ratio(
-                [block.m_per_block, block.n_per_block, CK_WAVE],
-                [warp.m_per_xdl, warp.m_xdl_per_wave, warp.n_per_xdl, warp.n_xdl_per_wave],
-            )
-            if needed and block.block_size not in (None, needed):
-                raise TileError(
-                    f"{error}; it implies {needed} threads and declares {block.block_size}, "
-                    "so change block_size, m_xdl_per_wave or n_xdl_per_wave"
-                ) from None
-            raise
+        return Tile(**flat)
 
     def tree(self, *, is_conv: bool) -> Tree:
         block, warp, named = self.thread_block, self.warp_gemm, str(self.specialization or "Default")
@@ -170,15 +136,7 @@ class Algorithm:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReduceAlgorithm:
-    """Each shape is a (kept, reduced) pair."""
-
-    block_warps: tuple[int, ...] | None = None
-    block_tile: tuple[int, ...] | None = None
-    warp_tile: tuple[int, ...] | None = None
-    thread_tile: tuple[int, ...] | None = None
-    blocks_per_cu: int | None = None
-
+class ReduceAlgorithm(ReduceShape):
     @classmethod
     def of(cls, tile_fields: Mapping[str, Any]) -> Self:
         return cls(**_known(tile_fields, ReduceTile))

@@ -6,7 +6,7 @@ from typing import Self
 from ckiree.builder.tree import Tree
 from ckiree.errors import ArgumentError
 from ckiree.ops import Conv, GroupedGemm, Reduce
-from ckiree.ops.conv.problem import ARGUMENTS, LAYOUTS
+from ckiree.ops.conv.problem import ARGUMENTS, LAYOUTS, spatial_rank
 from ckiree.ops.problem import Problem, choice, dtype_name
 from ckiree.ops.reduce.problem import OPS
 
@@ -54,7 +54,7 @@ class ConvSignature(Signature):
         choice(self.direction, "direction", list(_DIRECTIONS))
         choice(self.spatial_dim, "spatial_dim", (1, 2, 3))
         choice(self.layout, "layout", list(LAYOUTS))
-        if sum(letter in "DHW" for letter in self.layout) != self.spatial_dim:
+        if spatial_rank(self.layout) != self.spatial_dim:
             raise ArgumentError(f"layout={self.layout!r} must have spatial_dim={self.spatial_dim} of D, H and W")
 
     @classmethod

@@ -1,6 +1,8 @@
 """The ops of the arith dialect that a reduction may combine with."""
 
+import functools
 import math
+from typing import Any
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith
@@ -25,11 +27,19 @@ def identity(combiner: str, dtype: DType) -> float:
     ]
 
 
-def takes_over(combiner: str, new: ir.Value, best: ir.Value) -> ir.Value:
-    """Whether a later element is strictly better than the extreme so far, under the combiner's rule for NaN."""
+def takeover_tests(combiner: str, new: Any, best: Any) -> list[tuple[str, int, Any, Any]]:
+    """An op, its predicate and its operands for each comparison that must hold for `takes_over`."""
     greater = "max" in combiner
     if combiner.endswith("si"):
-        return arith.cmpi(arith.CmpIPredicate.sgt if greater else arith.CmpIPredicate.slt, new, best)
-    better_or_nan = arith.cmpf(arith.CmpFPredicate.UGT if greater else arith.CmpFPredicate.ULT, new, best)
+        return [("arith.cmpi", arith.CmpIPredicate.sgt if greater else arith.CmpIPredicate.slt, new, best)]
     must_be_number = new if combiner.endswith("numf") else best
-    return arith.andi(better_or_nan, arith.cmpf(arith.CmpFPredicate.ORD, must_be_number, must_be_number))
+    return [
+        ("arith.cmpf", arith.CmpFPredicate.UGT if greater else arith.CmpFPredicate.ULT, new, best),
+        ("arith.cmpf", arith.CmpFPredicate.ORD, must_be_number, must_be_number),
+    ]
+
+
+def takes_over(combiner: str, new: ir.Value, best: ir.Value) -> ir.Value:
+    """Whether a later element is strictly better than the extreme so far, under the combiner's rule for NaN."""
+    tests = [getattr(arith, op.removeprefix("arith."))(*rest) for op, *rest in takeover_tests(combiner, new, best)]
+    return functools.reduce(arith.andi, tests)

@@ -72,15 +72,18 @@ def _quotient(whole: int | None, part: int | None, whole_name: str, part_name: s
     return whole // part
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
-class Tile(_Fields):
-    """The tiling of a GEMM or convolution. docs/tiles.md explains each field."""
-
+# CK's builder groups these fields as they are, so its algorithms share the classes.
+@dataclass(frozen=True, kw_only=True)
+class ThreadBlock:
     block_size: int | None = None
     m_per_block: int | None = None
     n_per_block: int | None = None
     k_per_block: int | None = None
     k0_per_block: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class WarpGemm:
     k1: int | None = None
     ak1: int | None = None
     bk1: int | None = None
@@ -88,6 +91,12 @@ class Tile(_Fields):
     n_per_xdl: int | None = None
     m_xdl_per_wave: int | None = None
     n_xdl_per_wave: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Tile(_Fields, WarpGemm, ThreadBlock):
+    """The tiling of a GEMM or convolution. docs/tiles.md explains each field."""
+
     num_prefetch: int | None = None
     direct_load: int | None = None
     a_cluster_lengths: tuple[int, ...] | None = None
@@ -124,10 +133,11 @@ class Tile(_Fields):
         if self.block_size:
             _quotient(self.block_size, CK_WAVE, "block_size", "wave size")
         m_waves, n_waves = self.waves("m"), self.waves("n")
-        if m_waves and n_waves and self.block_size not in (None, m_waves * n_waves * CK_WAVE):
+        if m_waves and n_waves and self.block_size not in (None, threads := m_waves * n_waves * CK_WAVE):
             raise TileError(
-                f"tile block_size={self.block_size} must be {m_waves * n_waves * CK_WAVE}: "
-                f"{CK_WAVE} threads for each of its {m_waves}x{n_waves} waves"
+                f"tile block_size={self.block_size} must be {threads}: with {m_waves}x{n_waves} waves of {CK_WAVE}, it "
+                f"implies {threads} threads and declares {self.block_size}, "
+                "so change block_size, m_xdl_per_wave or n_xdl_per_wave"
             )
         self._check_copy("a", self.m_per_block)
         self._check_copy("b", self.n_per_block)
@@ -181,15 +191,20 @@ class Tile(_Fields):
             _quotient(columns, self.c_scalar_per_vector, "each thread's slice", "c_scalar_per_vector")
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
-class ReduceTile(_Fields):
-    """CK's Reduce2dShape. Each shape is a (kept, reduced) pair."""
+@dataclass(frozen=True, kw_only=True)
+class ReduceShape:
+    """Each shape is a (kept, reduced) pair."""
 
     block_warps: tuple[int, ...] | None = None
     block_tile: tuple[int, ...] | None = None
     warp_tile: tuple[int, ...] | None = None
     thread_tile: tuple[int, ...] | None = None
     blocks_per_cu: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class ReduceTile(_Fields, ReduceShape):
+    """CK's Reduce2dShape."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -15,7 +15,8 @@ from ckiree.errors import ArgumentError, DTypeError
 from ckiree.limits import LARGEST_SIZE, MOST_AXES, MOST_ELEMENTS, MOST_SPLITS
 
 FP8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
-FLOATS = ("float16", "bfloat16", "float32", "float64", *FP8)
+WIDE_FLOATS = ("float16", "bfloat16", "float32", "float64")
+FLOATS = (*WIDE_FLOATS, *FP8)
 INDICES = ("int32", "int64")
 ACTIVATIONS = ("relu", "gelu", "silu")
 _ALIASES = {"fp16": "f16", "fp32": "f32", "fp64": "f64", "fp8": "f8E4M3FN", "bf8": "f8E5M2"}

@@ -41,7 +41,7 @@ def _conv(direction: str, input_size: tuple[int, ...] = examples.CONV_SIZES["inp
         "stride": per_axis("stride", (1,)),
         "dilation": per_axis("dilation", (1,)),
         "padding": list(zip(before, per_axis("padding_after", before))),
-        "layout": f"GN{'DHW'[-len(input_size) :]}C",
+        "layout": "GN*C",
     }
     return conv_problem(direction=direction, **examples.CONV_SIZES | window | given)
 

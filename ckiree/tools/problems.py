@@ -10,7 +10,7 @@ from ckiree import functions
 from ckiree.errors import ArgumentError
 from ckiree.limits import MOST_LISTED
 from ckiree.ops import Conv, GroupedGemm, Reduce
-from ckiree.ops.conv.problem import ARGUMENTS, LAYOUTS
+from ckiree.ops.conv.problem import ARGUMENTS, LAYOUTS, spatial_rank
 from ckiree.ops.problem import ArrayType, Problem, choice, integer
 from ckiree.tools.flags import GEMM_FORMS
 
@@ -77,14 +77,17 @@ def conv_problem(
     bias: bool = False,
     **options: Any,
 ) -> Conv:
-    """`k` and `c` count one group's channels. The default is channels last. `b_dtype` is the second operand's."""
+    """`k` and `c` count one group's channels. `b_dtype` is the second operand's.
+
+    The default layout is channels last. In a layout, * stands for the spatial axes.
+    """
     for name, size in {"groups": groups, "k": k, "c": c}.items():
         integer(size, name)
     if not 1 <= len(input) <= 3 or len(filter) != len(input):
         raise ArgumentError(f"input {list(input)} and filter {list(filter)} must have the same 1 to 3 axes")
-    spatial = "DHW"[-len(input) :]
-    layout = layout or f"N{spatial}C"
-    choice(layout, f"for {len(input)} spatial axes, layout", [each for each in LAYOUTS if _spatial(each) == spatial])
+    layout = (layout or "N*C").replace("*", "DHW"[-len(input) :])
+    suitable = [each for each in LAYOUTS if spatial_rank(each) == len(input)]
+    choice(layout, f"for {len(input)} spatial axes, layout", suitable)
     window = dict(
         stride=stride, dilation=dilation, padding=padding, groups=groups, filter_size=filter, input_size=input
     )
@@ -98,10 +101,6 @@ def conv_problem(
     }
     problem = Conv(direction=direction, layout=layout, **shapes, **window, **options)
     return replace(problem, bias=(groups * sizes[problem.bias_axes[1]],)) if bias else problem
-
-
-def _spatial(layout: str) -> str:
-    return "".join(letter for letter in layout if letter in "DHW")
 
 
 def function_call(problem: Problem, inputs: Sequence[Any], **keywords: Any) -> Callable[[], Any]:

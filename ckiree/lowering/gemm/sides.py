@@ -14,7 +14,10 @@ from ckiree.lowering.specs import Gemm, Operand
 
 
 def smallest_stride(offset: Poly, name: str) -> float:
-    """How far apart in memory neighbours along `name` usually are."""
+    """How far apart in memory neighbours along `name` usually are.
+
+    `strides.distance` measures the first step alone, which misleads where backward-data's taps vary with the group.
+    """
 
     def counts_ones(factor: Node) -> bool:
         if isinstance(factor, Digit):

@@ -6,6 +6,7 @@ from typing import Any
 
 from iree.compiler import ir
 
+from ckiree.dialects.tensors import DYNAMIC
 from ckiree.lowering.expressions import Apply, Expr, Load, Poly, Sum
 from ckiree.lowering.reading.fusion import Match, Term, fusions
 from ckiree.lowering.reading.gemm import GemmReader
@@ -74,8 +75,8 @@ def _read_ragged(tracer: Tracer, ops: list[Any], start: ir.Value, initial: ir.Va
         tracer.shape(op.operands[0])[axis]
         for op in ops
         if op.name == "tensor.extract_slice"
-        for axis, offset in enumerate(op.attributes["static_offsets"])
-        if offset < 0 and op.opview.offsets[sum(n < 0 for n in list(op.attributes["static_offsets"])[:axis])] == start
+        for axis, offset in zip(_run_time_axes(op), op.opview.offsets)
+        if offset == start
     ]
     while isinstance(clamp := Poly.of(raw).factor, Apply) and clamp.op in ("arith.maxsi", "arith.minsi"):
         raw, bound = sorted(clamp.arguments, key=lambda argument: "g" not in argument.names)
@@ -87,6 +88,10 @@ def _read_ragged(tracer: Tracer, ops: list[Any], start: ir.Value, initial: ir.Va
         raise Unsupported("groups that do not run from 0 to ends read from a tensor")
     tracer.scalars[end] = _START + _COUNT
     return Ragged(raw, limits[0])
+
+
+def _run_time_axes(slice_op: Any) -> list[int]:
+    return [axis for axis, offset in enumerate(slice_op.attributes["static_offsets"]) if offset == DYNAMIC]
 
 
 def _inserted(tracer: Tracer, tensor: ir.Value, so_far: ir.Value, product: dict[ir.Value, Term]) -> Term:

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from ckiree.dialects.combiners import COMBINERS, identity
-from ckiree.dialects.dtypes import BOOL, F32, I32
+from ckiree.dialects.combiners import COMBINERS, identity, takeover_tests
+from ckiree.dialects.dtypes import BOOL, sum_type
 from ckiree.dialects.tile import ReduceTile
 from ckiree.lowering.expressions import Apply, Const, Expr, Poly, Sum, converted
 from ckiree.lowering.reading.fusion import Match, Term, fusions
@@ -12,8 +12,6 @@ from ckiree.lowering.reading.operations import Unsupported, dtype_of, flat_index
 from ckiree.lowering.reading.product import loop_sizes, tile_on
 from ckiree.lowering.reading.tracer import Tracer
 from ckiree.lowering.specs import Reduction
-
-_PREDICATES = {"ugt": 9, "ult": 11, "ord": 7, "slt": 2, "sgt": 4}
 
 
 def read_reduction(tracer: Tracer, op: Any) -> Match:
@@ -38,7 +36,7 @@ def read_reduction(tracer: Tracer, op: Any) -> Match:
         raise Unsupported("an element that depends on the result so far")
 
     # Narrow types are combined in 32 bits and rounded once.
-    dtype = combined.dtype if combined.dtype.bits >= 32 else F32 if combined.dtype.is_float else I32
+    dtype = sum_type(combined.dtype)
     initial = [tracer.element(operand, maps[-1]) for operand in op.operands[first_result:]]
     at = tuple(map(Poly.of, kept))
     total: Expr = Sum(0, dtype, at)
@@ -83,16 +81,8 @@ def _is(value: Expr, number: float) -> bool:
 
 def _takes_over(combiner: str, new: Expr, best: Expr) -> Expr:
     """The expression that `combiners.takes_over` builds."""
-
-    def compare(op: str, predicate: str, *arguments: Expr) -> Expr:
-        return Apply(op, BOOL, arguments, (("predicate", f"{_PREDICATES[predicate]} : i64"),))
-
-    direction = "gt" if "max" in combiner else "lt"
-    if combiner.endswith("si"):
-        return compare("arith.cmpi", f"s{direction}", new, best)
-    must_be_number = new if combiner.endswith("numf") else best
-    checks = (
-        compare("arith.cmpf", f"u{direction}", new, best),
-        compare("arith.cmpf", "ord", must_be_number, must_be_number),
-    )
-    return Apply("arith.andi", BOOL, checks)
+    tests: list[Expr] = [
+        Apply(op, BOOL, (left, right), (("predicate", f"{int(predicate)} : i64"),))
+        for op, predicate, left, right in takeover_tests(combiner, new, best)
+    ]
+    return tests[0] if len(tests) == 1 else Apply("arith.andi", BOOL, tuple(tests))

@@ -7,7 +7,7 @@ from typing import Any
 
 from iree.compiler import ir
 
-from ckiree.dialects.dtypes import BOOL, I8
+from ckiree.dialects.dtypes import BOOL, I8, I64
 from ckiree.dialects.tensors import DYNAMIC
 from ckiree.lowering.expressions import Expr, Load, Multiple, Poly, converted
 from ckiree.lowering.reading.operations import (
@@ -30,6 +30,7 @@ from ckiree.lowering.reading.operations import (
     unflattened,
     without_reshapes,
 )
+from ckiree.lowering.strides import index_type
 
 _BODY_OPS = ("linalg.index", "linalg.yield", "tensor.extract", "tensor.dim")
 _ZERO_KEEPING = ("arith.extf", "arith.truncf", "arith.extsi", "arith.sitofp", "linalg.yield")
@@ -123,7 +124,7 @@ class Tracer:
         sizes = self.shape(tensor)
         elements = math.prod(sizes, start=Poly.of(1)).static
         dtype = I8 if dtype_of(tensor) == BOOL else dtype_of(tensor)
-        return Load(buffer, dtype, flat_index(indices, sizes), wide=elements is None or elements >= 2**30)
+        return Load(buffer, dtype, flat_index(indices, sizes), wide=elements is None or index_type(elements) == I64)
 
     def element(self, tensor: ir.Value, indices: Sequence[Poly], bounds: dict[Poly, Poly] | None = None) -> Expr:
         """If `bounds` is given, zero padding is seen through, and each padded index is entered there with its size."""

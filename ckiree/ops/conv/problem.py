@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from ckiree.errors import ArgumentError
 from ckiree.limits import LARGEST_SIZE
-from ckiree.ops.problem import ACTIVATIONS, FLOATS, ArrayType, Contraction, choice, integer
+from ckiree.ops.problem import ACTIVATIONS, FLOATS, WIDE_FLOATS, ArrayType, Contraction, choice, integer
 
 # In each direction, the argument that holds each of the image x, the weights w and the output y.
 ARGUMENTS = {"fwd": {"x": "x", "w": "w"}, "bwd_data": {"y": "dy", "w": "w"}, "bwd_weight": {"x": "x", "y": "dy"}}
@@ -15,6 +15,10 @@ RESULTS = {"fwd": "y", "bwd_data": "x", "bwd_weight": "w"}
 _PATTERNS = {"N*C": "K*C", "NC*": "KC*", "GN*C": "GK*C", "N*GC": "GK*C", "NGC*": "GK*C"}
 LAYOUTS = {pattern.replace("*", space): pattern for pattern in _PATTERNS for space in ("W", "HW", "DHW")}
 _OPERAND_TYPES = (*FLOATS, "int8")
+
+
+def spatial_rank(layout: str) -> int:
+    return sum(letter in "DHW" for letter in layout)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,8 +136,8 @@ class Conv(Contraction):
             )
 
     def _check_bias(self) -> None:
-        default = self.dtype if self.dtype in FLOATS[:4] else "float32"
-        self._set(bias=ArrayType.of(self.bias, "bias", default, (*FLOATS[:4], "int32")))
+        default = self.dtype if self.dtype in WIDE_FLOATS else "float32"
+        self._set(bias=ArrayType.of(self.bias, "bias", default, (*WIDE_FLOATS, "int32")))
         groups, channels = (self.sizes()[name] for name in self.bias_axes)
         if self.bias.shape not in [(groups * channels,), (groups, channels)]:
             raise ArgumentError(
@@ -142,7 +146,7 @@ class Conv(Contraction):
 
     @property
     def rank(self) -> int:
-        return sum(letter in "DHW" for letter in str(self.layout))
+        return spatial_rank(str(self.layout))
 
     @property
     def bias_axes(self) -> tuple[str, str]:

@@ -7,10 +7,20 @@ from typing import Any, ClassVar
 from ckiree.dialects.dtypes import BY_NAME
 from ckiree.errors import ArgumentError
 from ckiree.limits import LARGEST_SIZE, MOST_LISTED
-from ckiree.ops.problem import ACTIVATIONS, FLOATS, INDICES, ArrayType, Contraction, choice, integer, switch
+from ckiree.ops.problem import (
+    ACTIVATIONS,
+    FLOATS,
+    INDICES,
+    WIDE_FLOATS,
+    ArrayType,
+    Contraction,
+    choice,
+    integer,
+    switch,
+)
 
 _MATRIX_TYPES = (*FLOATS, "int8")
-_FACTOR_TYPES = (*FLOATS[:4], "int32")
+_FACTOR_TYPES = (*WIDE_FLOATS, "int32")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +70,7 @@ class GroupedGemm(Contraction):
             return ArrayType.of(given, label, self.dtype, _MATRIX_TYPES)
         if name in ("offsets", "gather"):
             return ArrayType.of(given, label, "int32", INDICES)
-        like_operands = name == "bias" and self.dtype in FLOATS[:4]
+        like_operands = name == "bias" and self.dtype in WIDE_FLOATS
         return ArrayType.of(given, label, self.dtype if like_operands else "float32", _FACTOR_TYPES)
 
     def _check_list(self) -> None:

@@ -18,7 +18,7 @@ from ckiree.tools.reading import read_tile
 
 def conv_bwd_weight(verify: int, init: int, time: int, sizes: dict[str, Any] | None, **options: Any) -> None:
     sizes = sizes or examples.CONV_SIZES
-    problem = conv_problem(direction="bwd_weight", layout=f"GN{'DHW'[-len(sizes['input']) :]}C", **sizes)
+    problem = conv_problem(direction="bwd_weight", layout="GN*C", **sizes)
     outcome = _trial(
         problem,
         fill=fills.pair_fill(init, (fills.uniform(0, 0.2), fills.uniform(-0.1, 0.1))),

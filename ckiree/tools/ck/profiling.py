@@ -38,7 +38,6 @@ def grouped_gemm(operands: dict[str, Any], lists: Sequence[Sequence[int]], **set
 
 
 def conv(direction: str, sizes: dict[str, Any], dtype: dict[str, Any], layout: str, **settings: Any) -> None:
-    layout = layout.replace("*", "DHW"[-len(sizes["input"]) :])
     problem = conv_problem(direction=direction, layout=layout, **sizes, **dtype)
     best = _fastest(problem, "SplitK", **settings)
     figures = zip(("avg_time", "tflops", "GB/s"), lines.figures(best.record))
