@@ -24,7 +24,9 @@ def from_attribute(attribute: ir.Attribute) -> Any:
         return [from_attribute(item) for item in attribute]
     if isinstance(attribute, ir.DenseI64ArrayAttr | ir.DenseI32ArrayAttr):
         return list(attribute)
-    if isinstance(attribute, ir.StringAttr | ir.IntegerAttr | ir.BoolAttr):
+    if isinstance(attribute, ir.StringAttr):
+        return attribute.value_bytes.decode(errors="replace")
+    if isinstance(attribute, ir.IntegerAttr | ir.BoolAttr):
         return attribute.value
     raise ArgumentError(f"the attribute {attribute} must be made of integers, strings, arrays and dictionaries")
 

@@ -165,6 +165,7 @@ def test_run_time_sizes_must_agree():
         (product("{ck.split_k = 0}"), "ck.split_k is 0"),
         (product("{ck.typical = [1, -1, 1, 1]}"), "ck.typical"),
         (product('{ck.precision = "fast"}'), "ck.precision"),
+        (product('{ck.precision = "\\FF"}'), "ck.precision"),
         (product(consumer=TILE), "linalg.generic has a ck.tile"),
         (product(TILE, types=("37x24xi64", "24x40xi64")).replace("arith.constant 0.0", "arith.constant 1.0")
          .replace("matmul", "matmul indexing_maps = [affine_map<(m, n, k) -> (k)>, affine_map<(m, n, k) -> (k, n)>,"
