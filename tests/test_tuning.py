@@ -12,6 +12,7 @@ from ckiree.lowering.targets import find_target
 
 CPU = find_target("cpu")
 GEMM = ck.GroupedGemm(a=[(40, 24)], b=[(24, 16)], dtype="f32")
+TUNED_TILE = ck.Tile(m_per_block=48, n_per_block=64, k_per_block=256)  # One of those that the tuner tries.
 
 
 @pytest.fixture(autouse=True)
@@ -29,13 +30,14 @@ def schedules_of(problem, tile=None):
 def test_calls_use_the_stored_schedule_though_the_cache_has_another():
     problem = GEMM.representative()
     (untuned,) = ck.compile(problem).manifest.schedules
-    tuning.store(GEMM, CPU, {"schedules": [untuned | {"rows": 48}]})
+    (tuned,) = schedules_of(problem, TUNED_TILE)
+    tuning.store(GEMM, CPU, {"schedules": [tuned]})
     compilation._compiled.cache_clear()
     a, b = np.arange(40 * 24, dtype="f4").reshape(40, 24), np.ones((24, 16), "f4")
     np.testing.assert_array_equal(ck.grouped_gemm([a], [b])[0], a @ b)
-    assert (untuned["rows"], ck.compile(problem).manifest.schedules[0]["rows"]) == (192, 48)
+    assert ck.compile(problem).manifest.schedules == [tuned] != [untuned]
     assert compilation._compiled.cache_info().misses == 1
-    assert schedules_of(problem, ck.Tile(n_per_block=64))[0]["rows"] == 192
+    assert schedules_of(problem, ck.Tile(n_per_block=64))[0]["rows"] != tuned["rows"]
     tuning.store(GEMM, CPU, None)
     assert schedules_of(problem) == [untuned]
 
@@ -44,7 +46,7 @@ def test_a_stale_entry_or_another_device_leaves_the_choice_to_the_cost_model(fil
     (untuned,) = schedules_of(GEMM)
     tuning.store(GEMM, CPU, {"schedules": [untuned | {"rows": 47}]})
     assert schedules_of(GEMM) == [untuned]
-    tuning.store(GEMM, CPU, {"schedules": [untuned | {"rows": 48}]})
+    tuning.store(GEMM, CPU, {"schedules": schedules_of(GEMM, TUNED_TILE)})
     file.write_text(file.read_text().replace("cores", "other cores"))
     assert schedules_of(GEMM) == [untuned]
 
@@ -54,10 +56,11 @@ def test_a_stale_entry_or_another_device_leaves_the_choice_to_the_cost_model(fil
     [('{"version": 2}', "has version 2"), ('{"vers', "is damaged"), ('{"version": 1, "devices": [3]}', "is damaged")],
 )
 def test_an_unusable_file_is_left_alone(file, text, words):
+    untuned = schedules_of(GEMM)
     file.parent.mkdir()
     file.write_text(text)
     with pytest.warns(UserWarning, match=words):
-        assert schedules_of(GEMM)[0]["rows"] == 192
+        assert schedules_of(GEMM) == untuned
     with pytest.raises(ck.CkireeError, match=words):
         tuning.store(GEMM, CPU, {"schedules": []})
     assert file.read_text() == text

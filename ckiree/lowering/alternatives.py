@@ -1,5 +1,6 @@
 """The plans that a tuner tries beside the cost model's, and the way back from a plan's records to the plan."""
 
+import contextlib
 import heapq
 import itertools
 import json
@@ -9,17 +10,19 @@ from dataclasses import replace
 from typing import Any
 
 from ckiree.dialects.tile import Tile
+from ckiree.errors import TileError
 from ckiree.lowering import choice
 from ckiree.lowering.conv import repack
 from ckiree.lowering.conv.implicit import implicit_gemm
-from ckiree.lowering.gemm import cpu
+from ckiree.lowering.cpu import conv_tiling as cpu_conv
+from ckiree.lowering.cpu import gemm_tiling as cpu_gemm
 from ckiree.lowering.plan import Plan
 from ckiree.lowering.specs import Conv, Gemm, Spec
 from ckiree.lowering.targets import Target
 
 _BREADTH = 96
 _DOUBT = 0.25  # What each rank adds to an estimate, so that families which look slower still get their turns.
-_CPU_TILES = list(itertools.product((192, 96, 48, 384), (128, 64, 256), (256, 128)))
+_CPU_TILES = list(itertools.product((384, 192, 48, 768), (128, 64, 256), (1024, 512, 256)))
 
 
 def alternatives(spec: Spec, target: Target, favourite: Any = None) -> Iterator[Plan]:
@@ -62,6 +65,8 @@ def _families(spec: Spec, target: Target) -> Iterator[Iterable[Plan]]:
 
 
 def _conv_families(conv: Conv, target: Target) -> Iterator[Iterable[Plan]]:
+    if target.is_cpu:
+        yield cpu_conv.candidates(conv, target)
     if target.is_cpu or not conv.batch:
         yield from _families(implicit_gemm(conv), target)
         return
@@ -78,8 +83,8 @@ def _between(before: Plan, family: Iterable[Plan], after: Plan, workspace: int) 
 
 
 def _cpu_tilings(gemm: Gemm, target: Target) -> Iterator[Plan]:
-    """The CPU has no cost model, so its other schedules come from pinned tiles."""
+    """A CPU's GEMM is sized by rule, so its other schedules come from pinned tiles."""
     for m, n, k in _CPU_TILES:
         options = replace(gemm.options, tile=Tile(m_per_block=m, n_per_block=n, k_per_block=k))
-        if (m + n) * k * gemm.sum_type.bytes <= target.shared_bytes // 2:
-            yield from cpu.candidates(replace(gemm, options=options), target)
+        with contextlib.suppress(TileError):  # It does not fit in scratch.
+            yield from cpu_gemm.candidates(replace(gemm, options=options), target)

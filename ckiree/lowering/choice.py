@@ -8,10 +8,12 @@ from dataclasses import replace
 from ckiree.dialects.tile import GEMM_SPECIALIZATIONS, ReduceTile, Tile
 from ckiree.errors import TileError
 from ckiree.lowering import direct, elementwise, reduce
-from ckiree.lowering.conv import depthwise_cpu, repack
+from ckiree.lowering.conv import repack
 from ckiree.lowering.conv.implicit import implicit_gemm
 from ckiree.lowering.conv.specialization import recognise
-from ckiree.lowering.gemm import cpu, tiling
+from ckiree.lowering.cpu import conv_tiling as cpu_conv
+from ckiree.lowering.cpu import gemm_tiling as cpu_gemm
+from ckiree.lowering.gemm import tiling
 from ckiree.lowering.gemm.results import WORKSPACE_BYTES
 from ckiree.lowering.hopper import conv_resident_tiling, conv_streamed_tiling, conv_weights_tiling, gemm_tiling
 from ckiree.lowering.plan import Plan
@@ -49,7 +51,7 @@ def recognised(conv: Conv) -> Plan:
 
 
 def gemm_families(gemm: Gemm, target: Target) -> Iterator[Iterator[Plan]]:
-    yield (cpu if target.is_cpu else tiling).candidates(gemm, target)
+    yield (cpu_gemm if target.is_cpu else tiling).candidates(gemm, target)
     if target.is_hopper and not gemm.options.tile:
         yield gemm_tiling.candidates(gemm, target)
 
@@ -59,8 +61,8 @@ def _gemm_candidates(gemm: Gemm, target: Target) -> Iterator[Plan]:
 
 
 def _conv_candidates(conv: Conv, target: Target) -> Iterator[Plan]:
-    if target.is_cpu and (depthwise := list(depthwise_cpu.candidates(conv, target))):
-        yield from depthwise
+    if target.is_cpu and (plans := list(cpu_conv.candidates(conv, target))):
+        yield from plans
         return
     if target.is_cpu or conv.options.tile or not conv.batch:
         yield from _gemm_candidates(implicit_gemm(conv), target)

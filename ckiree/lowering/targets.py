@@ -1,6 +1,10 @@
 """One record of hardware facts for each target."""
 
+import contextlib
+import os
+from collections.abc import Collection
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from ckiree.errors import ArgumentError
 from ckiree.runtime import devices
@@ -19,6 +23,9 @@ class Target:
     matrix_unit: str = ""
     ptx: int = 0
     vector_bytes: int = 16
+    vector_registers: int = 0  # This and the next two are a CPU's.
+    has_bf16_dot: bool = False
+    cores: int = 0  # Only speed depends on it.
     breadth: int = 0  # If given, each family of schedules lists this many, not just the few that may be its best.
 
     @property
@@ -39,11 +46,25 @@ class Target:
         return self.memory_gb_per_s / self.clock_ghz / self.processors
 
 
-_CPU = Target(
-    name="cpu", driver="local-task", lanes=1, processors=64, shared_bytes=1 << 20, clock_ghz=3.0, memory_gb_per_s=50,
-    matrix_flops_per_clock=64,
-    vector_bytes=64 if "AVX512F" in devices.cpu_features() else 32 if "AVX2" in devices.cpu_features() else 16,
-)  # fmt: skip
+def cpu_with(features: Collection[str], cores: int, cache_bytes: int) -> Target:
+    """The CPU that has these features, by NumPy's names. IREE gives a task as much scratch as its core has cache."""
+    avx512 = "AVX512F" in features
+    return Target(
+        name="cpu", driver="local-task", lanes=1, processors=64, shared_bytes=min(cache_bytes, 1 << 20), clock_ghz=3.0,
+        memory_gb_per_s=50, matrix_flops_per_clock=64, vector_bytes=64 if avx512 else 32 if "AVX2" in features else 16,
+        vector_registers=32 if avx512 or "ASIMD" in features else 16, has_bf16_dot="AVX512BF16" in features,
+        cores=min(cores, 64),
+    )  # fmt: skip
+
+
+def _second_cache_bytes() -> int:
+    with contextlib.suppress(OSError, ValueError):
+        return int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().removesuffix("K\n")) << 10
+    return _LEAST_CACHE_BYTES
+
+
+_LEAST_CACHE_BYTES = 128 << 10
+_CPU = cpu_with(devices.cpu_features(), os.cpu_count() or 1, _second_cache_bytes())
 _A100 = Target(
     name="sm_80", driver="cuda", lanes=32, processors=108, shared_bytes=166912, clock_ghz=1.41, memory_gb_per_s=1800,
     matrix_flops_per_clock=2048, matrix_unit="mma.sync", ptx=76,

@@ -19,7 +19,7 @@ from ckiree.ops.reference import check
 from ckiree.ops.samples import sample_inputs
 from ckiree.tools.problems import conv_problem
 from tests.lowering.drawing import DIRECTIONS, TYPES, convs, gemms, seeded, tiles
-from tests.lowering.running import HOPPER, NVIDIA, build, run, schedule_names, verify
+from tests.lowering.running import HOPPER, NVIDIA, build, run, verify
 
 pytestmark = pytest.mark.forced
 on_hopper = pytest.mark.parametrize("target", HOPPER)
@@ -196,12 +196,6 @@ def test_any_tile(target, problem, tile):
     except ck.TileError:
         reject()
     assert kernel.manifest.tile_notes.keys() == tile.given().keys()
-
-
-@seeded(10)
-@given(problem=st.sampled_from([48, 6, 32, 5]).flatmap(lambda n: convs(channels=[1], groups=n, split_k=None)))
-def test_cpu_depthwise(problem):
-    assert "CpuDepthwise" in schedule_names(verify(problem, "cpu"))
 
 
 @seeded(6)

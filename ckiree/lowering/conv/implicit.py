@@ -11,7 +11,7 @@ Sizes = dict[str, int | Poly]
 
 
 def implicit_gemm(conv: Conv) -> Gemm:
-    if conv.direction == "x" and not all(map(_windows_tile, conv.axes)):
+    if conv.direction == "x" and not all(map(windows_tile, conv.axes)):
         return _backward_data(conv)
     pixels = {name: size for name, size in conv.sizes("y").items() if name not in ("g", "k")}
     patch = {name: size for name, size in conv.sizes("w").items() if name not in ("g", "k")}
@@ -29,7 +29,7 @@ def implicit_gemm(conv: Conv) -> Gemm:
     return _gemm(conv, Operand(conv.inputs["y"]), image, {}, {"m": {"k": conv.k}, "n": patch, "k": pixels})
 
 
-def _windows_tile(axis: Axis) -> bool:
+def windows_tile(axis: Axis) -> bool:
     side_by_side = axis.filter == axis.stride and (axis.dilation == 1 or axis.filter == 1)
     return side_by_side and axis.padding == 0 and axis.input == axis.output * axis.stride
 

@@ -13,8 +13,6 @@ from ckiree.lowering.expressions import Load, vector_width
 from ckiree.lowering.scope import Scope
 from ckiree.lowering.specs import Gemm
 
-_BAND = 8  # Row tiles that are walked side by side, so that blocks share their operands in L2.
-
 
 @dataclass(frozen=True, kw_only=True)
 class Grid:
@@ -25,6 +23,7 @@ class Grid:
     depth: int
     splits: int = 1
     blocks: int
+    band: int = 8  # Row tiles that are walked side by side, so that blocks share their operands in L2.
     numbered: bool = False  # Whether to bind "first", the number of output elements in the groups before.
     row_unit: int = 0  # If given, a group's rows are spread evenly over its tiles, in units of this.
     tail: int = 0  # If given, the last split has only so many steps, and the blocks without another split share it.
@@ -142,9 +141,9 @@ def _locate(scope: Scope, gemm: Gemm, grid: Grid, tile: Int) -> Work:
     m, n, k = (scope.size(size) for size in (gemm.m, gemm.n, gemm.k))
     row_tiles, column_tiles = (maximum(ceil_div(size, step), 1) for size, step in ((m, grid.rows), (n, grid.columns)))
     split, tile = unravel(tile, (grid.splits, row_tiles * column_tiles)) if grid.splits > 1 else (0, tile)
-    band, within = unravel(tile, (0, column_tiles * _BAND))
-    column_tile, row_tile = unravel(within, (0, minimum(row_tiles - band * _BAND, _BAND)))
-    row_tile += band * _BAND
+    band, within = unravel(tile, (0, column_tiles * grid.band))
+    column_tile, row_tile = unravel(within, (0, minimum(row_tiles - band * grid.band, grid.band)))
+    row_tile += band * grid.band
     row, rows = row_tile * grid.rows, grid.rows
     if grid.row_unit:
         first_unit, units = share(ceil_div(m, grid.row_unit), row_tiles, row_tile)

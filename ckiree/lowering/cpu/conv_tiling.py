@@ -1,0 +1,122 @@
+"""Plans a convolution on the CPU: its register tile, and then the blocks that suit the cache and the cores."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ckiree.dialects.values import ceil_div, round_up
+from ckiree.lowering.conv.implicit import windows_tile
+from ckiree.lowering.cpu.conv import CpuConv, Kernel
+from ckiree.lowering.cpu.conv_cost import Cost
+from ckiree.lowering.cpu.conv_images import ImageKernel
+from ckiree.lowering.cpu.conv_weights import WeightKernel
+from ckiree.lowering.cpu.moves import LINE_BYTES, even_block
+from ckiree.lowering.cpu.registers import register_tiles
+from ckiree.lowering.cpu.windows import View, view_of
+from ckiree.lowering.expressions import Load, Poly, Sum
+from ckiree.lowering.gemm.results import PARTIALS, WORKSPACE_BYTES, sum_partials
+from ckiree.lowering.plan import Dispatch, Plan
+from ckiree.lowering.specs import Conv, Output
+from ckiree.lowering.strides import in_memory_order, row_major
+from ckiree.lowering.targets import Target
+
+_TASKS_PER_CORE = (1, 2, 4, 8, 16)
+
+
+def candidates(conv: Conv, target: Target) -> Iterator[Plan]:
+    """From the most promising. There are none if no block fits in scratch, or if the options ask for a GEMM."""
+    if conv.options.tile or not conv.batch or conv.direction != "w" and (conv.options.split_k or 1) > 1:
+        return
+    view = view_of(conv, target)
+    if (
+        conv.direction == "x"
+        and conv.c < view.multiplier.lanes <= conv.c * conv.taps
+        and all(map(windows_tile, conv.axes))
+    ):
+        return  # As a GEMM, a whole patch fills the vectors.
+    for cycles, tile in register_tiles(view)[: target.breadth or 1]:
+        if kernel := _best_blocks(view, tile, Cost(view, cycles), _share_limits(conv)):
+            yield _plan(conv, kernel, target)
+
+
+def _share_limits(conv: Conv) -> range:
+    """Shares of backward-weight are splits of its sum, each with a copy of the result."""
+    if conv.direction != "w":
+        return range(1, 1 << 20)
+    if splits := conv.options.split_k:
+        return range(splits, splits + 1)
+    return range(1, max(WORKSPACE_BYTES // (conv.elements("w") * conv.sum_type.bytes), 1) + 1)
+
+
+def _ladders(view: View, tile: CpuConv) -> list[list[int]]:
+    """For each of the view's names, the sizes that a block may have, from the least. They hold whole register tiles."""
+    lanes, pair = view.multiplier.lanes, view.multiplier.per_word
+    pixels, channels = list(tile.pixels), lanes * pair
+    if view.result == "w":
+        pixels[0], channels = pair, math.lcm(tile.channels, lanes)
+    units = (*pixels, 1, tile.vectors * lanes, view.c if view.side_by_side > 1 else min(channels, view.c))
+    ladders = []
+    for total, unit in zip(view.sizes.values(), units):
+        sizes = [round_up(total, unit)]
+        while sizes[-1] > unit:
+            sizes.append(even_block(total, sizes[-1] * 2 // 3, unit))
+        ladders.append(sizes[::-1])
+    return ladders
+
+
+def _best_blocks(view: View, tile: CpuConv, cost: Cost, shares: range) -> Kernel | None:
+    """Climbs from the least blocks. A move takes one name to any size, or makes one grow as another shrinks."""
+    ladders, target = _ladders(view, tile), view.multiplier.target
+
+    @functools.cache
+    def rated(rungs: tuple[int, ...]) -> tuple[float, Kernel | None]:
+        *box, bundles, columns, depth = (ladder[rung] for ladder, rung in zip(ladders, rungs))
+        schedule = replace(tile, box=tuple(box), bundles=bundles, columns=columns, depth=min(depth, view.c))
+        kernel = (ImageKernel if view.result == "y" else WeightKernel)(view, schedule)
+        if kernel.scratch_bytes + LINE_BYTES > target.shared_bytes:
+            return math.inf, None
+        wanted = (min(ceil_div(target.cores * tasks, kernel.slabs), kernel.boxes) for tasks in _TASKS_PER_CORE)
+        cycles, best = cost.best_of(kernel, sorted({min(max(each, shares[0]), shares[-1]) for each in (1, *wanted)}))
+        return cycles, replace(kernel, schedule=replace(schedule, shares=best))
+
+    def moves(rungs: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+        for grown, shrunk in itertools.product(range(len(rungs)), range(-1, len(rungs))):
+            for step in (-1, 1, 2) if shrunk < 0 else (1,):
+                moved = tuple(rung + step * (n == grown) - (n == shrunk) for n, rung in enumerate(rungs))
+                if all(0 <= rung < len(ladder) for rung, ladder in zip(moved, ladders)):
+                    yield moved
+
+    def climb(rungs: tuple[int, ...]) -> tuple[float, Kernel | None]:
+        while rated(better := min(moves(rungs), key=lambda each: rated(each)[0], default=rungs))[0] < rated(rungs)[0]:
+            rungs = better
+        return rated(rungs)
+
+    # With all the channels at once, weights are packed once for many boxes. No small step leads there.
+    starts = [(0,) * len(ladders), (*[0] * (len(ladders) - 1), len(ladders[-1]) - 1)]
+    return min(map(climb, starts), key=lambda each: each[0])[1]
+
+
+def _plan(conv: Conv, kernel: Kernel, target: Target) -> Plan:
+    """Tasks that share a sum write partial sums, which a second dispatch adds up in a fixed order."""
+    splits = kernel.schedule.shares
+    if conv.direction != "w" or splits == 1:
+        return _dispatch(kernel)
+    sizes = in_memory_order(conv.sizes("w"), conv.output.place)
+    partial = Load(PARTIALS, conv.sum_type, row_major({"split": splits} | sizes), wide=True)
+    view = view_of(replace(conv, output=Output(partial, Sum(0, conv.sum_type))), target)
+    scratch = {PARTIALS: Poly.of(splits * conv.elements("w") * conv.sum_type.bytes)}
+    finish = sum_partials(conv.sizes("w"), splits, partial, conv.output, target)
+    return replace(_dispatch(replace(kernel, view=view)), scratch=scratch).then(finish)
+
+
+def _dispatch(kernel: Kernel) -> Plan:
+    dispatch = Dispatch(
+        name="conv",
+        body=kernel.emit,
+        blocks=kernel.slabs * kernel.schedule.shares,
+        shared_bytes=kernel.scratch_bytes,
+        shared_alignment=LINE_BYTES,
+    )
+    return Plan(schedules=(kernel.schedule,), dispatches=(dispatch,))

@@ -1,0 +1,94 @@
+"""The CPU's GEMM and convolution, planned for this host and for others. LLVM compiles any of them for this one."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from ckiree.lowering import alternatives, choice
+from ckiree.lowering.targets import cpu_with, find_target
+from ckiree.ops.reference import reference
+from ckiree.ops.samples import sample_inputs
+from ckiree.tools.problems import conv_problem, gemm_problem
+from tests.lowering.drawing import DIRECTIONS
+from tests.lowering.running import build, run, schedule_names, spec_of, verify
+
+HOSTS = {
+    "here": find_target("cpu"),
+    # A small cache makes small problems take several blocks of every kind.
+    "avx2": cpu_with(["AVX2"], cores=2, cache_bytes=24 << 10),
+    "neon": cpu_with(["ASIMD"], cores=64, cache_bytes=32 << 10),
+}
+SQUARE = dict(groups=1, batch=2, filter=(3, 3), input=(9, 11), padding=1)
+CONVS = {
+    "deep": SQUARE | dict(k=70, c=101, dtype="f32", bias=True, activation="relu"),
+    "deep channels first": SQUARE | dict(k=37, c=75, batch=3, dtype="bf16", layout="NCHW", beta=1),
+    "narrow groups": SQUARE | dict(groups=7, k=4, c=2, stride=2, dtype="bf16"),
+    "depthwise": SQUARE | dict(groups=21, k=1, c=1, filter=(3, 5), input=(6, 33), stride=(1, 2), dtype="bf16"),
+    "depthwise channels first": SQUARE | dict(groups=19, k=2, c=1, dilation=2, layout="NCHW", dtype="f32"),
+    "long filter": dict(groups=18, batch=1, k=1, c=1, filter=(31,), input=(50,), padding=15, dtype="bf16"),
+    "few outputs": SQUARE | dict(k=1, c=64, stride=3, dtype="bf16"),
+    "few inputs": SQUARE | dict(k=32, c=1, filter=(5, 4), stride=2, dtype="f16"),
+    "pointwise": dict(groups=2, batch=1, k=20, c=9, filter=(1, 1, 1), input=(3, 4, 7), stride=(2, 1, 1), dtype="f64"),
+}
+ROWS = dict(form="ragged_m", groups=3)
+GEMMS = {
+    "in place": (ROWS | dict(mnk=[(200, 150, 300)], tokens=50, dtype="bf16", activation="swiglu"), "CpuGemm"),
+    "packed": (dict(mnk=[(130, 70, 301), (3, 200, 17)], dtype="bf16", b_layout="row", beta=1), "CpuGemm"),
+    "long sums": (dict(form="ragged_k", groups=2, mnk=[(20, 9, 6000)], dtype="f32"), "CpuGemm"),
+    "few rows": (ROWS | dict(mnk=[(14, 70, 301)], tokens=9, dtype="bf16", activation="swiglu"), "CpuThinGemm"),
+    "few columns": (ROWS | dict(mnk=[(200, 3, 130)], dtype="fp8", scales="row"), "CpuThinGemm"),
+}
+
+
+def planned_for(host):
+    return lambda spec, _: choice.plan_for(spec, HOSTS[host])
+
+
+def two_hosts_each(cases):
+    """This host, and the others in turn."""
+    others = itertools.cycle(list(HOSTS)[1:])
+    return [(*case, host) for case in cases for host in ("here", next(others))]
+
+
+@pytest.mark.parametrize("name, direction, host", two_hosts_each(itertools.product(CONVS, DIRECTIONS)))
+def test_convolution(name, direction, host):
+    kernel = verify(conv_problem(direction=direction, **CONVS[name]), "cpu", plan_for=planned_for(host))
+    assert "CpuConv" in schedule_names(kernel)
+
+
+@pytest.mark.parametrize("name, host", two_hosts_each(zip(GEMMS)))
+def test_gemm(name, host):
+    case, schedule = GEMMS[name]
+    assert schedule in schedule_names(verify(gemm_problem(**case), "cpu", plan_for=planned_for(host)))
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_a_nan_stays_in_its_group_when_groups_share_a_vector(direction):
+    problem = conv_problem(direction=direction, **SQUARE | dict(groups=5, k=2, c=2, dtype="bf16", out_dtype="f32"))
+    inputs = sample_inputs(problem, integers=True)
+    inputs[0][1, 4, 5, 2:4] = np.nan
+    expected = reference(problem, *inputs)
+    assert 0 < np.isnan(expected).mean() <= 1 / 5
+    np.testing.assert_array_equal(run(build(problem, "cpu"), problem, inputs), expected)
+
+
+@pytest.mark.parametrize("cores", [2, 16, 64])
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_every_core_gets_work_that_fits_its_cache(direction, cores):
+    problem = conv_problem(direction=direction, **SQUARE | dict(batch=16, k=64, c=64, input=(56, 56)))
+    first = choice.plan_for(spec_of(problem), cpu_with(["AVX2"], cores, 256 << 10)).dispatches[0]
+    assert first.blocks >= cores and first.shared_bytes < 256 << 10
+
+
+def test_a_window_too_large_for_scratch_becomes_a_gemm():
+    problem = conv_problem(direction="fwd", groups=1, batch=1, k=5, c=9, filter=(2,), input=(3000,), dilation=2990)
+    assert "CpuGemm" in schedule_names(verify(problem, "cpu", plan_for=planned_for("avx2")))
+
+
+def test_the_tuner_is_offered_other_register_tiles():
+    def fifth(spec, target):
+        plans = itertools.islice(alternatives.alternatives(spec, target), 12)
+        return [plan for plan in plans if plan.records[1]["schedule"] == "CpuConv"][4]
+
+    verify(conv_problem(direction="fwd", **CONVS["deep"]), "cpu", plan_for=fifth)
