@@ -14,7 +14,7 @@ _COPY, _TRANSPOSE, _GATHER = 6, 8, 30  # For a vector that comes from beyond the
 _ADD = 4  # For a vector of sums in scratch.
 _NEW_RUN = 30  # For the prefetchers to find a run of memory.
 _BLOCK, _TASK, _DISPATCH = 100, 1000, 20_000
-_ROOMY, _CROWDING = 0.5, 0.3  # The share of the cache that scratch may take at no cost, and the price of more.
+_ROOMY, _CROWDING = 0.35, 0.25  # The share of the cache that scratch may take at no cost, and the price of more.
 _STRAGGLING = 0.25  # The share of a task's time by which cores finish apart.
 
 

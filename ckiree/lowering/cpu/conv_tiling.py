@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ckiree.dialects.values import ceil_div, round_up
-from ckiree.lowering.conv.implicit import windows_tile
+from ckiree.lowering.conv.implicit import implicit_gemm, windows_tile
 from ckiree.lowering.cpu.conv import CpuConv, Kernel
 from ckiree.lowering.cpu.conv_cost import Cost
 from ckiree.lowering.cpu.conv_images import ImageKernel
 from ckiree.lowering.cpu.conv_weights import WeightKernel
+from ckiree.lowering.cpu.gemm import reads_in_place
+from ckiree.lowering.cpu.lanes import is_contiguous
 from ckiree.lowering.cpu.moves import LINE_BYTES, even_block
 from ckiree.lowering.cpu.registers import register_tiles
 from ckiree.lowering.cpu.windows import View, view_of
@@ -30,15 +32,22 @@ def candidates(conv: Conv, target: Target) -> Iterator[Plan]:
     if conv.options.tile or not conv.batch or conv.direction != "w" and (conv.options.split_k or 1) > 1:
         return
     view = view_of(conv, target)
-    if (
-        conv.direction == "x"
-        and conv.c < view.multiplier.lanes <= conv.c * conv.taps
-        and all(map(windows_tile, conv.axes))
-    ):
-        return  # As a GEMM, a whole patch fills the vectors.
+    if _is_plain_gemm(conv, view):
+        return
     for cycles, tile in register_tiles(view)[: target.breadth or 1]:
         if kernel := _best_blocks(view, tile, Cost(view, cycles), _share_limits(conv)):
             yield _plan(conv, kernel, target)
+
+
+def _is_plain_gemm(conv: Conv, view: View) -> bool:
+    """Whether the GEMM would spare a copy of the image, or fill with a whole patch the vectors that channels cannot."""
+    if conv.direction == "w" or not all(map(windows_tile, conv.axes)):
+        return False
+    gemm, multiplier = implicit_gemm(conv), view.multiplier
+    if conv.taps > 1:
+        return conv.direction == "x" and conv.c < multiplier.lanes <= conv.c * conv.taps
+    is_direct = reads_in_place(gemm, multiplier, multiplier.per_word) and is_contiguous(gemm.output.place, "n")
+    return is_direct and view.side_by_side == 1
 
 
 def _share_limits(conv: Conv) -> range:

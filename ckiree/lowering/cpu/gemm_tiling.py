@@ -17,7 +17,7 @@ from ckiree.lowering.plan import Dispatch, Plan
 from ckiree.lowering.specs import Gemm
 from ckiree.lowering.targets import Target
 
-_TILES_PER_CORE, _MOST_TASKS_PER_CORE = 4, 32  # Groups differ in size, and cores in speed.
+_TILES_PER_CORE, _MOST_TASKS_PER_CORE = 6, 32  # Groups differ in size, and cores in speed.
 _MOST_ROWS = 1536
 _LEAST_ROWS = 48  # With fewer in a task, packing b costs more than idle cores do.
 _LEAST_SPLIT_DEPTH = 1024
@@ -37,8 +37,13 @@ def _is_thin(gemm: Gemm, multiplier: Multiplier) -> bool:
     (_, m, n, k), loads = gemm.typical, (source_of(operand.value, "mnk") for operand in (gemm.a, gemm.b))
     if gemm.options.tile or (gemm.options.split_k or 1) > 1:
         return False
+    is_wide = min(operand.value.dtype.bytes for operand in (gemm.a, gemm.b)) > 1  # Bytes take long to widen again.
     is_long = multiplier.words(k) >= _LEAST_DOT_VECTORS * multiplier.lanes
-    return (m <= _THIN_ROWS or n <= multiplier.lanes) and is_long and all(is_contiguous(each, "k") for each in loads)
+    return (
+        (m <= _THIN_ROWS and is_wide or n <= multiplier.lanes)
+        and is_long
+        and all(is_contiguous(each, "k") for each in loads)
+    )
 
 
 def _thin_plan(gemm: Gemm, multiplier: Multiplier) -> Plan:
@@ -85,7 +90,7 @@ def _register_tile(multiplier: Multiplier, columns: int, halves: int) -> tuple[i
         step = multiplier.step_cycles(products=sums, sums=sums, loads=BROADCAST * rows + vectors, streamed=vectors)
         return step / rows * ceil_div(columns, vectors // halves * multiplier.lanes)
 
-    tiles = [(rows, vectors) for vectors in range(halves, 5, halves) for rows in (4, 6, 8)]
+    tiles = [(rows, vectors) for vectors in range(halves, 6, halves) for rows in (4, 5, 6, 8)]
     return min(
         (each for each in tiles if (each[0] + 1) * each[1] + 2 <= multiplier.target.vector_registers), key=cycles
     )

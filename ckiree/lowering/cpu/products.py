@@ -63,5 +63,11 @@ class Multiplier:
     def step_cycles(self, *, products: int, sums: int, loads: float, streamed: float) -> float:
         """Roughly what one `add_products` in a loop takes, if `streamed` of its loads miss the first cache."""
         latency = 6 if self.paired else 4
-        bounds = products / _PORTS, loads / _PORTS, streamed * _CACHE_CYCLES, latency * products / sums
-        return max(bounds) + 0.1 * sum(bounds) + 0.5
+        loading, streaming = loads / _PORTS, streamed * _CACHE_CYCLES
+        # Loads never hide completely behind the arithmetic.
+        return (
+            max(products / _PORTS, latency * products / sums, loading, streaming)
+            + 0.2 * loading
+            + 0.05 * streaming
+            + 0.5
+        )

@@ -13,6 +13,7 @@ from ckiree.lowering.cpu.windows import View, Window
 _MOST_VECTORS, _MOST_ROWS = 5, 4
 _MOST_PRODUCTS = 200  # In one step. More only costs compile time.
 _LONGEST_RUN = 9  # Of the taps of one axis in a step.
+_MOST_STREAMS = 10  # In place, each pixel of a tile is another stream for the prefetchers to follow.
 _SPARE_REGISTERS = 2
 _LOOP_CYCLES, _TILE_CYCLES = 3, 15
 _SHUFFLED_LOAD = 2  # In plain loads.
@@ -29,14 +30,20 @@ def _image_tiles(view: View) -> Iterator[CpuConv]:
     """A step keeps its weights in registers, beside the sums."""
     (*_, outer, inner), registers = (_POINT, *view.axes), view.multiplier.target.vector_registers - _SPARE_REGISTERS
     windows = [(1, run) for run in _runs(inner)]
-    if outer.phases == 1 and outer.filter in _runs(outer)[1:] and inner.filter in _runs(inner):
-        windows.append((outer.filter, inner.filter))
-    # Rows that are read in place would each need their own checks.
+    is_narrow = view.words("c", view.c) < view.multiplier.lanes and not view.in_place
+    if is_narrow and outer.phases == 1 and outer.filter in _runs(outer)[1:] and inner.filter in _runs(inner):
+        windows.append((outer.filter, inner.filter))  # A loop over so few channels would be too short.
     heights = range(1, min(outer.steps, 1 if view.in_place else _MOST_ROWS) + 1)
     for taps, vectors, rows in itertools.product(windows, _vector_counts(view), heights):
-        width = view.k if view.as_dots else vectors
-        room = (registers - math.prod(taps) * width) // (rows * width * inner.phases_at_once(taps[1]))
-        for length in range(1, min(inner.steps, room, _MOST_PRODUCTS // (rows * width * math.prod(taps))) + 1):
+        width, phases = view.k if view.as_dots else vectors, inner.phases_at_once(taps[1])
+        weights = math.prod(taps) * width
+        # LLVM loads ahead in a long step, and would spill.
+        sums = registers - weights - (math.prod(taps) > 1) * _SPARE_REGISTERS
+        if view.in_place:
+            sums = min(sums, max(_MOST_STREAMS, 2 * taps[1]))
+        for length in range(
+            1, min(inner.steps, sums // (rows * width * phases), _MOST_PRODUCTS // (rows * weights)) + 1
+        ):
             yield CpuConv(pixels=_last(view, rows, length), taps=_last(view, *taps), channels=1, vectors=vectors)
 
 
