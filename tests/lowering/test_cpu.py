@@ -73,6 +73,16 @@ def test_a_nan_stays_in_its_group_when_groups_share_a_vector(direction):
     np.testing.assert_array_equal(run(build(problem, "cpu"), problem, inputs), expected)
 
 
+def test_an_infinite_input_reaches_only_its_own_taps_when_one_image_is_paired_with_itself():
+    sizes = dict(groups=1, batch=1, k=16, c=8, filter=(3, 3), input=(9, 7), dtype="bf16", out_dtype="f32")
+    problem = conv_problem(direction="bwd_weight", **sizes)
+    x, dy = sample_inputs(problem, integers=True)
+    x[0, -1, -1], dy[0, -1, -1] = np.inf, 1
+    result = run(build(problem, "cpu"), problem, [x, dy])
+    assert np.isfinite(result).sum() == 16 * 8 * 8
+    np.testing.assert_array_equal(result, reference(problem, x, dy))
+
+
 @pytest.mark.parametrize("cores", [2, 16, 64])
 @pytest.mark.parametrize("direction", DIRECTIONS)
 def test_every_core_gets_work_that_fits_its_cache(direction, cores):

@@ -48,15 +48,24 @@ class WeightKernel(Kernel):
         multiplier, axes = self.view.multiplier, self.view.axes
         ranges = [self._pixels_in_image(number, origin, at[f"f{number}"]) for number in range(len(axes))]
 
-        def over_pixels(outer: list[Int], sums: Sums) -> Sums:
-            def add(pixel: Int, count: int, sums: Sums) -> Sums:
+        def over_pixels(outer: list[Int], is_single: bool, sums: Sums) -> Sums:
+            def add(pixel: Int, count: int, sums: Sums, is_single: bool = is_single) -> Sums:
                 if len(outer) + 1 < len(axes):
-                    return over_pixels([*outer, pixel], sums)
-                return multiplier.add_products(sums, self._terms(count), *factors([*outer, pixel], count))
+                    return over_pixels([*outer, pixel], is_single, sums)
+                image, gradient = factors([*outer, pixel], count)
+                # An input that meets no gradient must be dropped, since infinity times zero is NaN.
+                left = (lambda shifts: image(shifts) & 0xFFFF) if is_single else image
+                return multiplier.add_products(sums, self._terms(count), left, gradient)
 
-            return sweep(*ranges[len(outer)], self.schedule.pixels[len(outer)], sums, add)
+            number = len(outer)
+            start, stop = ranges[number]
+            if number != self.view.uneven_axis:
+                return sweep(start, stop, self.schedule.pixels[number], sums, add)
+            pairs = minimum(stop, axes[number].output - 1 - origin[f"o{number}"])
+            sums = sweep(start, pairs, self.schedule.pixels[number], sums, add)
+            return sweep(pairs, stop, 1, sums, partial(add, is_single=True))
 
-        return over_pixels([], dict.fromkeys(self._places(), multiplier.zeros()))
+        return over_pixels([], False, dict.fromkeys(self._places(), multiplier.zeros()))
 
     def _inputs(self, at: Index, pixel: Sequence[Int]) -> dict[str, Int]:
         """Where a pixel meets the tile's first tap, counting the padding."""

@@ -107,6 +107,7 @@ class View:
     tensors: Mapping[str, Tensor]
     multiplier: Multiplier
     in_place: bool = False  # Whether the images are read where they are, not from a copy in scratch.
+    uneven_axis: int | None = None  # Along this, the second image of each pair lacks the last output.
 
     @cached_property
     def as_dots(self) -> bool:
@@ -184,17 +185,14 @@ def _with_axis(view: View, number: int, axis: Window, **tensors: Tensor) -> View
     )
 
 
-def _moved_input(image: Tensor, number: int, axis: Window, position: Poly) -> Tensor:
-    image = image.rewrite({f"i{number}": position})
-    return image.given(position, axis.input) if axis.overhangs else image
-
-
 def _subsampled(view: View) -> View:
     """The inputs that a filter of 1 strides over are not copied, unless they share vectors with the others."""
     for number, axis in enumerate(view.axes):
         image, name = view.tensors["x"], f"i{number}"
         if axis.filter == 1 < axis.pace and not any(is_contiguous(load, name) for load in image.find(Load)):
-            image = _moved_input(image, number, axis, Poly.of(name) * axis.stride - axis.padding)
+            position = Poly.of(name) * axis.stride - axis.padding
+            image = image.rewrite({name: position})
+            image = image.given(position, axis.input) if axis.overhangs else image
             view = _with_axis(view, number, Window(input=axis.output, output=axis.output, filter=1), x=image)
     return view
 
@@ -227,24 +225,31 @@ def _paired(view: View) -> View | None:
         return None if view.c == 1 or view.c % 2 and _side_by_side(view, ceil_div(view.c, 2)) > 1 else view
     if batch % 2 == 0 or batch > _WASTEFUL_BATCH:
         return view
-    for number, axis in list(enumerate(view.axes))[1:]:
-        if axis.output % 2 == 0:
-            half, tensors = axis.output // 2, {}
-            for name, letter in (("x", "i"), ("y", "o")):
-                parts = digits(f"{letter}0", {"image": batch, "half": 2})
-                tensor, position = (
-                    view.tensors[name].rewrite({f"{letter}0": parts["image"]}),
-                    Poly.of(f"{letter}{number}"),
-                )
-                if name == "x":
-                    tensors[name] = _moved_input(
-                        tensor, number, axis, position + parts["half"] * (half * axis.stride) - axis.padding
-                    )
-                else:
-                    tensors[name] = tensor.rewrite({position.name: position + parts["half"] * half})
-            view = _with_axis(view, number, replace(axis, input=axis.span(half), output=half, padding=0), **tensors)
-            return _with_axis(view, 0, Window(input=2 * batch, output=2 * batch, filter=1))
-    return view if batch > 1 else None
+    lengths = {number: axis.output for number, axis in enumerate(view.axes) if number and axis.output > 1}
+    if even := [number for number, length in lengths.items() if length % 2 == 0]:
+        return _halved(view, even[0])
+    if batch > 1:
+        return view
+    return _halved(view, max(lengths, key=lengths.__getitem__)) if lengths else None
+
+
+def _halved(view: View, number: int) -> View:
+    """Twice the batch, of images that are half as long on one axis."""
+    axis, batch = view.axes[number], view.axes[0].output
+    half, is_odd = ceil_div(axis.output, 2), axis.output % 2 == 1
+    inputs, outputs = (digits(f"{letter}0", {"image": batch, "half": 2}) for letter in "io")
+    read = Poly.of(f"i{number}") + inputs["half"] * (half * axis.stride) - axis.padding
+    written = Poly.of(f"o{number}") + outputs["half"] * half
+    x = view.tensors["x"].rewrite({"i0": inputs["image"], f"i{number}": read})
+    y = view.tensors["y"].rewrite({"o0": outputs["image"], f"o{number}": written})
+    view = _with_axis(
+        replace(view, uneven_axis=number if is_odd else None),
+        number,
+        replace(axis, input=axis.span(half), output=half, padding=0),
+        x=x.given(read, axis.input) if is_odd or axis.overhangs else x,
+        y=y.given(written, axis.output) if is_odd else y,
+    )
+    return _with_axis(view, 0, Window(input=2 * batch, output=2 * batch, filter=1))
 
 
 def _side_by_side(view: View, words: int) -> int:
