@@ -1,5 +1,7 @@
 """The largest sizes that are taken. docs/limits.md states them."""
 
+from ckiree.errors import ArgumentError
+
 LARGEST_SIZE = 2**31 - 1024  # Kernels index a matrix's axes, rounded up to whole tiles, in 32 bits.
 MOST_ELEMENTS = 2**48  # Of an array. No memory holds more, and offsets in bytes stay far below 64 bits.
 MOST_AXES = 12
@@ -7,3 +9,8 @@ MOST_LISTED = 1 << 20  # The groups of a list of GEMMs, each of which costs time
 MOST_SPLITS = 1024
 LARGEST_FILE_BYTES = 1 << 30
 LARGEST_JSON_BYTES = 64 << 20  # Parsed, it takes many times that.
+
+
+def require_at_most(most: int, size: int, what: str) -> None:
+    if size > most:
+        raise ArgumentError(f"{what} is {size}; the most is {most}")

@@ -21,6 +21,7 @@ from ckiree.tools.reading import read_array, read_json, read_text
 
 TOO_LONG = LARGEST_SIZE + 8
 TOO_MANY = [(8, 8)] * (MOST_LISTED + 1)
+TOO_MANY_ARRAYS = [np.ones((8, 8), np.float16)] * len(TOO_MANY)
 
 
 def huge(*shape):
@@ -53,7 +54,8 @@ def peak_bytes():
         (lambda: ck.grouped_gemm(huge(2**30, 8), huge(8, 2**30), offsets=[1]), "the result has shape"),
         (lambda: ck.grouped_gemm([huge(8, 8)], [huge(8, 8)], split_k=1025), "from 1 to 1024"),
         (lambda: ck.GroupedGemm(a=(8, 8), b=(TOO_LONG, 8, 8), offsets=(TOO_LONG,)), "the shape of offsets"),
-        (lambda: ck.GroupedGemm(a=TOO_MANY, b=TOO_MANY), "the most in a list is 1048576"),
+        (lambda: ck.GroupedGemm(a=TOO_MANY, b=TOO_MANY), "the length of a is 1048577; the most is 1048576"),
+        (lambda: ck.grouped_gemm(TOO_MANY_ARRAYS, TOO_MANY_ARRAYS), "the length of a is 1048577"),
         (lambda: ck.conv_fwd(huge(2**11, 2**10, 2**10, 1), huge(1, 1, 1, 1)), "pixels .* at most 2147482624"),
         (lambda: ck.conv_fwd(huge(1, 4, 4, 1), huge(1, 1, 1, 1), padding=2**15), "pixels .* at most 2147482624"),
         (lambda: ck.conv_fwd(huge(1, 4, 2**30), huge(1, 3, 2**30)), "taps x channels"),
@@ -68,12 +70,10 @@ def test_a_limit_is_refused_before_anything_is_allocated(call, words):
     assert peak[0] < 1 << 20
 
 
-@pytest.mark.parametrize(
-    "form", [pytest.param("list", marks=pytest.mark.xfail(strict=True, reason="ListCall checks no sizes")), "ragged_m"]
-)
+@pytest.mark.parametrize("form", ["list", "ragged_m"])
 def test_a_kernel_refuses_run_time_sizes_past_the_limit(form):
     kernel = ck.compile(gemm_problem(form=form, mnk=[(8, 8, 8)], groups=1))
-    a, b = huge(TOO_LONG, 2**3), huge(1, 8, 8)
+    a, b = huge(TOO_LONG, 8), huge(1, 8, 8)
     with pytest.raises(ck.ArgumentError, match="2147482624"):
         kernel([a.T[:0]], [a[:, :0]]) if form == "list" else kernel(a, b, [1])
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ckiree.errors import ArgumentError, DTypeError, first_line
+from ckiree.limits import MOST_LISTED, require_at_most
 from ckiree.runtime import dlpack
 from ckiree.runtime.spaces import ALIGNMENT, HOST, Array, Layout, Space
 
@@ -36,6 +37,7 @@ class Arguments:
             if not listed:
                 self.inputs[name] = _adopt(value, name, key)
             elif isinstance(value, list | tuple) and value:
+                require_at_most(MOST_LISTED, len(value), f"the length of {name}")
                 self.inputs[name] = [_adopt(each, name, key) for each in value]
             else:
                 raise ArgumentError(f"without offsets, {name} must be a list with an array for each group")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ckiree.limits import MOST_LISTED
 from ckiree.runtime.arguments import TENSOR_TYPES, Arguments
 from ckiree.runtime.calls import Call, Shortcut
 from ckiree.runtime.spaces import ALIGNMENT, HOST, tensors_on
@@ -95,7 +96,7 @@ def _flattened(values: Sequence[Any], key: list[Any]) -> list[Any]:
     """The lists' entries. Their lengths go into the key."""
     flat: list[Any] = []
     for value in values:
-        if isinstance(value, list | tuple):
+        if isinstance(value, list | tuple) and len(value) <= MOST_LISTED:
             flat += value
             key.append(len(value))
         else:

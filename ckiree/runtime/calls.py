@@ -7,12 +7,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from ckiree.errors import ArgumentError, DTypeError
+from ckiree.limits import LARGEST_SIZE, require_at_most
 from ckiree.runtime.arguments import Arguments
 from ckiree.runtime.launcher import Executor, Launcher, Run, Start
 from ckiree.runtime.manifest import Argument, Manifest
 from ckiree.runtime.spaces import ALIGNMENT, Array, Layout, Space, overlap
-
-LARGEST_RUN_TIME_SIZE = 2**31 - 1024
 
 # Takes the addresses of a call's arrays, and its values as `Caller.run` does. It returns what the caller gets, or None
 # if these addresses do not serve.
@@ -82,8 +81,7 @@ class DenseCall:
         self._inputs = self._matched(declared, list(arguments.inputs.values()), sizes)
         self._outs = self._matched(manifest.outputs, arguments.outs, sizes, written=True)
         for name, size in sizes.items():
-            if size > LARGEST_RUN_TIME_SIZE:
-                raise ArgumentError(f"the run-time size {name} is {size}; the most is {LARGEST_RUN_TIME_SIZE}")
+            require_at_most(LARGEST_SIZE, size, f"the run-time size {name}")
 
         shapes = [_resolved(output, sizes) for output in manifest.outputs]
         self._allocators: list[Callable[[], Array]] = [

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ckiree.errors import ArgumentError
+from ckiree.limits import LARGEST_SIZE, require_at_most
 from ckiree.runtime.arguments import Arguments
 from ckiree.runtime.calls import Shortcut, check_dtype, check_writable
 from ckiree.runtime.launcher import Executor, Launcher
@@ -200,6 +201,7 @@ def _matrix_sizes(a: list[Array], b: list[Array]) -> list[tuple[int, int, int]]:
             raise ArgumentError(
                 f"a[{group}] and b[{group}] have {left.ndim} and {right.ndim} axes; they must be [M, K] and [K, N]"
             )
+        require_at_most(LARGEST_SIZE, max(*left.shape, *right.shape), f"the longest axis of group {group}")
     return [(left.shape[0], right.shape[1], left.shape[1]) for left, right in zip(a, b)]
 
 

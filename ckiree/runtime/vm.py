@@ -34,6 +34,8 @@ Invoker = Callable[[Callable[[], None]], object]
 
 _instance = rt.VmInstance()
 _opening = threading.Lock()
+# A fork waits for the lock, which no thread of the child could release.
+os.register_at_fork(before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_opening.release)
 disable_leak_checker()  # PyTorch's dispatcher keeps kernels until the process ends, and a fork keeps its devices.
 
 

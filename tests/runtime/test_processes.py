@@ -85,7 +85,6 @@ print(growth(lambda _: ck.Kernel.from_bytes(binary)(b[0]), 300, 1000))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
-@pytest.mark.xfail(strict=True, reason="the child inherits the held lock")
 def test_a_fork_while_another_thread_opens_a_kernel(python):
     script = """
         import os, signal, threading, warnings, numpy as np, iree.runtime, ckiree as ck
@@ -95,13 +94,13 @@ def test_a_fork_while_another_thread_opens_a_kernel(python):
         def paused(*arguments):
             iree.runtime.VmContext = context
             opening.set()
-            forked.wait(5)
+            forked.wait(1)
             return context(*arguments)
         iree.runtime.VmContext = paused
         threading.Thread(target=kernel, args=(x,)).start()
         assert opening.wait(30)
         if os.fork() == 0:
-            signal.alarm(5)
+            signal.alarm(30)
             os._exit(int(kernel(x)))
         forked.set()
         print(os.waitstatus_to_exitcode(os.wait()[1]))

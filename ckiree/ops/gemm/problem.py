@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from ckiree.dialects.dtypes import BY_NAME
 from ckiree.errors import ArgumentError
-from ckiree.limits import LARGEST_SIZE, MOST_LISTED
+from ckiree.limits import LARGEST_SIZE, MOST_LISTED, require_at_most
 from ckiree.ops.problem import (
     ACTIVATIONS,
     FLOATS,
@@ -79,8 +79,7 @@ class GroupedGemm(Contraction):
         for name, given in self.inputs().items():
             if not isinstance(given, list | tuple) or not given or isinstance(given[0], int):
                 raise ArgumentError(f"without offsets, {name} must be a list with an entry for each group")
-            if len(given) > MOST_LISTED:
-                raise ArgumentError(f"{name} has {len(given)} groups; the most in a list is {MOST_LISTED}")
+            require_at_most(MOST_LISTED, len(given), f"the length of {name}")
             if len(given) != len(self.a):
                 raise ArgumentError(f"a has {len(self.a)} groups and {name} has {len(given)}; they must be equal")
             arrays = tuple(self._checked(name, each, f"{name}[{index}]") for index, each in enumerate(given))
