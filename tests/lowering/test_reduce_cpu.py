@@ -31,7 +31,7 @@ def schedules_of(shape, axis):
         pytest.param((37, 5), 1, {"dtype": "int8"}, 64, [False], id="sums of signed bytes"),
         pytest.param((3, 11, 45), (0, 2), {"op": "mean"}, 32, [False], id="tiles of broken rows"),
         pytest.param((2, 150_001), 1, ARGMAX, 64, [False, True], id="split rows"),
-        pytest.param((4_300_001,), 0, {}, 64, [False, False], id="uncached row"),
+        pytest.param((4_300_001,), 0, {"op": "norm1"}, 64, [False, False], id="uncached row"),
         pytest.param((40, 21, 3, 3), (0, 2, 3), ARGMAX, 64, [True, False], id="small images"),
         pytest.param((101, 99, 3), (0, 1), ARGMAX, 64, [True, True], id="few columns, with rows left over"),
         pytest.param((2101, 133), 0, ARGMAX, 32, [True, True], id="split panels"),

@@ -7,7 +7,7 @@ from ckiree.dialects.control import branch, loop, when
 from ckiree.dialects.dtypes import BOOL, I64
 from ckiree.dialects.values import Int, Value, ceil_div, constant, pack, select, value_of
 from ckiree.lowering.block import Block
-from ckiree.lowering.expressions import Digit, Load, Poly, flatten
+from ckiree.lowering.expressions import Apply, Digit, Load, Poly, flatten
 from ckiree.lowering.reduce import forms
 from ckiree.lowering.reduce.forms import SPLIT, Form
 from ckiree.lowering.reduce.partials import Combiner, Partial, lanes_of, pairwise_tree, write
@@ -208,7 +208,9 @@ class _Rows(_Task):
         """With several instructions for each line, a core alone does not look far enough ahead in uncached memory."""
         load, bulk = forms.source(self.form.bulk), self.form.bulk
         is_one_stream = self.flat.reduced["r_outer"] == 1
-        if load and is_one_stream and count(bulk.kept | bulk.reduced) * load.dtype.bytes > _CACHED_BYTES:
+        is_short = self.flat.reduced["r"] < 4 * self.schedule.vectors * self.schedule.vector
+        is_busy = is_short or bulk.position or bulk.element.find(Apply)
+        if load and is_one_stream and is_busy and count(bulk.kept | bulk.reduced) * load.dtype.bytes > _CACHED_BYTES:
             _prefetch(spec, scope, elements, _BYTES_AHEAD // load.dtype.bytes)
 
     def _read(self, run: Scope, start: Int) -> Partial:
