@@ -165,6 +165,7 @@ def test_run_time_sizes_must_agree():
         (product("{ck.split_k = 0}"), "ck.split_k is 0"),
         (product("{ck.typical = [1, -1, 1, 1]}"), "ck.typical"),
         (product('{ck.precision = "fast"}'), "ck.precision"),
+        (product('{ck.precision = "\\FF"}'), "ck.precision"),
         (product(consumer=TILE), "linalg.generic has a ck.tile"),
         (product(TILE, types=("37x24xi64", "24x40xi64")).replace("arith.constant 0.0", "arith.constant 1.0")
          .replace("matmul", "matmul indexing_maps = [affine_map<(m, n, k) -> (k)>, affine_map<(m, n, k) -> (k, n)>,"
@@ -172,6 +173,7 @@ def test_run_time_sizes_must_agree():
         (BRANCHES.replace("ATTRIBUTES", TILE), "linalg.matmul has a ck.tile"),
         (product().replace("%arg0: tensor<37x24xf16>", "%arg0: tensor<37x24xf16> {ck.order = 1}"), "ck.order of arg0"),
         (f'module attributes {{ck.problem = "["}} {{ {product()} }}', "ck.problem"),
+        (f'module attributes {{ck.problem = "{{\\22kind\\22: \\22conv\\22}}"}} {{ {product()} }}', "ck.problem"),
         (product(name="@one") + product(name="@two"), "needs a func.func @main"),
         ("func.func @main(%a: memref<4xf32>) { return }", "has a memref<4xf32>"),
         (product().replace("24x40", "25x40"), "not valid MLIR at line"),

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ckiree.errors import ArgumentError
-from ckiree.ops.problem import ACTIVATIONS, FLOATS, LARGEST_SIZE, ArrayType, Contraction, choice, integer
+from ckiree.limits import LARGEST_SIZE
+from ckiree.ops.problem import ACTIVATIONS, FLOATS, WIDE_FLOATS, ArrayType, Contraction, choice, integer
 
 # In each direction, the argument that holds each of the image x, the weights w and the output y.
 ARGUMENTS = {"fwd": {"x": "x", "w": "w"}, "bwd_data": {"y": "dy", "w": "w"}, "bwd_weight": {"x": "x", "y": "dy"}}
@@ -14,6 +15,10 @@ RESULTS = {"fwd": "y", "bwd_data": "x", "bwd_weight": "w"}
 _PATTERNS = {"N*C": "K*C", "NC*": "KC*", "GN*C": "GK*C", "N*GC": "GK*C", "NGC*": "GK*C"}
 LAYOUTS = {pattern.replace("*", space): pattern for pattern in _PATTERNS for space in ("W", "HW", "DHW")}
 _OPERAND_TYPES = (*FLOATS, "int8")
+
+
+def spatial_rank(layout: str) -> int:
+    return sum(letter in "DHW" for letter in layout)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,12 +132,12 @@ class Conv(Contraction):
         padded = sizes["n"] * math.prod(size + sum(pair) for size, pair in zip(self.input_size, self.padding))
         if max(padded, math.prod(self.filter_size) * max(sizes["c"], sizes["k"])) > LARGEST_SIZE:
             raise ArgumentError(
-                f"a batch's padded pixels ({padded}), and a filter's taps x channels, must be below 2^31"
+                f"a batch's padded pixels ({padded}), and a filter's taps x channels, must be at most {LARGEST_SIZE}"
             )
 
     def _check_bias(self) -> None:
-        default = self.dtype if self.dtype in FLOATS[:4] else "float32"
-        self._set(bias=ArrayType.of(self.bias, "bias", default, (*FLOATS[:4], "int32")))
+        default = self.dtype if self.dtype in WIDE_FLOATS else "float32"
+        self._set(bias=ArrayType.of(self.bias, "bias", default, (*WIDE_FLOATS, "int32")))
         groups, channels = (self.sizes()[name] for name in self.bias_axes)
         if self.bias.shape not in [(groups * channels,), (groups, channels)]:
             raise ArgumentError(
@@ -141,7 +146,7 @@ class Conv(Contraction):
 
     @property
     def rank(self) -> int:
-        return sum(letter in "DHW" for letter in str(self.layout))
+        return spatial_rank(str(self.layout))
 
     @property
     def bias_axes(self) -> tuple[str, str]:
