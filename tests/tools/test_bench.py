@@ -133,7 +133,7 @@ def test_routings():
 
 @pytest.mark.usefixtures("torch")
 def test_a_failing_case_does_not_stop_the_rest(tmp_path):
-    too_large = {"name": "huge", "op": "reduce", "shape": [2**30, 2**20], "axes": [1]}
+    too_large = {"name": "huge", "op": "reduce", "shape": [2**27, 2**20], "axes": [1]}
     settings, lines = Settings(target=best_target()), []
     chosen = cases([SMALL[2], too_large, SMALL[-1]], settings)
     benchmark(chosen, settings, lines.append, json_path=tmp_path / "results.json", verbose=True)
