@@ -62,6 +62,9 @@ class _Queue:
             futures.wait([job])
         return compilation.compile(problem, target=space.target())
 
+    def cancel(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
     def wait(self) -> None:
         with self._lock:
             jobs = list(self._pending.values())
@@ -80,3 +83,4 @@ def _build_in_a_process(*request: Any) -> bytes:
 
 queue = _Queue()
 os.register_at_fork(after_in_child=queue.reset)  # A fork has none of the threads.
+threading._register_atexit(queue.cancel)  # type: ignore[attr-defined]  # `atexit` would run after every job had.

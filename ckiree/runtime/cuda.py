@@ -3,11 +3,12 @@
 import contextlib
 import ctypes
 import functools
+import itertools
 import math
 import struct
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from cuda.bindings import driver
 
@@ -85,78 +86,94 @@ def find_ptx(binary: bytes, name: str) -> bytes:
     return binary[binary.rindex(b".version ", 0, entry) : binary.index(b"\0", entry)]
 
 
-class Parameters:
-    """Launches kernels on one GPU that take parameters of these `struct` formats, each a multiple of 8 bytes."""
+class Grid(NamedTuple):
+    function: Any
+    blocks: int
+    threads: int
+    shared_bytes: int
 
-    def __init__(self, index: int, formats: Sequence[str]) -> None:
-        self._index, self._lock = index, threading.Lock()
-        self._format = struct.Struct("<" + "".join(formats))
-        self._values = (ctypes.c_uint64 * (self._format.size // 8))()
-        starts = (struct.calcsize("<" + "".join(formats[:number])) for number in range(len(formats)))
-        self._pointers = (ctypes.c_void_p * len(formats))(*(ctypes.addressof(self._values) + at for at in starts))
-        self._address = ctypes.addressof(self._pointers)
 
-    def launch(self, launches: Sequence[tuple[Any, ...]], stream: int, values: Sequence[Any]) -> None:
-        """Each launch is a function, its grid and block sizes, and its shared bytes."""
-        with self._lock:  # The driver reads the values without the GIL.
-            self._format.pack_into(self._values, 0, *values)
-            for launch in launches:
-                if driver.cuLaunchKernel(*launch, stream, self._address, 0)[0]:
-                    with current(self._index):  # This thread has no context yet, or that of another GPU.
-                        checked(driver.cuLaunchKernel(*launch, stream, self._address, 0), "launch a kernel")
+def starter(index: int, stream: int, grids: Sequence[Grid], formats: Sequence[str], fixed: Sequence[int] = ()) -> Start:
+    """Launches kernels whose parameters have these `struct` formats, each a multiple of 8 bytes, and then are `fixed`.
+
+    It serves one thread: the driver reads the parameters without the GIL.
+    """
+    formats = [*formats, *"Q" * len(fixed)]  # A 32-bit size is the first half of its little-endian 8 bytes.
+    places = list(itertools.accumulate((struct.calcsize(each) for each in formats), initial=0))
+    values = (ctypes.c_uint64 * (places.pop() // 8))()
+    values[len(values) - len(fixed) :] = list(fixed)
+    pointers = (ctypes.c_void_p * len(places))(*(ctypes.addressof(values) + place for place in places))
+    pack = struct.Struct("<" + "".join(formats[: len(formats) - len(fixed)])).pack_into
+    launches, launch = [(_configuration(grid, stream), grid.function) for grid in grids], driver.cuLaunchKernelEx
+
+    def start(given: list[Any]) -> None:
+        pack(values, 0, *given)
+        parameters = ctypes.addressof(pointers)
+        for configuration, function in launches:
+            if launch(configuration, function, parameters, 0)[0]:
+                with current(index):  # This thread has no context yet, or that of another GPU.
+                    checked(launch(configuration, function, parameters, 0), "launch a kernel")
+
+    return start
+
+
+def _configuration(grid: Grid, stream: int) -> Any:
+    made = driver.CUlaunchConfig()
+    made.gridDimX, made.gridDimY, made.gridDimZ = grid.blocks, 1, 1
+    made.blockDimX, made.blockDimY, made.blockDimZ = grid.threads, 1, 1
+    made.sharedMemBytes, made.hStream = grid.shared_bytes, driver.CUstream(stream)
+    return made
 
 
 class CudaLauncher(Launcher):
     """Runs a module's dispatches without waiting for them. Scratch memory comes from PyTorch's allocator."""
 
     def __init__(self, binary: bytes, direct: Direct, buffers: int) -> None:
-        self._binary, self._direct = binary, direct
-        # A 32-bit size is the first half of its little-endian 8 bytes.
-        self._formats = ["Q"] * (buffers + len(direct.scratch) + len(direct.sizes))
+        self._binary, self._direct, self._buffers = binary, direct, buffers
 
     @functools.cached_property
     def _ptx(self) -> list[bytes]:
         """Looked up late: IREE drops the dispatches of a result with no elements, and those never run."""
         return [find_ptx(self._binary, launch.name) for launch in self._direct.launches]
 
-    def load(self, index: int) -> list[tuple[Any, ...]]:
-        launches = []
-        for ptx, each in zip(self._ptx, self._direct.launches):
-            function = load_function(index, ptx, each.name, each.shared_bytes)
-            launches.append((function, each.blocks, 1, 1, each.threads, 1, 1, each.shared_bytes))
-        return [launch for launch in launches if launch[1]]
+    def load(self, index: int) -> list[Grid]:
+        grids = [
+            Grid(load_function(index, ptx, each.name, each.shared_bytes), each.blocks, each.threads, each.shared_bytes)
+            for ptx, each in zip(self._ptx, self._direct.launches)
+        ]
+        return [grid for grid in grids if grid.blocks]
 
     def bind_addresses(self, space: Space, sizes: dict[str, int]) -> Start:
         assert isinstance(space, Gpu)
-        launches, launch = self.load(space.index), Parameters(space.index, self._formats).launch
-        constants = [min(sizes[name], 2**31 - 1) for name in self._direct.sizes]
-        offsets, total = [], 0
-        for size in self._direct.scratch_bytes(sizes):
-            offsets.append(total)
-            total += math.ceil(max(size, 1) / _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
-        allocate_scratch, stream_now = space.allocator([total], "uint8"), space.stream
-        kept_endings = threading.local()
-
-        def ending(scratch: Array) -> list[int]:
-            base = scratch.data_ptr()
-            return [base + offset for offset in offsets] + constants
+        stream_now, grids, by_stream = space.stream, self.load(space.index), threading.local()
 
         def start(addresses: list[int]) -> None:
             stream = stream_now()
-            if not offsets:
-                addresses += constants
-            elif stream or total > _KEPT_BYTES:
-                scratch = allocate_scratch()  # The allocator gives this out again only to later work on this stream.
-                addresses += ending(scratch)
-            else:
-                try:
-                    addresses += kept_endings.values
-                except AttributeError:
-                    kept_endings.values = ending(_kept_scratch(space))
-                    addresses += kept_endings.values
-            launch(launches, stream, addresses)
+            known: Any = by_stream.__dict__
+            if stream not in known:
+                known[stream] = self._on_stream(space, stream, grids, sizes)
+            known[stream](addresses)
 
         return start
+
+    def _on_stream(self, space: Gpu, stream: int, grids: list[Grid], sizes: dict[str, int]) -> Start:
+        constants = [min(sizes[name], 2**31 - 1) for name in self._direct.sizes]
+        units = (math.ceil(max(size, 1) / _SCRATCH_ALIGNMENT) for size in self._direct.scratch_bytes(sizes))
+        *offsets, total = itertools.accumulate((count * _SCRATCH_ALIGNMENT for count in units), initial=0)
+        if not offsets or not stream and total <= _KEPT_BYTES:
+            kept = [_kept_scratch(space).data_ptr() + offset for offset in offsets]
+            return starter(space.index, stream, grids, "Q" * self._buffers, kept + constants)
+        start = starter(space.index, stream, grids, "Q" * (self._buffers + len(offsets)), constants)
+        allocate = space.allocator([total], "uint8")
+
+        def start_with_scratch(addresses: list[int]) -> None:
+            scratch = allocate()  # The allocator gives this out again only to later work on this stream.
+            base = scratch.data_ptr()
+            for offset in offsets:
+                addresses.append(base + offset)
+            start(addresses)
+
+        return start_with_scratch
 
 
 def _kept_scratch(space: Gpu) -> Array:

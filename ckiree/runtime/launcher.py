@@ -1,7 +1,7 @@
 """The ways to run a module, once a call's arrays have been checked and are where it needs them."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 from ckiree.runtime.spaces import Array, Space
 
@@ -9,7 +9,7 @@ from ckiree.runtime.spaces import Array, Space
 # without `direct` ignores those given, and returns new ones.
 Run = Callable[[list[Array], list[Array]], list[Array]]
 # Takes the addresses of those arrays, in a list that it may change.
-Start = Callable[[list[int]], None]
+Start = Callable[[list[Any]], None]
 
 
 class Executor(Protocol):

@@ -1,11 +1,12 @@
 """Gets the table of a list of GEMMs onto a CUDA device, without synchronising."""
 
 import functools
-from typing import Any
+import threading
 
 import numpy as np
 
 from ckiree.runtime import cuda
+from ckiree.runtime.launcher import Start
 from ckiree.runtime.spaces import Array, Gpu
 
 _WORDS = 496  # A launch's parameters hold at most 4 KiB.
@@ -43,9 +44,10 @@ def device_table(space: Gpu, columns: tuple[tuple[int, ...], ...]) -> Array:
     return upload(space, stream, columns)
 
 
-@functools.cache
-def _writer(index: int) -> tuple[Any, cuda.Parameters]:
-    return cuda.load_function(index, PTX, _NAME), cuda.Parameters(index, ["Q", f"{8 * _WORDS}s"])
+@functools.lru_cache(maxsize=256)
+def _writer(index: int, stream: int, words: int, thread: int) -> Start:
+    grid = cuda.Grid(cuda.load_function(index, PTX, _NAME), blocks=1, threads=words, shared_bytes=0)
+    return cuda.starter(index, stream, [grid], ["Q", f"{8 * _WORDS}s"])
 
 
 def _upload(space: Gpu, stream: int, columns: tuple[tuple[int, ...], ...]) -> Array:
@@ -53,11 +55,9 @@ def _upload(space: Gpu, stream: int, columns: tuple[tuple[int, ...], ...]) -> Ar
     # Blocks take tiles in turn, so they finish together if the groups with the largest K come first.
     rows = rows[np.argsort(-rows[:, 2], kind="stable")]
     table, words = space.allocator(rows.shape, "int64", (0, 1))(), rows.ravel()
-    function, parameters = _writer(space.index)
     for start in range(0, len(words), _WORDS):
         part = words[start : start + _WORDS]
-        launch = (function, 1, 1, 1, len(part), 1, 1, 0)
-        parameters.launch([launch], stream, [table.data_ptr() + 8 * start, part.tobytes()])
+        _writer(space.index, stream, len(part), threading.get_ident())([table.data_ptr() + 8 * start, part.tobytes()])
     return table
 
 

@@ -1,5 +1,6 @@
 """CUDA tensors on PyTorch's streams, and what can be checked of that without a GPU."""
 
+import ctypes
 import re
 import subprocess
 import threading
@@ -44,6 +45,21 @@ def test_the_ptx_takes_the_parameters_that_the_manifest_promises(problem):
         assert ptx.count(".entry ") == 1 and ptx.count("{") == ptx.count("}")
         parameters = ptx.partition(f".entry {launch.name}(")[2].partition(")")[0]
         assert re.findall(r"\.param \.[ub](\d+)", parameters) == ["64"] * buffers + ["32"] * len(direct.sizes)
+
+
+def test_a_launch_gets_its_grid_its_stream_and_each_parameter(monkeypatch):
+    seen = []
+
+    def launch(configuration, function, parameters, extra):
+        words = [ctypes.c_uint64.from_address(at).value for at in (ctypes.c_void_p * 4).from_address(parameters)]
+        sizes = configuration.gridDimX, configuration.blockDimX, configuration.sharedMemBytes
+        seen.append((function, *sizes, int(configuration.hStream), words))
+        return (cuda.driver.CUresult.CUDA_SUCCESS,)
+
+    monkeypatch.setattr(cuda.driver, "cuLaunchKernelEx", launch)
+    start = cuda.starter(0, 77, [cuda.Grid("first", 5, 128, 64), cuda.Grid("second", 1, 32, 0)], "QQ", [2**40, 9])
+    start([16, 2**63])
+    assert seen == [("first", 5, 128, 64, 77, [16, 2**63, 2**40, 9]), ("second", 1, 32, 0, 77, [16, 2**63, 2**40, 9])]
 
 
 def test_the_table_writer_assembles(tmp_path):
