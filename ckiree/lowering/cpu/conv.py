@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -42,7 +43,7 @@ class CpuConv:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class Kernel(ABC):
     view: View
     schedule: CpuConv
 
@@ -110,8 +111,9 @@ class Kernel:
     def scratch_bytes(self) -> int:
         return sum(panel.bytes for panel in self.panels)
 
+    @abstractmethod
     def emit(self, block: Block) -> None:
-        raise NotImplementedError
+        """The code of one task."""
 
     def enter(self, block: Block, image: Pointer) -> tuple[dict[str, Int], Int]:
         """Gives the origin of the task's channels, and its share. Padding that is the same in all boxes is zeroed."""

@@ -28,9 +28,11 @@ _TASKS_PER_CORE = (1, 2, 4, 8, 16)
 
 
 def candidates(conv: Conv, target: Target) -> Iterator[Plan]:
-    """From the most promising. There are none if no block fits in scratch, or if the options ask for a GEMM."""
+    """From the most promising. There are none if no block fits in scratch, or if a GEMM is asked for or better."""
     if conv.options.tile or not conv.batch or conv.direction != "w" and (conv.options.split_k or 1) > 1:
         return
+    if conv.direction == "x" and any(axis.stride > axis.input for axis in conv.axes):
+        return  # The kernel would visit every phase, though most have no pixels.
     view = view_of(conv, target)
     if _is_plain_gemm(conv, view):
         return
@@ -76,7 +78,7 @@ def _ladders(view: View, tile: CpuConv) -> list[list[int]]:
 
 
 def _best_blocks(view: View, tile: CpuConv, cost: Cost, shares: range) -> Kernel | None:
-    """Climbs from the least blocks. A move takes one name to any size, or makes one grow as another shrinks."""
+    """Climbs from the least blocks. A move resizes one name, or makes one grow as another shrinks."""
     ladders, target = _ladders(view, tile), view.multiplier.target
 
     @functools.cache

@@ -1,13 +1,14 @@
 """A thin GEMM on the CPU, as dot products of operands that stay in place. Packing would cost more than multiplying."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from ckiree.dialects import simd
-from ckiree.dialects.control import fold, loop, when
+from ckiree.dialects.control import fold, when
 from ckiree.dialects.values import Int, Value, minimum
 from ckiree.lowering.block import Block
-from ckiree.lowering.cpu.moves import Region
+from ckiree.lowering.cpu.moves import Region, nested
 from ckiree.lowering.cpu.products import Multiplier, Sums
 from ckiree.lowering.expressions import Poly
 from ckiree.lowering.gemm.walk import Grid, Work, fill_spare_rows, walk
@@ -29,58 +30,58 @@ def emit(gemm: Gemm, multiplier: Multiplier, schedule: CpuThinGemm, block: Block
     grid = Grid(rows=schedule.rows, columns=schedule.columns, depth=1, blocks=schedule.tasks, band=1)
 
     def task(work: Work, _: None) -> None:
-        rows = partial(loop, work.row, work.row_end, schedule.register_rows)
-        column_end = minimum(work.column + schedule.columns, work.n)
-        columns = partial(loop, work.column, column_end, schedule.register_columns)
-        # The wide operand is read once, while the thin one stays in the cache.
-        is_short = gemm.typical[1] < gemm.typical[2]
-        for outer in (columns if is_short else rows)():
-            for inner in (rows if is_short else columns)():
-                row, column = (inner, outer) if is_short else (outer, inner)
-                _write(
-                    gemm, multiplier, schedule, work, row, column, _dots(gemm, multiplier, schedule, work, row, column)
-                )
+        extents = {"m": work.row_end - work.row, "n": minimum(work.n - work.column, schedule.columns)}
+        # The long side is outermost, so that it is read once while the short one stays in the cache.
+        order = "nm" if gemm.typical[1] < gemm.typical[2] else "mn"
+        steps = {"m": schedule.register_rows, "n": schedule.register_columns}
+        for at in nested({name: extents[name] for name in order}, steps):
+            tile = _Tile(gemm, multiplier, schedule, work, work.row + at["m"], work.column + at["n"])
+            tile.write(tile.multiply())
 
     fill_spare_rows(block, gemm, walk(block, gemm, grid, task), grid.blocks, 0, 1)
 
 
-def _dots(gemm: Gemm, multiplier: Multiplier, schedule: CpuThinGemm, work: Work, row: Int, column: Int) -> Sums:
-    """Rows and columns past the end repeat the last."""
-    run, columns = multiplier.lanes * multiplier.per_word, range(schedule.register_columns)
-    lines: dict[tuple[int, ...], tuple[Operand, dict[str, Int]]] = {}
-    for i in range(schedule.register_rows):
-        lines[(i,)] = gemm.a, {"m": minimum(row + i, work.row_end - 1)}
-    for half, shift in enumerate(gemm.shifts):
-        b = gemm.b.rewrite({"n": Poly.of("n") + shift})
-        lines |= {(half, j): (b, {"n": minimum(column + j, work.n - 1)}) for j in columns}
-    scopes = {key: work.scope.bind(**index).hoist(operand) for key, (operand, index) in lines.items()}
-    terms = [(left + right, left, right) for left in lines if len(left) == 1 for right in lines if len(right) == 2]
+@dataclass(frozen=True)
+class _Tile:
+    gemm: Gemm
+    multiplier: Multiplier
+    schedule: CpuThinGemm
+    work: Work
+    row: Int
+    column: Int
 
-    def add(k: Int, count: Int, sums: Sums) -> Sums:
-        def read(key: tuple[int, ...]) -> Value:
-            operand = lines[key][0]
-            guards = [operand.guard] if operand.guard else []
-            region = Region(
-                scope=scopes[key], multiplier=multiplier, origin={"k": k}, extents={"k": count}, conditions=guards
-            )
-            return region.words(operand.value, {"k": 0}, "k", "k")
+    def multiply(self) -> Sums:
+        """The vectors of sums by row, half of swiglu, and column. Rows and columns past the end repeat the last."""
+        gemm, multiplier, work, schedule = self.gemm, self.multiplier, self.work, self.schedule
+        rows = [self._line(gemm.a, m=minimum(self.row + i, work.row_end - 1)) for i in range(schedule.register_rows)]
+        columns = {
+            (half, j): self._line(gemm.b.rewrite({"n": Poly.of("n") + shift}), n=minimum(self.column + j, work.n - 1))
+            for half, shift in enumerate(gemm.shifts)
+            for j in range(schedule.register_columns)
+        }
+        terms = [((i, *column), i, column) for i in range(len(rows)) for column in columns]
 
-        return multiplier.add_products(sums, terms, read, read)
+        def add(k: Int, count: Int, sums: Sums) -> Sums:
+            return multiplier.add_products(sums, terms, lambda i: rows[i](k, count), lambda j: columns[j](k, count))
 
-    whole, zeros = work.k - work.k % run, {place: multiplier.zeros() for place, _, _ in terms}
-    sums = fold(0, whole, zeros, run)(lambda k, sums: add(k, run, sums))
-    if gemm.k.multiple() % run == 0:
-        return sums
-    return fold(whole, work.k, sums, run)(lambda k, sums: add(k, work.k - k, sums))
+        run, zeros = multiplier.lanes * multiplier.per_word, {place: multiplier.zeros() for place, _, _ in terms}
+        whole = work.k - work.k % run
+        sums = fold(0, whole, zeros, run)(lambda k, sums: add(k, run, sums))
+        if gemm.k.multiple() % run == 0:
+            return sums
+        return fold(whole, work.k, sums, run)(lambda k, sums: add(k, work.k - k, sums))
 
+    def _line(self, operand: Operand, **index: Int) -> Callable[[Int, Int], Value]:
+        """Reads `count` elements of one row or column from a depth, as a vector of words."""
+        scope, guards = self.work.scope.bind(**index).hoist(operand), [operand.guard] if operand.guard else []
+        region = partial(Region, scope=scope, multiplier=self.multiplier, conditions=guards)
+        return lambda k, count: region(origin={"k": k}, extents={"k": count}).words(operand.value, {"k": 0}, "k", "k")
 
-def _write(
-    gemm: Gemm, multiplier: Multiplier, schedule: CpuThinGemm, work: Work, row: Int, column: Int, sums: Sums
-) -> None:
-    count, halves = schedule.register_columns, range(len(gemm.shifts))
-    extents = {"n": minimum(work.n - column, count)}
-    region = Region(scope=work.scope, multiplier=multiplier, origin={"m": row, "n": column}, extents=extents)
-    for i in range(schedule.register_rows):
-        with when(row + i < work.row_end):
-            totals = [simd.sums_of([sums[i, half, j] for j in range(count)]) for half in halves]
-            region.lanes({"m": i}, "n", multiplier.lanes).write(gemm.output, totals)
+    def write(self, sums: Sums) -> None:
+        work, count, halves = self.work, self.schedule.register_columns, range(len(self.gemm.shifts))
+        origin, extents = {"m": self.row, "n": self.column}, {"n": minimum(work.n - self.column, count)}
+        region = Region(scope=work.scope, multiplier=self.multiplier, origin=origin, extents=extents)
+        for i in range(self.schedule.register_rows):
+            with when(self.row + i < work.row_end):
+                totals = [simd.sums_of([sums[i, half, j] for j in range(count)]) for half in halves]
+                region.lanes({"m": i}, "n", self.multiplier.lanes).write(self.gemm.output, totals)
