@@ -47,7 +47,7 @@ def widths(verb, code):
 def test_default_schedule(name, target):
     manifest, (text,) = compiled(representative(PROBLEMS[name]), target)
     assert not any(facts(text, "private_segment_fixed_size"))
-    kernel = next(each.name for each in manifest.direct.launches if not each.name.startswith("copy"))
+    kernel = next(each.name for each in manifest.direct.launches if not each.name.startswith("repack"))
     code = text.partition(f"\n{kernel}:")[2].partition(".amdhsa_kernel")[0]
     is_aligned = not name.endswith(UNALIGNED)
     if kernel.startswith("gemm"):

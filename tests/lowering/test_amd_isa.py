@@ -48,10 +48,10 @@ def where(pattern, lines):
 
 
 def assert_pipelined(step):
-    """The next step's loads start before this step's products, and are waited for only after some."""
-    loads = where("global_load", step)
+    """This step's products run while the next step's loads are in flight."""
+    loads, products = where("global_load", step), where(PRODUCT, step)
     waits = [number for number in where("s_wait.*(vmcnt|loadcnt)", step) if number > loads[0]]
-    assert loads[-1] < where(PRODUCT, step)[0] < waits[0]
+    assert loads[0] < products[0] < waits[0] and loads[-1] < min(products[-1], waits[0])
 
 
 @pytest.mark.parametrize("ones", [False, True], ids=["groups", "ones"])

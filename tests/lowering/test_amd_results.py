@@ -13,6 +13,7 @@ from ckiree.lowering.gemm import tiling
 from ckiree.lowering.targets import find_target
 from ckiree.tools import cdna
 from ckiree.tools.problems import conv_problem, gemm_problem
+from tests.lowering import test_rows
 from tests.lowering.drawing import DIRECTIONS, EFFORT
 from tests.lowering.running import spec_of, verify, verify_assembly
 from tests.lowering.test_targets import compiled
@@ -64,6 +65,13 @@ def test_each_schedule_runs_from_its_assembly(name, target):
     manifest, text = verify_assembly(problem, target, plan_for=plan_for)
     assert {each["schedule"] for each in manifest.schedules} >= set(schedules.split())
     assert name != "rows" or "quad_perm" in text and "row_ror" in text
+
+
+def test_the_kernels_on_rows_run_on_gfx950():
+    """Their own tests reach the other two CDNA targets."""
+    test_rows.test_gather(test_rows.SIZES["bf16"], "gfx950")
+    test_rows.test_sum(test_rows.SIZES["odd"], "gfx950")
+    test_rows.test_swiglu("swiglu_gradient", test_rows.SIZES["bf16"], "gfx950")
 
 
 TYPES = {
