@@ -60,7 +60,7 @@ def _start(x: torch.Size, w: torch.Size, types: tuple[Any, Any], window: Any, de
     gradients = [
         _problem("bwd_data", [dy, weights], x[2:], window),
         _problem("bwd_weight", [images, dy], w[2:], window),
-        Reduce(x=replace(dy, order=stored.order()), axis=(0, *range(2, len(x))), keepdims=True, dtype=dy.dtype),
+        Reduce(x=replace(dy, order=stored.order()), axis=(0, *range(2, len(x))), dtype=dy.dtype),
     ]
     for problem in [forward, *(each for each, is_needed in zip(gradients, needs or ()) if is_needed)]:
         queue.start(problem, gpu(device.index) if device.type == "cuda" else HOST)

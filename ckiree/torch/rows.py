@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ckiree.errors import ArgumentError, DTypeError
-from ckiree.ops.problem import LARGEST_SIZE
+from ckiree.limits import LARGEST_SIZE
 from ckiree.torch import row_kernels
 from ckiree.torch.operators import check_floats, define
 
