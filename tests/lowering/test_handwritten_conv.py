@@ -94,19 +94,19 @@ def test_a_data_gradient_with_producers(f, dy, w, shift):
     return f.slice(padded, [0, 1, 0], [2, 11, 4], "2x11x4xf32"), reference
 
 
-@module_test(X, W, "8xf16", kernels=["gemm"])
+@module_test(X, W, "8xf16", kernels=["conv"])
 def test_a_producer_after_the_padding(f, x, w, shift):
     y = f.named("conv_2d_nhwc_hwcf", [f.binary("addf", f.pad(x, *SAME), shift), w], "2x9x8x16xf32", window())
     return y, lambda x, w, shift: nhwc(np.pad(x, list(zip(*SAME))) + shift, w)
 
 
-@module_test(X, W, kernels=["gemm"])
+@module_test(X, W, kernels=["conv"])
 def test_padding_that_is_not_zero(f, x, w):
     y = f.named("conv_2d_nhwc_hwcf", [f.pad(x, *SAME, number=1.0), w], "2x9x8x16xf32", window())
     return y, lambda x, w: nhwc(x, w, SAME, 1)
 
 
-@module_test("2x9x8x5xf16", W, kernels=["gemm"])
+@module_test("2x9x8x5xf16", W, kernels=["conv"])
 def test_padded_channels(f, x, w):
     padding = [0, 1, 0, 1], [0, 1, 1, 2]
     y = f.named("conv_2d_nhwc_hwcf", [f.pad(x, *padding), w], "2x9x8x16xf32", window())
@@ -118,7 +118,7 @@ def test_a_dynamic_batch(f, x, w):
     return f.named("conv_2d_nhwc_hwcf", [x, w], f.zeros("?x7x7x16xf32", f.dim(x, 0)), window()), nhwc
 
 
-@module_test("2x9x8x8xf32", "3x2x8x8xf32", "288x8xf32", kernels=["gemm"] * 3)
+@module_test("2x9x8x8xf32", "3x2x8x8xf32", "288x8xf32", kernels=["conv", "conv", "gemm"])
 def test_a_small_network(f, x, w, classes):
     for size in ("2x7x7x8xf32", "2x5x6x8xf32"):
         x = f.relu(f.named("conv_2d_nhwc_hwcf", [x, w], size, window()))
