@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from ckiree.lowering import alternatives, choice
+from ckiree.lowering.cpu.tasks import BLOCKS_PER_CLAIM
 from ckiree.lowering.targets import cpu_with, find_target
 from ckiree.ops.reference import reference
 from ckiree.ops.samples import sample_inputs
@@ -88,7 +89,7 @@ def test_an_infinite_input_reaches_only_its_own_taps_when_one_image_is_paired_wi
 def test_every_core_gets_work_that_fits_its_cache(direction, cores):
     problem = conv_problem(direction=direction, **SQUARE | dict(batch=16, k=64, c=64, input=(56, 56)))
     first = choice.plan_for(spec_of(problem), cpu_with(["AVX2"], cores, 256 << 10)).dispatches[0]
-    assert first.blocks >= cores and first.shared_bytes < 256 << 10
+    assert first.blocks >= cores * BLOCKS_PER_CLAIM and first.shared_bytes < 256 << 10
 
 
 def test_a_window_too_large_for_scratch_becomes_a_gemm():

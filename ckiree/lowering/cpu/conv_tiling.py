@@ -16,10 +16,11 @@ from ckiree.lowering.cpu.gemm import reads_in_place
 from ckiree.lowering.cpu.lanes import is_contiguous
 from ckiree.lowering.cpu.moves import LINE_BYTES, even_block
 from ckiree.lowering.cpu.registers import register_tiles
+from ckiree.lowering.cpu.tasks import dispatch_of
 from ckiree.lowering.cpu.windows import View, view_of
 from ckiree.lowering.expressions import Load, Poly, Sum
 from ckiree.lowering.gemm.results import PARTIALS, WORKSPACE_BYTES, sum_partials
-from ckiree.lowering.plan import Dispatch, Plan
+from ckiree.lowering.plan import Plan
 from ckiree.lowering.specs import Conv, Output
 from ckiree.lowering.strides import in_memory_order, row_major
 from ckiree.lowering.targets import Target
@@ -123,11 +124,5 @@ def _plan(conv: Conv, kernel: Kernel, target: Target) -> Plan:
 
 
 def _dispatch(kernel: Kernel) -> Plan:
-    dispatch = Dispatch(
-        name="conv",
-        body=kernel.emit,
-        blocks=kernel.slabs * kernel.schedule.shares,
-        shared_bytes=kernel.scratch_bytes,
-        shared_alignment=LINE_BYTES,
-    )
+    dispatch = dispatch_of("conv", kernel.emit, kernel.slabs * kernel.schedule.shares, kernel.scratch_bytes)
     return Plan(schedules=(kernel.schedule,), dispatches=(dispatch,))

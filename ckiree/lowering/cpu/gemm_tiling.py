@@ -12,8 +12,9 @@ from ckiree.lowering.cpu.gemm import CpuGemm, Kernel, reads_in_place
 from ckiree.lowering.cpu.lanes import is_contiguous
 from ckiree.lowering.cpu.moves import LINE_BYTES, even_block, source_of
 from ckiree.lowering.cpu.products import BROADCAST, Multiplier
+from ckiree.lowering.cpu.tasks import dispatch_of
 from ckiree.lowering.gemm.results import finish_splits, split_choices
-from ckiree.lowering.plan import Dispatch, Plan
+from ckiree.lowering.plan import Plan
 from ckiree.lowering.specs import Gemm
 from ckiree.lowering.targets import Target
 
@@ -56,7 +57,7 @@ def _thin_plan(gemm: Gemm, multiplier: Multiplier) -> Plan:
         register_columns=max(1, min(n, multiplier.lanes, target.vector_registers // 8 // len(gemm.shifts))),
         tasks=min(tiles, _MOST_TASKS_PER_CORE * target.cores),
     )
-    dispatch = Dispatch(name="gemm", body=partial(gemm_thin.emit, gemm, multiplier, schedule), blocks=schedule.tasks)
+    dispatch = dispatch_of("gemm", partial(gemm_thin.emit, gemm, multiplier, schedule), schedule.tasks)
     return Plan(schedules=(schedule,), dispatches=(dispatch,))
 
 
@@ -69,13 +70,7 @@ def _packed_plan(gemm: Gemm, multiplier: Multiplier) -> Plan:
         raise TileError(f"{shape} needs {needed} bytes of scratch; cpu has {target.shared_bytes}")
     if schedule.columns % len(gemm.shifts):
         raise TileError(f"{shape} must have an even width, to hold both halves of swiglu")
-    dispatch = Dispatch(
-        name="gemm",
-        body=kernel.emit,
-        blocks=schedule.tasks,
-        shared_bytes=kernel.scratch_bytes,
-        shared_alignment=LINE_BYTES,
-    )
+    dispatch = dispatch_of("gemm", kernel.emit, schedule.tasks, kernel.scratch_bytes)
     kept = {name: getattr(tile, name) for name in ("m_per_block", "n_per_block", "k_per_block", "k0_per_block")}
     notes = dict.fromkeys(tile.given(), "a CPU task has one thread and no matrix unit") | kept
     return finish_splits(Plan(schedules=(schedule,), dispatches=(dispatch,), tile=notes), gemm, schedule.splits, target)
