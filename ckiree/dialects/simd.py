@@ -86,6 +86,11 @@ def scatter(start: Pointer, offsets: Value, value: Value, mask: Value) -> None:
     llvm.intr_masked_scatter(value.ir, _addresses(start, offsets), mask.ir, alignment=start.dtype.bytes)
 
 
+def prefetch(place: Pointer) -> None:
+    """Starts to bring a line to the first cache. Any address is safe."""
+    llvm.intr_prefetch(place.ir, rw=0, hint=3, cache=1)
+
+
 def round_to_bf16(value: Value) -> Value:
     """Sixteen f32 in one instruction of AVX-512, which flushes subnormal numbers to zero."""
     rounded = llvm.inline_asm(ir_type(BF16, value.lanes), [value.ir], "vcvtneps2bf16 $1, $0", "=v,v")

@@ -1,6 +1,7 @@
 """Forward and backward-data on the CPU: a register tile of pixels x output channels, summed over taps and channels."""
 
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,9 +13,11 @@ from ckiree.dialects.values import Bool, Int, Value, within
 from ckiree.lowering.block import Block
 from ckiree.lowering.cpu.conv import Kernel, Shifts, grid, sweep
 from ckiree.lowering.cpu.lanes import is_contiguous
-from ckiree.lowering.cpu.moves import Index, Region, allocate, nested, pack, unpack
+from ckiree.lowering.cpu.moves import LINE_BYTES, Index, Region, allocate, nested, pack, unpack
 from ckiree.lowering.cpu.products import Sums, Term
 from ckiree.lowering.scope import Scope
+
+_FEW_PRODUCTS = 9
 
 Runs = list[tuple[Int, int]]  # For each axis, the first of a step's taps and their number.
 
@@ -25,6 +28,14 @@ class ImageKernel(Kernel):
         """Whether sums go from registers to the output. Otherwise they are transposed on their way from scratch."""
         place = self.view.tensors["y"].content.place
         return is_contiguous(place, "k") or not any(is_contiguous(place, name) for name in [*self.pixel_names, "g"])
+
+    @cached_property
+    def is_bound_by_stores(self) -> bool:
+        """Whether each store starts a new line, too soon after the last for the hardware to have fetched it."""
+        view = self.view
+        store_bytes = view.multiplier.lanes * view.tensors["y"].content.place.dtype.bytes
+        products = view.taps / math.prod(axis.phases for axis in view.axes)
+        return view.in_place and store_bytes >= LINE_BYTES and products <= _FEW_PRODUCTS
 
     @property
     def keeps_results(self) -> bool:
@@ -193,10 +204,12 @@ class _Tile:
                 tensor = kernel.view.tensors["y"].shifted(zip(axes, pixel))
                 region = replace(results, conditions=tensor.conditions)
                 with when(self._exists(corner, pixel, column, results)):
-                    region.lanes(corner | {"k": corner["k"] + column}, "k", multiplier.lanes).write(
-                        tensor.content, [total]
-                    )
+                    lanes = region.lanes(corner | {"k": corner["k"] + column}, "k", multiplier.lanes)
+                    lanes.write(tensor.content, [total])
+                    if kernel.is_bound_by_stores:
+                        simd.prefetch(lanes.scope.pointer(tensor.shifted([next_tile]).content.place))
 
+        next_tile = kernel.pixel_names[-1], kernel.schedule.pixels[-1] * kernel.view.axes[-1].phases
         totals = branch(self.origin["c"] > 0, add_kept, lambda: sums, sums)
         branch(kernel.writes_tiles and kernel.is_last_step(self.origin), write, keep)
 
