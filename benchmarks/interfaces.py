@@ -51,7 +51,7 @@ def _problem(words: list[str]) -> Problem:
     return problem_of(words[0], given)
 
 
-def _through_pytorch(problem: Problem, inputs: dict[str, Any]) -> Callable[[], Any] | None:
+def _through_pytorch(problem: Problem, inputs: dict[str, Any], conv2d: Any = ckt.conv2d) -> Callable[[], Any] | None:
     """`ckiree.torch`. A gradient comes from autograd, as it does in training."""
     if isinstance(problem, ck.Reduce):
         return functools.partial(ckt.reduce, inputs["x"], problem.axis)
@@ -59,7 +59,7 @@ def _through_pytorch(problem: Problem, inputs: dict[str, Any]) -> Callable[[], A
         return None if problem.form == "list" else functools.partial(ckt.grouped_mm, *inputs.values())
     model = next(iter(inputs.values()))
     x, w, dy = (model.new_ones(problem.shape(name)).permute(0, 3, 1, 2) for name in "xwy")
-    forward = functools.partial(ckt.conv2d, x, w, padding=1, groups=problem.groups)
+    forward = functools.partial(conv2d, x, w, padding=1, groups=problem.groups)
     if problem.direction == "fwd":
         return forward
     source = (x if problem.direction == "bwd_data" else w).requires_grad_()
@@ -101,9 +101,12 @@ def main(dtype: str) -> None:
         ours = {"function": function_call(problem, list(inputs.values())), "artifact": artifact}
         if route := _through_pytorch(problem, inputs):
             ours["torch"] = route
+        if name.startswith("backward"):
+            ours["autograd"] = _through_pytorch(problem, inputs, torch.nn.functional.conv2d)
         theirs = {key: each for key, each in peers(problem, inputs, on_gpu=on_gpu).items() if key != "compiled"}
         times, (call_us, seconds) = _times(ours | theirs, on_gpu), _command(words)
         cells = [f"{times[key]:.1f}" if key in times else "" for key in ("function", "artifact", "torch")]
+        cells[-1] += f" ({times['autograd']:.1f})" if "autograd" in times else ""
         cells += [f"{call_us:.1f}", f"{seconds:.1f} s", f"{min(times[key] for key in theirs):.1f}"]
         print(f"| {name} | {size} | {' | '.join(cells)} |")
 

@@ -3,6 +3,7 @@
 A row of the table holds M, N and K, then an element offset and a leading dimension for each buffer.
 """
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -165,13 +166,19 @@ class ListCall:
         start, address = self._launcher.bind_addresses(self._space, self._sizes), self._space.address
         allocate, base = results.allocator([self._out.size], self._out_dtype), address(self._anchors[0])
 
-        def run(addresses: list[int], values: Sequence[Any]) -> list[Array] | None:
+        @functools.lru_cache(maxsize=8)  # Allocators soon give the same addresses again.
+        def columns_for(addresses: tuple[int, ...]) -> tuple[Column, ...] | None:
             columns, groups = self._size_columns, len(self._size_columns[0])
             for number, operand in enumerate(self._operands):
                 if not (found := operand.scattered(addresses[number * groups : (number + 1) * groups], base)):
                     return None
                 columns += found
-            table, packed = self._table(columns + self._out.packed_columns), allocate()
+            return columns + self._out.packed_columns
+
+        def run(addresses: list[int], values: Sequence[Any]) -> list[Array] | None:
+            if not (columns := columns_for(tuple(addresses))):
+                return None
+            table, packed = self._table(columns), allocate()
             out = results.address(packed)
             start([base] * len(self._operands) + [out, address(table), out])
             return self._out.views(packed, results)
