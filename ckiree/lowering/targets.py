@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckiree.errors import ArgumentError
+from ckiree.limits import CPU_SCRATCH_BYTES
 from ckiree.runtime import devices
 
 
@@ -23,8 +24,9 @@ class Target:
     matrix_unit: str = ""
     ptx: int = 0
     vector_bytes: int = 16
-    vector_registers: int = 0  # This and the next two are a CPU's.
+    vector_registers: int = 0  # This and the next three are a CPU's.
     has_bf16_dot: bool = False
+    cache_bytes: int = 0  # Of one core's second level.
     cores: int = 0  # Only speed depends on it.
     breadth: int = 0  # If given, each family of schedules lists this many, not just the few that may be its best.
 
@@ -47,13 +49,13 @@ class Target:
 
 
 def cpu_with(features: Collection[str], cores: int, cache_bytes: int) -> Target:
-    """The CPU that has these features, by NumPy's names. IREE gives a task as much scratch as its core has cache."""
+    """The CPU that has these features, by NumPy's names."""
     avx512 = "AVX512F" in features
     return Target(
-        name="cpu", driver="local-task", lanes=1, processors=64, shared_bytes=min(cache_bytes, 1 << 20), clock_ghz=3.0,
+        name="cpu", driver="local-task", lanes=1, processors=64, shared_bytes=CPU_SCRATCH_BYTES, clock_ghz=3.0,
         memory_gb_per_s=50, matrix_flops_per_clock=64, vector_bytes=64 if avx512 else 32 if "AVX2" in features else 16,
         vector_registers=32 if avx512 or "ASIMD" in features else 16, has_bf16_dot="AVX512BF16" in features,
-        cores=min(cores, 64),
+        cores=min(cores, 64), cache_bytes=min(cache_bytes, CPU_SCRATCH_BYTES),
     )  # fmt: skip
 
 

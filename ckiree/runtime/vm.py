@@ -17,6 +17,7 @@ from iree.runtime._binding import disable_leak_checker
 from iree.runtime.dtypes import map_dtype_to_hal_element_type
 
 from ckiree.errors import ArgumentError, DeviceError, first_line
+from ckiree.limits import CPU_SCRATCH_BYTES
 from ckiree.runtime import devices, hip
 from ckiree.runtime.launcher import Run
 from ckiree.runtime.manifest import REFLECTION_KEY, Argument, Manifest
@@ -61,6 +62,9 @@ def read_manifest(binary: bytes, source: str) -> Manifest:
 
 @functools.cache
 def _open_device(uri: str | hip.Stream) -> tuple[Any, Any]:
+    if uri == HOST.driver:
+        # By default a worker gets the size of its L2 cache, which may be less than where the kernel was compiled.
+        rt.flags.parse_flags(f"--task_worker_local_memory={2 * CPU_SCRATCH_BYTES}")
     device = hip.device_on(uri) if isinstance(uri, hip.Stream) else rt.get_device(uri)
     os.register_at_fork(after_in_child=functools.partial(_abandon, device))
     return device, rt.create_hal_module(_instance, device)

@@ -1,10 +1,12 @@
 """The CPU's GEMM and convolution, planned for this host and for others. LLVM compiles any of them for this one."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+import ckiree as ck
 from ckiree.lowering import alternatives, choice
 from ckiree.lowering.cpu.tasks import BLOCKS_PER_CLAIM
 from ckiree.lowering.targets import cpu_with, find_target
@@ -103,3 +105,11 @@ def test_the_tuner_is_offered_other_register_tiles():
         return [plan for plan in plans if plan.records[1]["schedule"] == "CpuConv"][4]
 
     verify(conv_problem(direction="fwd", **CONVS["deep"]), "cpu", plan_for=fifth)
+
+
+def test_a_kernel_may_take_more_scratch_than_this_cache_holds():
+    def plan_for(spec, target):
+        plan = choice.plan_for(spec, target)
+        return replace(plan, dispatches=tuple(replace(each, shared_bytes=3 << 19) for each in plan.dispatches))
+
+    verify(ck.Reduce(x=(1000, 1000), axis=1, dtype="f32"), "cpu", plan_for=plan_for)

@@ -30,7 +30,7 @@ class Cost:
         view, target, (work, per_task) = self.view, self.view.multiplier.target, self._work(kernel)
         names = [*kernel.pixel_names, *kernel.slab_names]
         largest = math.prod(min(kernel.sizes[name] / view.sizes[name], 1) for name in names)
-        crowding = 1 + _CROWDING * max(0.0, kernel.scratch_bytes / target.shared_bytes - _ROOMY)
+        crowding = 1 + _CROWDING * max(0.0, kernel.scratch_bytes / target.cache_bytes - _ROOMY)
         weights = view.taps * math.prod(view.sizes[name] for name in "gkc") / self.lanes
 
         def cycles(shares: int) -> float:

@@ -87,7 +87,7 @@ def _best_blocks(view: View, tile: CpuConv, cost: Cost, shares: range) -> Kernel
         *box, bundles, columns, depth = (ladder[rung] for ladder, rung in zip(ladders, rungs))
         schedule = replace(tile, box=tuple(box), bundles=bundles, columns=columns, depth=min(depth, view.c))
         kernel = (ImageKernel if view.result == "y" else WeightKernel)(view, schedule)
-        if kernel.scratch_bytes + LINE_BYTES > target.shared_bytes:
+        if kernel.scratch_bytes + LINE_BYTES > target.cache_bytes:
             return math.inf, None
         wanted = (min(ceil_div(target.cores * tasks, kernel.slabs), kernel.boxes) for tasks in _TASKS_PER_CORE)
         cycles, best = cost.best_of(kernel, sorted({min(max(each, shares[0]), shares[-1]) for each in (1, *wanted)}))

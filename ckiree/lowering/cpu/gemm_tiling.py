@@ -93,7 +93,7 @@ def _register_tile(multiplier: Multiplier, columns: int, halves: int) -> tuple[i
 
 def _cached(gemm: Gemm, multiplier: Multiplier, tile: Tile) -> CpuGemm:
     """The panel of b takes half of the cache, and the sums between its steps what they can of the rest."""
-    n, halves, cache_bytes = max(gemm.typical[2], 1), len(gemm.shifts), multiplier.target.shared_bytes
+    n, halves, cache_bytes = max(gemm.typical[2], 1), len(gemm.shifts), multiplier.target.cache_bytes
     register_rows, vectors = _register_tile(multiplier, n, halves)
     unit, word_bytes = multiplier.lanes * multiplier.per_word, multiplier.word.bytes
     row_bytes = _IN_PLACE_ROW_BYTES if reads_in_place(gemm, multiplier, unit) else _PACKED_ROW_BYTES
