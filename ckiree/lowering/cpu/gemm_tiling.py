@@ -24,6 +24,7 @@ _LEAST_ROWS = 48  # With fewer in a task, packing b costs more than idle cores d
 _LEAST_SPLIT_DEPTH = 1024
 # A row of b's panel. A copy of a is repaid by a wide panel; without one, a deep panel saves passes over the sums.
 _IN_PLACE_ROW_BYTES, _PACKED_ROW_BYTES = 512, 1024
+_SHORT_SUM = 64
 _THIN_ROWS, _THIN_TASK = 32, 64
 _LEAST_DOT_VECTORS = 8  # Shorter dot products spend their time adding up lanes.
 
@@ -97,6 +98,8 @@ def _cached(gemm: Gemm, multiplier: Multiplier, tile: Tile) -> CpuGemm:
     register_rows, vectors = _register_tile(multiplier, n, halves)
     unit, word_bytes = multiplier.lanes * multiplier.per_word, multiplier.word.bytes
     row_bytes = _IN_PLACE_ROW_BYTES if reads_in_place(gemm, multiplier, unit) else _PACKED_ROW_BYTES
+    if gemm.k.static and gemm.k.static <= _SHORT_SUM:  # Stores set the pace, and whole rows of them are fastest.
+        row_bytes = max(row_bytes, cache_bytes // 4 // _SHORT_SUM)
     columns = tile.n_per_block or even_block(n * halves, row_bytes // word_bytes, vectors * multiplier.lanes)
     deepest = cache_bytes // 2 // max(row_bytes, columns * word_bytes) * multiplier.per_word
     schedule = CpuGemm(

@@ -9,11 +9,14 @@ from ckiree.dialects.values import ceil_div
 from ckiree.lowering.cpu.conv import CpuConv
 from ckiree.lowering.cpu.products import BROADCAST
 from ckiree.lowering.cpu.windows import View, Window
+from ckiree.lowering.strides import distance
 
 _MOST_VECTORS, _MOST_ROWS = 5, 4
 _MOST_PRODUCTS = 200  # In one step. More only costs compile time.
 _LONGEST_RUN = 9  # Of the taps of one axis in a step.
 _MOST_STREAMS = 10  # In place, each pixel of a tile is another stream for the prefetchers to follow.
+_PAGE_BYTES = 4096
+_FEW_TAPS = 4  # With more, a long tile saves more loads than its misses cost.
 _SPARE_REGISTERS = 2
 _LOOP_CYCLES, _TILE_CYCLES = 3, 15
 _SHUFFLED_LOAD = 2  # In plain loads.
@@ -40,11 +43,18 @@ def _image_tiles(view: View) -> Iterator[CpuConv]:
         # LLVM loads ahead in a long step, and would spill.
         sums = registers - weights - (math.prod(taps) > 1) * _SPARE_REGISTERS
         if view.in_place:
-            sums = min(sums, max(_MOST_STREAMS, 2 * taps[1]))
+            is_crowded = view.taps <= _FEW_TAPS and _shares_cache_sets(view)
+            sums = min(sums, taps[1] + 1 if is_crowded else max(_MOST_STREAMS, 2 * taps[1]))
         for length in range(
             1, min(inner.steps, sums // (rows * width * phases), _MOST_PRODUCTS // (rows * weights)) + 1
         ):
             yield CpuConv(pixels=_last(view, rows, length), taps=_last(view, *taps), channels=1, vectors=vectors)
+
+
+def _shares_cache_sets(view: View) -> bool:
+    """Whether neighbouring pixels lie whole pages apart, so that a few of them fill a set of the first cache."""
+    load = view.tensors["x"].main_load
+    return load is not None and distance(load, f"i{len(view.axes) - 1}") * load.dtype.bytes % _PAGE_BYTES == 0
 
 
 def _image_cycles(view: View, tile: CpuConv) -> float:
