@@ -81,6 +81,8 @@ def _ladders(view: View, tile: CpuConv) -> list[list[int]]:
 def _best_blocks(view: View, tile: CpuConv, cost: Cost, shares: range) -> Kernel | None:
     """Climbs from the least blocks. A move resizes one name, or makes one grow as another shrinks."""
     ladders, target = _ladders(view, tile), view.multiplier.target
+    # A strided depthwise gradient does little but store, and a few long runs of that beat many that even out the cores.
+    per_core = (2,) if view.in_place and any(axis.phases > 1 for axis in view.axes) else _TASKS_PER_CORE
 
     @functools.cache
     def rated(rungs: tuple[int, ...]) -> tuple[float, Kernel | None]:
@@ -89,7 +91,7 @@ def _best_blocks(view: View, tile: CpuConv, cost: Cost, shares: range) -> Kernel
         kernel = (ImageKernel if view.result == "y" else WeightKernel)(view, schedule)
         if kernel.scratch_bytes + LINE_BYTES > target.cache_bytes:
             return math.inf, None
-        wanted = (min(ceil_div(target.cores * tasks, kernel.slabs), kernel.boxes) for tasks in _TASKS_PER_CORE)
+        wanted = (min(ceil_div(target.cores * tasks, kernel.slabs), kernel.boxes) for tasks in per_core)
         cycles, best = cost.best_of(kernel, sorted({min(max(each, shares[0]), shares[-1]) for each in (1, *wanted)}))
         return cycles, replace(kernel, schedule=replace(schedule, shares=best))
 
