@@ -13,7 +13,7 @@ from ckiree.dialects.values import Bool, Int, Value, constant, ir_type, value_of
 
 GENERIC, GLOBAL, SHARED = 0, 1, 3  # LLVM's address spaces, the same on CUDA and ROCm.
 VECTOR_BYTES = 16  # The widest access of a GPU thread, and the alignment of every buffer.
-_DYNAMIC_INDEX = -(2**31)
+DYNAMIC_INDEX = -(2**31)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +34,7 @@ class Pointer:
             return self
         element = ir_type(self.dtype)
         return replace(
-            self, ir=llvm.getelementptr(self.ir.type, self.ir, [value_of(offset).ir], [_DYNAMIC_INDEX], element, 0)
+            self, ir=llvm.getelementptr(self.ir.type, self.ir, [value_of(offset).ir], [DYNAMIC_INDEX], element, 0)
         )
 
     def cast(self, dtype: DType) -> Pointer:
@@ -61,11 +61,6 @@ class Pointer:
         assert value.dtype == self.dtype, f"storing {value.dtype} as {self.dtype}"
         with when(where):
             llvm.store(value.ir, self.ir, alignment=self._alignment(aligned or value.lanes))
-
-    def prefetch(self) -> None:
-        """Has a CPU fetch the line for reading. Any address is safe."""
-        hints = {name: ir.IntegerAttr.get(ir_type(I32), n) for name, n in (("rw", 0), ("hint", 3), ("cache", 1))}
-        ir.Operation.create("llvm.intr.prefetch", [], [self.ir], hints)
 
     def _alignment(self, elements: int) -> int:
         return min(VECTOR_BYTES, (elements & -elements) * self.dtype.bytes)

@@ -6,10 +6,10 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm, vector
 
 from ckiree.dialects.dtypes import BF16, BOOL, I32
-from ckiree.dialects.memory import Pointer
+from ckiree.dialects.memory import DYNAMIC_INDEX, Pointer
 from ckiree.dialects.values import Value, constant, ir_type
 
-_DYNAMIC_INDEX = -(2**31)
+LINE_BYTES = 64  # Of a cache.
 _LANE_BITS = 128  # Shuffles that stay within so many bits are the cheap ones.
 
 
@@ -73,7 +73,7 @@ def masked_store(start: Pointer, value: Value, mask: Value) -> None:
 
 def _addresses(start: Pointer, offsets: Value) -> ir.Value:
     type_ = ir.VectorType.get([offsets.lanes], start.ir.type)
-    return llvm.getelementptr(type_, start.ir, [offsets.ir], [_DYNAMIC_INDEX], ir_type(start.dtype), 0)
+    return llvm.getelementptr(type_, start.ir, [offsets.ir], [DYNAMIC_INDEX], ir_type(start.dtype), 0)
 
 
 def gather(start: Pointer, offsets: Value, mask: Value) -> Value:

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterable, Mapping
 
+from ckiree.dialects.simd import LINE_BYTES
 from ckiree.dialects.values import ceil_div
 from ckiree.lowering.cpu.conv import Kernel
 from ckiree.lowering.cpu.lanes import is_contiguous
-from ckiree.lowering.cpu.moves import LINE_BYTES
 from ckiree.lowering.cpu.windows import View
 from ckiree.lowering.strides import distance
 

@@ -9,11 +9,12 @@ from functools import cached_property
 from ckiree.dialects import simd
 from ckiree.dialects.control import branch, when
 from ckiree.dialects.memory import Pointer
+from ckiree.dialects.simd import LINE_BYTES
 from ckiree.dialects.values import Bool, Int, Value, within
 from ckiree.lowering.block import Block
 from ckiree.lowering.cpu.conv import Kernel, Shifts, grid, sweep
 from ckiree.lowering.cpu.lanes import is_contiguous
-from ckiree.lowering.cpu.moves import LINE_BYTES, Index, Region, allocate, nested, pack, unpack
+from ckiree.lowering.cpu.moves import Index, Region, allocate, nested, pack, unpack
 from ckiree.lowering.cpu.products import Sums, Term
 from ckiree.lowering.scope import Scope
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ckiree.dialects.simd import LINE_BYTES
 from ckiree.dialects.values import ceil_div, round_up
 from ckiree.lowering.conv.implicit import implicit_gemm, windows_tile
 from ckiree.lowering.cpu.conv import CpuConv, Kernel
@@ -14,7 +15,7 @@ from ckiree.lowering.cpu.conv_images import ImageKernel
 from ckiree.lowering.cpu.conv_weights import WeightKernel
 from ckiree.lowering.cpu.gemm import reads_in_place
 from ckiree.lowering.cpu.lanes import is_contiguous
-from ckiree.lowering.cpu.moves import LINE_BYTES, even_block
+from ckiree.lowering.cpu.moves import even_block
 from ckiree.lowering.cpu.registers import register_tiles
 from ckiree.lowering.cpu.tasks import dispatch_of
 from ckiree.lowering.cpu.windows import View, view_of

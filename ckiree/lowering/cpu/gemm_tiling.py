@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from ckiree.dialects.simd import LINE_BYTES
 from ckiree.dialects.tile import Tile
 from ckiree.dialects.values import ceil_div, round_up
 from ckiree.errors import TileError
 from ckiree.lowering.cpu import gemm_thin
 from ckiree.lowering.cpu.gemm import CpuGemm, Kernel, reads_in_place
 from ckiree.lowering.cpu.lanes import is_contiguous
-from ckiree.lowering.cpu.moves import LINE_BYTES, even_block, source_of
+from ckiree.lowering.cpu.moves import even_block, source_of
 from ckiree.lowering.cpu.products import BROADCAST, Multiplier
 from ckiree.lowering.cpu.tasks import dispatch_of
 from ckiree.lowering.gemm.results import finish_splits, split_choices

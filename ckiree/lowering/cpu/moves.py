@@ -10,6 +10,7 @@ from ckiree.dialects.control import loop, when
 from ckiree.dialects.convert import convert
 from ckiree.dialects.dtypes import I16, I32
 from ckiree.dialects.memory import Pointer
+from ckiree.dialects.simd import LINE_BYTES
 from ckiree.dialects.values import Int, Value, ceil_div, minimum, round_up
 from ckiree.lowering.cpu.lanes import Lanes, is_contiguous
 from ckiree.lowering.cpu.products import Multiplier
@@ -18,7 +19,6 @@ from ckiree.lowering.scope import Scope
 from ckiree.lowering.specs import Output
 from ckiree.lowering.strides import distance, main_load
 
-LINE_BYTES = 64
 _CONFLICT_BYTES = 512  # Rows a multiple of this apart crowd into a few sets of the first cache.
 
 Index = Mapping[str, Int]

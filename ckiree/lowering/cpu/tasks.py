@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ckiree.dialects.control import when
+from ckiree.dialects.simd import LINE_BYTES
 from ckiree.lowering.block import Block
-from ckiree.lowering.cpu.moves import LINE_BYTES
 from ckiree.lowering.plan import Dispatch
 
 BLOCKS_PER_CLAIM = 8

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ckiree.dialects.dtypes import I8, I32
+from ckiree.dialects.simd import LINE_BYTES
 from ckiree.dialects.values import ceil_div
 from ckiree.lowering.expressions import Apply, Digit, Expr, Sum, converted
 from ckiree.lowering.plan import Dispatch, Plan
@@ -130,6 +131,6 @@ def _plan(name: str, form: Form, schedule: CpuReduce) -> Plan:
         body=lambda block: emit(form, schedule, block),
         blocks=schedule.tasks * schedule.splits,
         shared_bytes=schedule.table_bytes * len(form.dtypes),
-        shared_alignment=64,
+        shared_alignment=LINE_BYTES,
     )
     return Plan(schedules=(schedule,), dispatches=(dispatch,))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from ckiree.dialects import simd
 from ckiree.dialects.control import branch, loop, when
 from ckiree.dialects.dtypes import BOOL, I64
 from ckiree.dialects.values import Int, Value, ceil_div, constant, pack, select, value_of
@@ -15,7 +16,6 @@ from ckiree.lowering.scope import Scope
 from ckiree.lowering.specs import Reduction
 from ckiree.lowering.strides import count, innermost_run
 
-_LINE_BYTES = 64
 _ROWS_AHEAD, _BYTES_AHEAD = 4, 8192
 _CACHED_BYTES = 16 << 20  # A larger input seldom stays in the last cache.
 
@@ -242,8 +242,8 @@ def _prefetch(spec: Reduction, scope: Scope, elements: int, ahead: int = 0) -> N
     load = forms.source(spec)
     if load and not load.offset.find(Load):  # Past the last row, a table of addresses has no entry.
         start = scope.pointer(load)
-        for offset in range(ahead, ahead + elements, _LINE_BYTES // load.dtype.bytes):
-            (start + offset).prefetch()
+        for offset in range(ahead, ahead + elements, simd.LINE_BYTES // load.dtype.bytes):
+            simd.prefetch(start + offset)
 
 
 def _packed(partials: Sequence[Partial]) -> Partial:
