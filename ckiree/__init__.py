@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ckiree import interrupts
+
 if TYPE_CHECKING:
     from ckiree.compilation import compile
     from ckiree.dialects.tile import ReduceTile, Tile
@@ -38,5 +40,6 @@ if not TYPE_CHECKING:  # A type checker would take every name for an attribute.
         """Imports a name at its first use, so that the command's help does not wait for NumPy and IREE."""
         for module, names in _EXPORTS.items():
             if name in names.split():
-                return globals().setdefault(name, getattr(importlib.import_module(f"ckiree.{module}"), name))
+                with interrupts.deferred():
+                    return globals().setdefault(name, getattr(importlib.import_module(f"ckiree.{module}"), name))
         raise AttributeError(f"module 'ckiree' has no attribute {name!r}")

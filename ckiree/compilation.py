@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from ckiree import tuning
+from ckiree import interrupts, tuning
 from ckiree.dialects.tile import ReduceTile, Tile
 from ckiree.errors import CompileError, DTypeError, TileError
 from ckiree.lowering.targets import Target, find_target
@@ -22,7 +22,8 @@ AnyTile = Tile | ReduceTile
 def compile(problem: Problem | str, tile: AnyTile | None = None, target: str = "cpu") -> Kernel:
     """Compiles a `GroupedGemm`, a `Conv`, a `Reduce`, or a linalg module's text. `tile` overrides a `ck.tile`."""
     _check(problem, tile)
-    return _compiled(problem, tile, find_target(target))
+    with interrupts.deferred():
+        return _compiled(problem, tile, find_target(target))
 
 
 def linalg(problem: Problem | str, tile: AnyTile | None = None) -> str:

@@ -2,6 +2,8 @@
 
 import re
 
+INSTALL_ADVICE = "in ckiree's checkout, run pip install '.[bench]'"  # No index has the package.
+
 
 class CkireeError(Exception):
     """The base of every error below."""

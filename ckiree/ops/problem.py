@@ -98,7 +98,10 @@ class ArrayType:
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
-    """result = alpha * op + beta * out. `dtype` is the type of every operand that does not name its own."""
+    """result = alpha * op + beta * out.
+
+    `dtype` is given for the operands that name no type of their own. It then holds the first operand's.
+    """
 
     kind: ClassVar[str]
     tile_class: ClassVar[type[Tile] | type[ReduceTile]] = Tile

@@ -2,7 +2,7 @@
 
 import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from numbers import Real
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from ckiree.errors import ArgumentError, DTypeError, first_line
 from ckiree.limits import MOST_LISTED, require_at_most
 from ckiree.runtime import dlpack
-from ckiree.runtime.spaces import ALIGNMENT, HOST, Array, Layout, Space
+from ckiree.runtime.spaces import ALIGNMENT, HOST, Array, Layout, Space, torch_internals
 
 _DLPACK_HOST_DEVICES = (1, 3, 11)  # Plain memory, and memory pinned by CUDA or ROCm.
 # Inputs that may be Python numbers, or stay on the host when the rest is on a GPU.
@@ -22,23 +22,27 @@ TENSOR_TYPES: set[type] = set()  # PyTorch's, as they are met, since it may not 
 class Arguments:
     """The arrays of one call. With `listed`, each input and `out` is a list with an entry for each group.
 
-    Calls with an equal `key` differ only in their arrays' addresses and contents.
+    Calls with an equal `key` differ only in their arrays' addresses and contents. Scales that are Python numbers get
+    their type from `declared`, or else are float32, or float64 beside such an operand.
     """
 
     __slots__ = ("inputs", "outs", "key", "listed", "model", "misaligned", "_given_outs")
 
-    def __init__(self, inputs: dict[str, Any], out: Any, listed: bool = False) -> None:
+    def __init__(
+        self, inputs: dict[str, Any], out: Any, listed: bool = False, declared: Mapping[str, str] | None = None
+    ) -> None:
         self.listed = listed
         self.model: Any = next(iter(inputs.values()), None)
         key: list[Any] = [listed]
         self.inputs: dict[str, Any] = {}
         for name, value in inputs.items():
             key.append(name)
+            real = (declared or {}).get(name) or self._real_type() if name.startswith("scale") else ""
             if not listed:
-                self.inputs[name] = _adopt(value, name, key)
+                self.inputs[name] = _adopt(value, name, key, real)
             elif isinstance(value, list | tuple) and value:
                 require_at_most(MOST_LISTED, len(value), f"the length of {name}")
-                self.inputs[name] = [_adopt(each, name, key) for each in value]
+                self.inputs[name] = [_adopt(each, name, key, real) for each in value]
             else:
                 raise ArgumentError(f"without offsets, {name} must be a list with an array for each group")
         if listed:
@@ -55,6 +59,11 @@ class Arguments:
             for matrix in self.inputs["a"] + self.inputs["b"] + self.outs
         )
         self.key = (*key, self.misaligned)
+
+    def _real_type(self) -> str:
+        first = self.inputs.get("a")
+        is_double = first is not None and Layout.of(first[0] if self.listed else first).dtype == "float64"
+        return "float64" if is_double else "float32"
 
     def _named(self) -> Iterator[tuple[str, Array]]:
         for name, value in self.inputs.items():
@@ -75,16 +84,28 @@ class Arguments:
 
     def deliver(self, results: list[Array]) -> Any:
         """The results as the caller expects them: `out` itself, or arrays of the first input's kind."""
-        if results and type(self.model) is not type(results[0]):
+        if results and self.model is not None and type(self.model) is not type(results[0]):
             results = [_like(self.model, result) for result in results]
         results[: len(self._given_outs)] = self._given_outs
         return results if self.listed else results[0] if len(results) == 1 else tuple(results)
 
 
-def _adopt(value: Any, name: str, key: list[Any]) -> Array:
+def has_memory(tensor: Any) -> bool:
+    """Whether a PyTorch tensor's storage reaches its last element. FSDP frees the storage of tensors that it keeps."""
+    last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return not tensor.numel() or (last + 1) * tensor.element_size() <= tensor.untyped_storage().nbytes()
+
+
+def mark_written(out: Any) -> None:
+    """Tells autograd that the tensors in `out` have changed, so that it refuses a gradient that saved them."""
+    for each in out if isinstance(out, list | tuple) else (out,):
+        if type(each) in TENSOR_TYPES:
+            sys.modules["torch"].autograd.graph.increment_version(each)
+
+
+def _adopt(value: Any, name: str, key: list[Any], real: str = "") -> Array:
     if type(value) is not np.ndarray:
-        if type(value) not in TENSOR_TYPES or not value.is_cuda or _is_lazy(value):
-            value = _converted(value, name)
+        value = _converted(value, name, real)
         if type(value) is not np.ndarray:
             key += (value.shape, value.stride(), value.dtype, value.get_device())
             return value
@@ -92,25 +113,18 @@ def _adopt(value: Any, name: str, key: list[Any]) -> Array:
     return value
 
 
-def _is_lazy(tensor: Any) -> bool:
-    """Whether a PyTorch tensor's values are not those in its memory: a negated view, or zeros with no memory."""
-    return tensor.is_neg() or tensor._is_zerotensor()
-
-
-def _converted(value: Any, name: str) -> Array:
+def _converted(value: Any, name: str, real: str) -> Array:
     if isinstance(value, np.ndarray | np.generic):
+        if isinstance(value, np.ma.MaskedArray):
+            raise DTypeError(f"{name} is a masked array, whose mask a kernel cannot follow; pass {name}.filled(value)")
         return np.asarray(value)
     if name in _SMALL_INPUTS and isinstance(value, Real | list | tuple):
-        return _from_numbers(value, name)
+        return _from_numbers(value, name, real)
     if not hasattr(value, "__dlpack__"):
         raise DTypeError(f"{name} is a {type(value).__name__}; it must be a NumPy, PyTorch or other DLPack array")
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
-        if _is_lazy(value):
-            if name == "out":
-                raise ArgumentError("out is a negated view or a zero tensor, which cannot be written in place")
-            value = value.detach().clone()
-        TENSOR_TYPES.add(type(value))
+        value = _plain_tensor(value, name)
         if value.is_cuda:
             return value
         value = value.detach()
@@ -124,11 +138,29 @@ def _converted(value: Any, name: str) -> Array:
         raise DTypeError(f"{name} cannot be read through DLPack: {first_line(error)}") from error
 
 
-def _from_numbers(value: Any, name: str) -> np.ndarray:
+def _plain_tensor(tensor: Any, name: str) -> Any:
+    """A PyTorch tensor with the same values, which are those in its memory."""
+    internals = torch_internals()
+    if internals.is_traced():
+        raise ArgumentError("PyTorch is tracing, and would record this result as a constant; call ckiree.torch instead")
+    if internals.wraps_other_tensors(tensor) or tensor.is_nested or tensor.is_meta:
+        raise DTypeError(
+            f"{name} is a {type(tensor).__name__} without dense memory of its own, as a distributed, fake, sparse or "
+            "transformed tensor is; pass the plain tensor that holds its values"
+        )
+    TENSOR_TYPES.add(type(tensor))
+    if not internals.is_zero_tensor(tensor) and not has_memory(tensor):
+        raise ArgumentError(f"the storage of {name} was freed or shortened, so it has no values")
+    if tensor.is_neg() or internals.is_zero_tensor(tensor):
+        if name == "out":
+            raise ArgumentError("out is a negated view or a zero tensor, which cannot be written in place")
+        return tensor.detach().clone()
+    return tensor
+
+
+def _from_numbers(value: Any, name: str, real: str) -> np.ndarray:
     try:
-        if name.startswith("scale"):
-            return np.array(value, np.float32)
-        return np.array([operator.index(each) for each in value], np.int32)
+        return np.array(value, real) if real else np.array([operator.index(each) for each in value], np.int32)
     except (OverflowError, TypeError, ValueError) as error:
         raise DTypeError(f"{name} must be an array, or numbers: {first_line(error)}") from error
 

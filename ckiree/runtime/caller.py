@@ -1,38 +1,42 @@
 """Takes a call from the caller's arrays to a kernel, and remembers the way for later calls of the same kind."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
+from ckiree import interrupts
 from ckiree.limits import MOST_LISTED
-from ckiree.runtime.arguments import TENSOR_TYPES, Arguments
+from ckiree.runtime.arguments import TENSOR_TYPES, Arguments, has_memory, mark_written
 from ckiree.runtime.calls import Call, Shortcut
-from ckiree.runtime.spaces import ALIGNMENT, HOST, tensors_on
-
-if TYPE_CHECKING:
-    from ckiree.runtime.kernel import Kernel
+from ckiree.runtime.spaces import ALIGNMENT, HOST, tensors_on, torch_internals
 
 _REMEMBERED_CALLS = 1024
+_LOW_ADDRESS = 1 << 40  # A view of freed storage has its offset for an address, so only lower ones need a check.
+
+
+class Callee(Protocol):
+    def prepare(self, arguments: Arguments) -> Call: ...
 
 
 class Caller:
     """`kernel_for(arguments, *options)` is asked once for each set of shapes, strides, types and options.
 
-    With `listed`, each value is a list with an entry for each group.
+    `listed` and `declared` are as in `Arguments`.
     """
 
     def __init__(
         self,
-        kernel_for: Callable[..., "Kernel"],
+        kernel_for: Callable[..., Callee],
         required: Sequence[str],
         optional: Sequence[str] = (),
         *,
         listed: bool = False,
+        declared: Mapping[str, str] | None = None,
     ) -> None:
         self._kernel_for, self._names, self._optional = kernel_for, (*required, *optional), optional
-        self._listed = listed
+        self._listed, self._declared = listed, declared
         self._calls: dict[Any, Call] = {}
         self._shortcuts: dict[Any, Shortcut | None] = {}
 
@@ -42,14 +46,15 @@ class Caller:
         A launch takes a few microseconds, so the usual call, on arrays that serve as they are, reads each only once.
         """
         key: list[Any] = [options]
-        addresses = []
+        addresses, has_tensors = [], False
         try:
             for value in _flattened(values, key) if self._listed else values:
                 if value is None:
                     key.append(None)
                 elif type(value) in TENSOR_TYPES:
                     key += (value.shape, value.stride(), value.dtype, value.device, value.is_neg())
-                    addresses.append(value.data_ptr())
+                    address, has_tensors = value.data_ptr(), True
+                    addresses.append(address if address > _LOW_ADDRESS or has_memory(value) else 0)
                 elif type(value) is np.ndarray:
                     key += (value.shape, value.strides, value.dtype, value.flags.writeable)
                     addresses.append(value.ctypes.data)
@@ -58,24 +63,29 @@ class Caller:
                     break
         except RuntimeError:  # A sparse or nested tensor.
             addresses.append(0)
-        if 0 not in addresses:
+        result = None
+        if 0 not in addresses and not (has_tensors and torch_internals().is_traced()):
             key.append(math.gcd(ALIGNMENT, *addresses))
             try:
                 shortcut = self._shortcuts[tuple(key)]
             except (KeyError, TypeError):
                 shortcut = self._find_shortcut((_hashable(options), *key[1:]), values, options, addresses)
-            if shortcut and (result := shortcut(addresses, values)) is not None:
-                return result
-        arguments, call = self._prepared(values, options)
-        return arguments.deliver(call(arguments))
+            result = shortcut and shortcut(addresses, values)
+        if result is None:
+            arguments, call = self._prepared(values, options)
+            result = arguments.deliver(call(arguments))
+        if values[-1] is not None:
+            mark_written(values[-1])
+        return result
 
     def _prepared(self, values: Sequence[Any], options: tuple[Any, ...]) -> tuple[Arguments, Call]:
         named = zip(self._names, values)
         inputs = {name: value for name, value in named if value is not None or name not in self._optional}
-        arguments = Arguments(inputs, values[-1], self._listed)
+        arguments = Arguments(inputs, values[-1], self._listed, self._declared)
         key = (arguments.key, _hashable(options))
         if (call := self._calls.get(key)) is None:
-            call = _remember(self._calls, key, self._kernel_for(arguments, *options).prepare(arguments))
+            with interrupts.deferred():
+                call = _remember(self._calls, key, self._kernel_for(arguments, *options).prepare(arguments))
         return arguments, call
 
     def _find_shortcut(
@@ -88,7 +98,7 @@ class Caller:
         arguments, call = self._prepared(values, options)
         if arguments.addresses() != addresses:  # Something was copied.
             return _remember(self._shortcuts, key, None)
-        results = HOST if isinstance(arguments.model, np.ndarray) else tensors_on(arguments.model.device)
+        results = HOST if isinstance(arguments.model, np.ndarray | None) else tensors_on(arguments.model.device)
         return _remember(self._shortcuts, key, call.shortcut(arguments, results))
 
 

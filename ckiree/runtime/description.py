@@ -10,6 +10,8 @@ _LISTED_GROUPS = 4
 
 def describe(manifest: Manifest, binary: bytes = b"") -> str:
     problem = manifest.problem or {}
+    if problem:  # Released artifacts may hold a default here that no operand has.
+        problem = problem | {"dtype": manifest.inputs[0].dtype}
     given = manifest.tile or {}
     sections = {
         "Problem": [f"{name}: {_value(value)}" for name, value in problem.items() if name != "kind"],

@@ -39,7 +39,8 @@ class Kernel:
         self.reads_out = bool(problem["beta"]) if problem else len(self.input_names) < len(manifest.inputs)
         self._vm = VmExecutor(binary, manifest)
         this: Any = weakref.proxy(self)  # So that a kernel's memory is freed as soon as it is dropped.
-        self._run = Caller(lambda _: this, self.input_names, listed=self.takes_lists).run
+        declared = {argument.name: argument.dtype for argument in manifest.inputs}
+        self._run = Caller(lambda _: this, self.input_names, listed=self.takes_lists, declared=declared).run
 
     @staticmethod
     def from_bytes(binary: bytes, source: str = "the artifact") -> "Kernel":

@@ -11,6 +11,8 @@ Run = Callable[[list[Array], list[Array]], list[Array]]
 # Takes the addresses of those arrays, in a list that it may change.
 Start = Callable[[list[Any]], None]
 
+_SPARE_BYTES = 256  # In place of an empty array, which has no address. A masked load may read a buffer's start.
+
 
 class Executor(Protocol):
     def bind(self, space: Space, sizes: dict[str, int]) -> Run:
@@ -25,10 +27,12 @@ class Launcher:
 
     def bind(self, space: Space, sizes: dict[str, int]) -> Run:
         start, address = self.bind_addresses(space, sizes), space.address
-        anchor = address(space.anchor)
+        allocate_spare = space.allocator([_SPARE_BYTES], "uint8")
 
         def run(inputs: list[Array], outputs: list[Array]) -> list[Array]:
-            start([address(array) or anchor for array in inputs + outputs])
+            # Nothing is kept between calls, since this may run inside the memory pool of a CUDA graph.
+            arrays = [array if address(array) else allocate_spare() for array in inputs + outputs]
+            start(list(map(address, arrays)))
             return outputs
 
         return run

@@ -9,10 +9,20 @@ from typing import Any
 import ml_dtypes  # noqa: F401  (registers bfloat16 and fp8 with NumPy)
 import numpy as np
 
+from ckiree import interrupts
 from ckiree.runtime import devices, dlpack
 
 ALIGNMENT = 16
 Array = Any  # A NumPy array, or a PyTorch tensor on a GPU.
+
+
+@functools.cache
+def torch_internals() -> Any:
+    """That module, which imports PyTorch."""
+    with interrupts.deferred():
+        from ckiree.runtime import torch_internals
+
+    return torch_internals
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
@@ -31,7 +41,7 @@ class Space:
 
     @functools.cached_property
     def anchor(self) -> Array:
-        """An aligned address for empty arrays, which have none, and for offsets that reach scattered ones."""
+        """An aligned address from which offsets reach scattered arrays."""
         return self.allocator([256], "uint8")()
 
     def target(self) -> str:
@@ -87,13 +97,13 @@ class Tensors(Space):
         import torch
 
         self.torch, self.device, self.address = torch, device, torch.Tensor.data_ptr
-        self.view = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[method-assign]
+        self.view = torch_internals().view  # type: ignore[method-assign]
 
     def __str__(self) -> str:
         return str(self.device)
 
     def allocator(self, shape: Sequence[int], dtype: str, order: Sequence[int] = (0,)) -> Callable[[], Array]:
-        empty = getattr(self.torch._C._dynamo.guards, f"_empty_strided_{self.device.type}")
+        empty = torch_internals().EMPTY_STRIDED[self.device.type]
         return functools.partial(empty, tuple(shape), dense_strides(shape, order), getattr(self.torch, dtype))
 
 
@@ -103,7 +113,8 @@ class Gpu(Tensors):
 
         super().__init__(torch.device("cuda", index))
         self.index, self.driver = index, "hip" if torch.version.hip else "cuda"
-        self.stream = functools.partial(torch._C._cuda_getCurrentRawStream, index)
+        self._current_gpu, stream_of = torch_internals().gpu_queries()
+        self.stream = functools.partial(stream_of, index)
 
     def target(self) -> str:
         return devices.architecture(devices.GPU_KINDS[self.driver], self.index)
@@ -112,7 +123,7 @@ class Gpu(Tensors):
         on_current_gpu = super().allocator(shape, dtype, order)
         if self.torch.cuda.device_count() == 1:
             return on_current_gpu
-        current, index = self.torch._C._cuda_getDevice, self.index
+        current, index = self._current_gpu, self.index
 
         def allocate() -> Array:
             if current() == index:

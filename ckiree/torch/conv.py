@@ -4,11 +4,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from ckiree.errors import ArgumentError
+from ckiree.runtime.torch_internals import convolves_channels_last, is_watched, looks_channels_last
 from ckiree.torch.conv_operators import conv_fwd
+from ckiree.torch.operators import PLAIN_TYPES, computed_type
 
 Sizes = int | Sequence[int]
+
+_MOST_FORMATS = 4096
+_formats: dict[Any, bool] = {}
 
 
 def conv1d(
@@ -39,7 +45,7 @@ def convolve(
     rank: int, x: Tensor, w: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, groups: int,
     operator: Callable[..., Tensor] = conv_fwd,
 ) -> Tensor:  # fmt: skip
-    images, weights = x.stride(), w.stride()
+    images, weights = x.shape, w.shape
     if len(images) != rank + 2 or len(weights) != rank + 2:
         if len(images) == rank + 1 and len(weights) == rank + 2:
             return convolve(rank, x.unsqueeze(0), w, bias, stride, padding, dilation, groups, operator).squeeze(0)
@@ -54,10 +60,24 @@ def convolve(
         before, after = _named_padding(padding, w.shape[2:], stride, dilation)
     else:
         before = after = _per_axis(padding, "padding", rank)
-    # PyTorch's rule, on which a model's later view() calls may rely. The branch settles symbolic strides.
-    if rank > 1 and (images[1] == 1 and images[2] > 1 or weights[1] == 1 and weights[2] > 1):
-        return operator(x, w, bias, stride, before, after, dilation, groups, True)
-    return operator(x, w, bias, stride, before, after, dilation, groups, False)
+    channels_last = _is_channels_last(x, w, stride, before, dilation, groups)
+    return operator(x, w, bias, stride, before, after, dilation, groups, channels_last)
+
+
+def _is_channels_last(x: Tensor, w: Tensor, *window: Any) -> bool:
+    """The format of PyTorch's own result, on which a model's later view() calls may rely."""
+    if is_compiling() or type(x) not in PLAIN_TYPES or x.is_meta or is_watched():  # Its backend cannot be asked.
+        return looks_channels_last(x) or looks_channels_last(w)
+    key = (x.shape, x.stride(), w.shape, w.stride(), computed_type(w), x.is_cuda, window)
+    if (known := _formats.get(key)) is None:
+        if len(_formats) >= _MOST_FORMATS:
+            _formats.clear()
+        try:
+            operands = (each.detach().to(computed_type(each)) for each in (x, w))
+            known = _formats[key] = convolves_channels_last(*operands, *window)
+        except (RuntimeError, TypeError):  # The operator will say what is wrong with the arguments.
+            return False
+    return known
 
 
 def _per_axis(value: Any, name: str, rank: int) -> tuple[int, ...]:

@@ -21,16 +21,20 @@ from ckiree.torch.operators import check_floats, computed_type
 _LAYOUTS = {3: "NCW", 4: "NCHW", 5: "NCDHW"}
 
 
+def memory_order(rank: int, channels_last: bool) -> tuple[int, ...]:
+    """The axes of a tensor, from the outermost."""
+    return (0, *range(2, rank), 1) if channels_last else tuple(range(rank))
+
+
 def _problem(direction: str, operands: Sequence[ArrayType], size: Any, window: Sequence[Any]) -> Conv:
     """All three tensors have one format, so that a gradient with stray strides does not compile another kernel."""
     stride, before, after, dilation, groups, channels_last = window
     first, second, *bias = operands
-    axes = range(len(first.shape))
-    order = (0, *axes[2:], 1) if channels_last else tuple(axes)
+    order = memory_order(len(first.shape), channels_last)
     given: dict[str, Any] = dict(zip(ARGUMENTS[direction].values(), (replace(each, order=order) for each in operands)))
     given["filter_size" if direction == "bwd_weight" else "input_size"] = size
     return Conv(
-        direction=direction, dtype=first.dtype, bias=bias[0] if bias else None, layout=_LAYOUTS.get(len(axes)),
+        direction=direction, dtype=first.dtype, bias=bias[0] if bias else None, layout=_LAYOUTS.get(len(order)),
         stride=stride, padding=tuple(zip(before, after)), dilation=dilation, groups=groups, out_order=order, **given,
     )  # fmt: skip
 

@@ -5,6 +5,7 @@ a result's strides do not depend on those that a compiler picks for the operands
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from ckiree.errors import ArgumentError
 from ckiree.runtime.caller import Caller
-from ckiree.torch.conv_kernels import kernel_for
+from ckiree.torch.conv_kernels import kernel_for, memory_order
 from ckiree.torch.operators import Gradients, check_floats, define
 from ckiree.torch.reduction import reduce
 
@@ -21,14 +22,19 @@ _WINDOW = "int[] stride, int[] pad_before, int[] pad_after, int[] dilation, int 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-def _memory_format(operand: Tensor, channels_last: bool) -> Any:
-    return _CHANNELS_LAST[operand.dim()] if channels_last else torch.contiguous_format
-
-
 def _empty(shape: Sequence[int], first: Tensor, second: Tensor, channels_last: bool) -> Tensor:
     check_floats("the first operand", first.dtype, second.dtype)
-    memory_format = _memory_format(first, channels_last)
-    return torch.empty(shape, dtype=first.dtype, device=first.device, memory_format=memory_format)
+    return torch.empty_permuted(shape, memory_order(len(shape), channels_last), dtype=first.dtype, device=first.device)
+
+
+def _in_format(tensor: Tensor, channels_last: bool) -> Tensor:
+    if channels_last and tensor.dim() == 3:  # PyTorch has no name for this format.
+        return tensor.mT.contiguous().mT
+    return tensor.contiguous(memory_format=_CHANNELS_LAST[tensor.dim()] if channels_last else torch.contiguous_format)
+
+
+def _flops(outputs: Sequence[int], weights: Sequence[int]) -> int:
+    return 2 * math.prod(outputs) * math.prod(weights[1:])
 
 
 def _empty_output(x: Tensor, w: Tensor, bias: Tensor | None, *window: Any) -> Tensor:
@@ -79,7 +85,7 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
 
 def _fwd_gradients(ctx: Any, dy: Tensor) -> Gradients:
     (x, w), needs = ctx.saved_tensors, ctx.needs_input_grad
-    dy = dy.contiguous(memory_format=_memory_format(dy, ctx.window[-1]))  # Once, for both directions.
+    dy = _in_format(dy, ctx.window[-1])  # Once, for both directions.
     return (
         conv_bwd_data(dy, w, tuple(x.shape)[2:], *ctx.window) if needs[0] else None,
         conv_bwd_weight(x, dy, tuple(w.shape)[2:], *ctx.window) if needs[1] else None,
@@ -106,12 +112,15 @@ def _bwd_weight_gradients(ctx: Any, w: Tensor) -> Gradients:
 conv_fwd = define(
     f"conv_fwd(Tensor x, Tensor w, Tensor? bias, {_WINDOW}) -> Tensor",
     run=_run_fwd, empty=_empty_output, save=_save, backward=_fwd_gradients, autocast=True,
+    flops=lambda y, x, w, *_: _flops(y, w),
 )  # fmt: skip
 conv_bwd_data = define(
     f"conv_bwd_data(Tensor dy, Tensor w, SymInt[] input_size, {_WINDOW}) -> Tensor",
     run=_run_bwd_data, empty=_empty_images, save=_save, backward=_bwd_data_gradients, autocast=True,
+    flops=lambda dx, dy, w, *_: _flops(dy, w),
 )  # fmt: skip
 conv_bwd_weight = define(
     f"conv_bwd_weight(Tensor x, Tensor dy, SymInt[] filter_size, {_WINDOW}) -> Tensor",
     run=_run_bwd_weight, empty=_empty_weights, save=_save, backward=_bwd_weight_gradients, autocast=True,
+    flops=lambda dw, x, dy, *_: _flops(dy, dw),
 )  # fmt: skip

@@ -29,6 +29,10 @@ def _empty(
     return a.new_empty((rows, columns) if b.dim() == 3 else (offsets.shape[0], rows, columns), dtype=out_dtype)
 
 
+def _flops(result: Sequence[int], a: Sequence[int], b: Sequence[int], *_: Any) -> int:
+    return 2 * result[-2] * b[-2] * b[-1]
+
+
 def _run(
     a: Tensor, b: Tensor, offsets: Tensor, bias: Tensor | None, gather: Tensor | None,
     activation: str | None, out_dtype: Any,
@@ -81,5 +85,5 @@ def _gradients(ctx: Any, gradient: Tensor) -> Gradients:
 grouped_gemm = define(
     "grouped_gemm(Tensor a, Tensor b, Tensor offsets, Tensor? bias, Tensor? gather, str? activation, "
     "ScalarType? out_dtype) -> Tensor",
-    run=_run, empty=_empty, save=_save, backward=_gradients, autocast=True,
+    run=_run, empty=_empty, save=_save, backward=_gradients, autocast=True, flops=_flops,
 )  # fmt: skip

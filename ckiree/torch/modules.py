@@ -1,14 +1,14 @@
 """Convolution modules on our kernels, and `convert`, which puts them into a model."""
 
-import copy
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensorMode
-from torch.utils import _pytree
 
 from ckiree.background import queue
+from ckiree.runtime.torch_internals import tree_map_only
 from ckiree.torch.conv import convolve
 from ckiree.torch.conv_kernels import compile_ahead
 from ckiree.torch.conv_operators import conv_fwd
@@ -26,9 +26,13 @@ def _convolve(x: Tensor, *arguments: Any) -> Tensor:
     return conv_fwd(x, *arguments)
 
 
-def _rehearse(*arguments: Any) -> Tensor:
-    compile_ahead(*arguments)
-    return conv_fwd(*arguments)
+def _rehearse(x: Tensor, w: Tensor, bias: Tensor | None, *window: Any) -> Tensor:
+    """Starts on the kernels, and has PyTorch compute the result."""
+    compile_ahead(x, w, bias, *window)
+    stride, before, after, dilation, groups, _ = window
+    if before != after:
+        x = nn.functional.pad(x, [side for low, high in zip(before[::-1], after[::-1]) for side in (0, high - low)])
+    return getattr(nn.functional, f"conv{len(stride)}d")(x, w, bias, stride, before, dilation, groups)
 
 
 class _OnOurKernels:
@@ -59,7 +63,7 @@ class Conv3d(_OnOurKernels, nn.Conv3d):
 _REPLACEMENTS = {nn.Conv1d: Conv1d, nn.Conv2d: Conv2d, nn.Conv3d: Conv3d}
 
 
-def convert(model: nn.Module, *example_inputs: Any) -> nn.Module:
+def convert(model: nn.Module, *example_inputs: Any, **example_keywords: Any) -> nn.Module:
     """Moves the model's convolutions onto our kernels, in place, and returns it.
 
     Only a module's class changes, so its parameters, its hooks and every reference to it stay as they are.
@@ -69,17 +73,34 @@ def convert(model: nn.Module, *example_inputs: Any) -> nn.Module:
         replacement = _REPLACEMENTS.get(type(module))
         if replacement and type(module.weight) in PLAIN_TYPES and module.weight.numel() and _can_serve(module.weight):
             module.__class__ = replacement
-    if example_inputs:
-        _compile_all(model, example_inputs)
+    if example_inputs or example_keywords:
+        inputs, keywords = tree_map_only(Tensor, Tensor.clone, (example_inputs, example_keywords))
+        with _rehearsal(model):
+            model(*inputs, **keywords)
+        queue.wait()
     return model
 
 
-def _compile_all(model: nn.Module, inputs: tuple[Any, ...]) -> None:
-    """Finds the shapes on a copy and on tensors without data, so that no statistic or random state changes."""
-    twin = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
-    for module in twin.modules():
-        if isinstance(module, _OnOurKernels):
-            module._operator = _rehearse
-    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
-        twin(*_pytree.tree_map_only(Tensor, mode.from_tensor, inputs))
-    queue.wait()
+@contextlib.contextmanager
+def _rehearsal(model: nn.Module) -> Iterator[None]:
+    """A call inside finds the shapes. It changes no statistic and no random state."""
+    layers = [module for module in model.modules() if isinstance(module, _OnOurKernels)]
+    buffers = [
+        (module, name, buffer)
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if not nn.parameter.is_lazy(buffer)
+    ]
+    gpus = {each.device.index for each in model.parameters() if each.is_cuda}
+    try:
+        for layer in layers:
+            layer._operator = _rehearse
+        for module, name, buffer in buffers:
+            setattr(module, name, buffer.clone())
+        with torch.random.fork_rng(gpus):
+            yield
+    finally:
+        for layer in layers:
+            vars(layer).pop("_operator", None)
+        for module, name, buffer in buffers:
+            setattr(module, name, buffer)

@@ -5,21 +5,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling
+from torch.utils.flop_counter import register_flop_formula
 
 from ckiree.errors import ArgumentError, DTypeError
+from ckiree.runtime.torch_internals import (
+    any_requires_grad,
+    has_storage,
+    is_autocast_on,
+    is_forward_mode,
+    is_watched,
+    is_zero_tensor,
+    without_autocast,
+)
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 Gradients = tuple[Tensor | None, ...]
 
 _library = torch.library.Library("ckiree", "DEF")
-# Every eager call asks all of these, so they are looked up once.
-_is_autocast_on, _is_grad_on = torch._C._is_any_autocast_enabled, torch.is_grad_enabled
-_any_requires_grad, _has_storage = torch._C._any_requires_grad, torch._C._has_storage
-_dispatch_modes, _has_function_mode = torch._C._len_torch_dispatch_stack, torch._C._is_torch_function_mode_enabled
-_is_transforming, _is_tracing = torch._C._are_functorch_transforms_active, torch._C._is_tracing
+_is_grad_on = torch.is_grad_enabled
 
 
 def check_floats(name: str, dtype: torch.dtype, other: torch.dtype | None = None) -> None:
@@ -38,19 +43,21 @@ def define(
     save: Callable[..., None],
     backward: Callable[..., Gradients],
     autocast: bool = False,
+    flops: Callable[..., int] | None = None,
 ) -> Callable[..., Any]:
     """Defines `torch.ops.ckiree.<name>`, whose tensors are its first arguments, and returns a function that calls it.
 
     `empty` allocates the result, and so is the fake implementation. `save(ctx, inputs, output)` keeps what
-    `backward(ctx, *gradients)` needs, and that returns the gradients of the leading arguments.
+    `backward(ctx, *gradients)` needs, and that returns the gradients of the leading arguments. `flops` takes the
+    result's shape, and the arguments with shapes for tensors.
     """
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     operator = getattr(torch.ops.ckiree, name).default
     tensors = schema.partition("->")[0].count("Tensor")
 
     def gradients(ctx: Any, *given: Tensor) -> Gradients:
-        if _is_autocast_on():  # Gradients keep the forward pass's types, wherever backward() is called.
-            with torch._C._DisableAutocast():
+        if is_autocast_on():  # Gradients keep the forward pass's types, wherever backward() is called.
+            with without_autocast():
                 return gradients(ctx, *given)
         found = backward(ctx, *given)
         return found + (None,) * (len(ctx.needs_input_grad) - len(found))
@@ -62,12 +69,14 @@ def define(
 
     def run_autocast(*arguments: Any) -> Any:
         lowered = _autocast(arguments[:tensors])
-        with torch._C._DisableAutocast():
+        with without_autocast():
             return operator(*lowered, *arguments[tensors:])
 
     _library.impl(name, _refusing_tangents(name, run), "CompositeExplicitAutograd")
     torch.library.register_fake(operator, _refusing_tangents(name, empty), lib=_library)
     torch.library.register_autograd(operator, gradients, setup_context=save, lib=_library)
+    if flops:
+        register_flop_formula(operator.overloadpacket)(lambda *arguments, out_shape: flops(out_shape, *arguments))
     if autocast:
         for key in ("AutocastCPU", "AutocastCUDA"):
             _library.impl(name, run_autocast, key)
@@ -80,9 +89,9 @@ def define(
         if is_compiling() or _needs_dispatcher(operands):
             return operator(*arguments)
         # Each trip from the dispatcher into Python costs about as much as a launch.
-        if autocast and _is_autocast_on():
+        if autocast and is_autocast_on():
             arguments = (*_autocast(operands), *arguments[tensors:])
-        if _is_grad_on() and _any_requires_grad(*operands):
+        if _is_grad_on() and any_requires_grad(*operands):
             return apply(*arguments)
         return run(*arguments)
 
@@ -93,7 +102,7 @@ def _refusing_tangents(name: str, implementation: Callable[..., Any]) -> Callabl
     """In forward mode, PyTorch would silently give the result of a custom operator no tangent."""
 
     def checked(*arguments: Any) -> Any:
-        if forward_ad._current_level >= 0:
+        if is_forward_mode():
             raise ArgumentError(f"ckiree's {name} has no forward-mode derivative; use reverse mode")
         return implementation(*arguments)
 
@@ -104,21 +113,14 @@ def _needs_dispatcher(tensors: Sequence[Any]) -> bool:
     """Whether something watches the call, or a tensor may have no memory of its own."""
     for each in tensors:
         # Autograd passes such tensors as gradients: those of sgn(), and those under is_grads_batched.
-        if each is not None and (type(each) not in PLAIN_TYPES or each._is_zerotensor() or not _has_storage(each)):
+        if each is not None and (type(each) not in PLAIN_TYPES or is_zero_tensor(each) or not has_storage(each)):
             return True
-    return bool(
-        tensors[0].is_meta
-        or forward_ad._current_level >= 0
-        or _dispatch_modes()
-        or _has_function_mode()
-        or _is_transforming()
-        or _is_tracing()
-    )
+    return tensors[0].is_meta or is_forward_mode() or is_watched()
 
 
 def computed_type(tensor: Tensor) -> torch.dtype:
     """The type that autocast gives an operand of a matrix product: all floats but float64 are lowered."""
-    if _is_autocast_on() and tensor.dtype in FLOATS[:3]:
+    if is_autocast_on() and tensor.dtype in FLOATS[:3]:
         device = "cuda" if tensor.is_cuda else "cpu"
         if torch.is_autocast_enabled(device):
             return torch.get_autocast_dtype(device)

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ def reduce(
     """`ckiree.reduce`, with a gradient. That of an extreme goes to the element that its index names."""
     rank = x.dim()
     given = range(rank) if axis is None else axis if isinstance(axis, (tuple, list)) else (axis,)
-    counted = [each % rank for each in given if isinstance(each, int) and -rank <= each < rank]
+    counted = [int(each) % rank for each in given if isinstance(each, Integral) and -rank <= each < rank]
     if len(counted) < len(given):
         raise ArgumentError(f"axis={axis!r} must name axes of x, which has {rank}")
     axes = tuple(sorted(counted))

@@ -69,6 +69,7 @@ class Conv(Contraction):
         self._set(out_order=ArrayType.of(result, "the result", self.out_dtype, [self.out_dtype]).order)
         if self.bias is not None:
             self._check_bias()
+        self._set(dtype=next(iter(operands.values())).dtype)
 
     def _check_layout(self) -> None:
         if self.layout is None:
@@ -117,14 +118,7 @@ class Conv(Contraction):
 
     def _check_sizes(self) -> None:
         sizes = self.sizes()
-        for tensor, name in ARGUMENTS[self.direction].items():
-            if getattr(self, name).shape != self.shape(tensor):
-                raise ArgumentError(
-                    f"{name} has shape {getattr(self, name).shape}, but with layout={self.layout}, "
-                    f"groups={self.groups}, "
-                    f"stride={self.stride}, padding={self.padding} and a {self.filter_size} filter it must be "
-                    f"{self.shape(tensor)}; groups must divide the channel counts"
-                )
+        self._check_shapes()
         if not sizes["c"] or not sizes["k"]:
             raise ArgumentError(
                 f"each of the {self.groups} groups needs channels, but has C={sizes['c']} and K={sizes['k']}"
@@ -133,6 +127,24 @@ class Conv(Contraction):
         if max(padded, math.prod(self.filter_size) * max(sizes["c"], sizes["k"])) > LARGEST_SIZE:
             raise ArgumentError(
                 f"a batch's padded pixels ({padded}), and a filter's taps x channels, must be at most {LARGEST_SIZE}"
+            )
+
+    def _check_shapes(self) -> None:
+        wrong = []
+        for tensor, name in ARGUMENTS[self.direction].items():
+            shape = getattr(self, name).shape
+            for size, indices in zip(shape, self.axes(tensor)):
+                if len(indices) > 1 and size % (self.groups or 1):
+                    raise ArgumentError(
+                        f"{name} has shape {shape}, which with layout={self.layout} is {size} channels; "
+                        f"groups={self.groups} must divide that"
+                    )
+            if shape != self.shape(tensor):
+                wrong.append(f"{name} has shape {shape} and must be {self.shape(tensor)}")
+        if wrong:
+            raise ArgumentError(
+                f"with layout={self.layout}, groups={self.groups}, stride={self.stride}, padding={self.padding} "
+                f"and a {self.filter_size} filter, {'; '.join(wrong)}"
             )
 
     def _check_bias(self) -> None:

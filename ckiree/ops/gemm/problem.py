@@ -60,6 +60,7 @@ class GroupedGemm(Contraction):
                 raise ArgumentError(f"activation='swiglu' halves N, so N={sizes[1]} must be even")
         operands = {name: self.first(name) for name in "ab"}
         self._check_arithmetic(operands, scaled=bool(self.scale_a or self.scale_b))
+        self._set(dtype=operands["a"].dtype)
         if self.form == "list":
             self._check_alignment()
         else:
@@ -70,7 +71,7 @@ class GroupedGemm(Contraction):
             return ArrayType.of(given, label, self.dtype, _MATRIX_TYPES)
         if name in ("offsets", "gather"):
             return ArrayType.of(given, label, "int32", INDICES)
-        like_operands = name == "bias" and self.dtype in WIDE_FLOATS
+        like_operands = self.dtype in WIDE_FLOATS if name == "bias" else self.dtype == "float64"
         return ArrayType.of(given, label, self.dtype if like_operands else "float32", _FACTOR_TYPES)
 
     def _check_list(self) -> None:

@@ -33,6 +33,7 @@ class Reduce(Problem):
         choice(self.nan, "nan", ("propagate", "skip"))
         self._set(x=ArrayType.of(self.x, "x", self.dtype, (*FLOATS, "int8", "int32")))
         self._set(**{name: switch(getattr(self, name), name) for name in ("keepdims", "return_indices")})
+        self._set(dtype=self.x.dtype)
         self._check_axes()
         if self.op in EXTREMES and not self.length:
             raise ArgumentError(f"op={self.op!r} has no value over the empty axes {self.axis} of shape {self.x.shape}")

@@ -6,14 +6,14 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from ckiree.errors import ArgumentError, CkireeError
+from ckiree.errors import INSTALL_ADVICE, ArgumentError, CkireeError
 from ckiree.runtime.files import write_atomically
 
 try:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 except ModuleNotFoundError as error:
-    raise CkireeError(f"a chart needs {error.name}: pip install 'ckiree[bench]'") from None
+    raise CkireeError(f"a chart needs {error.name}: {INSTALL_ADVICE}") from None
 
 _FORMATS = ("svg", "png", "pdf")
 _FASTER, _SLOWER, _INK = "#2166ac", "#d6604d", "#222222"

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
 
 from ckiree.ops import Conv, GroupedGemm, Reduce
 from ckiree.ops.problem import FP8, Problem
+from ckiree.runtime.torch_internals import grouped_mm, scaled_grouped_mm, tree_map
 from ckiree.tools.bench import pytorch
 from ckiree.tools.bench.cublas import grouped_batched_gemm
 
@@ -88,11 +88,7 @@ def _eager_and_compiled(function: Callable[..., Any], arguments: list[Any], on_g
 def _grouped_mm(problem: GroupedGemm, a: Any, b: Any, offsets: Any, gather: Any = None, **scales: Any) -> Routes:
     if scales:
         factors = scales["scale_a"], scales["scale_b"]
-        return {
-            "scaled_grouped_mm": lambda: torch._scaled_grouped_mm(
-                a, b, *factors, offs=offsets, out_dtype=torch.bfloat16
-            )
-        }
+        return {"scaled_grouped_mm": lambda: scaled_grouped_mm(a, b, *factors, offs=offsets, out_dtype=torch.bfloat16)}
     if problem.dtype == "float16":  # PyTorch's grouped kernel is for bfloat16 alone.
         a, b = a.bfloat16(), b.bfloat16()
     if gather is None:
@@ -102,5 +98,5 @@ def _grouped_mm(problem: GroupedGemm, a: Any, b: Any, offsets: Any, gather: Any 
 
 def _grouped_product(a: Any, b: Any, offsets: Any, gather: Any = None) -> torch.Tensor:
     if gather is None:
-        return torch._grouped_mm(a, b, offs=offsets)
-    return pytorch.swiglu(torch._grouped_mm(a[gather], b, offs=offsets))
+        return grouped_mm(a, b, offs=offsets)
+    return pytorch.swiglu(grouped_mm(a[gather], b, offs=offsets))

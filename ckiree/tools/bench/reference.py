@@ -3,11 +3,11 @@
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
 from ckiree.ops import Conv, GroupedGemm, Reduce
 from ckiree.ops.conv.problem import RESULTS
 from ckiree.ops.problem import Contraction, Problem
+from ckiree.runtime.torch_internals import tree_leaves, tree_map
 from ckiree.tools.bench import pytorch
 from ckiree.tools.bench.tensors import from_channels_first
 

@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 from ckiree import tuning
-from ckiree.errors import DeviceError, one_line
+from ckiree.errors import INSTALL_ADVICE, DeviceError, one_line
 from ckiree.tools.bench.cases import Case, Settings
 
 MEASURE = "ckiree.tools.bench.measure"
@@ -37,8 +37,7 @@ def _call(module: str, function: str, *arguments: Any) -> Any:
     try:
         return pkgutil.resolve_name(f"{module}:{function}")(*arguments)
     except ModuleNotFoundError as error:
-        remedy = "'ckiree[bench]'" if error.name == "torch" else "ckiree"
-        raise DeviceError(f"this needs {error.name}: pip install {remedy}") from None
+        raise DeviceError(f"this needs {error.name}: {INSTALL_ADVICE}") from None
     except Exception as error:
         raise DeviceError(one_line(error)) from None
 
