@@ -21,7 +21,7 @@ from ckiree.tools import cli, clock
 from ckiree.tools.bench import timing
 from ckiree.tools.bench.peers import peers
 from ckiree.tools.bench.tensors import sample_tensors
-from ckiree.tools.flag_problems import problem_of
+from ckiree.tools.cli.flag_problems import problem_of
 from ckiree.tools.problems import function_call
 from ckiree.tuning import representative
 

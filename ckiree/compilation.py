@@ -14,7 +14,7 @@ from ckiree.runtime.cache import cached
 from ckiree.runtime.kernel import Kernel
 
 if TYPE_CHECKING:
-    from ckiree.lowering.pipeline import Lowered
+    from ckiree.lowering.module.driver import Lowered
 
 AnyTile = Tile | ReduceTile
 
@@ -43,8 +43,8 @@ def lowered(problem: Problem | str, tile: AnyTile | None, target: Target) -> "Lo
 def _lowered(
     problem: Problem | str, tile: AnyTile | None, target: Target, schedules: tuning.Schedules | None
 ) -> "Lowered":
-    from ckiree.lowering.alternatives import plan_with
-    from ckiree.lowering.pipeline import lower
+    from ckiree.lowering.module.driver import lower
+    from ckiree.lowering.planning.alternatives import plan_with
 
     choose = functools.partial(plan_with, schedules) if schedules else None
     return lower(linalg(problem, tile), target, tile if isinstance(problem, str) else None, choose)
@@ -62,7 +62,7 @@ def _check(problem: object, tile: object) -> None:
 def build(problem: Problem | str, tile: AnyTile | None, target: Target, schedules: tuning.Schedules | None) -> bytes:
     """A vmfb with these schedules, if they are legal, and else with the cost model's."""
     try:
-        from ckiree.lowering.backend import compile_vmfb
+        from ckiree.lowering.module.backend import compile_vmfb
     except ImportError as error:
         raise CompileError(f"compiling needs the iree-base-compiler package: {error}") from error
     return compile_vmfb(_lowered(problem, tile, target, schedules).text, target)

@@ -7,7 +7,8 @@ import pytest
 
 import ckiree as ck
 from ckiree import compilation, tuning
-from ckiree.lowering import alternatives, choice, pipeline
+from ckiree.lowering.module import driver
+from ckiree.lowering.planning import alternatives, choice
 from ckiree.lowering.targets import find_target
 
 CPU = find_target("cpu")
@@ -91,4 +92,4 @@ def test_alternatives_cover_the_families_and_are_found_by_their_records(problem,
         assert found.schedules == plans[-1].schedules
         return found
 
-    assert pipeline.lower(compilation.linalg(problem), find_target("h100"), choose=choose).manifest.schedules
+    assert driver.lower(compilation.linalg(problem), find_target("h100"), choose=choose).manifest.schedules

@@ -14,7 +14,7 @@ from cuda.bindings import driver
 
 from ckiree.errors import DeviceError
 from ckiree.runtime.launcher import Launcher, Start
-from ckiree.runtime.manifest import Direct
+from ckiree.runtime.manifest import LaunchList
 from ckiree.runtime.spaces import Array, Gpu, Space
 
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
@@ -86,14 +86,16 @@ def find_ptx(binary: bytes, name: str) -> bytes:
     return binary[binary.rindex(b".version ", 0, entry) : binary.index(b"\0", entry)]
 
 
-class Grid(NamedTuple):
+class LoadedLaunch(NamedTuple):
     function: Any
     blocks: int
     threads: int
     shared_bytes: int
 
 
-def starter(index: int, stream: int, grids: Sequence[Grid], formats: Sequence[str], fixed: Sequence[int] = ()) -> Start:
+def starter(
+    index: int, stream: int, grids: Sequence[LoadedLaunch], formats: Sequence[str], fixed: Sequence[int] = ()
+) -> Start:
     """Launches kernels whose parameters have these `struct` formats, each a multiple of 8 bytes, and then are `fixed`.
 
     It serves one thread: the driver reads the parameters without the GIL.
@@ -117,7 +119,7 @@ def starter(index: int, stream: int, grids: Sequence[Grid], formats: Sequence[st
     return start
 
 
-def _configuration(grid: Grid, stream: int) -> Any:
+def _configuration(grid: LoadedLaunch, stream: int) -> Any:
     made = driver.CUlaunchConfig()
     made.gridDimX, made.gridDimY, made.gridDimZ = grid.blocks, 1, 1
     made.blockDimX, made.blockDimY, made.blockDimZ = grid.threads, 1, 1
@@ -128,7 +130,7 @@ def _configuration(grid: Grid, stream: int) -> Any:
 class CudaLauncher(Launcher):
     """Runs a module's dispatches without waiting for them. Scratch memory comes from PyTorch's allocator."""
 
-    def __init__(self, binary: bytes, direct: Direct, buffers: int) -> None:
+    def __init__(self, binary: bytes, direct: LaunchList, buffers: int) -> None:
         self._binary, self._direct, self._buffers = binary, direct, buffers
 
     @functools.cached_property
@@ -136,9 +138,11 @@ class CudaLauncher(Launcher):
         """Looked up late: IREE drops the dispatches of a result with no elements, and those never run."""
         return [find_ptx(self._binary, launch.name) for launch in self._direct.launches]
 
-    def load(self, index: int) -> list[Grid]:
+    def load(self, index: int) -> list[LoadedLaunch]:
         grids = [
-            Grid(load_function(index, ptx, each.name, each.shared_bytes), each.blocks, each.threads, each.shared_bytes)
+            LoadedLaunch(
+                load_function(index, ptx, each.name, each.shared_bytes), each.blocks, each.threads, each.shared_bytes
+            )
             for ptx, each in zip(self._ptx, self._direct.launches)
         ]
         return [grid for grid in grids if grid.blocks]
@@ -156,7 +160,7 @@ class CudaLauncher(Launcher):
 
         return start
 
-    def _on_stream(self, space: Gpu, stream: int, grids: list[Grid], sizes: dict[str, int]) -> Start:
+    def _on_stream(self, space: Gpu, stream: int, grids: list[LoadedLaunch], sizes: dict[str, int]) -> Start:
         constants = [min(sizes[name], 2**31 - 1) for name in self._direct.sizes]
         units = (math.ceil(max(size, 1) / _SCRATCH_ALIGNMENT) for size in self._direct.scratch_bytes(sizes))
         *offsets, total = itertools.accumulate((count * _SCRATCH_ALIGNMENT for count in units), initial=0)

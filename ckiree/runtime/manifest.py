@@ -41,7 +41,7 @@ class Launch:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Direct:
+class LaunchList:
     """The dispatches of a module that holds nothing else, so that they can run without IREE's VM.
 
     Each takes a pointer to every input, output and scratch buffer, then `sizes` as 32-bit integers.
@@ -72,7 +72,7 @@ class Manifest:
     tile: dict[str, Any] | None
     tile_notes: dict[str, str]  # For each given field, "honoured" or how it was adapted.
     schedules: list[dict[str, Any]]  # Each has a "schedule" name and its parameters.
-    direct: Direct | None
+    direct: LaunchList | None
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -89,5 +89,5 @@ class Manifest:
         if direct := data["direct"]:
             scratch = [Scratch(**each) for each in direct["scratch"]]
             launches = [Launch(**each) for each in direct["launches"]]
-            data["direct"] = Direct(**direct | {"scratch": scratch, "launches": launches})
+            data["direct"] = LaunchList(**direct | {"scratch": scratch, "launches": launches})
         return Manifest(**data)

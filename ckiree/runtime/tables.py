@@ -46,7 +46,7 @@ def device_table(space: Gpu, columns: tuple[tuple[int, ...], ...]) -> Array:
 
 @functools.lru_cache(maxsize=256)
 def _writer(index: int, stream: int, words: int, thread: int) -> Start:
-    grid = cuda.Grid(cuda.load_function(index, PTX, _NAME), blocks=1, threads=words, shared_bytes=0)
+    grid = cuda.LoadedLaunch(cuda.load_function(index, PTX, _NAME), blocks=1, threads=words, shared_bytes=0)
     return cuda.starter(index, stream, [grid], ["Q", f"{8 * _WORDS}s"])
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 MOST_LAUNCHES = 100_000
+GEMM_FORMS = ("list", "ragged_m", "ragged_k")
 
 
 class _Integers(click.ParamType):  # type: ignore[type-arg, unused-ignore]

@@ -12,7 +12,7 @@ from ckiree.limits import MOST_LISTED
 from ckiree.ops import Conv, GroupedGemm, Reduce
 from ckiree.ops.conv.problem import ARGUMENTS, LAYOUTS, spatial_rank
 from ckiree.ops.problem import ArrayType, Problem, choice, integer
-from ckiree.tools.flags import GEMM_FORMS
+from ckiree.tools.options import GEMM_FORMS
 
 
 def gemm_problem(

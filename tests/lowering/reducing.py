@@ -6,7 +6,7 @@ import pytest
 import ckiree as ck
 from ckiree.ops.reference import check
 from ckiree.ops.samples import sample_inputs, sample_out
-from ckiree.tools.emulation import emulated
+from ckiree.tools.emulators.kernels import emulated
 
 EMULATED = ["sm_90a", "gfx942"]
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)

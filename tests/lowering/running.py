@@ -10,13 +10,14 @@ import numpy as np
 import pytest
 
 from ckiree.compilation import compile, linalg, lowered
-from ckiree.lowering import backend, choice, pipeline
+from ckiree.lowering.module import backend, driver
+from ckiree.lowering.planning import choice
 from ckiree.lowering.targets import find_target
 from ckiree.ops.reference import check
 from ckiree.ops.samples import sample_inputs, sample_out
 from ckiree.runtime.kernel import Kernel
-from ckiree.tools import emulation
-from ckiree.tools.emulation import emulated, most_faithful
+from ckiree.tools.emulators import kernels
+from ckiree.tools.emulators.kernels import emulated, most_faithful
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 NVIDIA = pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.nvidia])
@@ -48,7 +49,7 @@ def build(problem, target, tile=None, *, plan_for=None, lockstep=False):
     def on_a_small_gpu(spec, found):
         return (plan_for or choice.plan_for)(spec, replace(found, processors=_PROCESSORS))
 
-    with mock.patch.object(pipeline, "plan_for", on_a_small_gpu):
+    with mock.patch.object(driver, "plan_for", on_a_small_gpu):
         if target not in ("cpu", "cuda"):
             return emulated(problem, tile, target, lockstep=True) if lockstep else most_faithful(problem, tile, target)
         found = find_target(target)
@@ -57,7 +58,7 @@ def build(problem, target, tile=None, *, plan_for=None, lockstep=False):
 
 def spec_of(problem, tile=None):
     """What lowering reads from the problem's module."""
-    with mock.patch.object(pipeline, "plan_for", side_effect=InterruptedError) as plan_for:
+    with mock.patch.object(driver, "plan_for", side_effect=InterruptedError) as plan_for:
         pytest.raises(InterruptedError, lowered, problem, tile, find_target("cpu"))
     return plan_for.call_args.args[0]
 
@@ -97,7 +98,7 @@ def verify_assembly(problem, target, tile=None, edit=str, **options):
         texts.extend(map(edit, backend.assembly(*arguments)))
         return texts
 
-    with mock.patch.object(emulation, "assembly", edited):
+    with mock.patch.object(kernels, "assembly", edited):
         return verify(problem, target, tile, **options).manifest, "\n".join(texts)
 
 

@@ -6,12 +6,13 @@ from dataclasses import replace
 import pytest
 
 import ckiree as ck
-from ckiree.lowering import choice, direct, reduce
-from ckiree.lowering.conv import repack
-from ckiree.lowering.conv.implicit import implicit_gemm
-from ckiree.lowering.gemm import tiling
+from ckiree.lowering.planning import choice
+from ckiree.lowering.rewrites import repack
+from ckiree.lowering.rewrites.implicit import implicit_gemm
+from ckiree.lowering.schedules import direct, reduce
+from ckiree.lowering.schedules.tiled import plans as tiled_plans
 from ckiree.lowering.targets import find_target
-from ckiree.tools import cdna
+from ckiree.tools.emulators import cdna
 from ckiree.tools.problems import conv_problem, gemm_problem
 from tests.lowering import test_rows
 from tests.lowering.drawing import DIRECTIONS, EFFORT
@@ -20,7 +21,7 @@ from tests.lowering.test_targets import compiled
 
 
 def as_gemm(conv, target):
-    return next(tiling.candidates(implicit_gemm(conv), target))
+    return next(tiled_plans.candidates(implicit_gemm(conv), target))
 
 
 def as_direct(conv, target):

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 
 import ckiree as ck
-from ckiree.lowering import choice
+from ckiree.lowering.planning import choice
 from ckiree.lowering.targets import find_target
 from ckiree.ops.samples import sample_inputs
 from ckiree.tools.problems import conv_problem

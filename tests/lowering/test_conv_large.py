@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ckiree.lowering import choice
+from ckiree.lowering.planning import choice
 from ckiree.lowering.targets import find_target
 from ckiree.ops.conv.problem import ARGUMENTS, RESULTS
 from ckiree.ops.reference import reference

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from ckiree.dialects.dtypes import BF16, E4M3, F16, F32, I8
-from ckiree.lowering.copy import plan_copy
-from ckiree.lowering.expressions import Apply, Load, Poly, both, converted, digits, in_range
-from ckiree.lowering.specs import Operand
-from ckiree.lowering.strides import row_major
+from ckiree.lowering.schedules.copy import plan_copy
+from ckiree.lowering.spec.expressions import Apply, Load, Poly, both, converted, digits, in_range
+from ckiree.lowering.spec.specs import Operand
+from ckiree.lowering.spec.strides import row_major
 from ckiree.lowering.targets import TARGETS
 from tests.tools.emulation import emulate
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import ckiree as ck
-from ckiree.lowering import alternatives, choice
-from ckiree.lowering.cpu.tasks import BLOCKS_PER_CLAIM
+from ckiree.lowering.planning import alternatives, choice
+from ckiree.lowering.schedules.cpu.tasks import BLOCKS_PER_CLAIM
 from ckiree.lowering.targets import cpu_with, find_target
 from ckiree.ops.reference import reference
 from ckiree.ops.samples import sample_inputs

@@ -11,13 +11,14 @@ from hypothesis import strategies as st
 
 from ckiree.compilation import lowered
 from ckiree.dialects.tile import Tile
-from ckiree.lowering import backend, direct, pipeline
-from ckiree.lowering.direct.schedule import Direct, Division, axes_of, group_width, images_of
+from ckiree.lowering.module import backend, driver
+from ckiree.lowering.schedules import direct
+from ckiree.lowering.schedules.direct.schedule import Direct, Division, axes_of, group_width, images_of
 from ckiree.lowering.targets import find_target
 from ckiree.ops.reference import check
 from ckiree.ops.samples import sample_inputs, sample_out
 from ckiree.runtime.kernel import Kernel
-from ckiree.tools.emulation import emulated
+from ckiree.tools.emulators.kernels import emulated
 from ckiree.tools.problems import conv_problem
 
 DIRECTIONS = ("fwd", "bwd_data", "bwd_weight")
@@ -32,7 +33,7 @@ def cheapest(conv, target):
 
 
 def build(problem, target, plan_for=cheapest):
-    with mock.patch.object(pipeline, "plan_for", plan_for):
+    with mock.patch.object(driver, "plan_for", plan_for):
         if target != "cuda":
             return emulated(problem, target=target, lockstep=False)
         found = find_target(target)
@@ -54,7 +55,7 @@ def depthwise(direction, filter, input, **options):
 
 
 def assembly(problem, target):
-    with mock.patch.object(pipeline, "plan_for", cheapest):
+    with mock.patch.object(driver, "plan_for", cheapest):
         return backend.assembly(lowered(problem, None, find_target(target)).text, find_target(target))
 
 
@@ -156,7 +157,7 @@ def test_no_arithmetic_where_no_gradient_arrives():
 
 @pytest.mark.parametrize("options, tile", [({"c": 64}, None), ({"split_k": 2}, None), ({}, Tile(block_size=256))])
 def test_leaves_to_other_schedules(options, tile):
-    with mock.patch.object(pipeline, "plan_for", side_effect=InterruptedError) as plan_for:
+    with mock.patch.object(driver, "plan_for", side_effect=InterruptedError) as plan_for:
         pytest.raises(InterruptedError, lowered, depthwise("fwd", (3, 3), (8, 8), **options), tile, find_target("h100"))
     assert not list(direct.candidates(*plan_for.call_args.args))
 

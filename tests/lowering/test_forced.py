@@ -9,12 +9,13 @@ from hypothesis import given, reject
 from hypothesis import strategies as st
 
 import ckiree as ck
-from ckiree.lowering import choice
-from ckiree.lowering.conv import repack
-from ckiree.lowering.conv.implicit import implicit_gemm
-from ckiree.lowering.gemm import tiling
-from ckiree.lowering.hopper import conv_resident_tiling, conv_streamed_tiling, conv_weights_tiling, gemm_tiling
-from ckiree.lowering.specs import Conv
+from ckiree.lowering.planning import choice
+from ckiree.lowering.rewrites import repack
+from ckiree.lowering.rewrites.implicit import implicit_gemm
+from ckiree.lowering.schedules.halo import resident_plans, streamed_plans, weights_plans
+from ckiree.lowering.schedules.hopper_gemm import plans as hopper_plans
+from ckiree.lowering.schedules.tiled import plans as tiled_plans
+from ckiree.lowering.spec.specs import Convolution
 from ckiree.ops.reference import check
 from ckiree.ops.samples import sample_inputs
 from ckiree.tools.problems import conv_problem
@@ -37,7 +38,7 @@ def any_gemm_plan(module, random, wanted):
 
     def plan_for(spec, target):
         with mock.patch.object(module, "_CANDIDATES", None):
-            plans = module.candidates(implicit_gemm(spec) if isinstance(spec, Conv) else spec, target)
+            plans = module.candidates(implicit_gemm(spec) if isinstance(spec, Convolution) else spec, target)
             return pick(random, (plan for plan in plans if wanted(plan.schedules[0])))
 
     return plan_for
@@ -61,7 +62,7 @@ ENGINES = [
 @seeded(4)
 @given(data=st.data(), random=st.randoms(use_true_random=False))
 def test_tiled_gemm(engine, types, target, data, random):
-    plan_for = any_gemm_plan(tiling, random, lambda schedule: schedule.instruction.startswith(engine))
+    plan_for = any_gemm_plan(tiled_plans, random, lambda schedule: schedule.instruction.startswith(engine))
     verify(data.draw(gemms(types) | convs(types)), target, plan_for=plan_for)
 
 
@@ -82,7 +83,7 @@ FEATURES = {
 @given(data=st.data(), random=st.randoms(use_true_random=False))
 def test_hopper_gemm(feature, target, data, random):
     problems, wanted = FEATURES[feature]
-    verify(data.draw(problems), target, plan_for=any_gemm_plan(gemm_tiling, random, wanted))
+    verify(data.draw(problems), target, plan_for=any_gemm_plan(hopper_plans, random, wanted))
 
 
 @on_hopper
@@ -90,8 +91,8 @@ def test_hopper_gemm(feature, target, data, random):
 def test_idle_processors_take_a_short_last_split(channels, processors, target):
     def plan_for(conv, found):
         found = replace(found, processors=processors)
-        kernels = gemm_tiling.kernels(implicit_gemm(conv), found)
-        return gemm_tiling.plan_of(next(each for each in kernels if each.schedule.tail), found)
+        kernels = hopper_plans.kernels(implicit_gemm(conv), found)
+        return hopper_plans.plan_of(next(each for each in kernels if each.schedule.tail), found)
 
     verify(ck.Conv(x=(3, 1001, channels), dy=(3, 999, 40), filter_size=3), target, plan_for=plan_for)
 
@@ -104,7 +105,7 @@ def test_idle_processors_take_a_short_last_split(channels, processors, target):
 @seeded(3)
 @given(data=st.data(), random=st.randoms(use_true_random=False))
 def test_halo_tiles(shape, direction, target, data, random):
-    module = conv_weights_tiling if direction == "bwd_weight" else conv_resident_tiling
+    module = weights_plans if direction == "bwd_weight" else resident_plans
 
     def plan_for(conv, found):
         small = (kernel for kernel in module.kernels(conv, found) if kernel.blocks < _MOST_EMULATED_BLOCKS)
@@ -119,7 +120,7 @@ def test_halo_tiles(shape, direction, target, data, random):
 @seeded(2)
 @given(random=st.randoms(use_true_random=False))
 def test_infinity_stays_in_its_group(k, c, stride, direction, target, random):
-    module = conv_weights_tiling if direction == "bwd_weight" else conv_resident_tiling
+    module = weights_plans if direction == "bwd_weight" else resident_plans
 
     def plan_for(conv, found):
         merged = (kernel for kernel in module.kernels(conv, found) if kernel.schedule.merged > 1)
@@ -142,7 +143,7 @@ def test_infinity_stays_in_its_group(k, c, stride, direction, target, random):
 @given(data=st.data(), random=st.randoms(use_true_random=False))
 def test_streamed_weights(direction, target, data, random):
     def plan_for(conv, found):
-        return conv_streamed_tiling.plan_of(pick(random, conv_streamed_tiling.kernels(conv, found)), found)
+        return streamed_plans.plan_of(pick(random, streamed_plans.kernels(conv, found)), found)
 
     problems = convs(types=HALVES, channels=(72, 8, 136), layouts=["N*C", "GN*C"], direction=direction)
     verify(data.draw(problems), target, plan_for=plan_for)

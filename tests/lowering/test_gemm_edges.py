@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ckiree as ck
-from ckiree.lowering.hopper import gemm_tiling
+from ckiree.lowering.schedules.hopper_gemm import plans as hopper_plans
 from ckiree.ops.reference import check
 from ckiree.ops.samples import sample_inputs
 from ckiree.tools.problems import gemm_problem
@@ -177,8 +177,8 @@ def test_a_list_of_small_results_with_long_sums_is_split(target):
 def test_a_tile_that_is_wider_than_the_rest_of_a_ragged_operand(target):
     def plan_for(gemm, found):
         wide = (
-            each for each in gemm_tiling.kernels(gemm, found) if each.schedule.columns == 256 and len(each.boxes) == 2
+            each for each in hopper_plans.kernels(gemm, found) if each.schedule.columns == 256 and len(each.boxes) == 2
         )
-        return gemm_tiling.plan_of(next(wide), found)
+        return hopper_plans.plan_of(next(wide), found)
 
     verify(gemm_problem(form="ragged_k", mnk=[(64, 264, 200)], groups=2), target, plan_for=plan_for)

@@ -10,7 +10,7 @@ import pytest
 
 import ckiree as ck
 from ckiree.compilation import lowered
-from ckiree.lowering import backend
+from ckiree.lowering.module import backend
 from ckiree.lowering.targets import TARGETS, find_target
 from ckiree.tools import examples
 from ckiree.tools.problems import conv_problem, gemm_problem

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 import ckiree as ck
-from ckiree.lowering import choice
+from ckiree.lowering.planning import choice
 from ckiree.lowering.targets import find_target
 from ckiree.tools.problems import conv_problem, gemm_problem
 from tests.lowering.drawing import EFFORT

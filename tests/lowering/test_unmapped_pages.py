@@ -5,10 +5,10 @@ import types
 import numpy as np
 import pytest
 
-from ckiree.lowering import choice
-from ckiree.lowering.conv.implicit import implicit_gemm
-from ckiree.lowering.hopper import gemm_tiling
-from ckiree.lowering.specs import Conv
+from ckiree.lowering.planning import choice
+from ckiree.lowering.rewrites.implicit import implicit_gemm
+from ckiree.lowering.schedules.hopper_gemm import plans as hopper_plans
+from ckiree.lowering.spec.specs import Convolution
 from ckiree.ops.reference import check
 from ckiree.ops.samples import sample_inputs
 from ckiree.tools.problems import conv_problem, gemm_problem
@@ -64,10 +64,10 @@ def fenced(torch, array, at_end):
 
 
 def widest_by_tma(spec, target):
-    gemm = implicit_gemm(spec) if isinstance(spec, Conv) else spec
-    kernels = gemm_tiling.kernels(gemm, target) if target.is_hopper else ()
+    gemm = implicit_gemm(spec) if isinstance(spec, Convolution) else spec
+    kernels = hopper_plans.kernels(gemm, target) if target.is_hopper else ()
     widest = max(kernels, key=lambda each: (len(each.boxes), each.schedule.columns), default=None)
-    return gemm_tiling.plan_of(widest, target) if widest else choice.plan_for(spec, target)
+    return hopper_plans.plan_of(widest, target) if widest else choice.plan_for(spec, target)
 
 
 @pytest.mark.parametrize("plan_for", [None, widest_by_tma], ids=["chosen", "tma"])

@@ -9,7 +9,7 @@ import pytest
 from numpy._core._multiarray_umath import __cpu_features__
 
 import ckiree as ck
-from ckiree.lowering.backend import compile_vmfb
+from ckiree.lowering.module.backend import compile_vmfb
 from ckiree.lowering.targets import find_target
 from ckiree.runtime import devices, manifest
 

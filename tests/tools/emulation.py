@@ -4,10 +4,10 @@ import numpy as np
 from iree.compiler import ir
 
 from ckiree.dialects.attributes import new_context
-from ckiree.lowering.executables import Interface, build_executable
-from ckiree.lowering.plan import Dispatch
+from ckiree.lowering.module.executables import Interface, build_executable
+from ckiree.lowering.schedules.plan import Dispatch
 from ckiree.lowering.targets import TARGETS
-from ckiree.tools.emulator import Program
+from ckiree.tools.emulators.mlir import Program
 
 BARRIERS = 60 * 1024  # Their offset in shared memory.
 

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 import ckiree as ck
-from ckiree.lowering import backend
+from ckiree.lowering.module import backend
 from ckiree.runtime.manifest import Launch
-from ckiree.tools import cdna, emulation
-from ckiree.tools.cdna import program
-from ckiree.tools.cdna.memory import POISON, GlobalMemory, Region, base_address
-from ckiree.tools.emulator import EmulationError
+from ckiree.tools.emulators import cdna, kernels
+from ckiree.tools.emulators.cdna import program
+from ckiree.tools.emulators.cdna.memory import POISON, GlobalMemory, Region, base_address
+from ckiree.tools.emulators.mlir import EmulationError
 from tests.lowering.running import verify_assembly
 
 GEMM = ck.GroupedGemm(a=[(70, 96)], b=[(96, 40)])
@@ -77,7 +77,7 @@ def test_only_a_scalar_load_may_run_to_the_end_of_its_vector():
 
 def test_a_large_problem_is_refused():
     with pytest.raises(ck.ArgumentError, match="too large to emulate"):
-        emulation.emulated_assembly(ck.GroupedGemm(a=[(8192, 8192)], b=[(8192, 8192)]))
+        kernels.emulated_assembly(ck.GroupedGemm(a=[(8192, 8192)], b=[(8192, 8192)]))
 
 
 def run(code, registers=None, target="gfx942"):

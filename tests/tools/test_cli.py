@@ -5,7 +5,7 @@ import pytest
 
 import ckiree as ck
 from ckiree.tools import examples, running
-from ckiree.tools.flag_problems import problem_of
+from ckiree.tools.cli.flag_problems import problem_of
 from ckiree.tools.problems import moved_bytes
 from ckiree.tools.reading import read_array, read_tile, write_array
 

@@ -15,7 +15,7 @@ from ckiree.dialects.convert import convert
 from ckiree.dialects.dtypes import BF16, E4M3, E4M3_FNUZ, E5M2, F16, F32, F64, I8, I32, I64
 from ckiree.dialects.values import Value, ir_type, pack, select
 from ckiree.lowering.targets import TARGETS
-from ckiree.tools.emulator import EmulationError
+from ckiree.tools.emulators.mlir import EmulationError
 from tests.tools.emulation import BARRIERS, emulate, integers
 
 

@@ -13,7 +13,7 @@ from ckiree.dialects.control import fold, loop, when
 from ckiree.dialects.dtypes import BF16, E4M3_FNUZ, F16, F32, F64, I8, I32, I64, sum_type
 from ckiree.dialects.values import Value, constant, ir_type
 from ckiree.lowering.targets import TARGETS
-from ckiree.tools.emulator import EmulationError
+from ckiree.tools.emulators.mlir import EmulationError
 from tests.tools.emulation import BARRIERS, emulate, integers, product
 
 

@@ -4,11 +4,11 @@ import math
 from typing import Any
 
 from ckiree.limits import LARGEST_SIZE
-from ckiree.lowering.expressions import Poly
 from ckiree.lowering.reading.fusion import Match, fusions
 from ckiree.lowering.reading.operations import Unsupported
 from ckiree.lowering.reading.product import Product, numbered_sums
-from ckiree.lowering.specs import Axis, Conv
+from ckiree.lowering.spec.expressions import Poly
+from ckiree.lowering.spec.specs import Axis, Convolution
 
 
 def _roles(product: Product, image: int) -> dict[str, int]:
@@ -86,7 +86,7 @@ def read_conv(product: Product) -> Match:
             continue
         for name in cropped:
             _unpad(windows, Poly.of(name) + shifts[0].get(name, 0), term.extents[name], 1)
-        conv = Conv(
+        conv = Convolution(
             direction=next(name for name, number in roles.items() if number == 2),
             groups=counts["g"],
             batch=counts["n"],

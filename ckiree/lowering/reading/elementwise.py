@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from ckiree.lowering.expressions import Apply, Const, Expr, Poly, Span, Sum
 from ckiree.lowering.reading.fusion import Match, Term
 from ckiree.lowering.reading.operations import Unsupported, dtype_of, subscripts
 from ckiree.lowering.reading.product import loop_sizes
 from ckiree.lowering.reading.tracer import Tracer
-from ckiree.lowering.specs import Elementwise
+from ckiree.lowering.spec.expressions import Apply, Const, Expr, Poly, Span, Sum
+from ckiree.lowering.spec.specs import Elementwise
 
 
 def read_elementwise(tracer: Tracer, op: Any) -> Match:

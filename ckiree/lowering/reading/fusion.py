@@ -7,7 +7,6 @@ from typing import Any
 
 from iree.compiler import ir
 
-from ckiree.lowering.expressions import Expr, Load, Poly, converted
 from ckiree.lowering.reading.operations import (
     Unsupported,
     apply,
@@ -21,7 +20,8 @@ from ckiree.lowering.reading.operations import (
     unflattened,
 )
 from ckiree.lowering.reading.tracer import Tracer
-from ckiree.lowering.specs import Output, Spec
+from ckiree.lowering.spec.expressions import Expr, Load, Poly, converted
+from ckiree.lowering.spec.specs import Output, Spec
 
 _MOST_FUSED = 48  # Ops. Expressions are walked by recursion.
 _MOST_BUFFERS = 8  # Of an epilogue. A dispatch also binds its operands, results and scratch.

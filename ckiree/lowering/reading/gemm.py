@@ -5,11 +5,11 @@ import math
 from ckiree.dialects import attributes
 from ckiree.errors import ArgumentError
 from ckiree.limits import LARGEST_SIZE
-from ckiree.lowering.expressions import Apply, Const, Expr, Load, Poly, flatten
 from ckiree.lowering.reading.fusion import Match, Term, fusions
 from ckiree.lowering.reading.operations import Unsupported
 from ckiree.lowering.reading.product import Product, numbered_sums
-from ckiree.lowering.specs import Gemm, Operand, Output
+from ckiree.lowering.spec.expressions import Apply, Const, Expr, Load, Poly, flatten
+from ckiree.lowering.spec.specs import Gemm, Operand, Output
 
 _UNKNOWN_SIZE = 1024
 

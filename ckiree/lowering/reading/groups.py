@@ -7,13 +7,13 @@ from typing import Any
 from iree.compiler import ir
 
 from ckiree.dialects.tensors import DYNAMIC
-from ckiree.lowering.expressions import Apply, Expr, Load, Poly, Sum
 from ckiree.lowering.reading.fusion import Match, Term, fusions
 from ckiree.lowering.reading.gemm import GemmReader
 from ckiree.lowering.reading.operations import Unsupported, flat_index, flattened, producer, reassociation, reduces
 from ckiree.lowering.reading.product import Product
 from ckiree.lowering.reading.tracer import Tracer
-from ckiree.lowering.specs import Ragged
+from ckiree.lowering.spec.expressions import Apply, Expr, Load, Poly, Sum
+from ckiree.lowering.spec.specs import Ragged
 
 _START, _COUNT = Poly.of("start"), Poly.of("count")
 

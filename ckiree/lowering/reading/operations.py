@@ -9,7 +9,7 @@ from iree.compiler.dialects import linalg
 
 from ckiree.dialects.attributes import from_attribute
 from ckiree.dialects.dtypes import BY_MLIR, I64, DType
-from ckiree.lowering.expressions import Apply, Const, Digit, Expr, Poly, converted, digits
+from ckiree.lowering.spec.expressions import Apply, Const, Digit, Expr, Poly, converted, digits
 
 RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape", "tensor.cast", "flow.tensor.reshape")
 _INDEX_ARITHMETIC = {"arith.addi": Poly.__add__, "arith.subi": Poly.__sub__, "arith.muli": Poly.__mul__}

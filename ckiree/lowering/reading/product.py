@@ -9,11 +9,11 @@ from ckiree.dialects.dtypes import F32, I8, I32, DType, sum_type
 from ckiree.dialects.tile import Tile
 from ckiree.errors import ArgumentError, TileError
 from ckiree.limits import MOST_SPLITS
-from ckiree.lowering.expressions import Apply, Const, Expr, Load, Poly, Sum, converted
 from ckiree.lowering.reading.fusion import Term
 from ckiree.lowering.reading.operations import Unsupported, dtype_of, repeats_a_loop, subscripts
 from ckiree.lowering.reading.tracer import Tracer
-from ckiree.lowering.specs import Options, Output
+from ckiree.lowering.spec.expressions import Apply, Const, Expr, Load, Poly, Sum, converted
+from ckiree.lowering.spec.specs import Options, Output
 
 
 def loop_sizes(tracer: Tracer, op: Any) -> dict[str, Poly]:

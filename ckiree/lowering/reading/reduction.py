@@ -6,12 +6,12 @@ from typing import Any
 from ckiree.dialects.combiners import COMBINERS, identity, takeover_tests
 from ckiree.dialects.dtypes import BOOL, sum_type
 from ckiree.dialects.tile import ReduceTile
-from ckiree.lowering.expressions import Apply, Const, Expr, Poly, Sum, converted
 from ckiree.lowering.reading.fusion import Match, Term, fusions
 from ckiree.lowering.reading.operations import Unsupported, dtype_of, flat_index, subscripts
 from ckiree.lowering.reading.product import loop_sizes, tile_on
 from ckiree.lowering.reading.tracer import Tracer
-from ckiree.lowering.specs import Reduction
+from ckiree.lowering.spec.expressions import Apply, Const, Expr, Poly, Sum, converted
+from ckiree.lowering.spec.specs import Reduction
 
 
 def read_reduction(tracer: Tracer, op: Any) -> Match:

@@ -9,7 +9,6 @@ from iree.compiler import ir
 
 from ckiree.dialects.dtypes import BOOL, I8, I64
 from ckiree.dialects.tensors import DYNAMIC
-from ckiree.lowering.expressions import Expr, Load, Multiple, Poly, converted
 from ckiree.lowering.reading.operations import (
     RESHAPES,
     Unsupported,
@@ -30,7 +29,8 @@ from ckiree.lowering.reading.operations import (
     unflattened,
     without_reshapes,
 )
-from ckiree.lowering.strides import index_type
+from ckiree.lowering.spec.expressions import Expr, Load, Multiple, Poly, converted
+from ckiree.lowering.spec.strides import index_type
 
 _BODY_OPS = ("linalg.index", "linalg.yield", "tensor.extract", "tensor.dim")
 _ZERO_KEEPING = ("arith.extf", "arith.truncf", "arith.extsi", "arith.sitofp", "linalg.yield")

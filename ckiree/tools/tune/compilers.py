@@ -20,7 +20,7 @@ from ckiree.tools.bench.workers import Worker
 from ckiree.tuning import Schedules
 
 if TYPE_CHECKING:
-    from ckiree.lowering.plan import Plan
+    from ckiree.lowering.schedules.plan import Plan
 
 _MOST_PROCESSES = 16  # On a GPU, each holds a context.
 
@@ -35,7 +35,7 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Space:
+class SearchSpace:
     """Names a list of candidates: the cost model's choice, any earlier winner, and then the most promising others."""
 
     problem: Problem
@@ -54,11 +54,11 @@ class Compilers:
             self._idle.put(worker)
         self._threads = ThreadPoolExecutor(self.size)
 
-    def submit(self, space: Space, number: int, seconds: float) -> Future[Candidate | None]:
+    def submit(self, space: SearchSpace, number: int, seconds: float) -> Future[Candidate | None]:
         """The candidate with its binary or its failure, or None if there are not so many."""
         return self._threads.submit(self._job, space, number, seconds)
 
-    def _job(self, space: Space, number: int, seconds: float) -> Candidate | None:
+    def _job(self, space: SearchSpace, number: int, seconds: float) -> Candidate | None:
         worker, candidate = self._idle.get(), None
         try:
             if candidate := worker.call("listed", space, number, timeout=seconds):
@@ -81,7 +81,7 @@ class Compilers:
 
 def start(settings: Settings) -> None:
     """Loads the compiler and opens the GPU, before any job's time runs."""
-    import ckiree.lowering.pipeline  # noqa: F401
+    import ckiree.lowering.module.driver  # noqa: F401
 
     if find_target(settings.target).is_cuda:
         from ckiree.runtime import cuda
@@ -90,14 +90,14 @@ def start(settings: Settings) -> None:
             pass
 
 
-def listed(space: Space, number: int) -> Candidate | None:
+def listed(space: SearchSpace, number: int) -> Candidate | None:
     plan = _plans(space).get(number)
     return Candidate(plan.records, plan.microseconds) if plan else None
 
 
-def compiled(space: Space, number: int) -> bytes:
+def compiled(space: SearchSpace, number: int) -> bytes:
     """Bypasses the cache, which the losers would fill."""
-    from ckiree.lowering.backend import compile_vmfb
+    from ckiree.lowering.module.backend import compile_vmfb
 
     plan = _plans(space).get(number)
     binary = compile_vmfb(_lowered(space, lambda spec, target: plan), space.target)
@@ -105,8 +105,8 @@ def compiled(space: Space, number: int) -> bytes:
     return binary
 
 
-def _lowered(space: Space, choose: Any) -> str:
-    from ckiree.lowering.pipeline import lower
+def _lowered(space: SearchSpace, choose: Any) -> str:
+    from ckiree.lowering.module.driver import lower
 
     return lower(compilation.linalg(space.problem), space.target, choose=choose).text
 
@@ -114,8 +114,8 @@ def _lowered(space: Space, choose: Any) -> str:
 class _Plans:
     """A space's plans, each made once and only when it is asked for."""
 
-    def __init__(self, space: Space) -> None:
-        from ckiree.lowering.alternatives import alternatives
+    def __init__(self, space: SearchSpace) -> None:
+        from ckiree.lowering.planning.alternatives import alternatives
 
         self._made: list[Plan] = []
         self._rest: Iterator[Plan] | None = None

@@ -14,7 +14,7 @@ from ckiree.errors import CkireeError, DeviceError
 from ckiree.lowering.targets import Target
 from ckiree.ops.problem import Problem
 from ckiree.tools.bench.workers import Worker
-from ckiree.tools.tune.compilers import Candidate, Compilers, Space
+from ckiree.tools.tune.compilers import Candidate, Compilers, SearchSpace
 
 _LEAST_GAIN = 1.02  # Less may be noise.
 _LEAST_ROUND = 4
@@ -36,7 +36,7 @@ class Search:
     def __init__(self, problem: Problem, target: Target, limits: Limits, compilers: Compilers, judge: Worker) -> None:
         self._problem, self._target, self._limits = problem, target, limits
         self._compilers, self._judge = compilers, judge
-        self._space: Space | None = None
+        self._space: SearchSpace | None = None
         self._numbers = range(limits.candidates)  # Of the candidates not yet submitted.
         self._rounds: deque[_Round] = deque()
         self._candidates: list[Candidate] = []
@@ -49,7 +49,7 @@ class Search:
         if not self._space:
             # An earlier winner is in the first round, so that a shorter search does not lose it.
             earlier = tuning.schedules_for(self._problem, self._target)
-            self._space = Space(tuning.representative(self._problem), self._target, json.dumps(earlier))
+            self._space = SearchSpace(tuning.representative(self._problem), self._target, json.dumps(earlier))
             self._numbers = range(max(self._limits.candidates, 1 + bool(earlier)))
         if self._numbers and not self._rounds:
             size, seconds = max(_LEAST_ROUND, self._compilers.size), self._limits.seconds * _STEP_SHARE

@@ -1,1 +1,0 @@
-"""Rewrites of a convolution: as a GEMM, or on repacked operands."""

@@ -1,1 +1,0 @@
-"""Matrix products on any target. Convolutions come here as implicit GEMMs."""

@@ -1,1 +1,0 @@
-"""Warp-specialised schedules for sm_90a."""

@@ -1,0 +1,1 @@
+"""The parts that schedules build their kernels from."""

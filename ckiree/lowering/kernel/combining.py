@@ -1,0 +1,130 @@
+"""Partial results in registers: reading elements, combining them, and writing the finished ones."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from iree.compiler import ir
+
+from ckiree.dialects.combiners import identity, takes_over
+from ckiree.dialects.control import fold, when
+from ckiree.dialects.dtypes import BOOL, I64, DType
+from ckiree.dialects.values import Bool, Int, Value, constant, minimum, pack, select
+from ckiree.lowering.kernel.scope import Scope
+from ckiree.lowering.spec.expressions import Load, Poly, step, vector_width
+from ckiree.lowering.spec.specs import Reduction
+
+# A value and, if the reduction has positions, the least position that holds it. Both may be vectors.
+Partial = tuple[Value, ...]
+
+_LONGEST_CHAIN = 32  # Of additions into one sum. Rounding errors grow with it.
+
+
+@dataclass(frozen=True)
+class Combiner:
+    op: str
+    dtypes: tuple[DType, ...]  # Of a partial's parts.
+    in_order: bool  # Whether positions grow as the reduced names do.
+
+    @staticmethod
+    def of(spec: Reduction, dtypes: tuple[DType, ...]) -> "Combiner":
+        strides = [spec.position.stride(name).static or 0 for name in spec.reduced] if spec.position else []
+        return Combiner(spec.combiner, dtypes, all(outer > inner for outer, inner in pairwise([*strides, 0])))
+
+    def neutral(self, lanes: int = 1) -> Partial:
+        """Its position matters only if every element is neutral, and then the first is the answer."""
+        numbers = identity(self.op, self.dtypes[0]), 0
+        return tuple(constant(number, dtype, lanes) for number, dtype in zip(numbers, self.dtypes))
+
+    def merge(self, left: Partial, right: Partial) -> Partial:
+        """Combines any two partials."""
+        if len(left) == 1:
+            result = ir.Operation.create(self.op, [left[0].ir.type], [left[0].ir, right[0].ir]).result
+            return (Value(result, left[0].dtype, left[0].lanes),)
+        takes = self._beats(right, left) | ~self._beats(left, right) & (right[1] < left[1])
+        return _selected(takes, right, left)
+
+    def follow(self, earlier: Partial, later: Partial) -> Partial:
+        """Combines partials in the order of the reduced names, which usually spares comparing their positions."""
+        if len(earlier) == 1 or not self.in_order:
+            return self.merge(earlier, later)
+        return _selected(self._beats(later, earlier), later, earlier)
+
+    def _beats(self, new: Partial, best: Partial) -> Value:
+        return Value(takes_over(self.op, new[0].ir, best[0].ir), BOOL, new[0].lanes)
+
+    def across_lanes(self, partial: Partial) -> Partial:
+        while (half := partial[0].lanes // 2) > 0:
+            partial = self.merge(tuple(part[:half] for part in partial), tuple(part[half:] for part in partial))
+        return partial
+
+    def accumulate(
+        self, start: Int, stop: Int, most: int, lanes: Sequence[int], batch: Callable[[Value], list[Partial]]
+    ) -> list[Partial]:
+        """Combines `batch(i)`, partials of `lanes`, for at most `most` values of i from `start` to `stop`.
+
+        A long sum is taken as sums of sums, so that it is about as accurate as a pairwise one.
+        """
+        stride = 1
+        while self.op == "arith.addf" and stride * _LONGEST_CHAIN < most:
+            stride *= _LONGEST_CHAIN
+
+        @fold(start, stop, [self.neutral(each) for each in lanes], stride)
+        def totals(index: Value, totals: list[Partial]) -> list[Partial]:
+            if stride == 1:
+                return list(map(self.follow, totals, batch(index)))
+            inner = self.accumulate(index, minimum(index + stride, stop), stride, lanes, batch)
+            return list(map(self.follow, totals, inner))
+
+        return totals
+
+    def read(self, spec: Reduction, scope: Scope, along: str, lanes: int, where: Bool = True) -> Partial:
+        """The elements at `lanes` steps of `along`, or neutral ones unless `where` holds."""
+        partial: Partial = (scope.evaluate(spec.element, along=along, lanes=lanes, where=where),)
+        if spec.position is not None:
+            partial += (self._positions(spec.position, scope, along, lanes, where),)
+        return partial if where is True else _selected(where, partial, self.neutral(lanes))
+
+    def _positions(self, position: Poly, scope: Scope, along: str, lanes: int, where: Bool) -> Value:
+        dtype, stride = self.dtypes[1], step(position, along, lanes)
+        if stride is None:
+            expr = position.factor if isinstance(position.factor, Load) else position
+            return scope.evaluate(expr, along=along, lanes=lanes, where=where).resize(dtype)
+        first = scope.evaluate(position, where=where).resize(dtype)
+        return first + pack([constant(lane * stride, dtype) for lane in range(lanes)])
+
+
+def pairwise_tree(combine: Callable[[Partial, Partial], Partial], partials: Sequence[Partial]) -> Partial:
+    if len(partials) == 1:
+        return partials[0]
+    half = len(partials) // 2
+    return combine(pairwise_tree(combine, partials[:half]), pairwise_tree(combine, partials[half:]))
+
+
+def lanes_of(partial: Partial) -> list[Partial]:
+    return list(zip(*(part.elements() for part in partial)))
+
+
+def write(
+    spec: Reduction, scope: Scope, along: str, partial: Partial, where: Bool = True, *, aligned: bool = True
+) -> None:
+    """Stores the outputs of the finished results that start at the scope's `along`, a multiple of their number.
+
+    A GPU's vectors must be `aligned`.
+    """
+    lanes, first = partial[0].lanes, scope.names[along]
+    sums = [partial[0], *(position.resize(I64) for position in partial[1:])]
+    with when(where):
+        # An output may overwrite what another reads, so all are computed before any is stored.
+        values = [scope.evaluate(output.value, along=along, lanes=lanes, sums=sums) for output in spec.outputs]
+        for output, value in zip(spec.outputs, values):
+            if not aligned and step(output.place.offset, along, lanes) == 1:
+                scope.pointer(output.place).store(value, aligned=1)
+                continue
+            width = vector_width(output.place.offset, along, lanes, lanes)
+            for lane in range(0, lanes, width):
+                scope.bind(**{along: first + lane}).pointer(output.place).store(value[lane : lane + width])
+
+
+def _selected(condition: Bool, chosen: Partial, otherwise: Partial) -> Partial:
+    return tuple(select(condition, *parts) for parts in zip(chosen, otherwise))

@@ -1,0 +1,262 @@
+"""The instructions that multiply two panels. An engine says how its threads read them, and which sums each holds."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ckiree.dialects import nvvm, wgmma
+from ckiree.dialects.dtypes import BF16, F16, F32, I8, DType, sum_type
+from ckiree.dialects.memory import VECTOR_BYTES, Pointer
+from ckiree.dialects.values import Int, Value, constant, fma, pack
+from ckiree.dialects.warp_matrix import MMA_SYNC_TYPES, amd_matrix, mma_sync
+from ckiree.lowering.kernel.amd_instructions import FAMILIES, Family
+from ckiree.lowering.kernel.panel import Panel
+from ckiree.lowering.spec.specs import Gemm
+from ckiree.lowering.targets import Target
+
+
+class Source(NamedTuple):
+    """A panel in place, and the first row or column of each instruction that this team runs on it."""
+
+    panel: Panel
+    base: Pointer
+    starts: Sequence[Int]
+
+
+class Run(NamedTuple):
+    """Sums in adjacent columns, at a place within one instruction's result."""
+
+    row: Int
+    column: Int
+    sums: Value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engine:
+    """A team of `threads` threads adds a product of `rows` x `depth` and `depth` x `columns` to its sums."""
+
+    name: str
+    dtype: DType
+    threads: int
+    rows: int
+    columns: int
+    depth: int
+    flops_per_clock: float
+
+    @property
+    def operand_types(self) -> tuple[DType, DType]:
+        return self.dtype, self.dtype
+
+    @property
+    def type_name(self) -> str:
+        return " x ".join(map(str, dict.fromkeys(self.operand_types)))
+
+    @property
+    def transposes(self) -> bool:
+        """Whether it can read panels that are not K-major."""
+        return self.dtype.bits == 16
+
+    def zeros(self) -> Value:
+        return constant(0, sum_type(self.dtype), self.rows * self.columns // self.threads)
+
+    def multiply(self, lane: Value, a: Source, b: Source, sums: list[list[Value]]) -> list[list[Value]]:
+        for k in range(0, a.panel.depth, self.depth):
+            left = [self.load(lane, a, start, k, first=True) for start in a.starts]
+            right = [self.load(lane, b, start, k, first=False) for start in b.starts]
+            sums = [[self.apply(x, y, total) for y, total in zip(right, row)] for x, row in zip(left, sums)]
+        return sums
+
+    def finish(self) -> None:
+        """Waits until `multiply` has read its panels."""
+
+    def load(self, lane: Value, source: Source, start: Int, k: int, *, first: bool) -> Any:
+        raise NotImplementedError
+
+    def apply(self, a: Any, b: Any, sums: Value) -> Value:
+        raise NotImplementedError
+
+    def runs(self, lane: Value, sums: Value, a: Panel, b: Panel) -> list[Run]:
+        raise NotImplementedError
+
+
+class Wgmma(Engine):
+    def zeros(self) -> Value:
+        return wgmma.zeros(sum_type(self.dtype), self.columns)
+
+    def multiply(self, lane: Value, a: Source, b: Source, sums: list[list[Value]]) -> list[list[Value]]:
+        with wgmma.batch():
+            return super().multiply(lane, a, b, sums)
+
+    def finish(self) -> None:
+        wgmma.wait(0)
+
+    def load(self, lane: Value, source: Source, start: Int, k: int, *, first: bool) -> wgmma.Matrix:
+        return source.panel.matrix(source.base, start).moved(source.panel.unswizzled(0, k))
+
+    def apply(self, a: wgmma.Matrix, b: wgmma.Matrix, sums: Value) -> Value:
+        return wgmma.multiply(sums, a, b)
+
+    def runs(self, lane: Value, sums: Value, a: Panel, b: Panel) -> list[Run]:
+        held = wgmma.registers(sums)
+        return [Run(wgmma.row(lane, i), wgmma.column(lane, i), pack(held[i : i + 2])) for i in range(0, len(held), 2)]
+
+
+class MmaSync(Engine):
+    """Two m16n8 instructions side by side, so that one ldmatrix serves each operand."""
+
+    def load(self, lane: Value, source: Source, start: Int, k: int, *, first: bool) -> list[Value]:
+        index, half = (lane // 8 % 2, lane // 16) if first else (lane // 16, lane // 8 % 2)
+        index, depth = start + index * 8, half * (self.depth // 2) + k
+        at = (index + lane % 8, depth) if source.panel.k_major else (index, depth + lane % 8)
+        return nvvm.load_matrices(source.panel.place(source.base, *at), 4, transposed=not source.panel.k_major)
+
+    def apply(self, a: list[Value], b: list[Value], sums: Value) -> Value:
+        return pack([mma_sync(self.dtype, a, b[2 * i : 2 * i + 2], sums[4 * i : 4 * i + 4]) for i in range(2)])
+
+    def runs(self, lane: Value, sums: Value, a: Panel, b: Panel) -> list[Run]:
+        return [Run(wgmma.row(lane, i), wgmma.column(lane, i), sums[i : i + 2]) for i in range(0, 8, 2)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AmdMatrix(Engine):
+    """MFMA or WMMA with the operands swapped, so that a lane's sums lie in adjacent columns."""
+
+    family: Family
+    b_dtype: DType  # The two fp8 types can be mixed.
+
+    @property
+    def operand_types(self) -> tuple[DType, DType]:
+        return self.dtype, self.b_dtype
+
+    @property
+    def type_name(self) -> str:
+        return "tf32" if self.family.is_tf32 else super().type_name
+
+    @property
+    def transposes(self) -> bool:
+        return True
+
+    def load(self, lane: Value, source: Source, start: Int, k: int, *, first: bool) -> Value:
+        panel, elements = source.panel, self.family.elements
+        index, depth = start + lane % self.rows, lane // self.rows * elements % self.depth + k
+        width = min(elements, panel.widest) if panel.k_major else 1
+        return pack([panel.place(source.base, index, depth + i).load(width) for i in range(0, elements, width)])
+
+    def apply(self, a: Value, b: Value, sums: Value) -> Value:
+        return amd_matrix(self.name, self.rows, self.depth, b, a, sums, tf32=self.family.is_tf32)
+
+    def runs(self, lane: Value, sums: Value, a: Panel, b: Panel) -> list[Run]:
+        parts, run = self.threads // self.rows, self.family.run
+        width = min(run, 4)
+        columns = ((lane // self.rows + i // run * parts) * run + i % run for i in range(0, sums.lanes, width))
+        return [Run(lane % self.rows, column, sums[n * width : (n + 1) * width]) for n, column in enumerate(columns)]
+
+
+class Fma(Engine):
+    """No matrix unit: the lanes form 8 rows, and each holds a small block of sums."""
+
+    @property
+    def transposes(self) -> bool:
+        return True
+
+    def _indices(self, lane: Value, panel: Panel, *, first: bool) -> list[Int]:
+        """A lane's rows or columns: adjacent if one vector can read them, else spread across the banks."""
+        position, lanes = (lane % 8, 8) if first else (lane // 8, self.threads // 8)
+        count = (self.rows if first else self.columns) // lanes
+        return [position + i * lanes if panel.k_major else position * count + i for i in range(count)]
+
+    def load(self, lane: Value, source: Source, start: Int, k: int, *, first: bool) -> list[list[Value]]:
+        """The lane's elements, by depth."""
+        panel, indices = source.panel, [start + index for index in self._indices(lane, source.panel, first=first)]
+        if panel.k_major:
+            rows = [panel.place(source.base, index, k).load(self.depth).elements() for index in indices]
+            return [list(at_depth) for at_depth in zip(*rows)]
+        width = min(len(indices), self.depth)
+        vectors = (
+            [panel.place(source.base, index, k + d).load(width) for index in indices[::width]]
+            for d in range(self.depth)
+        )
+        return [pack(at_depth).elements() for at_depth in vectors]
+
+    def apply(self, a: list[list[Value]], b: list[list[Value]], sums: Value) -> Value:
+        for left, right in zip(a, b):
+            sums = fma(pack([x for x in left for _ in right]), pack(right * len(left)), sums)
+        return sums
+
+    def runs(self, lane: Value, sums: Value, a: Panel, b: Panel) -> list[Run]:
+        places = [
+            (row, column)
+            for row in self._indices(lane, a, first=True)
+            for column in self._indices(lane, b, first=False)
+        ]
+        return [Run(row, column, total) for (row, column), total in zip(places, sums.elements())]
+
+
+def common_type(a: DType, b: DType, total: DType) -> DType:
+    """The narrowest type that holds both operands exactly and is added up in `total`."""
+    if a == b == I8 and not total.is_float:
+        return I8
+    wide = {dtype for dtype in (a, b) if dtype.bits > 8} or {F16}
+    return wide.pop() if total == F32 and wide in ({F16}, {BF16}) else total
+
+
+def engines(gemm: Gemm, target: Target, columns: int) -> Iterator[Engine]:
+    """The engines for a GEMM, best first. A warpgroup's would span `columns`."""
+    dtype, peak = common_type(gemm.a.value.dtype, gemm.b.value.dtype, gemm.sum_type), target.matrix_flops_per_clock
+    if target.is_cuda and dtype in MMA_SYNC_TYPES and (dtype != F32 or gemm.options.tf32):
+        shape: dict[str, Any] = {"dtype": dtype, "depth": wgmma.DEPTH_BYTES // dtype.bytes}
+        if target.is_hopper and columns % 16 == 0 and 0 < columns <= 256:
+            yield Wgmma(
+                name="wgmma",
+                threads=wgmma.THREADS,
+                rows=wgmma.ROWS,
+                columns=columns,
+                flops_per_clock=peak * 2 / dtype.bytes,
+                **shape,
+            )
+        yield MmaSync(
+            name="mma.sync",
+            threads=32,
+            rows=16,
+            columns=16,
+            flops_per_clock=min(peak, 2048) * 1.6 / dtype.bytes,
+            **shape,
+        )
+        return
+    if amd := _amd_engines(gemm, target, dtype):
+        yield from amd
+    else:
+        for rows, width in ((32, target.lanes // 2), (16, 16)):
+            depth, speed = VECTOR_BYTES // dtype.bytes, 800 / dtype.bytes
+            yield Fma(
+                name="fma",
+                dtype=dtype,
+                threads=target.lanes,
+                rows=rows,
+                columns=width,
+                depth=depth,
+                flops_per_clock=speed,
+            )
+
+
+def _amd_engines(gemm: Gemm, target: Target, common: DType) -> list[Engine]:
+    """Those for the operands' own fp8 types, if the target has any, and then those for their `common` type."""
+    own = (gemm.a.value.dtype, gemm.b.value.dtype)
+    pairs = [own] * (common == F16 and all(each.is_fp8 for each in own)) + [(common, common)]
+    return [
+        AmdMatrix(
+            name=target.matrix_unit,
+            dtype=a,
+            b_dtype=b,
+            family=family,
+            threads=target.lanes,
+            rows=side,
+            columns=side,
+            depth=family.depth(side, target.lanes),
+            flops_per_clock=target.matrix_flops_per_clock * family.rate,
+        )
+        for a, b in pairs
+        for family in FAMILIES.get(target.name, ())
+        if {a, b} <= set(family.dtypes) and (gemm.options.tf32 or not family.is_tf32)
+        for side in family.sides
+    ]

@@ -1,0 +1,204 @@
+"""Emits the code of expressions inside a kernel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from iree.compiler import ir
+
+from ckiree.dialects import nvvm
+from ckiree.dialects.control import fold
+from ckiree.dialects.convert import FOR_CUDA, convert
+from ckiree.dialects.dtypes import F16, F32, F64, I32, I64, DType
+from ckiree.dialects.erf import erf
+from ckiree.dialects.memory import Pointer
+from ckiree.dialects.values import Bool, Int, Value, constant, ir_type, pack, select, value_of, within
+from ckiree.lowering.spec.expressions import (
+    Apply,
+    Const,
+    Digit,
+    Expr,
+    Load,
+    Multiple,
+    Name,
+    Node,
+    Poly,
+    Span,
+    Sum,
+    step,
+)
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The values of names, and of expressions that were computed further out."""
+
+    buffer: Callable[[str, DType], Pointer]
+    names: Mapping[str, Int]
+    hoisted: Mapping[Any, Any] = field(default_factory=dict)
+
+    def bind(self, **names: Int) -> Scope:
+        assert not any(names.keys() & node.names for node in self.hoisted), "a hoisted value would go stale"
+        return replace(self, names={**self.names, **names})
+
+    def hoist(self, *roots: Node) -> Scope:
+        """Reads now, once, the table entries and other indices under `roots` that need no further names."""
+        factors = {factor: None for root in roots for poly in root.find(Poly) for factor in poly.children}
+        ready = [factor for factor in factors if not isinstance(factor, Name) and factor.names <= self.names.keys()]
+        evaluation = _Evaluation(self)
+        return replace(self, hoisted={**self.hoisted, **{factor: evaluation.run(factor) for factor in ready}})
+
+    def size(self, poly: Poly) -> Int:
+        """A 32-bit size or index; a Python integer if it is static."""
+        result = _Evaluation(self).polynomial(poly, wide=False)
+        return result.resize(I32) if isinstance(result, Value) else result
+
+    def pointer(self, place: Load, *, where: Bool = True) -> Pointer:
+        """The element's address. Unless `where` holds, it is the start of the buffer, which is safe to read."""
+        return _Evaluation(self).pointer(place, where)
+
+    def evaluate(
+        self, expr: Expr, *, along: str = "", lanes: int = 1, sums: Sequence[Value] = (), where: Bool = True
+    ) -> Value:
+        """The values at `lanes` steps of the name `along`, which is a multiple of `lanes`.
+
+        Unless `where` holds, the indices may be out of range, and the result means nothing.
+        """
+        evaluation = _Evaluation(self, along, lanes, sums, where)
+        evaluation.rounds_to_16_bits = expr.dtype.is_float and expr.dtype.bits <= 16
+        return value_of(evaluation.run(expr), expr.dtype).broadcast(lanes)
+
+    def holds(self, condition: Expr | None) -> Bool:
+        return True if condition is None else _Evaluation(self).run(condition)
+
+
+class _Evaluation:
+    """One pass over an expression. What is the same in all lanes stays scalar."""
+
+    rounds_to_16_bits = False
+
+    def __init__(self, scope: Scope, along: str = "", lanes: int = 1, sums: Sequence[Value] = (), where: Bool = True):
+        self.scope, self.along, self.lanes, self.sums, self.where = scope, along, lanes, sums, where
+        self.done = dict(scope.hoisted)
+
+    def run(self, item: Node) -> Any:
+        if item not in self.done:
+            self.done[item] = self._compute(item)
+        return self.done[item]
+
+    def _compute(self, item: Node) -> Any:
+        match item:
+            case Name():
+                return self.scope.names[item.text]
+            case Const():
+                return constant(item.number, item.dtype)
+            case Sum():
+                return self.sums[item.slot]
+            case Multiple():
+                return self.polynomial(item.index, wide=True)
+            case Digit():
+                index, unit, size = (self.polynomial(part, wide=False) for part in (item.index, item.unit, item.size))
+                return index // unit if item.size.static == 0 else index // unit % size
+            case Poly():
+                return self.polynomial(item, wide=True) if self._step(item) == 0 else self._lane_by_lane(item)
+            case Load():
+                return self._load(item)
+            case Span() if self._step(item.start) != 0 or self._step(item.end) != 0:
+                return self._lane_by_lane(item)
+            case Span():
+                return self._span(item)
+            case Apply(op="within", arguments=(Poly() as index, Poly() as size)):
+                if self._step(item) != 0:
+                    return self._lane_by_lane(item)
+                return within(self.polynomial(index, wide=False), self.polynomial(size, wide=False))
+            case Apply(op="arith.divf") if self.rounds_to_16_bits and (exponent := _logistic_exponent(item)):
+                return self.run(item.arguments[0]) * nvvm.logistic_of_negated(self.run(exponent))
+            case Apply():
+                return _apply(item, [self.run(argument) for argument in item.arguments])
+        raise AssertionError(item)
+
+    def polynomial(self, poly: Poly, *, wide: bool) -> Int:
+        """The value in the first lane."""
+        if self.lanes > 1:
+            return _Evaluation(self.scope, where=self.where).polynomial(poly, wide=wide)
+        total: Int = 0
+        for factors, scale in sorted(poly.terms, key=lambda term: not term[0]):  # A constant comes last, to fold.
+            values = [self.run(factor) for factor in factors]
+            total += math.prod((v.resize(I64) if wide and isinstance(v, Value) else v for v in values), start=scale)
+        return total
+
+    def pointer(self, place: Load, where: Bool) -> Pointer:
+        start = self.scope.buffer(place.buffer, place.dtype)
+        if where is not True:
+            return start + select(where, self.polynomial(place.offset, wide=place.wide), 0)
+        # Added apart, the constant becomes an immediate, and neighbouring elements share one address register.
+        shift = dict(place.offset.terms).get((), 0)
+        shift *= place.wide or abs(shift) < 2**30  # The rest must not overflow.
+        return start + self.polynomial(place.offset - shift, wide=place.wide) + shift
+
+    def _step(self, item: Node) -> int | None:
+        return step(item, self.along, self.lanes) if self.lanes > 1 else 0
+
+    def _load(self, load: Load) -> Value:
+        stride = self._step(load.offset)
+        if stride == 0:
+            return self.pointer(load, self.where).load()
+        if stride == 1:
+            aligned = math.gcd(load.offset.multiple({self.along: self.lanes}), self.lanes)
+            return self.pointer(load, self.where).load(self.lanes, aligned=aligned)
+        return self._lane_by_lane(load)
+
+    def _span(self, span: Span) -> Value:
+        @fold(self.scope.size(span.start), self.scope.size(span.end), constant(0, span.dtype, self.lanes))
+        def total(index: Value, so_far: Value) -> Value:
+            scope = self.scope.bind(**{span.name: index})
+            return so_far + scope.evaluate(span.value, along=self.along, lanes=self.lanes)
+
+        return total
+
+    def _lane_by_lane(self, expr: Expr) -> Value:
+        first = self.scope.names[self.along]
+        scopes = (replace(self.scope, names={**self.scope.names, self.along: first + i}) for i in range(self.lanes))
+        return pack([scope.evaluate(expr, where=self.where) for scope in scopes])
+
+
+def _logistic_exponent(quotient: Apply) -> Expr | None:
+    """y, if this is x / (1 + exp(y)) in f32 on CUDA, where IEEE division would cost more than the GEMM before it."""
+    divisor = quotient.arguments[1]
+    if (
+        FOR_CUDA.get()
+        and isinstance(divisor, Apply)
+        and divisor.op == "arith.addf"
+        and Const(1, F32) in divisor.arguments
+    ):
+        power = divisor.arguments[divisor.arguments[0] == Const(1, F32)]
+        if isinstance(power, Apply) and power.op == "math.exp":
+            return power.arguments[0]
+    return None
+
+
+def _apply(item: Apply, arguments: list[Any]) -> Any:
+    values = [value_of(value, source.dtype) for value, source in zip(arguments, item.arguments)]
+    if item.op == "convert":
+        return convert(values[0], item.dtype)
+    if item.op == "arith.select":
+        return select(*values)
+    if item.op == "arith.bitcast":
+        return values[0].bitcast(item.dtype)
+    if item.op == "math.erf" and item.dtype == F64:
+        return erf(values[0])
+
+    def working_type(dtype: DType) -> DType:
+        return F32 if dtype == F16 or dtype.storage != dtype.mlir else dtype
+
+    lanes, dtype = max(value.lanes for value in values), working_type(item.dtype)
+    operands = [convert(value, working_type(value.dtype)).broadcast(lanes).ir for value in values]
+    attributes = {name: ir.Attribute.parse(text) for name, text in item.attributes}
+    op = "arith.extui" if item.op == "arith.index_castui" else item.op
+    if op == "arith.extui" and values[0].dtype.bits >= dtype.bits:
+        return values[0].resize(dtype)
+    result = ir.Operation.create(op, [ir_type(dtype, lanes)], operands, attributes).result
+    return convert(Value(result, dtype, lanes), item.dtype)

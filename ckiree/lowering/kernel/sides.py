@@ -1,0 +1,99 @@
+"""How a tile reads the two operands: along which axis, how wide, and which elements count as zero."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from ckiree.dialects.dtypes import DType
+from ckiree.dialects.memory import VECTOR_BYTES
+from ckiree.dialects.values import Bool, Int, select
+from ckiree.lowering.kernel.scope import Scope
+from ckiree.lowering.kernel.tile_walk import Work
+from ckiree.lowering.spec.expressions import Digit, Load, Name, Node, Poly, step, vector_width
+from ckiree.lowering.spec.specs import Gemm, Operand
+
+
+def smallest_stride(offset: Poly, name: str) -> float:
+    """How far apart in memory neighbours along `name` usually are.
+
+    `strides.distance` measures the first step alone, which misleads where backward-data's taps vary with the group.
+    """
+
+    def counts_ones(factor: Node) -> bool:
+        if isinstance(factor, Digit):
+            return factor.unit.static == 1 and factor.index.name == name
+        return factor == Name(name)
+
+    strides = (abs(scale) for factors, scale in offset.terms if len(factors) == 1 and counts_ones(factors[0]))
+    return min(strides, default=math.inf)
+
+
+def contiguous_axis(offset: Poly, extents: dict[str, Poly], most: int) -> tuple[str, int]:
+    """The name along which `offset` is best accessed, and the widest vector there. The first name wins a tie."""
+    widths = {name: vector_width(offset, name, extent, most) for name, extent in extents.items()}
+    along = max(extents, key=lambda name: (widths[name], -smallest_stride(offset, name)))
+    return along, widths[along]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Side:
+    """An operand, whose `outer` axis is "m" or "n". Vectors of `lanes` elements run `along` that or "k"."""
+
+    operand: Operand
+    outer: str
+    along: str
+    lanes: int
+    halves: int = 1  # With two, the tile's columns alternate in runs between the two sums of each output.
+
+    @property
+    def dtype(self) -> DType:
+        return self.operand.value.dtype
+
+    @property
+    def k_major(self) -> bool:
+        return self.along == "k"
+
+    @cached_property
+    def line_stride(self) -> Poly | None:
+        """From one run along the contiguous axis to the next, if the operand is a matrix in memory."""
+        load, across = self.operand.plain, self.outer if self.k_major else "k"
+        if not load or self.operand.guard:
+            return None
+        stride = load.offset.stride(across)
+        linear = load.offset == load.offset.rewrite({across: 0}) + stride * Poly.of(across)
+        return stride if linear and not stride.names & {"k", self.outer} else None
+
+    @cached_property
+    def is_indirect_in_depth(self) -> bool:
+        """Whether the guard, or an address, comes from memory that is indexed by k."""
+        roots = [*filter(None, [self.operand.guard]), *(load.offset for load in self.operand.find(Load))]
+        return any("k" in load.names for root in roots for load in root.find(Load))
+
+    def at(self, work: Work, index: Int, run: int = 1) -> tuple[Scope, Bool]:
+        """The scope of a tile's row or column, and whether that exists. What needs no depth is read here."""
+        position, end = (work.row + index, work.row_end) if self.outer == "m" else (work.column + index, work.n)
+        scope = work.scope
+        if self.halves > 1:
+            position, scope = work.column + index // (2 * run) * run + index % run, scope.bind(half=index // run % 2)
+        exists = position < end
+        safe = position if self.line_stride else select(exists, position, 0)
+        return scope.bind(**{self.outer: safe}).hoist(self.operand), exists
+
+
+def sides_of(gemm: Gemm, most_bytes: int = VECTOR_BYTES) -> tuple[Side, Side]:
+    first, last = gemm.shifts[0], gemm.shifts[-1]
+    b = gemm.b.rewrite({"n": Poly.of("n") + first + Poly.of("half") * (last - first)})
+    return _side(gemm.a, "m", gemm.m, gemm.k, most_bytes, 1), _side(
+        b, "n", gemm.n, gemm.k, most_bytes, len(gemm.shifts)
+    )
+
+
+def _side(operand: Operand, outer: str, extent: Poly, depth: Poly, most_bytes: int, halves: int) -> Side:
+    loads = [load for load in operand.value.find(Load) if {outer, "k"} & load.names]
+    along, lanes = "k", 1
+    if loads:
+        main = max(reversed(loads), key=lambda load: len({outer, "k"} & load.names))
+        along, lanes = contiguous_axis(main.offset, {"k": depth, outer: extent}, most_bytes // main.dtype.bytes)
+    while operand.guard and lanes > 1 and step(operand.guard, along, lanes) != 0:
+        lanes //= 2
+    return Side(operand=operand, outer=outer, along=along, lanes=lanes, halves=halves)

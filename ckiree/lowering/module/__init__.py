@@ -1,0 +1,1 @@
+"""From a whole linalg module to executables, host code and a vmfb."""

@@ -1,0 +1,1 @@
+"""From a spec to the plan that the cost model, or the tuner, prefers."""

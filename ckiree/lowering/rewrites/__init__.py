@@ -1,0 +1,1 @@
+"""From a spec to other specs that give the same results."""

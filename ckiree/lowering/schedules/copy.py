@@ -1,0 +1,196 @@
+"""Copies between layouts on a GPU.
+
+Each thread moves small patches: it loads vectors along the source's contiguous axis, and stores vectors along the
+destination's. A transposition thus happens in registers, and a warp covers whole sectors on both sides.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import product
+
+from ckiree.dialects.control import when
+from ckiree.dialects.memory import VECTOR_BYTES
+from ckiree.dialects.values import Bool, Int, Value, ceil_div, minimum, pack, select, unravel, value_of
+from ckiree.lowering.kernel.block import Block
+from ckiree.lowering.kernel.scope import Scope
+from ckiree.lowering.schedules.plan import Dispatch, Plan
+from ckiree.lowering.spec.expressions import Apply, Expr, Load, Poly, Sum, converted, flatten, step, vector_width
+from ckiree.lowering.spec.specs import Operand
+from ckiree.lowering.spec.strides import count, distance, index_type, main_load
+from ckiree.lowering.targets import Target
+
+_THREADS = 256
+_SECTOR_BYTES = 32
+_WIDEST_BAND = 64
+_LARGEST_PATCH = 128  # In elements.
+_BYTES_IN_FLIGHT = 64  # For each thread.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Copy:
+    """Neighbouring threads take `lanes` patches that are adjacent in the destination, then move along `across`."""
+
+    patch: tuple[tuple[str, int], ...]
+    load_vector: int
+    store_vector: int
+    across: str  # The source's contiguous name.
+    lanes: int
+    repeats: int
+
+
+@dataclass(frozen=True)
+class _Task:
+    sizes: dict[str, int]
+    source: Operand
+    destination: Load
+    load: Load | None
+
+
+def plan_copy(name: str, sizes: dict[str, int], source: Operand, destination: Load, target: Target) -> Plan:
+    """One dispatch that stores `source` at `destination`, which is dense and row-major in the order of `sizes`."""
+    if not count(sizes):
+        nothing = Dispatch(name=name, body=lambda block: None, blocks=1, threads=target.lanes)
+        return Plan(schedules=(), dispatches=(nothing,))
+    task = _merged(sizes, source, destination)
+    schedule = _schedule(task, target)
+    blocks = ceil_div(math.prod(_grid(task, schedule)), _THREADS * schedule.repeats)
+    patch_bytes = count(dict(schedule.patch)) * (task.load or destination).dtype.bytes
+    dispatch = Dispatch(
+        name=name,
+        body=lambda block: _emit(task, schedule, block),
+        blocks=blocks,
+        threads=_THREADS,
+        blocks_per_processor=4 if patch_bytes <= 128 else 2,  # Leaves registers for a patch and its transpose.
+    )
+    moved_bytes = count(sizes) * (destination.dtype.bytes + (task.load.dtype.bytes if task.load else 0))
+    time = 1.8 + moved_bytes / (target.memory_gb_per_s * 1e3)
+    return Plan(schedules=(schedule,), dispatches=(dispatch,), microseconds=time)
+
+
+def _merged(sizes: Mapping[str, int], source: Operand, destination: Load) -> _Task:
+    """Neighbouring names that every index treats as one axis become the innermost of them."""
+    coordinates = flatten("flat", sizes, source, destination)
+    merged, size = {}, 1
+    for name in sizes:
+        size *= sizes[name]
+        if coordinates[name].children:
+            merged[name], size = size, 1
+    unused = {name: 0 for name in sizes if name not in merged}
+    source = Operand(converted(source.value, destination.dtype), source.guard).rewrite(unused)
+    return _Task(merged or {"flat": 1}, source, destination.rewrite(unused), main_load(source.value, merged))
+
+
+def _schedule(task: _Task, target: Target) -> Copy:
+    sizes, load, element_bytes = task.sizes, task.load, task.destination.dtype.bytes
+    patch, room = dict.fromkeys(sizes, 1), VECTOR_BYTES // element_bytes
+    for name in reversed(sizes):
+        patch[name] = math.gcd(sizes[name], room // count(patch))
+        if patch[name] < sizes[name]:
+            break
+    store_vector = count(patch)
+
+    across = min(reversed(sizes), key=lambda name: distance(load, name))
+    load_vector, load_bytes = 1, load.dtype.bytes if load else element_bytes
+    if load:
+        most = patch[across] if patch[across] > 1 else _LARGEST_PATCH // store_vector
+        most = _guarded_width(task.source.guard, across, min(most, VECTOR_BYTES // load_bytes))
+        load_vector = vector_width(load.offset, across, sizes[across], most)
+    patch[across] = max(patch[across], load_vector)
+
+    # Bands are narrow, so that loads stay long, unless their stores would then split sectors.
+    inside = math.prod(sizes[name] // patch[name] for name in _after(sizes, across))
+    store_bytes = store_vector * element_bytes
+    lanes = 2 * _SECTOR_BYTES // store_bytes
+    if inside * store_bytes % _SECTOR_BYTES or inside < lanes:
+        lanes = ceil_div(inside, ceil_div(inside, _WIDEST_BAND))
+    spare = count(sizes) // count(patch) // (target.processors * _THREADS * 2)
+    return Copy(
+        patch=tuple(patch.items()),
+        load_vector=load_vector,
+        store_vector=store_vector,
+        across=across,
+        lanes=lanes,
+        repeats=max(1, min(_BYTES_IN_FLIGHT // (count(patch) * load_bytes), spare, 2)),
+    )
+
+
+def _guarded_width(guard: Expr | None, name: str, most: int) -> int:
+    """The most steps of `name`, from a multiple of their number, over which the guard does not change."""
+
+    def is_even(item: Expr, lanes: int) -> bool:
+        match item:
+            case Apply(op="arith.andi"):
+                return all(is_even(part, lanes) for part in item.arguments)
+            case Apply(op="within", arguments=(Poly() as index, Poly() as size)) if step(index, name, lanes) == 1:
+                return vector_width(index, name, size, lanes) == lanes
+        return step(item, name, lanes) == 0
+
+    while guard is not None and most > 1 and not is_even(guard, most):
+        most //= 2
+    return most
+
+
+def _after(sizes: Mapping[str, int], name: str) -> list[str]:
+    return list(sizes)[list(sizes).index(name) + 1 :]
+
+
+def _grid(task: _Task, schedule: Copy) -> list[int]:
+    """The patches, in the order of the threads: outer names, bands of the inner names, `across`, and a band's lanes."""
+    patches = [task.sizes[name] // size for name, size in schedule.patch]
+    axis = list(task.sizes).index(schedule.across)
+    return [*patches[:axis], ceil_div(math.prod(patches[axis + 1 :]), schedule.lanes), patches[axis], schedule.lanes]
+
+
+def _emit(task: _Task, schedule: Copy, block: Block) -> None:
+    grid, patch = _grid(task, schedule), dict(schedule.patch)
+    inner = [task.sizes[name] // patch[name] for name in _after(task.sizes, schedule.across)]
+    total = math.prod(grid)
+    first = value_of(block.index, index_type(count(task.sizes))) * (_THREADS * schedule.repeats) + block.thread
+
+    # Spare threads load another thread's patch, so that no branch separates the loads.
+    pending = []
+    for repeat in range(schedule.repeats):
+        index, is_needed = _clamped(first + repeat * _THREADS, total, _THREADS * schedule.repeats)
+        *outer, band, across, lane = unravel(index, grid)
+        place, is_inside = _clamped(band * schedule.lanes + lane, math.prod(inner), schedule.lanes)
+        starts = [*outer, across, *unravel(place, inner)]
+        corner = {name: start * patch[name] for name, start in zip(task.sizes, starts)}
+        pending.append((is_needed & is_inside, corner, _read_patch(task, schedule, block.scope, corner)))
+
+    for where, corner, values in pending:
+        with when(where):
+            for start, (_, scope) in enumerate(_elements(patch, block.scope, corner)):
+                if start % schedule.store_vector == 0:
+                    scope.pointer(task.destination).store(pack(values[start : start + schedule.store_vector]))
+
+
+def _clamped(index: Int, size: int, multiple: int) -> tuple[Int, Bool]:
+    return (minimum(index, size - 1), index < size) if size % multiple else (index, True)
+
+
+def _elements(
+    patch: Mapping[str, int], scope: Scope, corner: Mapping[str, Int], along: str = "", lanes: int = 1
+) -> Iterator[tuple[list[tuple[int, ...]], Scope]]:
+    """Each vector of a patch, in row-major order: the places of its elements in the patch, and its first's scope."""
+    for offsets in product(*(range(0, size, lanes if name == along else 1) for name, size in patch.items())):
+        places = [tuple(at + lane * (name == along) for name, at in zip(patch, offsets)) for lane in range(lanes)]
+        yield places, scope.bind(**{name: corner[name] + at for name, at in zip(patch, offsets)})
+
+
+def _read_patch(task: _Task, schedule: Copy, scope: Scope, corner: Mapping[str, Int]) -> list[Value]:
+    """The main load is read along its own axis. The rest of the source is computed along the destination's."""
+    patch, guard, load = dict(schedule.patch), task.source.guard, task.load
+    loaded: dict[tuple[int, ...], Value] = {}
+    if load:
+        for places, at in _elements(patch, scope, corner, schedule.across, schedule.load_vector):
+            vector = at.evaluate(load, along=schedule.across, lanes=len(places), where=at.holds(guard))
+            loaded.update(zip(places, vector.elements()))
+
+    value = task.source.value.rewrite({load: Sum(0, load.dtype)} if load else {})
+    along, values = next(reversed(patch)), []
+    for places, at in _elements(patch, scope, corner, along, _guarded_width(guard, along, patch[along])):
+        holds, sums = at.holds(guard), [pack([loaded[place] for place in places])] if load else []
+        vector = at.evaluate(value, along=along, lanes=len(places), sums=sums, where=holds)
+        values += value_of(select(holds, vector, 0), value.dtype).broadcast(len(places)).elements()
+    return values

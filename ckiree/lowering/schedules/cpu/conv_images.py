@@ -1,0 +1,224 @@
+"""Forward and backward-data on the CPU: a register tile of pixels x output channels, summed over taps and channels."""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ckiree.dialects import simd
+from ckiree.dialects.control import branch, when
+from ckiree.dialects.memory import Pointer
+from ckiree.dialects.simd import LINE_BYTES
+from ckiree.dialects.values import Bool, Int, Value, within
+from ckiree.lowering.kernel.block import Block
+from ckiree.lowering.kernel.scope import Scope
+from ckiree.lowering.schedules.cpu.conv import CpuConvKernel, Shifts, grid, sweep
+from ckiree.lowering.schedules.cpu.lanes import is_contiguous
+from ckiree.lowering.schedules.cpu.moves import Index, Region, allocate, nested, pack, unpack
+from ckiree.lowering.schedules.cpu.products import Sums, Term
+
+_FEW_PRODUCTS = 9
+
+Runs = list[tuple[Int, int]]  # For each axis, the first of a step's taps and their number.
+
+
+class ImageKernel(CpuConvKernel):
+    @cached_property
+    def writes_tiles(self) -> bool:
+        """Whether sums go from registers to the output. Otherwise they are transposed on their way from scratch."""
+        place = self.view.tensors["y"].content.place
+        return is_contiguous(place, "k") or not any(is_contiguous(place, name) for name in [*self.pixel_names, "g"])
+
+    @cached_property
+    def is_bound_by_stores(self) -> bool:
+        """Whether each store starts a new line, too soon after the last for the hardware to have fetched it."""
+        view = self.view
+        store_bytes = view.multiplier.lanes * view.tensors["y"].content.place.dtype.bytes
+        products = view.taps / math.prod(axis.phases for axis in view.axes)
+        return view.in_place and store_bytes >= LINE_BYTES and products <= _FEW_PRODUCTS
+
+    @property
+    def keeps_results(self) -> bool:
+        return self.counts["c"] > 1 or not self.writes_tiles
+
+    def emit(self, block: Block) -> None:
+        view, schedule, scope, (_, weight_panel, sums_panel) = self.view, self.schedule, block.scope, self.panels
+        image, weights, sums = starts = allocate(block.shared, self.panels)
+        slab, part = self.enter(block, image)
+        steps = dict(zip(self.pixel_names, schedule.pixels)) | {"k": self.strip}
+        turns = [axis.phases // axis.phases_at_once(taps) for axis, taps in zip(view.axes, schedule.taps)]
+
+        def pack_weights(origin: Index) -> None:
+            pack(view.tensors["w"].content, self.region(scope, "w", origin), weight_panel, weights, "c")
+
+        if is_one_step := self.counts["c"] == 1:
+            pack_weights(slab | {"c": 0})
+        for origin in self.each_block(slab, part):
+            if not is_one_step:
+                pack_weights(origin)
+            if not view.in_place:
+                self.pack_image(scope, origin, image)
+            extents, results = self.extents(origin), self.region(scope, "y", origin)
+            for at in nested({name: extents[name] for name in [*self.pixel_names, "g", "k"]}, steps):
+                for phases in nested(dict(zip(self.pixel_names, turns)), {}):
+                    tile = _Tile(self, scope, origin, at, phases, *starts)
+                    tile.finish(tile.multiply(extents["c"]), results)
+            if not self.writes_tiles:
+                with when(self.is_last_step(origin)):
+                    unpack(sums_panel, sums, results, view.tensors["y"].content)
+
+    def is_last_step(self, origin: Index) -> Bool:
+        return origin["c"] + self.schedule.depth >= self.view.c
+
+
+@dataclass(frozen=True)
+class _Tile:
+    """The register tile `at` a place in the blocks that start at `origin`."""
+
+    kernel: ImageKernel
+    scope: Scope
+    origin: Index
+    at: Index
+    phases: Index
+    image: Pointer
+    weights: Pointer
+    sums: Pointer
+
+    @cached_property
+    def _pixels(self) -> list[tuple[int, ...]]:
+        """How far each lies from the first, in the result."""
+        schedule = self.kernel.schedule
+        distances = [
+            [step * axis.phases + phase for step in range(steps) for phase in range(axis.phases_at_once(taps))]
+            for axis, steps, taps in zip(self.kernel.view.axes, schedule.pixels, schedule.taps)
+        ]
+        return list(itertools.product(*distances))
+
+    @cached_property
+    def _columns(self) -> range:
+        """The first of each vector of sums."""
+        view = self.kernel.view
+        return range(view.k) if view.as_dots else range(0, self.kernel.strip, view.multiplier.lanes)
+
+    def multiply(self, depth: Int) -> Sums:
+        """The sums of the block's channels, by pixel and first column."""
+        view = self.kernel.view
+
+        def over_taps(runs: Runs, sums: Sums) -> Sums:
+            number = len(runs)
+            if number == len(view.axes):
+                return self._over_channels(runs, view.words("c", depth), sums)
+
+            def add(tap: Int, count: int, sums: Sums) -> Sums:
+                needed = count > 1 or self._reads_image(number, tap)
+                return branch(needed, lambda: over_taps([*runs, (tap, count)], sums), lambda: sums, sums)
+
+            return sweep(0, view.axes[number].filter, self.kernel.schedule.taps[number], sums, add)
+
+        sums = over_taps([], dict.fromkeys(itertools.product(self._pixels, self._columns), view.multiplier.zeros()))
+        if view.as_dots:
+            return {(pixel, 0): simd.sums_of([sums[pixel, k] for k in self._columns]) for pixel in self._pixels}
+        return sums
+
+    def _first_input(self, number: int, tap: Int) -> Int:
+        """Where the tile's first pixel meets a tap."""
+        axis, name = self.kernel.view.axes[number], f"o{number}"
+        return (self.origin[name] + self.at[name]) * axis.pace + axis.lowest + axis.place(self.phases[name], tap)
+
+    def _reads_image(self, number: int, tap: Int) -> Bool:
+        """Whether a tap belongs to the tile's phase, and meets more than padding."""
+        axis, pixels = self.kernel.view.axes[number], self.kernel.schedule.pixels[number]
+        meets, reach = axis.meets(self.phases[f"o{number}"], tap), (pixels - 1) * axis.pace
+        return meets & within(self._first_input(number, tap) + reach, axis.input + reach) if axis.overhangs else meets
+
+    def _over_channels(self, runs: Runs, words: Int, sums: Sums) -> Sums:
+        kernel, multiplier, panel = self.kernel, self.kernel.view.multiplier, self.kernel.panels[1]
+        corner = {"g": self.at["g"], "f": kernel.flat_tap([tap for tap, _ in runs]), "k": self.at["k"]}
+        weights, terms = self.weights.cast(multiplier.word) + panel.offset(corner), self._terms(runs)
+
+        def add(word: Int, _: int, sums: Sums) -> Sums:
+            line = weights + panel.offset({"c": word})
+            image = self._image_in_place(runs) if kernel.view.in_place else self._packed_image(runs, word)
+            return multiplier.add_products(sums, terms, image, lambda offset: (line + offset).load(multiplier.lanes))
+
+        if kernel.view.as_dots:
+            return sweep(0, words // multiplier.lanes, 1, sums, lambda n, _, sums: add(n * multiplier.lanes, 1, sums))
+        return sweep(0, words, 1, sums, add)
+
+    def _packed_image(self, runs: Runs, word: Int) -> Callable[[Shifts], Value]:
+        corner = {"g": self.at["g"]}
+        for number, (axis, (tap, _)) in enumerate(zip(self.kernel.view.axes, runs)):
+            corner[f"i{number}"] = self.at[f"o{number}"] * axis.pace + axis.place(self.phases[f"o{number}"], tap)
+        start = self.image.cast(self.kernel.view.multiplier.word) + self.kernel.panels[0].offset(corner)
+        return self.kernel.packed_image(start, {"c": word})
+
+    def _image_in_place(self, runs: Runs) -> Callable[[Shifts], Value]:
+        corner, ranges = {"g": self.origin["g"] + self.at["g"]}, {}
+        for number, (axis, (tap, count)) in enumerate(zip(self.kernel.view.axes, runs)):
+            corner[f"i{number}"], pixels = self._first_input(number, tap), self.kernel.schedule.pixels[number]
+            if count > 1 or pixels > 1:  # Otherwise the tap was skipped if it meets padding.
+                taps = [tap] if isinstance(tap, int) else range(axis.filter - count + 1)
+                phases = range(axis.phases // axis.phases_at_once(count))
+                places = [axis.lowest + axis.place(phase, tap) for phase in phases for tap in taps]
+                ranges[f"i{number}"] = min(places), max(places) + (axis.steps - 1) // pixels * pixels * axis.pace
+        return self.kernel.in_place(self.scope, "x", corner, ranges)
+
+    def _terms(self, runs: Runs) -> list[Term]:
+        """In the image's order, so that each of its words is done with before the next is loaded."""
+        panel, terms = self.kernel.panels[1], []
+        firsts = [self._first_input(number, tap) for number, (tap, _) in enumerate(runs)]
+        for taps, pixel in itertools.product(grid([count for _, count in runs]), self._pixels):
+            shifts = []
+            for number, (axis, tap) in enumerate(zip(self.kernel.view.axes, taps)):
+                step, phase = divmod(pixel[number], axis.phases)
+                shift = step * axis.pace + axis.place(phase, tap) - axis.place(0, 0)
+                is_padding = isinstance(firsts[number], int) and not within(firsts[number] + shift, axis.input)
+                if is_padding or runs[number][1] > 1 and not axis.meets(phase, tap):
+                    break
+                shifts.append((f"i{number}", shift))
+            else:
+                weights = {"f": self.kernel.flat_tap(taps)}
+                terms += [((pixel, k), tuple(shifts), panel.offset(weights | {"k": k})) for k in self._columns]
+        return sorted(terms, key=lambda term: term[1])
+
+    def finish(self, sums: Sums, results: Region) -> None:
+        """Adds the sums of earlier channels, and keeps the total for the later ones, or writes it."""
+        kernel, multiplier, panel = self.kernel, self.kernel.view.multiplier, self.kernel.panels[2]
+        axes = dict(zip(kernel.pixel_names, kernel.view.axes))
+        corner = {**self.at, **{name: self.at[name] * axis.phases + self.phases[name] for name, axis in axes.items()}}
+        start = self.sums.cast(multiplier.sum_type) + panel.offset(corner)
+
+        def kept(pixel: tuple[int, ...], column: int) -> Pointer:
+            return start + panel.offset(dict(zip(axes, pixel), k=column))
+
+        def add_kept() -> Sums:
+            return {place: total + kept(*place).load(multiplier.lanes) for place, total in sums.items()}
+
+        def keep() -> None:
+            for place, total in totals.items():
+                kept(*place).store(total)
+
+        def write() -> None:
+            simd.settle(list(totals.values()))
+            for (pixel, column), total in totals.items():
+                tensor = kernel.view.tensors["y"].shifted(zip(axes, pixel))
+                region = replace(results, conditions=tensor.conditions)
+                with when(self._exists(corner, pixel, column, results)):
+                    lanes = region.lanes(corner | {"k": corner["k"] + column}, "k", multiplier.lanes)
+                    lanes.write(tensor.content, [total])
+                    if kernel.is_bound_by_stores:
+                        simd.prefetch(lanes.scope.pointer(tensor.shifted([next_tile]).content.place))
+
+        next_tile = kernel.pixel_names[-1], kernel.schedule.pixels[-1] * kernel.view.axes[-1].phases
+        totals = branch(self.origin["c"] > 0, add_kept, lambda: sums, sums)
+        branch(kernel.writes_tiles and kernel.is_last_step(self.origin), write, keep)
+
+    def _exists(self, corner: Index, pixel: tuple[int, ...], column: int, results: Region) -> Bool:
+        """Only the pixels and the vectors that a last tile may lack are checked."""
+        always = column <= (self.kernel.view.sizes["k"] - 1) % self.kernel.strip
+        exists: Bool = always or corner["k"] + column < results.extents["k"]
+        for number, (axis, steps) in enumerate(zip(self.kernel.view.axes, self.kernel.schedule.pixels)):
+            if pixel[number] // axis.phases * axis.phases + axis.phases - 1 > (axis.output - 1) % (steps * axis.phases):
+                exists = exists & (corner[f"o{number}"] + pixel[number] < results.extents[f"o{number}"])
+        return exists

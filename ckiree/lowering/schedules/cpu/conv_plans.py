@@ -1,0 +1,131 @@
+"""Plans a convolution on the CPU: its register tile, and then the blocks that suit the cache and the cores."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ckiree.dialects.simd import LINE_BYTES
+from ckiree.dialects.values import ceil_div, round_up
+from ckiree.lowering.rewrites.implicit import implicit_gemm, windows_tile
+from ckiree.lowering.schedules.cpu.conv import CpuConv, CpuConvKernel
+from ckiree.lowering.schedules.cpu.conv_cost import Cost
+from ckiree.lowering.schedules.cpu.conv_images import ImageKernel
+from ckiree.lowering.schedules.cpu.conv_weights import WeightKernel
+from ckiree.lowering.schedules.cpu.gemm import reads_in_place
+from ckiree.lowering.schedules.cpu.lanes import is_contiguous
+from ckiree.lowering.schedules.cpu.moves import even_block
+from ckiree.lowering.schedules.cpu.registers import register_tiles
+from ckiree.lowering.schedules.cpu.tasks import dispatch_of
+from ckiree.lowering.schedules.cpu.views import View, view_of
+from ckiree.lowering.schedules.partial_sums import PARTIALS, WORKSPACE_BYTES, sum_partials
+from ckiree.lowering.schedules.plan import Plan
+from ckiree.lowering.spec.expressions import Load, Poly, Sum
+from ckiree.lowering.spec.specs import Convolution, Output
+from ckiree.lowering.spec.strides import in_memory_order, row_major
+from ckiree.lowering.targets import Target
+
+_TASKS_PER_CORE = (1, 2, 4, 8, 16)
+
+
+def candidates(conv: Convolution, target: Target) -> Iterator[Plan]:
+    """From the most promising. There are none if no block fits in scratch, or if a GEMM is asked for or better."""
+    if conv.options.tile or not conv.batch or conv.direction != "w" and (conv.options.split_k or 1) > 1:
+        return
+    if conv.direction == "x" and any(axis.stride > axis.input for axis in conv.axes):
+        return  # The kernel would visit every phase, though most have no pixels.
+    view = view_of(conv, target)
+    if _is_plain_gemm(conv, view):
+        return
+    for cycles, tile in register_tiles(view)[: target.breadth or 1]:
+        if kernel := _best_blocks(view, tile, Cost(view, cycles), _share_limits(conv)):
+            yield _plan(conv, kernel, target)
+
+
+def _is_plain_gemm(conv: Convolution, view: View) -> bool:
+    """Whether the GEMM would spare a copy of the image, or fill with a whole patch the vectors that channels cannot."""
+    if conv.direction == "w" or not all(map(windows_tile, conv.axes)):
+        return False
+    gemm, multiplier = implicit_gemm(conv), view.multiplier
+    if conv.taps > 1:
+        return conv.direction == "x" and conv.c < multiplier.lanes <= conv.c * conv.taps
+    is_direct = reads_in_place(gemm, multiplier, multiplier.per_word) and is_contiguous(gemm.output.place, "n")
+    return is_direct and view.side_by_side == 1
+
+
+def _share_limits(conv: Convolution) -> range:
+    """Shares of backward-weight are splits of its sum, each with a copy of the result."""
+    if conv.direction != "w":
+        return range(1, 1 << 20)
+    if splits := conv.options.split_k:
+        return range(splits, splits + 1)
+    return range(1, max(WORKSPACE_BYTES // (conv.elements("w") * conv.sum_type.bytes), 1) + 1)
+
+
+def _ladders(view: View, tile: CpuConv) -> list[list[int]]:
+    """For each of the view's names, the sizes that a block may have, from the least. They hold whole register tiles."""
+    lanes, pair = view.multiplier.lanes, view.multiplier.per_word
+    pixels, channels = list(tile.pixels), lanes * pair
+    if view.result == "w":
+        pixels[0], channels = pair, math.lcm(tile.channels, lanes)
+    units = (*pixels, 1, tile.vectors * lanes, view.c if view.side_by_side > 1 else min(channels, view.c))
+    ladders = []
+    for total, unit in zip(view.sizes.values(), units):
+        sizes = [round_up(total, unit)]
+        while sizes[-1] > unit:
+            sizes.append(even_block(total, sizes[-1] * 2 // 3, unit))
+        ladders.append(sizes[::-1])
+    return ladders
+
+
+def _best_blocks(view: View, tile: CpuConv, cost: Cost, shares: range) -> CpuConvKernel | None:
+    """Climbs from the least blocks. A move resizes one name, or makes one grow as another shrinks."""
+    ladders, target = _ladders(view, tile), view.multiplier.target
+    # A strided depthwise gradient does little but store, and a few long runs of that beat many that even out the cores.
+    per_core = (2,) if view.in_place and any(axis.phases > 1 for axis in view.axes) else _TASKS_PER_CORE
+
+    @functools.cache
+    def rated(rungs: tuple[int, ...]) -> tuple[float, CpuConvKernel | None]:
+        *box, bundles, columns, depth = (ladder[rung] for ladder, rung in zip(ladders, rungs))
+        schedule = replace(tile, box=tuple(box), bundles=bundles, columns=columns, depth=min(depth, view.c))
+        kernel = (ImageKernel if view.result == "y" else WeightKernel)(view, schedule)
+        if kernel.scratch_bytes + LINE_BYTES > target.cache_bytes:
+            return math.inf, None
+        wanted = (min(ceil_div(target.cores * tasks, kernel.slabs), kernel.boxes) for tasks in per_core)
+        cycles, best = cost.best_of(kernel, sorted({min(max(each, shares[0]), shares[-1]) for each in (1, *wanted)}))
+        return cycles, replace(kernel, schedule=replace(schedule, shares=best))
+
+    def moves(rungs: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+        for grown, shrunk in itertools.product(range(len(rungs)), range(-1, len(rungs))):
+            for step in (-1, 1, 2) if shrunk < 0 else (1,):
+                moved = tuple(rung + step * (n == grown) - (n == shrunk) for n, rung in enumerate(rungs))
+                if all(0 <= rung < len(ladder) for rung, ladder in zip(moved, ladders)):
+                    yield moved
+
+    def climb(rungs: tuple[int, ...]) -> tuple[float, CpuConvKernel | None]:
+        while rated(better := min(moves(rungs), key=lambda each: rated(each)[0], default=rungs))[0] < rated(rungs)[0]:
+            rungs = better
+        return rated(rungs)
+
+    # With all the channels at once, weights are packed once for many boxes. No small step leads there.
+    starts = [(0,) * len(ladders), (*[0] * (len(ladders) - 1), len(ladders[-1]) - 1)]
+    return min(map(climb, starts), key=lambda each: each[0])[1]
+
+
+def _plan(conv: Convolution, kernel: CpuConvKernel, target: Target) -> Plan:
+    """Tasks that share a sum write partial sums, which a second dispatch adds up in a fixed order."""
+    splits = kernel.schedule.shares
+    if conv.direction != "w" or splits == 1:
+        return _dispatch(kernel)
+    sizes = in_memory_order(conv.sizes("w"), conv.output.place)
+    partial = Load(PARTIALS, conv.sum_type, row_major({"split": splits} | sizes), wide=True)
+    view = view_of(replace(conv, output=Output(partial, Sum(0, conv.sum_type))), target)
+    scratch = {PARTIALS: Poly.of(splits * conv.elements("w") * conv.sum_type.bytes)}
+    finish = sum_partials(conv.sizes("w"), splits, partial, conv.output, target)
+    return replace(_dispatch(replace(kernel, view=view)), scratch=scratch).then(finish)
+
+
+def _dispatch(kernel: CpuConvKernel) -> Plan:
+    dispatch = dispatch_of("conv", kernel.emit, kernel.slabs * kernel.schedule.shares, kernel.scratch_bytes)
+    return Plan(schedules=(kernel.schedule,), dispatches=(dispatch,))

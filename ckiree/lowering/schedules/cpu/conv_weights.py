@@ -1,0 +1,131 @@
+"""Backward-weight on the CPU: each pixel adds an outer product to a register tile of taps x channels x channels."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from ckiree.dialects.control import when
+from ckiree.dialects.memory import Pointer
+from ckiree.dialects.values import Bool, Int, Value, ceil_div, maximum, minimum
+from ckiree.lowering.kernel.block import Block
+from ckiree.lowering.kernel.scope import Scope
+from ckiree.lowering.schedules.cpu.conv import CpuConvKernel, Shifts, grid, sweep
+from ckiree.lowering.schedules.cpu.moves import Index, allocate, clear, nested, pack, unpack
+from ckiree.lowering.schedules.cpu.products import Sums, Term
+
+Factors = tuple[Callable[[Shifts], Value], Callable[[Shifts], Value]]  # Read x and y near one pixel.
+
+
+class WeightKernel(CpuConvKernel):
+    """A task sums its boxes in order. If several share the boxes, each writes the partial sums numbered "split"."""
+
+    def emit(self, block: Block) -> None:
+        view, schedule, (_, sums_panel, gradient_panel) = self.view, self.schedule, self.panels
+        image, sums, gradient = allocate(block.shared, self.panels)
+        slab, part = self.enter(block, image)
+        scope, tap_names = block.scope.bind(split=part), [f"f{number}" for number in range(len(view.axes))]
+        steps = dict(zip(tap_names, schedule.taps)) | {"k": self.strip, "c": schedule.channels}
+        tiles = self.extents(slab) | {name: axis.filter for name, axis in zip(tap_names, view.axes)}
+
+        clear(sums_panel, sums)
+        for origin in self.each_block(slab, part):
+            if view.in_place:
+                factors = partial(self._in_place, scope, origin)
+            else:
+                factors = partial(self._packed, image, gradient)
+                self.pack_image(scope, origin, image)
+                pack(view.tensors["y"].content, self.region(scope, "y", origin), gradient_panel, gradient, "o0")
+            for at in nested(tiles, steps):
+                self._add_to_panel(at, self._multiply(origin, at, partial(factors, at)), sums)
+        unpack(sums_panel, sums, self.region(scope, "w", slab), view.tensors["w"].content)
+
+    def _places(self) -> list[tuple[tuple[int, ...], int, int]]:
+        """The taps, the channel and the first column of each vector of sums."""
+        schedule, columns = self.schedule, range(0, self.strip, self.view.multiplier.lanes)
+        return [(taps, c, k) for taps in grid(schedule.taps) for c in range(schedule.channels) for k in columns]
+
+    def _multiply(self, origin: Index, at: Index, factors: Callable[[list[Int], int], Factors]) -> Sums:
+        multiplier, axes = self.view.multiplier, self.view.axes
+        ranges = [self._pixels_in_image(number, origin, at[f"f{number}"]) for number in range(len(axes))]
+
+        def over_pixels(outer: list[Int], is_single: bool, sums: Sums) -> Sums:
+            def add(pixel: Int, count: int, sums: Sums, is_single: bool = is_single) -> Sums:
+                if len(outer) + 1 < len(axes):
+                    return over_pixels([*outer, pixel], is_single, sums)
+                image, gradient = factors([*outer, pixel], count)
+                # An input that meets no gradient must be dropped, since infinity times zero is NaN.
+                left = (lambda shifts: image(shifts) & 0xFFFF) if is_single else image
+                return multiplier.add_products(sums, self._terms(count), left, gradient)
+
+            number = len(outer)
+            start, stop = ranges[number]
+            if number != self.view.uneven_axis:
+                return sweep(start, stop, self.schedule.pixels[number], sums, add)
+            pairs = minimum(stop, axes[number].output - 1 - origin[f"o{number}"])
+            sums = sweep(start, pairs, self.schedule.pixels[number], sums, add)
+            return sweep(pairs, stop, 1, sums, partial(add, is_single=True))
+
+        return over_pixels([], False, dict.fromkeys(self._places(), multiplier.zeros()))
+
+    def _inputs(self, at: Index, pixel: Sequence[Int]) -> dict[str, Int]:
+        """Where a pixel meets the tile's first tap, counting the padding."""
+        axes = enumerate(zip(self.view.axes, pixel))
+        return {f"i{number}": step * axis.stride + at[f"f{number}"] * axis.dilation for number, (axis, step) in axes}
+
+    def _packed(self, image: Pointer, gradient: Pointer, at: Index, pixel: list[Int], _: int) -> Factors:
+        multiplier, panel = self.view.multiplier, self.panels[2]
+        corner = {"g": at["g"], "k": at["k"], **dict(zip(self.pixel_names, pixel))}
+        first = gradient.cast(multiplier.word) + panel.offset(corner)
+        return (
+            self.packed_image(image, {"g": at["g"], "c": at["c"], **self._inputs(at, pixel)}),
+            lambda shifts: (first + panel.offset(dict(shifts))).load(multiplier.lanes),
+        )
+
+    def _in_place(self, scope: Scope, origin: Index, at: Index, pixel: list[Int], count: int) -> Factors:
+        bundle = {"g": origin["g"] + at["g"]}
+        outputs = {name: origin[name] + step for name, step in zip(self.pixel_names, pixel)}
+        inputs, ranges = self._inputs(at, list(outputs.values())), {}
+        for (name, position), axis, taps, pixels in zip(
+            inputs.items(), self.view.axes, self.schedule.taps, self.schedule.pixels
+        ):
+            inputs[name] = position - axis.padding
+            if taps > 1 or pixels > 1:  # Otherwise the loop leaves the padding out.
+                last = (axis.output - min(pixels, count)) * axis.stride + (
+                    axis.filter - 1
+                ) // taps * taps * axis.dilation
+                ranges[name] = -axis.padding, last - axis.padding
+        return self.in_place(scope, "x", bundle | inputs, ranges), self.in_place(scope, "y", bundle | outputs, {})
+
+    def _pixels_in_image(self, number: int, origin: Index, tap: Int) -> tuple[Int, Int]:
+        """The box's pixels along an axis, but for those at which a single tap meets padding."""
+        axis, name = self.view.axes[number], f"o{number}"
+        extent = self.view.words(name, self.extents({name: origin[name]})[name])
+        if not axis.overhangs or self.schedule.taps[number] > 1 or self.schedule.pixels[number] > 1:
+            return 0, extent
+        first = origin[name] * axis.stride + tap * axis.dilation - axis.padding
+        before, until = (ceil_div(maximum(edge - first, 0), axis.stride) for edge in (0, axis.input))
+        stop = minimum(until, extent)
+        return minimum(before, stop), stop
+
+    def _terms(self, pixels: int) -> list[Term]:
+        """Along the last axis, so that only the gradients under one window are in registers at a time."""
+        axes, last, terms = self.view.axes, len(self.view.axes) - 1, []
+        for pixel, (taps, channel, column) in itertools.product(range(pixels), self._places()):
+            shifts = {f"i{number}": tap * axis.dilation for number, (axis, tap) in enumerate(zip(axes, taps))}
+            shifts[f"i{last}"] += pixel * axes[last].stride
+            left = (*reversed(shifts.items()), ("c", channel))
+            terms.append(((taps, channel, column), left, ((f"o{last}", pixel), ("k", column))))
+        return sorted(terms, key=lambda term: term[1])
+
+    def _add_to_panel(self, at: Index, sums: Sums, start: Pointer) -> None:
+        multiplier, panel = self.view.multiplier, self.panels[1]
+        first_tap = self.flat_tap([at[f"f{number}"] for number in range(len(self.view.axes))])
+        start = start.cast(multiplier.sum_type) + panel.offset({name: at[name] for name in "gkc"} | {"f": first_tap})
+        for (taps, channel, column), total in sums.items():
+            exists: Bool = True
+            for number, (axis, tap, run) in enumerate(zip(self.view.axes, taps, self.schedule.taps)):
+                if tap > (axis.filter - 1) % run:
+                    exists = exists & (at[f"f{number}"] + tap < axis.filter)
+            with when(exists):
+                place = start + panel.offset({"f": self.flat_tap(taps), "c": channel, "k": column})
+                place.store(place.load(multiplier.lanes) + total)

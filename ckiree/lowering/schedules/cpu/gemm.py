@@ -1,0 +1,225 @@
+"""GEMM on the CPU: each task packs a panel of b, and sweeps it with register tiles that broadcast a's elements."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from ckiree.dialects.control import branch, fold, loop, when
+from ckiree.dialects.dtypes import I64
+from ckiree.dialects.memory import GENERIC, Pointer
+from ckiree.dialects.values import Int, Value, maximum, minimum, round_up, select, value_of
+from ckiree.lowering.kernel.block import Block
+from ckiree.lowering.kernel.tile_walk import Grid, Work, fill_spare_rows, walk
+from ckiree.lowering.schedules.cpu.lanes import is_contiguous
+from ckiree.lowering.schedules.cpu.moves import Region, ScratchPanel, allocate, clear, pack, source_of
+from ckiree.lowering.schedules.cpu.products import Multiplier, Sums
+from ckiree.lowering.schedules.partial_sums import Results
+from ckiree.lowering.spec.expressions import Expr, Poly
+from ckiree.lowering.spec.specs import Gemm, Operand
+
+_PACKED_TILES = 16  # The register tiles whose rows of a are packed at once.
+
+
+@dataclass(frozen=True, kw_only=True)
+class CpuGemm:
+    """A task's part of the product, and the register tile that sweeps it."""
+
+    rows: int
+    columns: int
+    depth: int
+    register_rows: int
+    register_vectors: int
+    tasks: int = 1
+    splits: int = 1
+
+
+def reads_in_place(gemm: Gemm, multiplier: Multiplier, depth: int) -> bool:
+    """Whether a's rows are runs of whole words in memory, which need no copy."""
+    load, guard, unit = gemm.a.plain, gemm.a.guard, multiplier.per_word
+    if not load or guard and "k" in guard.names or not (multiplier.paired or load.dtype == multiplier.word):
+        return False
+    sizes = depth, gemm.k.multiple(), load.offset.multiple({"k": unit})
+    return is_contiguous(load, "k") and all(size % unit == 0 for size in sizes)
+
+
+@dataclass(frozen=True)
+class CpuGemmKernel:
+    gemm: Gemm
+    multiplier: Multiplier
+    schedule: CpuGemm
+
+    @cached_property
+    def in_place(self) -> bool:
+        return reads_in_place(self.gemm, self.multiplier, self.schedule.depth)
+
+    @cached_property
+    def strip(self) -> int:
+        """The output columns of a register tile. With swiglu, its vectors are shared between the two sums of each."""
+        return self.schedule.register_vectors // len(self.gemm.shifts) * self.multiplier.lanes
+
+    @cached_property
+    def grid(self) -> Grid:
+        schedule = self.schedule
+        return Grid(
+            rows=schedule.rows,
+            columns=schedule.columns // len(self.gemm.shifts),
+            depth=schedule.depth,
+            splits=schedule.splits,
+            blocks=schedule.tasks,
+            band=1,  # Cores do not share that cache.
+            row_unit=0 if schedule.rows % schedule.register_rows else schedule.register_rows,
+        )
+
+    @property
+    def is_one_step(self) -> bool:
+        return self.gemm.k.static is not None and self.gemm.k.static <= self.schedule.depth
+
+    @cached_property
+    def panels(self) -> tuple[ScratchPanel, ScratchPanel, ScratchPanel]:
+        """Of a, of b, and of the sums between steps. If a stays in place, its panel is a row of zeros."""
+        schedule, multiplier, halves = self.schedule, self.multiplier, len(self.gemm.shifts)
+        rows, words = round_up(schedule.rows, schedule.register_rows), multiplier.words(schedule.depth)
+        a = {"m": 1 if self.in_place else min(rows, _PACKED_TILES * schedule.register_rows), "k": words}
+        source = source_of(self.gemm.a.value, "mk")
+        if not self.in_place and is_contiguous(source, "m"):  # Broadcasts suit either order.
+            a = dict(reversed(a.items()))
+        columns = round_up(self.grid.columns, self.strip)
+        return (
+            ScratchPanel(a, multiplier),
+            ScratchPanel({"k": words, "half": halves, "n": columns}, multiplier, self.strip),
+            ScratchPanel({"m": 0 if self.is_one_step else rows, "half": halves, "n": columns}, multiplier, self.strip),
+        )
+
+    @property
+    def scratch_bytes(self) -> int:
+        return sum(panel.bytes for panel in self.panels)
+
+    def emit(self, block: Block) -> None:
+        starts = allocate(block.shared, self.panels)
+        if self.in_place and self.gemm.a.guard:
+            clear(self.panels[0], starts[0])
+        end = walk(block, self.gemm, self.grid, lambda work, _: _Task(self, work, *starts).emit())
+        fill_spare_rows(block, self.gemm, end, self.grid.blocks, 0, 1)
+
+
+@dataclass(frozen=True)
+class _Task:
+    """One tile of the output."""
+
+    kernel: CpuGemmKernel
+    work: Work
+    a_start: Pointer
+    b_start: Pointer
+    sums_start: Pointer
+
+    def emit(self) -> None:
+        kernel, work, schedule = self.kernel, self.work, self.kernel.schedule
+        rows, packed_rows = work.row_end - work.row, kernel.panels[0].sizes["m"]
+        steps = maximum(work.steps, 1)  # An empty sum is written too.
+        for step in [0] if kernel.is_one_step else loop(0, steps):
+            k_start = work.k_start + step * schedule.depth
+            depth = select(work.steps > 0, minimum(work.k - k_start, schedule.depth), 0)
+            self._pack_b(k_start, depth)
+            for first in [0] if kernel.in_place else loop(0, rows, packed_rows):
+                count = rows if kernel.in_place else minimum(rows - first, packed_rows)
+                if not kernel.in_place:
+                    self._pack_a(first, count, k_start, depth)
+                for row in loop(0, count, schedule.register_rows):
+                    a = self._rows_in_place(row, k_start) if kernel.in_place else self._packed_rows(row)
+                    for column in loop(0, self._columns, kernel.strip):
+                        self._tile(a, first + row, column, depth, step, steps)
+
+    @cached_property
+    def _columns(self) -> Int:
+        size, n = self.kernel.grid.columns, self.work.n
+        is_whole = self.kernel.gemm.n.multiple() % size == 0 and size % self.kernel.strip == 0
+        return size if is_whole else minimum(n - self.work.column, size)
+
+    def _region(self, origin: dict[str, Int], extents: dict[str, Int], guard: Expr | None = None) -> Region:
+        grid, multiplier = self.kernel.grid, self.kernel.multiplier
+        sizes = {"n": (grid.columns, multiplier.lanes), "k": (grid.depth, multiplier.lanes * multiplier.per_word)}
+        return Region(
+            scope=self.work.scope,
+            multiplier=multiplier,
+            origin=origin,
+            extents=extents,
+            conditions=[guard] if guard else [],
+            aligned=frozenset(name for name, (size, lanes) in sizes.items() if size % lanes == 0),
+        )
+
+    def _pack_a(self, first: Int, count: Int, k_start: Int, depth: Int) -> None:
+        a = self.kernel.gemm.a
+        region = self._region({"m": self.work.row + first, "k": k_start}, {"m": count, "k": depth}, a.guard)
+        pack(a.value, region, self.kernel.panels[0], self.a_start, "k")
+
+    def _pack_b(self, k_start: Int, depth: Int) -> None:
+        shifts = self.kernel.gemm.shifts
+        b: Operand = self.kernel.gemm.b.rewrite(
+            {"n": Poly.of("n") + shifts[0] + Poly.of("half") * (shifts[-1] - shifts[0])}
+        )
+        origin, extents = (
+            {"half": 0, "n": self.work.column, "k": k_start},
+            {"half": len(shifts), "n": self._columns, "k": depth},
+        )
+        pack(b.value, self._region(origin, extents, b.guard), self.kernel.panels[1], self.b_start, "k")
+
+    def _packed_rows(self, row: Int) -> Callable[[int, Value], Value]:
+        panel = self.kernel.panels[0]
+        start = self.a_start.cast(self.kernel.multiplier.word) + panel.offset({"m": row})
+        return lambda i, k: (start + panel.offset({"k": k}) + panel.offset({"m": i})).load()
+
+    def _rows_in_place(self, row: Int, k_start: Int) -> Callable[[int, Value], Value]:
+        """Rows past the end repeat the last."""
+        a, work, starts = self.kernel.gemm.a, self.work, []
+        assert a.plain
+        for i in range(self.kernel.schedule.register_rows):
+            scope = work.scope.bind(m=minimum(work.row + row + i, work.row_end - 1), k=k_start)
+            address = select(scope.holds(a.guard), scope.pointer(a.plain).address, self.a_start.address)
+            starts.append(Pointer.at(address, GENERIC).cast(self.kernel.multiplier.word))
+        return lambda i, k: (starts[i] + k).load()
+
+    def _tile(self, a: Callable[[int, Value], Value], row: Int, column: Int, depth: Int, step: Int, steps: Int) -> None:
+        kernel, multiplier = self.kernel, self.kernel.multiplier
+        _, b_panel, sums_panel = kernel.panels
+        vectors = [
+            (half, n) for half in range(len(kernel.gemm.shifts)) for n in range(0, kernel.strip, multiplier.lanes)
+        ]
+        terms = [((i, *vector), i, vector) for i in range(kernel.schedule.register_rows) for vector in vectors]
+        b = self.b_start.cast(multiplier.word) + b_panel.offset({"n": column})
+        kept = self.sums_start.cast(multiplier.sum_type) + sums_panel.offset({"m": row, "n": column})
+        places = {place: kept + sums_panel.offset(dict(zip(("m", "half", "n"), place))) for place, _, _ in terms}
+
+        @fold(value_of(0, I64), multiplier.words(depth), dict.fromkeys(places, multiplier.zeros()))
+        def sums(k: Value, sums: Sums) -> Sums:
+            line = b + b_panel.offset({"k": k})
+
+            def right(vector: tuple[int, int]) -> Value:
+                return (line + b_panel.offset({"half": vector[0], "n": vector[1]})).load(multiplier.lanes)
+
+            return multiplier.add_products(sums, terms, lambda i: a(i, k), right)
+
+        if kernel.is_one_step:
+            return self._write(sums, row, column)
+        totals = branch(
+            step > 0,
+            lambda: {place: total + places[place].load(multiplier.lanes) for place, total in sums.items()},
+            lambda: sums,
+            sums,
+        )
+
+        def keep() -> None:
+            for place, total in totals.items():
+                places[place].store(total)
+
+        branch(step + 1 < steps, keep, lambda: self._write(totals, row, column))
+
+    def _write(self, sums: Sums, row: Int, column: Int) -> None:
+        kernel, work, lanes = self.kernel, self.work, self.kernel.multiplier.lanes
+        region = self._region({"m": work.row, "n": work.column}, {"n": self._columns})
+        outputs = Results.of(kernel.gemm, kernel.schedule.splits).outputs
+        for i in range(kernel.schedule.register_rows):
+            with when(i == 0 or work.row + row + i < work.row_end):
+                for n in range(0, kernel.strip, lanes):
+                    place = region.lanes({"m": row + i, "n": column + n}, "n", lanes)
+                    for output in outputs:
+                        place.write(output, [sums[i, half, n] for half in range(len(kernel.gemm.shifts))])

@@ -1,0 +1,139 @@
+"""Plans a GEMM on the CPU: sizes it to the registers, the second cache and the cores."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from ckiree.dialects.simd import LINE_BYTES
+from ckiree.dialects.tile import Tile
+from ckiree.dialects.values import ceil_div, round_up
+from ckiree.errors import TileError
+from ckiree.lowering.schedules.cpu import gemm_thin
+from ckiree.lowering.schedules.cpu.gemm import CpuGemm, CpuGemmKernel, reads_in_place
+from ckiree.lowering.schedules.cpu.lanes import is_contiguous
+from ckiree.lowering.schedules.cpu.moves import even_block, source_of
+from ckiree.lowering.schedules.cpu.products import BROADCAST, Multiplier
+from ckiree.lowering.schedules.cpu.tasks import dispatch_of
+from ckiree.lowering.schedules.partial_sums import finish_splits, split_choices
+from ckiree.lowering.schedules.plan import Plan
+from ckiree.lowering.spec.specs import Gemm
+from ckiree.lowering.targets import Target
+
+_TILES_PER_CORE, _MOST_TASKS_PER_CORE = 6, 32  # Groups differ in size, and cores in speed.
+_MOST_ROWS = 1536
+_LEAST_ROWS = 48  # With fewer in a task, packing b costs more than idle cores do.
+_LEAST_SPLIT_DEPTH = 1024
+# A row of b's panel. A copy of a is repaid by a wide panel; without one, a deep panel saves passes over the sums.
+_IN_PLACE_ROW_BYTES, _PACKED_ROW_BYTES = 512, 1024
+_SHORT_SUM = 64
+_THIN_ROWS, _THIN_TASK = 32, 64
+_LEAST_DOT_VECTORS = 8  # Shorter dot products spend their time adding up lanes.
+
+
+def candidates(gemm: Gemm, target: Target) -> Iterator[Plan]:
+    multiplier = Multiplier.of((gemm.a.value, gemm.b.value), gemm.sum_type, target)
+    yield (_thin_plan if _is_thin(gemm, multiplier) else _packed_plan)(gemm, multiplier)
+
+
+def _is_thin(gemm: Gemm, multiplier: Multiplier) -> bool:
+    """Whether a side is too short to repay packing or to fill vectors, and the sums are long runs of memory."""
+    (_, m, n, k), loads = gemm.typical, (source_of(operand.value, "mnk") for operand in (gemm.a, gemm.b))
+    if gemm.options.tile or (gemm.options.split_k or 1) > 1:
+        return False
+    is_wide = min(operand.value.dtype.bytes for operand in (gemm.a, gemm.b)) > 1  # Bytes take long to widen again.
+    is_long = multiplier.words(k) >= _LEAST_DOT_VECTORS * multiplier.lanes
+    return (
+        (m <= _THIN_ROWS and is_wide or n <= multiplier.lanes)
+        and is_long
+        and all(is_contiguous(each, "k") for each in loads)
+    )
+
+
+def _thin_plan(gemm: Gemm, multiplier: Multiplier) -> Plan:
+    (groups, m, n, _), target = gemm.typical, multiplier.target
+    tiles = max(1, groups * ceil_div(m, _THIN_TASK) * ceil_div(n, _THIN_TASK))
+    schedule = gemm_thin.CpuThinGemm(
+        rows=_THIN_TASK,
+        columns=_THIN_TASK,
+        register_rows=4,
+        register_columns=max(1, min(n, multiplier.lanes, target.vector_registers // 8 // len(gemm.shifts))),
+        tasks=min(tiles, _MOST_TASKS_PER_CORE * target.cores),
+    )
+    dispatch = dispatch_of("gemm", partial(gemm_thin.emit, gemm, multiplier, schedule), schedule.tasks)
+    return Plan(schedules=(schedule,), dispatches=(dispatch,))
+
+
+def _packed_plan(gemm: Gemm, multiplier: Multiplier) -> Plan:
+    tile, target = gemm.options.tile or Tile(), multiplier.target
+    kernel = CpuGemmKernel(gemm, multiplier, _shared_out(gemm, _cached(gemm, multiplier, tile), multiplier, tile))
+    schedule, needed = kernel.schedule, kernel.scratch_bytes + LINE_BYTES
+    shape = f"a {schedule.rows}x{schedule.columns}x{schedule.depth} tile of {gemm.sum_type}"
+    if needed > target.shared_bytes:
+        raise TileError(f"{shape} needs {needed} bytes of scratch; cpu has {target.shared_bytes}")
+    if schedule.columns % len(gemm.shifts):
+        raise TileError(f"{shape} must have an even width, to hold both halves of swiglu")
+    dispatch = dispatch_of("gemm", kernel.emit, schedule.tasks, kernel.scratch_bytes)
+    kept = {name: getattr(tile, name) for name in ("m_per_block", "n_per_block", "k_per_block", "k0_per_block")}
+    notes = dict.fromkeys(tile.given(), "a CPU task has one thread and no matrix unit") | kept
+    return finish_splits(Plan(schedules=(schedule,), dispatches=(dispatch,), tile=notes), gemm, schedule.splits, target)
+
+
+def _register_tile(multiplier: Multiplier, columns: int, halves: int) -> tuple[int, int]:
+    """The rows and vectors. Rows that are read in place each take one of the few address registers."""
+
+    def cycles(tile: tuple[int, int]) -> float:
+        rows, vectors = tile
+        sums = rows * vectors
+        step = multiplier.step_cycles(products=sums, sums=sums, loads=BROADCAST * rows + vectors, streamed=vectors)
+        return step / rows * ceil_div(columns, vectors // halves * multiplier.lanes)
+
+    tiles = [(rows, vectors) for vectors in range(halves, 6, halves) for rows in (4, 5, 6, 8)]
+    return min(
+        (each for each in tiles if (each[0] + 1) * each[1] + 2 <= multiplier.target.vector_registers), key=cycles
+    )
+
+
+def _cached(gemm: Gemm, multiplier: Multiplier, tile: Tile) -> CpuGemm:
+    """The panel of b takes half of the cache, and the sums between its steps what they can of the rest."""
+    n, halves, cache_bytes = max(gemm.typical[2], 1), len(gemm.shifts), multiplier.target.cache_bytes
+    register_rows, vectors = _register_tile(multiplier, n, halves)
+    unit, word_bytes = multiplier.lanes * multiplier.per_word, multiplier.word.bytes
+    row_bytes = _IN_PLACE_ROW_BYTES if reads_in_place(gemm, multiplier, unit) else _PACKED_ROW_BYTES
+    if gemm.k.static and gemm.k.static <= _SHORT_SUM:  # Stores set the pace, and whole rows of them are fastest.
+        row_bytes = max(row_bytes, cache_bytes // 4 // _SHORT_SUM)
+    columns = tile.n_per_block or even_block(n * halves, row_bytes // word_bytes, vectors * multiplier.lanes)
+    deepest = cache_bytes // 2 // max(row_bytes, columns * word_bytes) * multiplier.per_word
+    schedule = CpuGemm(
+        rows=tile.m_per_block or _MOST_ROWS,
+        columns=columns,
+        depth=tile.k_step or even_block(deepest if gemm.k.static is None else gemm.k.static, deepest, unit),
+        register_rows=register_rows,
+        register_vectors=vectors,
+    )
+    while CpuGemmKernel(gemm, multiplier, schedule).scratch_bytes >= cache_bytes:
+        if not tile.m_per_block and schedule.rows > register_rows:
+            schedule = replace(schedule, rows=max(schedule.rows * 7 // 8 // register_rows, 1) * register_rows)
+        elif not tile.k_step and schedule.depth > unit:
+            schedule = replace(schedule, depth=round_up(schedule.depth // 2, unit))
+        else:
+            break
+    return schedule
+
+
+def _shared_out(gemm: Gemm, schedule: CpuGemm, multiplier: Multiplier, tile: Tile) -> CpuGemm:
+    """Tiles are halved until there are enough for the cores. If there are still too few, long sums are split."""
+    (groups, m, n, k), cores = gemm.typical, multiplier.target.cores
+    strip = schedule.register_vectors * multiplier.lanes
+    while True:
+        tiles = max(1, groups * ceil_div(m, schedule.rows) * ceil_div(n * len(gemm.shifts), schedule.columns))
+        rows = min(schedule.rows, m)
+        may_narrow = not tile.n_per_block and schedule.columns > strip
+        may_shorten = not tile.m_per_block and rows > _LEAST_ROWS
+        if tiles >= _TILES_PER_CORE * cores or not (may_narrow or may_shorten):
+            break
+        if may_narrow and (not may_shorten or 2 * schedule.columns >= rows):
+            schedule = replace(schedule, columns=round_up(schedule.columns // 2, strip))
+        else:
+            schedule = replace(schedule, rows=round_up(ceil_div(rows, 2), schedule.register_rows))
+    splits = max(split_choices(gemm, tiles, 2 * k // _LEAST_SPLIT_DEPTH, cores))
+    return replace(schedule, splits=splits, tasks=min(tiles * splits, _MOST_TASKS_PER_CORE * cores))

@@ -1,0 +1,73 @@
+"""The multiply-adds of a register tile, which GEMM and convolution share."""
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from ckiree.dialects import simd
+from ckiree.dialects.dtypes import BF16, F32, I32, DType
+from ckiree.dialects.values import Int, Value, ceil_div, constant, fma
+from ckiree.lowering.spec.expressions import Expr
+from ckiree.lowering.targets import Target
+
+Term = tuple[Any, Any, Any]  # Names a sum, and the left and right factor to add to it.
+Sums = dict[Any, Value]
+
+BROADCAST = 1.5  # What loading a word into all lanes costs, in plain loads.
+_PORTS = 2  # The vector multiply-adds, and the loads, that a core starts in a cycle.
+_CACHE_CYCLES = 2.5  # For a vector to come from the second cache.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Multiplier:
+    """Factors are words as wide as a sum: one number of the sums' type, or if `paired`, two bf16 of the summed axis."""
+
+    sum_type: DType
+    paired: bool
+    target: Target
+
+    @staticmethod
+    def of(factors: Iterable[Expr], sum_type: DType, target: Target) -> "Multiplier":
+        paired = target.has_bf16_dot and sum_type == F32 and all(each.dtype == BF16 for each in factors)
+        return Multiplier(sum_type=sum_type, paired=paired, target=target)
+
+    @property
+    def word(self) -> DType:
+        return I32 if self.paired else self.sum_type
+
+    @property
+    def lanes(self) -> int:
+        return self.target.vector_bytes // self.sum_type.bytes
+
+    @property
+    def per_word(self) -> int:
+        return 1 + self.paired
+
+    def words(self, elements: Int) -> Int:
+        return ceil_div(elements, self.per_word)
+
+    def zeros(self) -> Value:
+        return constant(0, self.sum_type, self.lanes)
+
+    def add_products(
+        self, sums: Sums, terms: Iterable[Term], left: Callable[[Any], Value], right: Callable[[Any], Value]
+    ) -> Sums:
+        """Each factor is loaded once, where it is first needed, so the order of the terms sets the registers."""
+        sums, multiply_add = dict(sums), simd.dot_bf16 if self.paired else fma
+        left_vector, right_vector = functools.cache(lambda key: left(key).broadcast(self.lanes)), functools.cache(right)
+        for place, left_key, right_key in terms:
+            sums[place] = multiply_add(left_vector(left_key), right_vector(right_key), sums[place])
+        return sums
+
+    def step_cycles(self, *, products: int, sums: int, loads: float, streamed: float) -> float:
+        """Roughly what one `add_products` in a loop takes, if `streamed` of its loads miss the first cache."""
+        latency = 6 if self.paired else 4
+        loading, streaming = loads / _PORTS, streamed * _CACHE_CYCLES
+        # Loads never hide completely behind the arithmetic.
+        return (
+            max(products / _PORTS, latency * products / sums, loading, streaming)
+            + 0.2 * loading
+            + 0.05 * streaming
+            + 0.5
+        )

@@ -1,0 +1,145 @@
+"""Ranks the register tiles of a CPU convolution by the cycles that they would spend on multiplying."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+
+from ckiree.dialects.values import ceil_div
+from ckiree.lowering.schedules.cpu.conv import CpuConv
+from ckiree.lowering.schedules.cpu.products import BROADCAST
+from ckiree.lowering.schedules.cpu.views import View, ViewAxis
+from ckiree.lowering.spec.strides import distance
+
+_MOST_VECTORS, _MOST_ROWS = 5, 4
+_MOST_PRODUCTS = 200  # In one step. More only costs compile time.
+_LONGEST_RUN = 9  # Of the taps of one axis in a step.
+_MOST_STREAMS = 10  # In place, each pixel of a tile is another stream for the prefetchers to follow.
+_PAGE_BYTES = 4096
+_FEW_TAPS = 4  # With more, a long tile saves more loads than its misses cost.
+_SPARE_REGISTERS = 2
+_LOOP_CYCLES, _TILE_CYCLES = 3, 15
+_SHUFFLED_LOAD = 2  # In plain loads.
+_POINT = ViewAxis(input=1, output=1, filter=1)
+
+
+def register_tiles(view: View) -> list[tuple[float, CpuConv]]:
+    """The cycles and the tiles, from the best."""
+    tiles, cycles = (_image_tiles, _image_cycles) if view.result == "y" else (_weight_tiles, _weight_cycles)
+    return sorted(((cycles(view, tile), tile) for tile in tiles(view)), key=lambda each: each[0])
+
+
+def _image_tiles(view: View) -> Iterator[CpuConv]:
+    """A step keeps its weights in registers, beside the sums."""
+    (*_, outer, inner), registers = (_POINT, *view.axes), view.multiplier.target.vector_registers - _SPARE_REGISTERS
+    windows = [(1, run) for run in _runs(inner)]
+    is_narrow = view.words("c", view.c) < view.multiplier.lanes and not view.in_place
+    if is_narrow and outer.phases == 1 and outer.filter in _runs(outer)[1:] and inner.filter in _runs(inner):
+        windows.append((outer.filter, inner.filter))  # A loop over so few channels would be too short.
+    heights = range(1, min(outer.steps, 1 if view.in_place else _MOST_ROWS) + 1)
+    for taps, vectors, rows in itertools.product(windows, _vector_counts(view), heights):
+        width, phases = view.k if view.as_dots else vectors, inner.phases_at_once(taps[1])
+        weights = math.prod(taps) * width
+        # LLVM loads ahead in a long step, and would spill.
+        sums = registers - weights - (math.prod(taps) > 1) * _SPARE_REGISTERS
+        if view.in_place:
+            is_crowded = view.taps <= _FEW_TAPS and _shares_cache_sets(view)
+            sums = min(sums, taps[1] + 1 if is_crowded else max(_MOST_STREAMS, 2 * taps[1]))
+        for length in range(
+            1, min(inner.steps, sums // (rows * width * phases), _MOST_PRODUCTS // (rows * weights)) + 1
+        ):
+            yield CpuConv(pixels=_last(view, rows, length), taps=_last(view, *taps), channels=1, vectors=vectors)
+
+
+def _shares_cache_sets(view: View) -> bool:
+    """Whether neighbouring pixels lie whole pages apart, so that a few of them fill a set of the first cache."""
+    load = view.tensors["x"].main_load
+    return load is not None and distance(load, f"i{len(view.axes) - 1}") * load.dtype.bytes % _PAGE_BYTES == 0
+
+
+def _image_cycles(view: View, tile: CpuConv) -> float:
+    axes, width, words = view.axes, view.k if view.as_dots else tile.vectors, view.words("c", view.c)
+    at_once = math.prod(axis.phases_at_once(taps) for axis, taps in zip(axes, tile.taps))
+    sums, weights = math.prod(tile.pixels) * at_once * width, math.prod(tile.taps) * width
+    inputs = math.prod(map(_inputs, axes, tile.pixels, tile.taps))
+    lines = inputs * (1 if view.as_dots else view.side_by_side / view.multiplier.lanes) / 2
+    step = _step_cycles(view, math.prod(tile.pixels) * weights, sums, inputs, weights, lines)
+    step *= words / view.multiplier.lanes if view.as_dots else words
+    tiles = math.prod(ceil_div(axis.steps, size) * axis.phases for axis, size in zip(axes, tile.pixels)) / at_once
+    steps = math.prod(map(_steps, axes, tile.pixels, tile.taps))
+    return _strips(view, tile) * (
+        steps * (step + _LOOP_CYCLES) + tiles * (_TILE_CYCLES + sums * (1 + 3 * view.as_dots))
+    )
+
+
+def _weight_tiles(view: View) -> Iterator[CpuConv]:
+    """A step keeps the gradients under one window in registers, beside the sums."""
+    (*_, outer, inner), registers = (_POINT, *view.axes), view.multiplier.target.vector_registers - _SPARE_REGISTERS
+    lengths = sorted({ceil_div(inner.output, ceil_div(inner.output, most)) for most in (1, 4, 8, 14)})
+    for rows, run, vectors in itertools.product(_runs(outer), _runs(inner), _vector_counts(view)):
+        for length in lengths if run > 1 else [1]:
+            held = min(length, ceil_div((run - 1) * inner.dilation + 1, inner.stride)) * vectors
+            room = min(registers - held, _MOST_PRODUCTS // length) // (rows * run * vectors)
+            for channels in range(1, min(view.c, room) + 1):
+                yield CpuConv(
+                    pixels=_last(view, length), taps=_last(view, rows, run), channels=channels, vectors=vectors
+                )
+
+
+def _weight_cycles(view: View, tile: CpuConv) -> float:
+    axes, length, sums = view.axes, tile.pixels[-1], math.prod(tile.taps) * tile.channels * tile.vectors
+    pixels = math.prod(map(_inputs, axes, tile.pixels, tile.taps))
+    lines = pixels * min(1, view.c * view.side_by_side / view.multiplier.lanes)
+    step = _step_cycles(view, sums * length, sums, pixels * tile.channels, length * tile.vectors, lines)
+    *outer, inner = (
+        _steps(axis, 1, 1) if taps == 1 else axis.output * ceil_div(axis.filter, taps)
+        for axis, taps in zip(axes, tile.taps)
+    )
+    row = inner / length * step + ceil_div(axes[-1].filter, tile.taps[-1]) * _LOOP_CYCLES
+    return _strips(view, tile) * ceil_div(view.c, tile.channels) * math.prod(outer) * row / view.multiplier.per_word
+
+
+def _last(view: View, *sizes: int) -> tuple[int, ...]:
+    """The sizes of the last axes, and 1 for the others."""
+    return (*[1] * len(view.axes), *sizes)[-len(view.axes) :]
+
+
+def _vector_counts(view: View) -> range:
+    return range(1, min(ceil_div(view.sizes["k"], view.multiplier.lanes), _MOST_VECTORS) + 1)
+
+
+def _strips(view: View, tile: CpuConv) -> int:
+    return view.bundles * ceil_div(view.sizes["k"], tile.vectors * view.multiplier.lanes)
+
+
+def _runs(axis: ViewAxis) -> list[int]:
+    """The numbers of taps that a step may take at once. With phases, that is one or all."""
+    runs = sorted({ceil_div(axis.filter, ceil_div(axis.filter, most)) for most in range(1, _LONGEST_RUN + 1)})
+    return [run for run in runs if axis.phases == 1 or run in (1, axis.filter)]
+
+
+def _inputs(axis: ViewAxis, pixels: int, taps: int) -> int:
+    """About those that one step loads."""
+    return min(pixels * taps, ((pixels - 1) * axis.stride + (taps - 1) * axis.dilation) // axis.phases + 1)
+
+
+@functools.lru_cache(maxsize=1024)
+def _steps(axis: ViewAxis, pixels: int, taps: int) -> float:
+    """The runs of pixels times the runs of taps, less those that are left out as padding."""
+    tiles = ceil_div(axis.steps, pixels)
+    if not axis.overhangs or axis.phases > 1 or taps > 1 and (tiles > 1 or taps < axis.filter):
+        return tiles * axis.filter / taps
+    total = 0.0
+    for tap in range(axis.filter):
+        first = axis.lowest + axis.place(0, tap)
+        start, stop = max(0, ceil_div(-first, axis.pace)), min(axis.steps, ceil_div(axis.input - first, axis.pace))
+        if start < stop:
+            total += (stop - start) / (pixels * taps) if taps > 1 else ceil_div(stop, pixels) - start // pixels
+    return total
+
+
+def _step_cycles(view: View, products: int, sums: int, inputs: int, others: int, lines: float) -> float:
+    """`inputs` loads of the image, which bring in so many `lines`, and `others` of the other factor."""
+    is_plain = view.as_dots or view.k == view.c == 1
+    loads = others + inputs * (1 if is_plain else BROADCAST if view.side_by_side == 1 else _SHUFFLED_LOAD)
+    return view.multiplier.step_cycles(products=products, sums=sums, loads=loads, streamed=others + lines)

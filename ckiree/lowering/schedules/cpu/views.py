@@ -1,0 +1,271 @@
+"""A convolution as the CPU's kernels see it: one form for all directions, with narrow groups side by side."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from ckiree.dialects.values import Bool, Int, ceil_div, within
+from ckiree.lowering.schedules.cpu.lanes import is_contiguous
+from ckiree.lowering.schedules.cpu.moves import source_of
+from ckiree.lowering.schedules.cpu.products import Multiplier
+from ckiree.lowering.spec.expressions import Digit, Expr, Load, Node, Poly, digits, flatten, in_range, node
+from ckiree.lowering.spec.specs import Axis, Convolution, Output
+from ckiree.lowering.targets import Target
+
+_TAPS_WORTH_PAIRING = 27  # Above this, halving the multiply-adds repays a copy of a depthwise image.
+_WASTEFUL_BATCH = 8  # Below this, pairing an odd number of images wastes too much.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ViewAxis(Axis):
+    """Result `step * phases + phase` and tap f meet at input `step * pace + lowest + place(phase, f)`.
+
+    Backward-data is `transposed`: its input is the output's gradient, and each phase of its stride has its own taps.
+    """
+
+    transposed: bool = False
+
+    @property
+    def phases(self) -> int:
+        return self.stride if self.transposed else 1
+
+    def phases_at_once(self, taps: int) -> int:
+        """Those that a register tile holds, if a step takes so many taps."""
+        return self.phases if taps > 1 else 1
+
+    @property
+    def pace(self) -> int:
+        return 1 if self.transposed else self.stride
+
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.output, self.phases)
+
+    @property
+    def lowest(self) -> int:
+        reach = (self.filter - 1) * self.dilation
+        return ceil_div(self.padding - reach, self.stride) if self.transposed else -self.padding
+
+    def _distance(self, phase: Int, tap: Int) -> Int:
+        return phase + (self.padding - self.lowest * self.stride) - tap * self.dilation
+
+    def place(self, phase: Int, tap: Int) -> Int:
+        return self._distance(phase, tap) // self.stride if self.transposed else tap * self.dilation
+
+    def meets(self, phase: Int, tap: Int) -> Bool:
+        return self.phases == 1 or within((self._distance(phase, tap) + self.stride) % self.stride, 1)
+
+    def span(self, steps: Int) -> Int:
+        """The inputs that so many steps reach."""
+        last = max(self.place(self.phases - 1, 0), self.place(0, self.filter - 1), 0)
+        return (steps - 1) * self.pace + (last + 1)
+
+    @property
+    def overhangs(self) -> bool:
+        return self.lowest < 0 or self.lowest + self.span(self.steps) > self.input
+
+    @property
+    def is_pointwise(self) -> bool:
+        return (self.filter, self.stride, self.padding, self.input) == (1, 1, 0, self.output)
+
+
+@node
+class ViewTensor(Node):
+    """A factor or the result. Unless the conditions hold, an element does not exist."""
+
+    content: Any  # An `Expr`, or an `Output`.
+    conditions: tuple[Expr, ...] = ()
+
+    @cached_property
+    def main_load(self) -> Load | None:
+        return self.content.place if isinstance(self.content, Output) else source_of(self.content, self.content.names)
+
+    def shifted(self, shifts: Iterable[tuple[str, int]]) -> "ViewTensor":
+        """As part of the expressions, static steps of names become immediates."""
+        return self.rewrite({name: Poly.of(name) + shift for name, shift in shifts})
+
+    def given(self, index: Poly, size: int) -> "ViewTensor":
+        return replace(self, conditions=(*self.conditions, in_range(index, size)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class View:
+    """The contraction of x(i0..., g, c), w(g, k, f, c) and y(o0..., g, k). Axis 0 is the batch, and f counts all taps.
+
+    In backward-data, x and y have changed places, and so have c and k. Each g is a bundle of `side_by_side` groups,
+    whose channels x's c, and every k, run through.
+    """
+
+    result: str  # "y" or "w".
+    axes: tuple[ViewAxis, ...]
+    bundles: int
+    side_by_side: int
+    k: int  # Of one group.
+    c: int
+    tensors: Mapping[str, ViewTensor]
+    multiplier: Multiplier
+    in_place: bool = False  # Whether the images are read where they are, not from a copy in scratch.
+    uneven_axis: int | None = None  # Along this, the second image of each pair lacks the last output.
+
+    @cached_property
+    def as_dots(self) -> bool:
+        """Whether vectors run along c, since too few columns would fill them."""
+        lanes = self.multiplier.lanes
+        is_whole = self.c % (lanes * self.multiplier.per_word) == 0
+        return self.result == "y" and self.side_by_side == 1 and self.k <= lanes // 4 and is_whole
+
+    @cached_property
+    def taps(self) -> int:
+        return math.prod(axis.filter for axis in self.axes)
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """What tasks divide among them."""
+        steps = {f"o{number}": axis.steps for number, axis in enumerate(self.axes)}
+        return {**steps, "g": self.bundles, "k": self.side_by_side * self.k, "c": self.c}
+
+    def words(self, name: str, count: Int) -> Int:
+        """The words that hold so many steps of a name."""
+        return self.multiplier.words(count) if name in self.summed else count
+
+    @property
+    def summed(self) -> tuple[str, str]:
+        """The name along which words may be pairs: in x, and in the other factor."""
+        return ("c", "c") if self.result == "y" else ("i0", "o0")
+
+
+def view_of(conv: Convolution, target: Target) -> View:
+    view = _merged(_subsampled(_renamed(conv, target)))
+    unpaired = _bundled(replace(view, multiplier=replace(view.multiplier, paired=False)))
+    paired = _paired(view) if view.multiplier.paired else None
+    # A copy does not overlap with the arithmetic, and a depthwise convolution has little of that.
+    if _is_depthwise_in_memory(unpaired) and not (paired and view.taps > _TAPS_WORTH_PAIRING):
+        return replace(unpaired, in_place=True)
+    return _bundled(paired) if paired else unpaired
+
+
+def _is_depthwise_in_memory(view: View) -> bool:
+    """Whether each group has one input channel, and the images that are read run along the groups."""
+    images = (("x", "c"), ("y", "k"))[: 1 + (view.result == "w")]
+    loads = [(view.tensors[tensor].main_load, channel) for tensor, channel in images]
+    return view.c == 1 < view.side_by_side and all(is_contiguous(load, channel) for load, channel in loads)
+
+
+def _renamed(conv: Convolution, target: Target) -> View:
+    tensors = {name: ViewTensor(each) for name, each in {**conv.inputs, conv.direction: conv.output}.items()}
+    axes = [ViewAxis(input=conv.batch, output=conv.batch, filter=1), *(ViewAxis(**vars(axis)) for axis in conv.axes)]
+    letters, k, c = {"x": "i", "y": "o"}, conv.k, conv.c
+    if conv.direction == "x":
+        swap = {"k": Poly.of("c"), "c": Poly.of("k")}
+        tensors = {new: tensors[old].rewrite(swap) for old, new in zip("xwy", "ywx")}
+        axes = [replace(axis, input=axis.output, output=axis.input, transposed=True) for axis in axes]
+        k, c = c, k
+    for name, letter in letters.items():
+        moved = {f"{old}{number}": Poly.of(f"{letter}{number + 1}") for old in "io" for number in range(len(conv.axes))}
+        tensors[name] = tensors[name].rewrite(moved | {"n": Poly.of(f"{letter}0")})
+    taps = {f"f{number}": axis.filter for number, axis in enumerate(conv.axes)}
+    tensors["w"] = tensors["w"].rewrite(flatten("f", taps, tensors["w"]))
+    return View(
+        result="w" if conv.direction == "w" else "y",
+        axes=tuple(axes),
+        bundles=conv.groups,
+        side_by_side=1,
+        k=k,
+        c=c,
+        tensors=tensors,
+        multiplier=Multiplier.of(conv.inputs.values(), conv.sum_type, target),
+    )
+
+
+def _with_axis(view: View, number: int, axis: ViewAxis, **tensors: ViewTensor) -> View:
+    return replace(
+        view, axes=(*view.axes[:number], axis, *view.axes[number + 1 :]), tensors={**view.tensors, **tensors}
+    )
+
+
+def _subsampled(view: View) -> View:
+    """The inputs that a filter of 1 strides over are not copied, unless they share vectors with the others."""
+    for number, axis in enumerate(view.axes):
+        image, name = view.tensors["x"], f"i{number}"
+        if axis.filter == 1 < axis.pace and not any(is_contiguous(load, name) for load in image.find(Load)):
+            position = Poly.of(name) * axis.stride - axis.padding
+            image = image.rewrite({name: position})
+            image = image.given(position, axis.input) if axis.overhangs else image
+            view = _with_axis(view, number, ViewAxis(input=axis.output, output=axis.output, filter=1), x=image)
+    return view
+
+
+def _merged(view: View) -> View:
+    """Pointwise axes that follow one another in memory become one."""
+    for inner in reversed(range(1, len(view.axes))):
+        outer, axes, tensors = inner - 1, list(view.axes), dict(view.tensors)
+        if not (axes[outer].is_pointwise and axes[inner].is_pointwise):
+            continue
+        for name, letter in (("x", "i"), ("y", "o")):
+            joined = flatten(
+                f"{letter}{outer}", {f"{letter}{n}": axes[n].output for n in (outer, inner)}, tensors[name]
+            )
+            later = {f"{letter}{n}": Poly.of(f"{letter}{n - 1}") for n in range(inner + 1, len(axes))}
+            tensors[name] = tensors[name].rewrite(joined | later)
+            if any(index.find(Digit) for index in joined.values()):
+                break
+        else:
+            size = axes[outer].output * axes.pop(inner).output
+            axes[outer] = ViewAxis(input=size, output=size, filter=1)
+            view = replace(view, axes=tuple(axes), tensors=tensors)
+    return view
+
+
+def _paired(view: View) -> View | None:
+    """Words pair channels, or in backward-weight images, for which the two halves of one image can stand."""
+    batch = view.axes[0].output
+    if view.result == "y":
+        return None if view.c == 1 or view.c % 2 and _side_by_side(view, ceil_div(view.c, 2)) > 1 else view
+    if batch % 2 == 0 or batch > _WASTEFUL_BATCH:
+        return view
+    lengths = {number: axis.output for number, axis in enumerate(view.axes) if number and axis.output > 1}
+    if even := [number for number, length in lengths.items() if length % 2 == 0]:
+        return _halved(view, even[0])
+    if batch > 1:
+        return view
+    return _halved(view, max(lengths, key=lengths.__getitem__)) if lengths else None
+
+
+def _halved(view: View, number: int) -> View:
+    """Twice the batch, of images that are half as long on one axis."""
+    axis, batch = view.axes[number], view.axes[0].output
+    half, is_odd = ceil_div(axis.output, 2), axis.output % 2 == 1
+    inputs, outputs = (digits(f"{letter}0", {"image": batch, "half": 2}) for letter in "io")
+    read = Poly.of(f"i{number}") + inputs["half"] * (half * axis.stride) - axis.padding
+    written = Poly.of(f"o{number}") + outputs["half"] * half
+    x = view.tensors["x"].rewrite({"i0": inputs["image"], f"i{number}": read})
+    y = view.tensors["y"].rewrite({"o0": outputs["image"], f"o{number}": written})
+    view = _with_axis(
+        replace(view, uneven_axis=number if is_odd else None),
+        number,
+        replace(axis, input=axis.span(half), output=half, padding=0),
+        x=x.given(read, axis.input) if is_odd or axis.overhangs else x,
+        y=y.given(written, axis.output) if is_odd else y,
+    )
+    return _with_axis(view, 0, ViewAxis(input=2 * batch, output=2 * batch, filter=1))
+
+
+def _side_by_side(view: View, words: int) -> int:
+    """The groups whose results fit in one vector, and whose inputs in two."""
+    lanes = view.multiplier.lanes
+    return max(1, min(view.bundles, lanes // view.k, 2 * lanes // words))
+
+
+def _bundled(view: View) -> View:
+    count, tensors = _side_by_side(view, view.words("c", view.c)), {}
+    if count == 1 or view.as_dots:
+        return view
+    for name, tensor in view.tensors.items():
+        channel, size = ("c", view.c) if name == "x" else ("k", view.k)
+        tensor = tensor.rewrite({"g": Poly.of("g") * count + Poly.of("member")})
+        tensors[name] = tensor.rewrite(flatten(channel, {"member": count, channel: size}, tensor))
+        if view.bundles % count:
+            tensors[name] = tensors[name].given(Poly.of("g") * (count * size) + Poly.of(channel), view.bundles * size)
+    return replace(view, bundles=ceil_div(view.bundles, count), side_by_side=count, tensors=tensors)

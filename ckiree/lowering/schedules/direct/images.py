@@ -1,0 +1,151 @@
+"""A thread's reads and writes of x and y, with only the masks that they can need."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import and_
+
+from ckiree.dialects import nvvm
+from ckiree.dialects.control import branch, when
+from ckiree.dialects.convert import convert
+from ckiree.dialects.dtypes import I32, INTEGERS
+from ckiree.dialects.values import Bool, Int, Value, ceil_div, pack, round_up
+from ckiree.lowering.kernel.scope import Scope
+from ckiree.lowering.schedules.direct.traffic import SECTOR_BYTES
+from ckiree.lowering.spec.expressions import Load, Poly, Same, flatten, step
+from ckiree.lowering.spec.specs import Convolution
+
+Offsets = tuple[int, ...]  # Along the batch and each spatial axis.
+Pixels = dict[Offsets, Value]
+Bounds = tuple[int | None, int | None]  # From and below which origin an offset is in range, where that may fail.
+
+
+@dataclass(frozen=True)
+class Interval:
+    """An index, and what is known about it while the kernel is built."""
+
+    value: Int
+    low: int
+    high: int
+    multiple: int = 1
+
+    @staticmethod
+    def counting(value: Int, start: int, stop: int) -> Interval:
+        return Interval(start, start, start, start) if stop == start + 1 else Interval(value, start, stop - 1)
+
+    def __add__(self, other: Interval) -> Interval:
+        multiple = math.gcd(self.multiple, other.multiple)
+        return Interval(self.value + other.value, self.low + other.low, self.high + other.high, multiple)
+
+    def __mul__(self, scale: int) -> Interval:
+        low, high = sorted((self.low * scale, self.high * scale))
+        return Interval(self.value * scale, low, high, abs(self.multiple * scale))
+
+    def bounds(self, offset: int, size: int) -> Bounds | None:
+        """Rounded so that neighbouring offsets share them; None if the offset is never in range."""
+        if self.high + offset < 0 or self.low + offset >= size:
+            return None
+        return (
+            round_up(-offset, self.multiple) if self.low + offset < 0 else None,
+            round_up(size - offset, self.multiple) if self.high + offset >= size else None,
+        )
+
+
+class ThreadImage:
+    """`lanes` channels of x or y from `channel`, at pixels that are constant offsets from an origin."""
+
+    def __init__(self, conv: Convolution, name: str, scope: Scope, channel: Int, lanes: int) -> None:
+        self._sum_type, self._lanes, self._scope = conv.sum_type, lanes, scope.bind(channel=channel)
+        sizes = list(conv.sizes(name).items())
+        self._sizes, channels = dict(sizes[:-2]), dict(sizes[-2:])
+        self._value, self._place = conv.inputs.get(name, conv.output.value), conv.output.place
+        users = [self._value] if name in conv.inputs else [self._value, self._place]
+        self._by_channel = flatten("channel", channels, *users)
+        # The top bit of an address is a zero that LLVM cannot see. Given a constant for padding, it moves conversions
+        # into the branch of their loads, and each branch then waits for memory before the next can start.
+        zero = (scope.buffer(self._place.buffer, I32).address >> 63).resize(I32)
+        self._zero = zero.broadcast(ceil_div(self._value.dtype.bytes * lanes, I32.bytes))
+
+    def read(self, origin: Sequence[Interval], pixels: Iterable[Offsets]) -> Pixels:
+        """Starts the loads, and leaves out pixels that are always padding. `widen` gives the numbers."""
+        scope = self._scope_at(origin)
+        values: Pixels = {}
+
+        def load(pixel: Offsets) -> Value:
+            return _as_words(scope.evaluate(self._at(self._value, pixel), along="channel", lanes=self._lanes))
+
+        for inside, alike in self._by_mask(origin, pixels):
+            zeros = dict.fromkeys(alike, self._zero)
+            values |= branch(inside, lambda: {pixel: load(pixel) for pixel in alike}, lambda: zeros, like=zeros)
+        return values
+
+    def widen(self, words: Value) -> Value:
+        return convert(words.bitcast(self._value.dtype)[: self._lanes], self._sum_type)
+
+    def write(self, origin: Sequence[Interval], sums: Pixels) -> None:
+        scope = self._scope_at(origin)
+        for inside, alike in self._by_mask(origin, sums):
+            with when(inside):
+                for pixel in alike:
+                    value = self._at(self._value, pixel)
+                    result = scope.evaluate(value, along="channel", lanes=self._lanes, sums=[sums[pixel]])
+                    self._store(scope, self._at(self._place, pixel), result)
+
+    def prefetch(self, origin: Sequence[Interval], offsets: Sequence[Sequence[int]], lane: Int) -> None:
+        """Asks L2 for the box with these offsets along each axis. Lanes in one sector take different pixels."""
+        axis = max(reversed(range(len(offsets))), key=lambda each: len(offsets[each]))
+        row, loads = offsets[axis], [load for load in self._value.find(Load) if load.names & self._sizes.keys()]
+        for load in loads:
+            adjacent = step(load.offset.rewrite(self._by_channel), "channel", self._lanes) == 1
+            sharing = min(len(row), max(1, SECTOR_BYTES // (self._lanes * load.dtype.bytes))) if adjacent else 1
+            spread, box = list(origin), list(offsets)
+            spread[axis] += Interval.counting(lane % sharing, 0, sharing) * (row[sharing > 1] - row[0])
+            box[axis] = [row[min(first, len(row) - sharing)] for first in range(0, len(row), sharing)]
+            scope = self._scope_at(spread)
+            for inside, alike in self._by_mask(spread, itertools.product(*box)):
+                with when(inside):
+                    for pixel in alike:
+                        nvvm.prefetch(scope.pointer(self._at(load, pixel)))
+
+    def _store(self, scope: Scope, place: Load, value: Value) -> None:
+        if step(place.offset, "channel", self._lanes) == 1:
+            aligned = math.gcd(place.offset.multiple({"channel": self._lanes}), self._lanes)
+            scope.pointer(place).store(value, aligned=aligned)
+            return
+        for lane, element in enumerate(value.elements()):
+            scope.bind(channel=scope.names["channel"] + lane).pointer(place).store(element)
+
+    def _scope_at(self, origin: Sequence[Interval]) -> Scope:
+        return self._scope.bind(**{name: span.value for name, span in zip(self._sizes, origin)})
+
+    def _at(self, item: Same, pixel: Offsets) -> Same:
+        shifts = {name: Poly.of(name) + offset for name, offset in zip(self._sizes, pixel)}
+        return item.rewrite(shifts | self._by_channel)  # type: ignore[attr-defined]
+
+    def _by_mask(self, origin: Sequence[Interval], pixels: Iterable[Offsets]) -> list[tuple[Bool, list[Offsets]]]:
+        """The pixels that can be inside the image, grouped by the condition on which they are."""
+        groups = defaultdict(list)
+        for pixel in pixels:
+            found = (span.bounds(offset, size) for span, offset, size in zip(origin, pixel, self._sizes.values()))
+            if len(bounds := tuple(each for each in found if each)) == len(pixel):
+                groups[bounds].append(pixel)
+        return [(_within(origin, bounds), alike) for bounds, alike in groups.items()]
+
+
+def _within(origin: Sequence[Interval], bounds: Sequence[Bounds]) -> Bool:
+    conditions = [span.value >= low for span, (low, _) in zip(origin, bounds) if low is not None]
+    conditions += [span.value < high for span, (_, high) in zip(origin, bounds) if high is not None]
+    return reduce(and_, conditions, True)
+
+
+def _as_words(value: Value) -> Value:
+    """Whole registers pass through branches and loops untouched, where unpacking would wait for the load."""
+    bits = value.dtype.bits * value.lanes
+    if bits < 32 and bits in INTEGERS:
+        return value.bitcast(INTEGERS[bits]).resize(I32, signed=False)
+    return pack([value, *[value[0]] * (-bits % 32 // value.dtype.bits)]).bitcast(I32)

@@ -1,0 +1,107 @@
+"""The two kernels: one sums an image, forward or backward, and the other sums the weights' gradient."""
+
+from ckiree.dialects.control import fold, when
+from ckiree.dialects.values import Int, Value, constant, fma, select, unravel
+from ckiree.lowering.kernel.block import Block
+from ckiree.lowering.schedules.direct.filters import Filters, Weights, filter_keys
+from ckiree.lowering.schedules.direct.images import Interval, Pixels
+from ckiree.lowering.schedules.direct.schedule import Division
+from ckiree.lowering.schedules.direct.walk import Reads, Walk, fold_reads, widened
+from ckiree.lowering.spec.specs import Output
+
+
+class _Place:
+    """Where a thread is in the grid. Channels vary fastest, so that neighbours read neighbouring memory."""
+
+    def __init__(self, work: Division, block: Block) -> None:
+        self.row, column = unravel(block.index, (work.blocks // work.group_blocks, work.group_blocks))
+        self.slot, lane = unravel(block.thread, (work.tiles_per_block, work.lanes))
+        self.channel = (column * work.lanes + lane) * work.schedule.channels
+        self.active = (self.slot < work.tiles_per_block) & (self.channel < work.conv.groups * work.held_width)
+        self.filters = Filters(work, block, column, lane * work.schedule.channels)
+
+
+def sum_image(work: Division, block: Block) -> None:
+    place, window, schedule = _Place(work, block), work.walk, work.schedule
+    tile = place.row * work.tiles_per_block + place.slot
+    walk, active, first_part = Walk(work, block, tile, place.channel), place.active & (tile < work.tiles), work.part(0)
+    carried, owned = walk.held_pixels(window.carried), walk.held_pixels(window.owned)
+    zero = constant(0, work.conv.sum_type, schedule.channels)
+    zeros = dict.fromkeys([*carried, *owned, *walk.held_pixels(window.fresh)], zero)
+
+    def add_products(sums: Pixels, reads: Reads, weights: Weights) -> Pixels:
+        for value, pixel, key in walk.products(reads[walk.source]):
+            sums[pixel] = fma(value, weights[key], sums[pixel])
+        return sums
+
+    def add_parts(sums: Pixels, step: Int) -> Pixels:
+        """A filter that outgrows the registers is read again in every step, part by part."""
+
+        @fold_reads(0, work.parts, sums, lambda at: walk.read_source(step, work.part(at)), ahead=schedule.read_ahead)
+        def total(number: Value, reads: Reads, sums: Pixels) -> Pixels:
+            return add_products(sums, reads, place.filters.read(work.part(number)))
+
+        return total
+
+    with when(active):
+        walk.prefetch_start(first_part)
+    place.filters.stage()
+
+    with when(active):
+        weights = place.filters.read(first_part) if work.parts == 1 else {}
+        # A later segment's first steps lack the source rows before it. They belong to the segment before.
+        complete_from = select(walk.segment > 0, walk.start + window.lead, 0)
+
+        def read(step: Int) -> Reads:
+            return walk.read_source(step, first_part) if weights else {}
+
+        @fold_reads(walk.start, walk.stop, dict.fromkeys(carried, zero), read, ahead=schedule.read_ahead)
+        def unfinished(step: Value, reads: Reads, inherited: Pixels) -> Pixels:
+            walk.prefetch_after(step, first_part)
+            sums = add_products(zeros | inherited, reads, weights) if weights else add_parts(zeros | inherited, step)
+            with when(step >= complete_from if window.lead else True):
+                walk.write_held(
+                    Interval(step, 0, max(0, window.steps.stop - 1)), {pixel: sums[pixel] for pixel in owned}
+                )
+            # Each sum moves to its next register with its first multiply-add, so this costs no instructions.
+            return {pixel: sums[walk.earlier(pixel, 1)] for pixel in carried}
+
+        # The last rows would meet only padding from here on, so they are complete as they are.
+        with when(walk.segment >= schedule.segments - 1):
+            stop = window.steps.stop
+            last = [walk.earlier(pixel, later) for later in range(window.tiles - stop) for pixel in owned]
+            walk.write_held(
+                Interval.counting(stop, stop, stop + 1), {pixel: unfinished.get(pixel, zero) for pixel in last}
+            )
+
+
+def sum_weights(work: Division, output: Output, block: Block) -> None:
+    """`output` may use the name "split"."""
+    place, window, schedule = _Place(work, block), work.walk, work.schedule
+    partial, part = place.row // work.parts, work.part(place.row % work.parts)
+    zero = constant(0, work.conv.sum_type, schedule.channels)
+    first_tile, tiles = partial * work.tiles_per_block + place.slot, select(place.active, work.tiles, 0)
+
+    @fold(first_tile, tiles, dict.fromkeys(filter_keys(work), zero), step=schedule.partials * work.tiles_per_block)
+    def totals(tile: Value, sums: Weights) -> Weights:
+        walk = Walk(work, block, tile, place.channel)
+        carried = walk.held_pixels(window.carried)
+        walk.prefetch_start(part)
+        before = widened(walk.read_held(walk.start, window.carried))[walk.held]
+        initial = sums, {pixel: before.get(pixel, zero) for pixel in carried}
+
+        def read(step: Int) -> Reads:
+            return walk.read_source(step, part) | walk.read_held(step, window.fresh)
+
+        @fold_reads(walk.start, walk.stop, initial, read, ahead=schedule.read_ahead)
+        def final(step: Value, reads: Reads, state: tuple[Weights, Pixels]) -> tuple[Weights, Pixels]:
+            walk.prefetch_after(step, part)
+            sums, gradients = state[0], state[1] | reads[walk.held]
+            for value, pixel, key in walk.products(reads[walk.source]):
+                if pixel in gradients:
+                    sums[key] = fma(value, gradients[pixel], sums[key])
+            return sums, {pixel: gradients.get(walk.earlier(pixel, 1), zero) for pixel in carried}
+
+        return final[0]
+
+    place.filters.add_up(totals, place.slot, part, output, partial)

@@ -1,0 +1,66 @@
+"""What a schedule's accesses of x or y cost, given where the elements are."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+from ckiree.dialects.memory import VECTOR_BYTES
+from ckiree.lowering.spec.expressions import Apply
+from ckiree.lowering.spec.specs import Convolution
+from ckiree.lowering.spec.strides import distance, main_load
+
+SECTOR_BYTES = 32
+_LINE_BYTES = 128
+_FUNCTION_INSTRUCTIONS = 30
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How an image lies in memory. Strides are in bytes."""
+
+    element_bytes: int
+    width: int  # Channels in a group.
+    channel_stride: int
+    group_stride: int
+    pixel_strides: tuple[int, ...]
+    instructions: float  # To convert an element, and for the elementwise ops that are fused with it.
+
+    @staticmethod
+    def of(conv: Convolution, image: str) -> "Storage":
+        sizes, value = conv.sizes(image), conv.inputs.get(image, conv.output.value)
+        load = main_load(value, sizes) if image in conv.inputs else conv.output.place
+        size = load.dtype.bytes if load else conv.sum_type.bytes
+        *pixels, group, channel = (int(min(distance(load, name), 2**40)) * size for name in sizes)
+        ops = [each for each in value.find(Apply) if each.op != "convert" or each.dtype.is_fp8]
+        fused = sum(_FUNCTION_INSTRUCTIONS if each.op.startswith(("math.", "convert")) else 1 for each in ops)
+        narrow = (size < conv.sum_type.bytes) * (1 if image in conv.inputs else 0.5)  # Results are rounded in pairs.
+        return Storage(size, list(sizes.values())[-1], channel, group, tuple(pixels), fused + narrow)
+
+    def address(self, channel: int) -> int:
+        return channel // self.width * self.group_stride + channel % self.width * self.channel_stride
+
+    def adjacent(self, channels: int) -> bool:
+        return self.address(channels - 1) == (channels - 1) * self.element_bytes
+
+    @property
+    def planar(self) -> bool:
+        """Whether the channels come first."""
+        return min(self.pixel_strides) < self.address(1)
+
+    def requests(self, channels: int) -> int:
+        """The instructions with which a thread accesses its channels of one pixel."""
+        size = channels * self.element_bytes
+        return size // math.gcd(size, VECTOR_BYTES) if self.adjacent(channels) else channels
+
+    def line_use(self, groups: int) -> float:
+        """What share a block with these groups uses of the lines that it touches."""
+        channels = next(each for each in (groups * self.width, self.width, 1) if self.adjacent(each))
+        run, pixel = channels * self.element_bytes, min(self.pixel_strides)
+        return 1.0 if run >= pixel else run / (run + _LINE_BYTES - math.gcd(run, pixel, _LINE_BYTES))
+
+
+@lru_cache(maxsize=4096)
+def warp_sectors(storage: Storage, channels: int, lanes: int, sharing: int, tile_stride: int, warp: int) -> int:
+    """Of a warp's requests for a pixel, where `lanes` threads make up a tile and `sharing` have the same channels."""
+    starts = (lane // lanes * tile_stride + storage.address(lane % lanes // sharing * channels) for lane in range(warp))
+    return storage.requests(channels) * len({start // SECTOR_BYTES for start in starts})

@@ -1,0 +1,1 @@
+"""Convolutions that load an image once for all of the filter's taps."""

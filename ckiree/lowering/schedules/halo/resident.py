@@ -1,0 +1,280 @@
+"""Forward and backward-data on halo tiles, with a block's weights resident in shared memory.
+
+A tap is one wgmma on the same plane of pixels, a few rows further on. Narrow groups are multiplied several at a time,
+with block-diagonal weights.
+"""
+
+import itertools
+import math
+import operator
+from dataclasses import dataclass
+from functools import cached_property, reduce
+
+from ckiree.dialects import nvvm, wgmma
+from ckiree.dialects.control import branch, fold, loop
+from ckiree.dialects.convert import convert
+from ckiree.dialects.dtypes import F32, I32
+from ckiree.dialects.memory import VECTOR_BYTES, Pointer
+from ckiree.dialects.values import Int, Value, ceil_div, constant, minimum, round_up, select, unravel
+from ckiree.lowering.kernel import store
+from ckiree.lowering.kernel.block import Block
+from ckiree.lowering.kernel.panel import ALIGNMENT, Panel
+from ckiree.lowering.kernel.ring import Ring, Turn
+from ckiree.lowering.schedules.halo.layout import VECTOR, Plane, Sets
+from ckiree.lowering.schedules.halo.sweep import Phase, Starts, Sweep
+from ckiree.lowering.spec.expressions import flatten
+from ckiree.lowering.spec.specs import Convolution
+
+STEP_CHANNELS = wgmma.DEPTH_BYTES // 2
+_LOADS_IN_FLIGHT = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class HaloResident:
+    """A block has `sets` sets of channels. Each is `merged` whole groups, or a tile of one group's outputs."""
+
+    in_width: int
+    out_width: int
+    merged: int
+    sets: int
+    sliding_axes: int
+    strips: int
+    positions: int  # In one stage.
+    stages: int
+    consumers: int
+    producers: int
+
+
+@dataclass(frozen=True)
+class ResidentKernel:
+    sweep: Sweep
+    schedule: HaloResident
+    processors: int
+
+    @property
+    def conv(self) -> Convolution:
+        return self.sweep.conv
+
+    @cached_property
+    def planes(self) -> dict[Starts, Plane]:
+        channels = self.schedule.sets * self.schedule.in_width
+        width = min(64, 1 << (channels - 1).bit_length())
+        return {
+            starts: Plane(positions=self.schedule.positions + reach, slabs=ceil_div(channels, width), width=width)
+            for starts, reach in self.sweep.reaches.items()
+        }
+
+    @cached_property
+    def plane_starts(self) -> dict[Starts, int]:
+        return dict(zip(self.planes, itertools.accumulate((plane.bytes for plane in self.planes.values()), initial=0)))
+
+    @cached_property
+    def ring(self) -> Ring:
+        schedule, stage_bytes = self.schedule, sum(plane.bytes for plane in self.planes.values())
+        return Ring(
+            stages=schedule.stages,
+            stage_bytes=stage_bytes,
+            arrivals=wgmma.THREADS,
+            consumers=schedule.consumers,
+            producers=schedule.producers,
+        )
+
+    @cached_property
+    def panel(self) -> Panel:
+        """The weights of one tap of one set."""
+        return Panel(
+            dtype=self.sweep.source.load.dtype,
+            count=self.schedule.out_width,
+            depth=self.schedule.in_width,
+            k_major=self.sweep.forward,
+        )
+
+    @property
+    def weight_bytes(self) -> int:
+        return round_up(self.schedule.sets * self.conv.taps * self.panel.bytes, ALIGNMENT)
+
+    @property
+    def resident_bytes(self) -> int:
+        """The weights, and the consumers' staging."""
+        return self.weight_bytes + self.schedule.consumers * store.STAGING_BYTES
+
+    @property
+    def set_columns(self) -> int:
+        return min(self.schedule.merged * self.sweep.out_channels, self.schedule.out_width)
+
+    @property
+    def item_sizes(self) -> list[int]:
+        schedule = self.schedule
+        return [
+            ceil_div(self.conv.groups, schedule.merged * schedule.sets),
+            ceil_div(self.sweep.out_channels, schedule.out_width),
+        ]
+
+    @property
+    def steps(self) -> int:
+        """Of all shares together."""
+        return ceil_div(self.sweep.positions.count, self.schedule.positions)
+
+    @property
+    def shares(self) -> int:
+        return max(1, min(self.processors // math.prod(self.item_sizes), self.steps))
+
+    @property
+    def blocks(self) -> int:
+        return self.shares * math.prod(self.item_sizes)
+
+    @property
+    def store_lanes(self) -> int:
+        return self.sweep.store_lanes(math.gcd(self.conv.groups, self.schedule.merged))
+
+    def emit(self, block: Block) -> None:
+        schedule = self.schedule
+        share, group, tile = unravel(block.index, [self.shares, *self.item_sizes])
+        group, first_out = group * (schedule.merged * schedule.sets), tile * schedule.out_width
+        # Shares take steps in turn, so that all blocks read nearby pixels at one time, and meet in L2.
+        steps = ceil_div(self.steps - share, self.shares)
+
+        def first_position(step: Value) -> Value:
+            return (step * self.shares + share) * schedule.positions
+
+        def produce(producer: Int) -> None:
+            sets = Sets(schedule.sets, schedule.in_width, schedule.merged)
+            channels = self.sweep.source.channels(block, next(iter(self.planes.values())), sets, group)
+
+            def copy(step: Value, to: Pointer) -> None:
+                for starts, plane in self.planes.items():
+                    self.sweep.copy(block, plane, to, channels, first_position(step), starts)
+                    to += plane.bytes
+
+            self.ring.fill(block, producer, steps, copy)
+
+        def consume(warpgroup: Value) -> None:
+            self._load_weights(block, group, first_out)
+            outs, staging = self.sweep.out_channels, self.ring.memory(block, schedule.stages) + self.weight_bytes
+            channels = (
+                group * outs + first_out,
+                minimum(group + schedule.merged * schedule.sets, self.conv.groups) * outs,
+            )
+
+            @fold(0, steps, Turn())
+            def _(step: Value, turn: Turn) -> Turn:
+                stage, stride = self.ring.wait(block, turn), schedule.consumers * wgmma.ROWS
+                for row in loop(warpgroup * wgmma.ROWS, schedule.positions, stride):
+                    for phase in self.sweep.phases:
+                        sums = self._multiply(block, stage, row, phase)
+                        if schedule.merged > 1 and phase.taps:
+                            sums = self._keep_groups_apart(block, stage, row, phase, sums)
+                        self.ring.release(
+                            block, turn, phase is self.sweep.phases[-1] and row + stride >= schedule.positions
+                        )
+                        self.sweep.write(
+                            block, phase, first_position(step) + row, channels, self.store_lanes, sums, staging
+                        )
+                return self.ring.after(turn)
+
+        self.ring.run(block, produce, consume)
+
+    def _load_weights(self, block: Block, group: Int, first_out: Int) -> None:
+        conv, schedule, panel = self.conv, self.schedule, self.panel
+        base, threads = self.ring.memory(block, schedule.stages), schedule.consumers * wgmma.THREADS
+        outs = min(self.sweep.out_channels, schedule.out_width)
+        k_size, c_size = (outs, conv.c) if self.sweep.forward else (conv.k, outs)
+        if schedule.merged > 1 or self.sweep.source.width < schedule.in_width:
+            for offset in loop(block.thread * VECTOR_BYTES, self.weight_bytes, threads * VECTOR_BYTES):
+                (base + offset).cast(I32).store(constant(0, I32, 4))
+            self.ring.sync_consumers()
+
+        weights = conv.inputs["w"]
+        weights = weights.rewrite(flatten("tap", {f"f{n}": axis.filter for n, axis in enumerate(conv.axes)}, weights))
+        shape, lanes = (schedule.sets * schedule.merged, k_size, conv.taps, c_size), math.gcd(conv.c, c_size, VECTOR)
+        vectors = math.prod(shape) // lanes
+        batch = min(ceil_div(vectors, threads), _LOADS_IN_FLIGHT)
+        for first in loop(block.thread, vectors, threads * batch):
+            pending = []
+            for vector in (first + number * threads for number in range(batch)):
+                member, k, tap, c = unravel(vector * lanes, shape)
+                names = {
+                    "g": group + member,
+                    "k": k + first_out * self.sweep.forward,
+                    "c": c + first_out * (not self.sweep.forward),
+                }
+                exists = (vector < vectors) & (names["g"] < conv.groups) & (names["k"] < conv.k) & (names["c"] < conv.c)
+                value = block.scope.bind(tap=tap, **names).evaluate(weights, along="c", lanes=lanes, where=exists)
+                number, member = unravel(member, (0, schedule.merged))
+                k, c = member * k_size + k, member * c_size + c
+                offset = (number * conv.taps + tap) * panel.bytes + panel.unswizzled(
+                    *((k, c) if self.sweep.forward else (c, k))
+                )
+                pending.append((base + wgmma.swizzle(offset, panel.row_bytes), exists, value))
+            for place, exists, value in pending:
+                place.cast(panel.dtype).store(convert(value, panel.dtype), where=exists)
+        nvvm.fence_async_proxy()
+        self.ring.sync_consumers()
+
+    def _multiply(self, block: Block, stage: Pointer, row: Value, phase: Phase) -> list[Value]:
+        """The registers of all sets, side by side."""
+        schedule, panel, kept = self.schedule, self.panel, round_up(self.set_columns, VECTOR) // 2
+        if not phase.taps:
+            return [constant(0, F32)] * (kept * schedule.sets)
+        row_bytes = next(iter(self.planes.values())).row_bytes
+        pixels = wgmma.Matrix.at(stage.cast(panel.dtype), row_bytes).moved(row * row_bytes).opaque()
+        weights = panel.matrix(self.ring.memory(block, schedule.stages)).opaque()
+        sums = [wgmma.unset(F32, schedule.out_width)] * schedule.sets
+        taps = [(starts, tap) for starts, each in phase.taps.items() for tap in each]
+        with wgmma.batch():
+            for count, ((starts, tap), k) in enumerate(itertools.product(taps, range(0, panel.depth, STEP_CHANNELS))):
+                plane = self.planes[starts]
+                for number in range(schedule.sets):
+                    slab, channel = divmod(number * schedule.in_width + k, plane.width)
+                    a = pixels.moved(
+                        self.plane_starts[starts] + slab * plane.slab_bytes + tap.ahead * row_bytes + 2 * channel
+                    )
+                    b = weights.moved((number * self.conv.taps + tap.number) * panel.bytes + panel.unswizzled(0, k))
+                    sums[number] = wgmma.multiply(sums[number], a, b, add=count > 0)
+        wgmma.wait(0)
+        return [register for each in sums for register in wgmma.registers(each)[:kept]]
+
+    def _keep_groups_apart(
+        self, block: Block, stage: Pointer, row: Value, phase: Phase, sums: list[Value]
+    ) -> list[Value]:
+        """The zeros between groups turn one group's NaN or infinity into NaN for all, so such rows are summed again."""
+        per_set = len(sums) // self.schedule.sets
+        # Such an input leaves no column of its row finite, so one column of each row and set tells.
+        probe = reduce(operator.add, (sums[first + half] for first in range(0, len(sums), per_set) for half in (0, 2)))
+        is_finite = (probe.bitcast(I32) & 0x7F800000).ne(0x7F800000)
+
+        def one_by_one() -> list[Value]:
+            @fold(0, len(sums), sums)
+            def mended(index: Value, sums: list[Value]) -> list[Value]:
+                number, register = unravel(index, (0, per_set))
+                position, column = row + wgmma.row(block.thread, register), wgmma.column(block.thread, register)
+                total = self._own_sum(block, stage, phase, number, position, column)
+                return [select(index.eq(place), total, each) for place, each in enumerate(sums)]
+
+            return mended
+
+        sums = branch(is_finite, lambda: sums, one_by_one, sums)
+        nvvm.sync_warp()
+        return sums
+
+    def _own_sum(self, block: Block, stage: Pointer, phase: Phase, number: Int, position: Int, column: Int) -> Value:
+        """One result of set `number`, from its own group's channels alone."""
+        schedule, panel, width = self.schedule, self.panel, self.sweep.source.width
+        weights = self.ring.memory(block, schedule.stages)
+        first = minimum(column // self.sweep.out_channels, schedule.merged - 1) * width
+
+        def read(base: Pointer, offset: Int, row_bytes: int) -> Value:
+            return convert((base + wgmma.swizzle(offset, row_bytes)).cast(panel.dtype).load(), F32)
+
+        @fold(first, first + width, constant(0, F32))
+        def total(k: Value, total: Value) -> Value:
+            for starts, tap in ((starts, tap) for starts, each in phase.taps.items() for tap in each):
+                plane = self.planes[starts]
+                slab, channel = unravel(number * schedule.in_width + k, (0, plane.width))
+                pixel = slab * plane.slab_bytes + (position + tap.ahead) * plane.row_bytes + 2 * channel
+                weight = (number * self.conv.taps + tap.number) * panel.bytes + panel.unswizzled(column, k)
+                x = read(stage + self.plane_starts[starts], pixel, plane.row_bytes)
+                total += x * read(weights, weight, panel.row_bytes)
+            return total
+
+        return total

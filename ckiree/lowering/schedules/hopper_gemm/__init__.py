@@ -1,0 +1,1 @@
+"""`HopperGemm`: a persistent GEMM on TMA and wgmma."""

@@ -1,0 +1,292 @@
+"""Hopper's GEMM: persistent blocks in which producers load panels, and two warpgroups multiply them with wgmma."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from ckiree.dialects import nvvm, tma, wgmma
+from ckiree.dialects.control import branch, fold, when
+from ckiree.dialects.dtypes import I8
+from ckiree.dialects.memory import Pointer
+from ckiree.dialects.values import Int, Value, ceil_div, constant, minimum, round_up, select, value_of
+from ckiree.lowering.kernel import store
+from ckiree.lowering.kernel.block import Block
+from ckiree.lowering.kernel.copier import copier_for
+from ckiree.lowering.kernel.panel import Panel
+from ckiree.lowering.kernel.ring import SCRATCH_OFFSET, Ring, Turn
+from ckiree.lowering.kernel.sides import Side
+from ckiree.lowering.kernel.tile_walk import Grid, Work, fill_spare_rows, share, walk
+from ckiree.lowering.schedules.hopper_gemm.boxes import Boxes, TableBoxes
+from ckiree.lowering.schedules.partial_sums import Results
+from ckiree.lowering.spec.specs import Gemm
+
+CONSUMERS = 2
+DEPTH_BYTES = 128
+DESCRIPTORS = "descriptors"
+FP8_COLUMNS = 128  # Of one instruction, whose sums need registers beside the totals.
+STAGING_BYTES = CONSUMERS * store.STAGING_BYTES
+_A, _B = range(2)
+Sums = tuple[list[list[Value]], Turn]  # Each strip's registers, and the turn after their last step.
+
+
+@dataclass(frozen=True, kw_only=True)
+class HopperGemm:
+    """The consumers take a block's 64-row strips in turn, and skip those past the group's end."""
+
+    rows: int
+    columns: int
+    cluster: int  # Blocks with the same columns. Each loads its part of b for all of them.
+    stages: int
+    splits: int
+    loads: tuple[str, ...]  # For a and b: "tma" or "threads".
+    producers: int
+    tail: int = 0  # As in `Grid`.
+
+
+def panels_of(sides: tuple[Side, Side], rows: int, columns: int) -> list[Panel]:
+    """A panel that is not K-major is made of whole boxes, so it may be wider than its tile."""
+    return [
+        Panel(
+            dtype=side.dtype,
+            count=round_up(count, 8 if side.k_major else wgmma.ROWS),
+            depth=DEPTH_BYTES // side.dtype.bytes,
+            k_major=side.k_major,
+        )
+        for side, count in zip(sides, (rows, columns))
+    ]
+
+
+@dataclass(frozen=True)
+class HopperGemmKernel:
+    gemm: Gemm
+    schedule: HopperGemm
+    sides: tuple[Side, Side]
+    boxes: dict[int, Boxes | TableBoxes]  # For those of a and b that TMA loads.
+    results: Results
+    blocks: int
+
+    @cached_property
+    def panels(self) -> list[Panel]:
+        return panels_of(self.sides, self.schedule.rows, self.schedule.columns)
+
+    @cached_property
+    def ring(self) -> Ring:
+        return Ring(
+            stages=self.schedule.stages,
+            stage_bytes=sum(panel.bytes for panel in self.panels),
+            arrivals=1 + self.copying_threads,
+            consumers=CONSUMERS,
+            producers=self.schedule.producers,
+            producer_registers=88 if self.copying_threads == wgmma.THREADS else 72 if self.copying_threads else 56,
+            cluster=self.schedule.cluster,
+        )
+
+    @cached_property
+    def grid(self) -> Grid:
+        """Of whole clusters."""
+        return Grid(
+            rows=self.schedule.rows * self.schedule.cluster,
+            columns=self.schedule.columns // self.sides[_B].halves,
+            depth=self.panels[_A].depth,
+            splits=self.schedule.splits,
+            blocks=self.blocks // self.schedule.cluster,
+            row_unit=wgmma.ROWS,
+            tail=self.schedule.tail,
+        )
+
+    @property
+    def descriptor_bytes(self) -> int:
+        """For each block. A group's descriptors must outlive its loads, which a full lap of the ring ensures."""
+        return (self.schedule.stages + 2) * len(self.sides) * tma.DESCRIPTOR_BYTES
+
+    @property
+    def copying_threads(self) -> int:
+        return self.schedule.producers * wgmma.THREADS * ("threads" in self.schedule.loads)
+
+    def emit(self, block: Block) -> None:
+        for number, boxes in self.boxes.items():
+            if boxes.serves_all_groups:
+                with when(block.warp.eq(number + 1)):
+                    self._describe(block, number, boxes.tensor_map(block.scope), 0)
+        self.ring.run(
+            block,
+            lambda _: self._produce(block),
+            lambda warpgroup: self._consume(block, warpgroup),
+        )
+
+    def _walk(self, block: Block, body: Callable[[Work, Any], Any], state: Any) -> Int:
+        """Walks the cluster's tiles, and gives `body` this block's strips of each. There may be none."""
+        cluster = self.schedule.cluster
+
+        def own_strips(work: Work, state: Any) -> Any:
+            first, count = share(ceil_div(work.row_end - work.row, wgmma.ROWS), cluster, block.index % cluster)
+            row = work.row + first * wgmma.ROWS
+            return body(replace(work, row=row, row_end=minimum(row + count * wgmma.ROWS, work.row_end)), state)
+
+        return walk(
+            replace(block, index=block.index // cluster),
+            self.gemm,
+            self.grid,
+            own_strips if cluster > 1 else body,
+            state,
+        )
+
+    def _descriptor(self, block: Block, number: int, version: Int = 0) -> Pointer:
+        slot = version % (self.schedule.stages + 2) * len(self.sides) + number
+        return block.buffer(DESCRIPTORS, I8) + (block.index * self.descriptor_bytes + slot * tma.DESCRIPTOR_BYTES)
+
+    def _describe(self, block: Block, number: int, tensor: tma.TensorMap, version: Int) -> None:
+        scratch = block.shared + (SCRATCH_OFFSET + number * tma.DESCRIPTOR_BYTES)
+        tma.write_descriptor(tensor, self._descriptor(block, number, version), scratch, block.lane)
+
+    def _produce(self, block: Block) -> None:
+        ring, thread = self.ring, block.thread - CONSUMERS * wgmma.THREADS
+        by_group = {number: boxes for number, boxes in self.boxes.items() if not boxes.serves_all_groups}
+        leads = thread < 32
+
+        def tile(work: Work, state: Any) -> Any:
+            first_turn, last_group, version = state
+            if by_group:
+                group = value_of(work.scope.names["g"])
+                changed = group.ne(last_group) & (work.steps > 0)
+                last_group, version = select(changed, group, last_group), version + select(changed, 1, 0)
+                with when(changed & leads):
+                    for number, boxes in by_group.items():
+                        self._describe(block, number, boxes.tensor_map(work.scope), version)
+            descriptors = {n: self._descriptor(block, n, version if n in by_group else 0) for n in self.boxes}
+            copiers = {
+                number: copier_for(
+                    work, side, panel, thread, self.copying_threads, run=self.grid.columns, is_async=True
+                )
+                for number, (side, panel) in enumerate(zip(self.sides, self.panels))
+                if number not in self.boxes
+            }
+
+            @fold(0, work.steps, first_turn)
+            def next_turn(step: Value, turn: Turn) -> Turn:
+                stage, full = ring.acquire(block, turn), ring.full(block, turn)
+                with when(nvvm.elect() & leads):
+                    self._load_boxes(block, work, work.k_start + step * self.grid.depth, stage, descriptors, full)
+                for number, copier in copiers.items():
+                    copier.start(step, stage + number * self.panels[_A].bytes)
+                if copiers:
+                    nvvm.arrive_after_copies(full)
+                return ring.after(turn)
+
+            return next_turn, last_group, version
+
+        with when(self.copying_threads > 0 or leads):
+            for number in self.boxes.keys() - by_group.keys():
+                tma.acquire_descriptor(self._descriptor(block, number))
+            self._walk(block, tile, (Turn(), -1, 0))
+        if self.copying_threads:
+            nvvm.finish_copies()
+
+    def _load_boxes(
+        self, block: Block, work: Work, k: Int, stage: Pointer, descriptors: dict[int, Pointer], full: Pointer
+    ) -> None:
+        (a, b), cluster = self.panels, self.schedule.cluster
+
+        def load(number: int, to: Pointer, position: Int, blocks: int = 1) -> None:
+            at = self.boxes[number].coordinates(
+                work.scope, *((k, position) if self.sides[number].k_major else (position, k))
+            )
+            tma.load_box(to, descriptors[number], at, full, blocks=blocks)
+
+        strips = ceil_div(work.row_end - work.row, wgmma.ROWS)
+        nvvm.arrive_expecting(
+            full, strips * (wgmma.ROWS * DEPTH_BYTES * (_A in self.boxes)) + b.bytes * (_B in self.boxes)
+        )
+        if _A in self.boxes:
+            for row in range(0, a.count, wgmma.ROWS):
+                with when(work.row + row < work.row_end):
+                    load(_A, stage + a.unswizzled(row, 0), work.row + row)
+        if _B in self.boxes:
+            first_shift, last_shift = (work.scope.size(self.gemm.shifts[half]) for half in (0, -1))
+            for own in range(0, b.count // cluster, self.boxes[_B].height if b.k_major else wgmma.ROWS):
+                column = block.index % cluster * (b.count // cluster) + own
+                shift = select(
+                    self.sides[_B].halves == 1 or column < self.grid.columns,
+                    first_shift,
+                    last_shift - self.grid.columns,
+                )
+                load(_B, stage + (a.bytes + b.unswizzled(column, 0)), work.column + column + shift, cluster)
+
+    def _consume(self, block: Block, warpgroup: Value) -> None:
+        most = ceil_div(self.schedule.rows // wgmma.ROWS, CONSUMERS)
+
+        def tile(work: Work, turn: Turn) -> Turn:
+            first_rows = [(warpgroup + CONSUMERS * strip) * wgmma.ROWS for strip in range(most)]
+            exists = [work.row + first < work.row_end for first in first_rows]
+            unset = [[constant(0, self.gemm.sum_type)] * (self.schedule.columns // 2)] * most
+
+            def up_to(count: int) -> Sums:
+                def multiply() -> Sums:
+                    sums, next_turn = self._multiply(block, work, turn, first_rows[:count])
+                    return sums + unset[count:], next_turn
+
+                if not count:
+                    return multiply()
+                return branch(exists[count - 1], multiply, lambda: up_to(count - 1), (unset, turn))
+
+            strips, next_turn = up_to(most)
+            for first, present, sums in zip(first_rows, exists, strips):
+                with when(present):
+                    self._write(block, work, work.row + first, sums)
+            return next_turn
+
+        end = self._walk(block, tile, Turn())
+        fill_spare_rows(block, self.gemm, end, self.blocks, block.thread, CONSUMERS * wgmma.THREADS)
+
+    def _multiply(self, block: Block, work: Work, turn: Turn, first_rows: list[Value]) -> Sums:
+        """The sums of some strips, over all steps. With no strip, the warpgroup only keeps pace with the ring."""
+        ring, (a_panel, b_panel), dtype, columns = self.ring, self.panels, self.gemm.sum_type, self.schedule.columns
+        depths = range(0, a_panel.depth, wgmma.DEPTH_BYTES // a_panel.dtype.bytes)
+
+        def operands(stage: Pointer, row: Value, column: int, k: int) -> tuple[wgmma.Matrix, wgmma.Matrix]:
+            a, b = a_panel.matrix(stage, row), b_panel.matrix(stage + a_panel.bytes, column)
+            return a.moved(a_panel.unswizzled(0, k)), b.moved(b_panel.unswizzled(0, k))
+
+        def step(stage: Pointer, sums: list[Value]) -> list[Value]:
+            for k in depths:
+                sums = [wgmma.multiply(each, *operands(stage, row, 0, k)) for row, each in zip(first_rows, sums)]
+            return sums
+
+        if first_rows and not a_panel.dtype.is_fp8:
+            return ring.accumulate(block, turn, work.steps, [wgmma.zeros(dtype, columns) for _ in first_rows], step)
+
+        # The fp8 instruction keeps about 14 bits of its sums, so each step's are added up in f32 outside it.
+        width = min(columns, FP8_COLUMNS)
+        parts = list(itertools.product(range(len(first_rows)), range(0, columns, width)))
+
+        @fold(0, work.steps, ([[constant(0, dtype)] * (columns // 2) for _ in first_rows], turn))
+        def result(_: Value, state: Sums) -> Sums:
+            totals, turn = state
+            stage = ring.wait(block, turn)
+            for strip, column in parts:
+                sums = wgmma.unset(dtype, width)
+                with wgmma.batch():
+                    for k in depths:
+                        sums = wgmma.multiply(sums, *operands(stage, first_rows[strip], column, k), add=k > 0)
+                wgmma.wait(0)
+                ring.release(block, turn, (strip, column) == parts[-1])
+                for register, each in enumerate(wgmma.registers(sums), column // 2):
+                    totals[strip][register] += each
+            ring.release(block, turn, not parts)
+            return totals, ring.after(turn)
+
+        return result
+
+    def _write(self, block: Block, work: Work, first_row: Value, registers: list[Value]) -> None:
+        results, per_half = self.results, self.grid.columns // 2
+
+        def locate(row: Value) -> store.Row:
+            exists = first_row + row < work.row_end
+            scope = work.scope.bind(m=select(exists, first_row + row, 0)).hoist(*results.outputs)
+            return store.Row(scope, exists, work.column)
+
+        sums = [registers[first : first + per_half] for first in range(0, len(registers), per_half)]
+        rows = store.Rows(locate=locate, along="n", end=work.n, lanes=results.lanes if results.along == "n" else 1)
+        store.store_sums(block, results.outputs, sums, rows, self.ring.memory(block, self.ring.stages))

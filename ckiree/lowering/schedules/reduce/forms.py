@@ -1,0 +1,175 @@
+"""Equivalent forms of a reduction, which suit vector loads or share out its work."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from ckiree.dialects.dtypes import I64, DType
+from ckiree.lowering.spec.expressions import Digit, Load, Multiple, Node, Poly, Sum, converted, flatten
+from ckiree.lowering.spec.specs import Output, Reduction
+from ckiree.lowering.spec.strides import (
+    count,
+    distance,
+    in_memory_order,
+    index_type,
+    innermost_run,
+    main_load,
+    row_major,
+)
+
+AnyNode = TypeVar("AnyNode", bound=Node)
+
+SPLIT = "reduce_split"  # Names the part of the reduced axes that a block works on.
+_FOLD, _RUN = "reduce_fold", "reduce_run"
+
+
+@dataclass(frozen=True)
+class Form:
+    """Each result combines the elements of `bulk`, and the few of `rest`, which has the same kept names."""
+
+    bulk: Reduction
+    position_type: DType | None
+    rest: Reduction | None = None
+
+    @staticmethod
+    def of(spec: Reduction) -> "Form":
+        if spec.position is None:
+            return Form(arranged(spec), None)
+        last = spec.position.rewrite({name: size - 1 for name, size in spec.reduced.items()}).static
+        return Form(arranged(spec), I64 if last is None else index_type(last))
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        """Of a partial result's parts."""
+        value = self.bulk.element.dtype
+        return (value, self.position_type) if self.position_type else (value,)
+
+
+@dataclass(frozen=True)
+class Stages:
+    """`first` leaves partial results in scratch memory for each value of SPLIT, and `second` combines them."""
+
+    first: Form
+    second: Form
+    scratch: dict[str, Poly]
+
+
+def source(spec: Reduction) -> Load | None:
+    return main_load(spec.element, spec.kept | spec.reduced)
+
+
+def is_kept_innermost(spec: Reduction) -> bool:
+    """Whether neighbours in memory belong to different results."""
+    load = source(spec)
+    nearest = min((distance(load, name) for name in spec.reduced), default=math.inf)
+    return any(distance(load, name) <= nearest for name in spec.kept)
+
+
+def arranged(spec: Reduction) -> Reduction:
+    """The same reduction, with its kept and its reduced names each in the order of memory."""
+    load = source(spec)
+    spec = rewritten(spec, {name: 0 for name, size in (spec.kept | spec.reduced).items() if size == 1})
+    return replace(spec, kept=in_memory_order(spec.kept, load), reduced=in_memory_order(spec.reduced, load))
+
+
+def flattened(spec: Reduction, **axes: Mapping[str, int]) -> Reduction:
+    """The reduction over new names, kept if they start with "m", each of which counts through some old ones."""
+
+    def flat(tree: AnyNode) -> AnyNode:
+        return tree.rewrite({old: new for name in axes for old, new in flatten(name, axes[name], tree).items()})
+
+    return replace(
+        spec,
+        kept={name: count(sizes) for name, sizes in axes.items() if name.startswith("m")},
+        reduced={name: count(sizes) for name, sizes in axes.items() if not name.startswith("m")},
+        element=flat(spec.element),
+        position=spec.position and flat(spec.position),
+        outputs=tuple(map(flat, spec.outputs)),
+    )
+
+
+def merged(spec: Reduction, run: Mapping[str, int]) -> Reduction:
+    """With one name in place of the last reduced ones."""
+    outer = {name: size for name, size in spec.reduced.items() if name not in run}
+    spec = rewritten(spec, flatten(_RUN, run, spec.element, spec.position or Poly()))
+    return replace(spec, reduced=outer | {_RUN: count(run)})
+
+
+def peeled(form: Form, vector: int) -> Form | None:
+    """For rows that start or end between vectors: their aligned middles, and the rest at both ends."""
+    spec, load = form.bulk, source(form.bulk)
+    run = innermost_run(spec.reduced, load)
+    if load is None or not run or form.rest:
+        return None
+    spec = merged(spec, run)
+    outer = {name: size for name, size in spec.reduced.items() if name != _RUN}
+    load = source(spec) or load
+    index = Poly.of(_RUN)
+    start = load.offset - index
+    longest_head = vector - math.gcd(start.multiple(), vector)
+    middle = (count(run) - longest_head) // vector * vector
+    if _RUN in start.names or not 0 < middle < count(run):
+        return None
+
+    head = _remainder(start * -1, vector) if longest_head else Poly()
+    aligned = replace(load, offset=Poly.of(Multiple(start + head, vector)) + index) if longest_head else load
+    bulk = rewritten(spec, {load: aligned, _RUN: index + head})
+    rest = rewritten(spec, {_RUN: _remainder(index + head + middle, count(run)) if longest_head else index + middle})
+    return Form(
+        replace(bulk, reduced=outer | {_RUN: middle}),
+        form.position_type,
+        replace(rest, reduced=outer | {_RUN: count(run) - middle}),
+    )
+
+
+def folded(form: Form, fold: int) -> Form:
+    """Keeps `fold` adjacent steps of the innermost reduced name apart, so that odd runs join into whole vectors.
+
+    A second stage must combine them, and take in the steps that are left over.
+    """
+    if fold == 1:
+        return form
+    spec = form.bulk
+    name, size = next(reversed(spec.reduced.items()))
+    bulk = rewritten(spec, {name: Poly.of(name) * fold + Poly.of(_FOLD)})
+    bulk = replace(bulk, kept=spec.kept | {_FOLD: fold}, reduced=spec.reduced | {name: size // fold})
+    return replace(form, bulk=arranged(bulk))
+
+
+def in_stages(form: Form, splits: int, fold: int = 1) -> Stages:
+    spec, first = form.bulk, folded(form, fold)
+    sizes = {SPLIT: splits, **first.bulk.kept}
+    wide = index_type(count(sizes)) == I64
+    buffers = "reduce_values", "reduce_positions"
+    places = [Load(name, dtype, row_major(sizes), wide) for name, dtype in zip(buffers, form.dtypes)]
+    sums = Sum(0, spec.element.dtype), Sum(1, I64)
+    outputs = tuple(Output(place, converted(total, place.dtype)) for place, total in zip(places, sums))
+    position = spec.position and Poly.of(places[1])
+    second = replace(spec, reduced={SPLIT: splits, _FOLD: fold}, element=places[0], position=position, tile=None)
+    return Stages(
+        replace(first, bulk=replace(first.bulk, outputs=outputs)),
+        Form(arranged(second), form.position_type, _left_over(spec, fold)),
+        {place.buffer: Poly.of(count(sizes) * place.dtype.bytes) for place in places},
+    )
+
+
+def _left_over(spec: Reduction, fold: int) -> Reduction | None:
+    name, size = next(reversed(spec.reduced.items()), ("", 0))
+    if size % fold == 0:
+        return None
+    rest = rewritten(spec, {name: Poly.of(name) + (size - size % fold)})
+    return replace(rest, reduced=spec.reduced | {name: size % fold})
+
+
+def _remainder(index: Poly, size: int) -> Poly:
+    return Poly.of(Digit(index, Poly.of(1), Poly.of(size)))
+
+
+def rewritten(spec: Reduction, changes: Mapping[Any, Any]) -> Reduction:
+    return replace(
+        spec,
+        element=spec.element.rewrite(changes),
+        position=spec.position and spec.position.rewrite(changes),
+        outputs=tuple(output.rewrite(changes) for output in spec.outputs),
+    )

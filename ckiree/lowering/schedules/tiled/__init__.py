@@ -1,0 +1,1 @@
+"""`TiledGemm`: Composable Kernel's GEMM, on any GPU."""

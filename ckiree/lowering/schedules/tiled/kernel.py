@@ -1,0 +1,270 @@
+"""The portable GPU GEMM, shaped as CK's is: copy panels to shared memory, multiply them, shuffle the sums out."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from ckiree.dialects import amdgpu, nvvm
+from ckiree.dialects.control import fold, loop, when
+from ckiree.dialects.memory import VECTOR_BYTES, Pointer
+from ckiree.dialects.tile import Tile
+from ckiree.dialects.values import Int, Value, pack, round_up, select, unravel, value_of
+from ckiree.lowering.kernel.block import Block
+from ckiree.lowering.kernel.copier import Copier, Fetched, can_copy_async, copier_for
+from ckiree.lowering.kernel.engines import AmdMatrix, Engine, Fma, Source, Wgmma
+from ckiree.lowering.kernel.panel import ALIGNMENT, Panel
+from ckiree.lowering.kernel.sides import Side
+from ckiree.lowering.kernel.tile_walk import Grid, Work, fill_spare_rows, walk
+from ckiree.lowering.schedules.partial_sums import Results
+from ckiree.lowering.schedules.tiled.direct_load import DirectCopier
+from ckiree.lowering.schedules.tiled.transfers import PaddedCopier, ThreadCluster, Transfer, store_cluster
+from ckiree.lowering.spec.specs import Gemm
+from ckiree.lowering.targets import Target
+
+HALF_RUN = 16  # Under swiglu, a tile's columns alternate between the two halves in runs of this.
+_SHUFFLE_BYTES = 34 << 10
+
+_State = tuple[list[list[Value]], list[list[Fetched]]]  # The sums, and each operand's step that waits in registers.
+
+
+@dataclass(frozen=True, kw_only=True)
+class TiledGemm:
+    """Teams of threads, `teams_m` by `teams_n`, each run a grid of the engine's instructions."""
+
+    instruction: str
+    rows: int
+    columns: int
+    depth: int
+    teams_m: int
+    teams_n: int
+    stages: int
+    splits: int
+
+
+@dataclass(frozen=True)
+class TiledKernel:
+    gemm: Gemm
+    target: Target
+    schedule: TiledGemm
+    engine: Engine
+    sides: tuple[Side, Side]
+    results: Results
+    transfers: tuple[Transfer | None, ...] = (None, None)  # For each operand, if it moves as a CK tile says.
+    loads_directly: bool = False
+    holds_a_step: bool = False  # Whether one more step is loaded ahead, and waits in registers.
+
+    @property
+    def _ck_tile(self) -> Tile:
+        """The tile whose shuffle is followed. Its fields are made for AMD's matrix instructions."""
+        return isinstance(self.engine, AmdMatrix) and self.gemm.options.tile or Tile()
+
+    @property
+    def prefetch(self) -> int:
+        return max(self.schedule.stages - 1, 1) + self.holds_a_step
+
+    @property
+    def threads(self) -> int:
+        return self.schedule.teams_m * self.schedule.teams_n * self.engine.threads
+
+    @cached_property
+    def panels(self) -> list[Panel]:
+        schedule, engine = self.schedule, self.engine
+        return [
+            transfer.panel
+            if transfer
+            else Panel(dtype=dtype, count=count, depth=schedule.depth, k_major=side.k_major or not engine.transposes)
+            for side, transfer, dtype, count in zip(
+                self.sides, self.transfers, engine.operand_types, (schedule.rows, schedule.columns)
+            )
+        ]
+
+    @property
+    def stage_bytes(self) -> int:
+        return sum(round_up(panel.bytes, ALIGNMENT) for panel in self.panels)
+
+    def is_async(self, side: Side, panel: Panel) -> bool:
+        return self.target.is_cuda and self.schedule.stages > 1 and can_copy_async(side, panel)
+
+    @cached_property
+    def shuffle(self) -> tuple[int, int]:
+        """The rows and columns of sums that go through shared memory at once."""
+        schedule, room = self.schedule, max(self.schedule.stages * self.stage_bytes, _SHUFFLE_BYTES)
+        row_unit = schedule.teams_m * self.engine.rows
+        column_unit = math.lcm(schedule.teams_n * self.engine.columns, HALF_RUN * self.sides[1].halves)
+        shapes = [
+            (rows, columns)
+            for rows in range(row_unit, schedule.rows + 1, row_unit)
+            for columns in range(column_unit, schedule.columns + 1, column_unit)
+            if schedule.rows % rows == 0 and schedule.columns % columns == 0
+        ]
+        tile = self._ck_tile
+        asked = [
+            (rows, columns)
+            for rows, columns in shapes
+            if tile.c_shuffle_m_xdl in (None, rows // row_unit)
+            and tile.c_shuffle_n_xdl in (None, columns // (schedule.teams_n * self.engine.columns))
+            and self._shuffle_bytes(rows, columns) <= self.target.shared_bytes
+        ]
+        shapes = asked or shapes
+        fitting = [shape for shape in shapes if self._shuffle_bytes(*shape) <= room]
+        return max(fitting, key=lambda shape: (math.prod(shape), shape[1])) if fitting else shapes[0]
+
+    @cached_property
+    def store_cluster(self) -> ThreadCluster | None:
+        if self.results.along != "n":
+            return None
+        rows, columns = self.shuffle
+        return store_cluster(self._ck_tile, rows, columns // self.sides[1].halves, self.results.lanes, self.threads)
+
+    def _shuffle_bytes(self, rows: int, columns: int) -> int:
+        return rows * (columns * self.gemm.sum_type.bytes + VECTOR_BYTES)
+
+    @property
+    def shared_bytes(self) -> int:
+        return max(self.schedule.stages * self.stage_bytes, self._shuffle_bytes(*self.shuffle))
+
+    def emit(self, blocks: int, block: Block) -> None:
+        schedule = self.schedule
+        columns = schedule.columns // self.sides[1].halves
+        grid = Grid(rows=schedule.rows, columns=columns, depth=schedule.depth, splits=schedule.splits, blocks=blocks)
+        end = walk(block, self.gemm, grid, lambda work, _: self._write(block, work, self._multiply(block, work)))
+        fill_spare_rows(block, self.gemm, end, blocks, block.thread, self.threads)
+
+    def _starts(self, block: Block) -> list[list[Int]]:
+        """The first row, and the first column, of each instruction of this thread's team."""
+        schedule, engine = self.schedule, self.engine
+        team = unravel(block.thread // engine.threads, (schedule.teams_m, schedule.teams_n))
+        axes = zip(
+            team, (schedule.teams_m, schedule.teams_n), (engine.rows, engine.columns), (schedule.rows, schedule.columns)
+        )
+        return [[mine * size + first for first in range(0, total, teams * size)] for mine, teams, size, total in axes]
+
+    def _copiers(self, block: Block, work: Work) -> list[Copier]:
+        thread, threads = value_of(block.thread), self.threads
+        if self.loads_directly:
+            return [DirectCopier(work, *each, thread, threads, run=HALF_RUN) for each in zip(self.sides, self.panels)]
+        return [
+            PaddedCopier(work, side, transfer, thread, threads, run=HALF_RUN)
+            if transfer
+            else copier_for(work, side, panel, thread, threads, run=HALF_RUN, is_async=self.is_async(side, panel))
+            for side, panel, transfer in zip(self.sides, self.panels, self.transfers)
+        ]
+
+    def _multiply(self, block: Block, work: Work) -> list[list[Value]]:
+        schedule, engine, starts = self.schedule, self.engine, self._starts(block)
+        ahead = max(schedule.stages - 1, 1)
+        copiers = self._copiers(block, work)
+        any_async = any(map(self.is_async, self.sides, self.panels))
+
+        def bases(step: Int) -> list[Pointer]:
+            first = block.shared + step % schedule.stages * self.stage_bytes
+            return [first, first + round_up(self.panels[0].bytes, ALIGNMENT)]
+
+        def start_copies(step: Int) -> list[Callable[[], None]]:
+            pending = [store for copier, base in zip(copiers, bases(step)) for store in copier.start(step, base)]
+            if any_async:
+                nvvm.commit_copies()
+            return pending
+
+        def hold(step: Int) -> list[list[Fetched]]:
+            return [copier.fetch(step) for copier in copiers if self.holds_a_step]
+
+        def release(step: Int, held: list[list[Fetched]]) -> None:
+            for copier, base, fetched in zip(copiers, bases(step), held):
+                for store in copier.stores(base, fetched):
+                    store()
+
+        with when(work.steps > 0):
+            for step in loop(0, ahead):
+                for store in start_copies(step):
+                    store()
+
+        @fold(0, work.steps, ([[engine.zeros() for _ in starts[1]] for _ in starts[0]], hold(ahead)))
+        def state(step: Value, state: _State) -> _State:
+            sums, held = state
+            if any_async:
+                nvvm.wait_for_copies(ahead - 1)
+            if self.loads_directly:
+                amdgpu.wait_for_loads()
+            if isinstance(engine, Wgmma) and not all(copier.is_async for copier in copiers):
+                nvvm.fence_async_proxy()
+            block.sync()
+            if self.holds_a_step:
+                release(step + ahead, held)
+                pending, held = [], hold(step + ahead + 1)
+            else:
+                pending = start_copies(step + ahead)
+            a, b = map(Source, self.panels, bases(step), starts)
+            sums = engine.multiply(block.thread % engine.threads, a, b, sums)
+            engine.finish()
+            if not self.target.is_cuda:
+                if isinstance(engine, Fma):  # Plain arithmetic would sink below the stores to LDS, and their waits.
+                    sums = [[pack([amdgpu.pinned(x) for x in each.elements()]) for each in row] for row in sums]
+                amdgpu.keep_order()  # Else LLVM waits for the next step's loads before it multiplies.
+            if schedule.stages == 1:
+                block.sync()
+            for store in pending:
+                store()
+            return sums, held
+
+        if any_async:
+            nvvm.wait_for_copies(0)
+        return state[0]
+
+    def _write(self, block: Block, work: Work, sums: list[list[Value]]) -> None:
+        """Passes the sums through shared memory, so that the epilogue runs in a loop and stores whole vectors."""
+        schedule, engine, results, halves = self.schedule, self.engine, self.results, self.sides[1].halves
+        (rows, columns), dtype = self.shuffle, self.gemm.sum_type
+        staged, pitch = block.shared.cast(dtype), columns + VECTOR_BYTES // dtype.bytes
+        passes = (schedule.rows // rows, schedule.columns // columns)
+        starts, threads = self._starts(block), self.store_cluster.threads if self.store_cluster else self.threads
+        per_pass = [len(each) // count for each, count in zip(starts, passes)]
+        runs = [[engine.runs(block.thread % engine.threads, each, *self.panels) for each in row] for row in sums]
+
+        for this_pass in loop(0, math.prod(passes)):
+            block.sync()
+            for number in range(math.prod(passes)):
+                first_i, first_j = (count * each for count, each in zip(per_pass, unravel(number, passes)))
+                with when(this_pass.eq(number)):
+                    for i, row in enumerate(starts[0][: per_pass[0]]):
+                        for j, column in enumerate(starts[1][: per_pass[1]]):
+                            for run in runs[first_i + i][first_j + j]:
+                                (staged + ((row + run.row) * pitch + column + run.column)).store(run.sums)
+            block.sync()
+
+            pass_row, pass_column = unravel(this_pass, passes)
+            by_rows, outputs = results.along == "n", columns // halves
+            vectors = rows * outputs // results.lanes
+            batch = math.gcd(max(vectors // threads, 1), 4) if vectors % threads == 0 else 1
+            first_vector = select(threads == self.threads or block.thread < threads, block.thread, vectors)
+            for first in loop(first_vector, vectors, threads * batch):
+                pending = []
+                for vector in (first + number * threads for number in range(batch)):
+                    row, column = self._place_in_pass(block, vector)
+                    place = staged + (row * pitch + column // HALF_RUN * (HALF_RUN * halves) + column % HALF_RUN)
+                    values = [
+                        _read(place + half * HALF_RUN, results.lanes, 1 if by_rows else pitch) for half in range(halves)
+                    ]
+                    pending.append(
+                        (work.row + pass_row * rows + row, work.column + pass_column * outputs + column, values)
+                    )
+                for m, n, values in pending:
+                    with when((m < work.row_end) & (n < work.n)):
+                        results.store(work.scope.bind(m=m, n=n), values)
+        block.sync()
+
+    def _place_in_pass(self, block: Block, vector: Int) -> tuple[Int, Int]:
+        """The row and column of a vector of results. The storing threads take the vectors in turn."""
+        (rows, columns), lanes = self.shuffle, self.results.lanes
+        if cluster := self.store_cluster:
+            row, column = unravel(vector // cluster.threads * lanes, (0, cluster.box[1]))
+            first_row, first_column = cluster.corner(value_of(block.thread))
+            return first_row + row, first_column + column
+        by_rows = self.results.along == "n"
+        line, along = unravel(vector * lanes, (0, columns // self.sides[1].halves if by_rows else rows))
+        return (line, along) if by_rows else (along, line)
+
+
+def _read(first: Pointer, lanes: int, stride: int) -> Value:
+    return first.load(lanes) if stride == 1 else pack([(first + lane * stride).load() for lane in range(lanes)])

@@ -1,0 +1,72 @@
+"""How a walk over named indices moves through memory."""
+
+import math
+from collections.abc import Mapping
+
+from ckiree.dialects.dtypes import I32, I64, DType
+from ckiree.lowering.spec.expressions import Digit, Load, Multiple, Name, Node, Poly
+
+_LARGEST_NARROW = 2**30  # Leaves room for a walk to overshoot in 32 bits.
+
+
+def count(sizes: Mapping[str, int]) -> int:
+    return math.prod(sizes.values())
+
+
+def index_type(size: int) -> DType:
+    return I32 if size < _LARGEST_NARROW else I64
+
+
+def row_major(sizes: Mapping[str, int]) -> Poly:
+    offset = Poly()
+    for name, size in sizes.items():
+        offset = offset * size + Poly.of(name)
+    return offset
+
+
+def main_load(value: Node, sizes: Mapping[str, int]) -> Load | None:
+    """The load that reads the most bytes, and so sets the order of a walk."""
+
+    def size_bytes(load: Load) -> int:
+        return load.dtype.bytes * math.prod(sizes.get(name, 1) for name in load.names)
+
+    indices = {load for poly in value.find(Poly) for load in poly.find(Load)}
+    return max((load for load in value.find(Load) if load not in indices), key=size_bytes, default=None)
+
+
+def distance(load: Load | None, name: str) -> float:
+    """The elements between the first two steps of `name`; infinite if it does not move the load."""
+    if load is None:
+        return math.inf
+    return abs(_value_at(load.offset, name) - _value_at(load.offset, "")) or math.inf
+
+
+def in_memory_order(sizes: Mapping[str, int], load: Load | None) -> dict[str, int]:
+    """The names that take several values, outermost first."""
+    moving = [name for name, size in sizes.items() if size != 1]
+    return {name: sizes[name] for name in sorted(moving, key=lambda name: -distance(load, name))}
+
+
+def innermost_run(sizes: Mapping[str, int], load: Load | None) -> dict[str, int]:
+    """The last names of `sizes` that step evenly through memory, as one axis would."""
+    run: dict[str, int] = {}
+    for name in reversed(list(sizes)):
+        if run and distance(load, name) != distance(load, next(reversed(run))) * count(run):
+            break
+        run = {name: sizes[name], **run}
+    return run
+
+
+def _value_at(item: Node, name: str) -> int:
+    """An index when `name` is 1 and all else that varies is 0."""
+    match item:
+        case Name():
+            return int(item.text == name)
+        case Poly():
+            return sum(scale * math.prod(_value_at(each, name) for each in factors) for factors, scale in item.terms)
+        case Digit():
+            quotient, size = _value_at(item.index, name) // (item.unit.static or 1), item.size.static
+            return quotient % size if size else quotient
+        case Multiple():
+            return _value_at(item.index, name)
+    return 0

@@ -1,0 +1,78 @@
+"""`ckiree tune`."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ckiree.errors import ArgumentError, CkireeError
+from ckiree.tools.cli.flags import OPS, given_flags, problem_flags
+from ckiree.tools.options import SECONDS, only_option, target_option
+
+if TYPE_CHECKING:
+    from ckiree.tools.bench.cases import Case, Settings
+
+
+@click.command()
+@click.argument("what", metavar="[OP|WORKLOADS.json]", required=False)
+@click.option("--commands-file", metavar="FILE", help="MIOpenDriver commands, or MIOpen's log.")
+@only_option
+@click.option("--seconds", type=SECONDS, default=60, show_default=True, help="The limit for one problem.")
+@click.option(
+    "--candidates", type=click.IntRange(1, 10_000), default=96, show_default=True, help="The most for one problem."
+)
+@click.option("--json", "json_path", metavar="FILE", help="Writes each candidate's time and estimate there.")
+@target_option
+@problem_flags
+def tune(
+    what: str | None,
+    commands_file: str | None,
+    only: tuple[str, ...],
+    seconds: float,
+    candidates: int,
+    json_path: str | None,
+    target: str | None,
+    **flags: Any,
+) -> None:
+    """Times many schedules of each problem, and keeps the fastest for later calls on this kind of device.
+
+    \b
+      ckiree tune conv-fwd --batch 64 --groups 32 -k 8 -c 8 --input-size 28x28 --layout NHWC
+      ckiree tune benchmarks/workloads.json --only gemm_ragged/
+      ckiree tune --commands-file miopen.log
+    """
+    from ckiree.tools.bench.cases import Settings
+    from ckiree.tools.running import present_target
+    from ckiree.tools.tune.report import tune_cases
+    from ckiree.tools.tune.search import Limits
+
+    if bool(what) == bool(commands_file):
+        raise ArgumentError("give one of an OP, a workloads file and --commands-file")
+    settings = Settings(target=present_target(target), only=only)
+    chosen = _cases(what, commands_file, flags, settings)
+    if not tune_cases(chosen, settings, Limits(seconds=seconds, candidates=candidates), click.echo, json_path):
+        raise CkireeError("some problems could not be tuned")
+
+
+def _cases(what: str | None, commands_file: str | None, flags: dict[str, Any], settings: "Settings") -> "list[Case]":
+    from ckiree.tools.bench.cases import Case, cases, matching
+    from ckiree.tools.cli.flag_problems import problem_of
+    from ckiree.tools.miopen import problems
+    from ckiree.tools.miopen.grammar import parse_file
+    from ckiree.tools.reading import read_json, read_text
+
+    if what in OPS:
+        return matching([Case("problem", problem_of(what, flags))], settings)
+    if what and "." not in what and "/" not in what:
+        raise ArgumentError(f"{what!r} is neither a workloads file nor an OP: {', '.join(OPS)}")
+    path = what or str(commands_file)
+    given_flags(flags, path)
+    if what:
+        return cases(read_json(path), settings)
+    found = []
+    for command in parse_file(read_text(path), path, {})[0]:
+        try:
+            name = f"line_{command.line}"
+            found += [Case(name, problems.problem_of(command, each)) for each in problems.directions(command)]
+        except CkireeError as error:
+            raise ArgumentError(f"{path}, line {command.line}: {error}") from error
+    return matching(found, settings)
