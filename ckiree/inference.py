@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from ckiree.ops.conv.problem import LAYOUTS, Conv
+from ckiree.ops.gemm.classes import representative
 from ckiree.ops.gemm.problem import GroupedGemm
 from ckiree.ops.problem import ArrayType, dtype_name
 from ckiree.ops.reduce.problem import Reduce
@@ -16,7 +17,7 @@ _ROW, _COLUMN = (0, 1), (1, 0)
 def gemm_problem(arguments: Arguments, **options: Any) -> GroupedGemm:
     options = _with_dtypes(arguments, options)
     if not arguments.listed:
-        return GroupedGemm(**_array_types(arguments), **options).representative()
+        return representative(GroupedGemm(**_array_types(arguments), **options))
     types: dict[str, Any] = {}
     strided = False
     for name, arrays in (arguments.inputs | {"out": arguments.outs}).items():
@@ -30,7 +31,7 @@ def gemm_problem(arguments: Arguments, **options: Any) -> GroupedGemm:
         )
     del types["out"]
     aligned = False if arguments.misaligned or strided else None
-    return GroupedGemm(**types, aligned=aligned, **options).representative()
+    return representative(GroupedGemm(**types, aligned=aligned, **options))
 
 
 def conv_problem(arguments: Arguments, **options: Any) -> Conv:

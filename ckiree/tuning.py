@@ -15,6 +15,7 @@ from ckiree.errors import CkireeError
 from ckiree.limits import LARGEST_JSON_BYTES
 from ckiree.lowering.targets import Target
 from ckiree.ops import GroupedGemm
+from ckiree.ops.gemm import classes
 from ckiree.ops.problem import Problem
 from ckiree.runtime import devices
 from ckiree.runtime.files import read_bytes, write_atomically
@@ -32,7 +33,7 @@ def path() -> Path:
 
 def representative(problem: Problem) -> Problem:
     """The problem whose kernel the public functions use for this one."""
-    return problem.representative() if isinstance(problem, GroupedGemm) else problem
+    return classes.representative(problem) if isinstance(problem, GroupedGemm) else problem
 
 
 def schedules_for(problem: Problem, target: Target) -> Schedules | None:
@@ -44,7 +45,9 @@ def schedules_for(problem: Problem, target: Target) -> Schedules | None:
         return None
     if not known or not target.is_cpu and target.name != devices.best_target():
         return None
-    return known.get(_device(target), {}).get(_key(problem), {}).get("schedules")
+    schedules = known.get(_device(target), {}).get(_key(problem), {}).get("schedules")
+    # Files of the first release list CK's specialization among them.
+    return schedules and [each for each in schedules if not (isinstance(each, dict) and "specialization" in each)]
 
 
 def require_writable() -> None:

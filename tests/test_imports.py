@@ -6,7 +6,7 @@ import ckiree as ck
 def test_imports_point_one_way(python):
     script = "from importlinter.cli import lint_imports; lint_imports(no_cache=True)"
     report = python(script)
-    assert "Contracts: 1 kept, 0 broken." in report, report
+    assert "Contracts: 5 kept, 0 broken." in report, report
 
 
 def test_the_runtime_needs_no_compiler(python, tmp_path):

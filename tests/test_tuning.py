@@ -10,6 +10,7 @@ from ckiree import compilation, tuning
 from ckiree.lowering.module import driver
 from ckiree.lowering.planning import alternatives, choice
 from ckiree.lowering.targets import find_target
+from ckiree.ops.gemm.classes import representative
 
 CPU = find_target("cpu")
 GEMM = ck.GroupedGemm(a=[(40, 24)], b=[(24, 16)], dtype="f32")
@@ -29,7 +30,7 @@ def schedules_of(problem, tile=None):
 
 
 def test_calls_use_the_stored_schedule_though_the_cache_has_another():
-    problem = GEMM.representative()
+    problem = representative(GEMM)
     (untuned,) = ck.compile(problem).manifest.schedules
     (tuned,) = schedules_of(problem, TUNED_TILE)
     tuning.store(GEMM, CPU, {"schedules": [tuned]})

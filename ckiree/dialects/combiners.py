@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from iree.compiler import ir
@@ -18,6 +19,7 @@ _FLOAT_IDENTITIES = {
     "minnumf": math.nan,
 }
 COMBINERS = tuple(f"arith.{name}" for name in (*_FLOAT_IDENTITIES, "addi", "muli", "maxsi", "minsi"))
+_KEEPING_NAN = {"arith.maximumf": "llvm.intr.maximum", "arith.minimumf": "llvm.intr.minimum"}
 
 
 def identity(combiner: str, dtype: DType) -> float:
@@ -25,6 +27,12 @@ def identity(combiner: str, dtype: DType) -> float:
     return (_FLOAT_IDENTITIES | {"addi": 0, "muli": 1, "maxsi": -limit, "minsi": limit - 1})[
         combiner.removeprefix("arith.")
     ]
+
+
+def apply_op(name: str, type_: ir.Type, operands: Sequence[ir.Value], *, on_gpu: bool, **attributes: Any) -> ir.Value:
+    """An op of the arith or math dialect. For GPUs, IREE would turn these two into instructions that drop NaN."""
+    name = _KEEPING_NAN.get(name, name) if on_gpu else name
+    return ir.Operation.create(name, [type_], list(operands), attributes).result
 
 
 def takeover_tests(combiner: str, new: Any, best: Any) -> list[tuple[str, int, Any, Any]]:

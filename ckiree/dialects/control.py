@@ -79,3 +79,19 @@ def branch(condition: Bool, then: Callable[[], State], otherwise: Callable[[], S
             result = side()
             scf.YieldOp([] if result is None else _flatten(result))
     return _rebuild(like, iter(op.results))
+
+
+def repeat(condition: Callable[[State], Bool], initial: State) -> Callable[[Callable[[State], State]], State]:
+    """Decorates `body(state) -> state` as a loop that runs while the condition holds."""
+
+    def build(body: Callable[[State], State]) -> State:
+        types = [value.type for value in _flatten(initial)]
+        op = scf.WhileOp(types, _flatten(initial))
+        test, step = op.before.blocks.append(*types), op.after.blocks.append(*types)
+        with ir.InsertionPoint(test):
+            scf.ConditionOp(value_of(condition(_rebuild(initial, iter(test.arguments)))).ir, list(test.arguments))
+        with ir.InsertionPoint(step):
+            scf.YieldOp(_flatten(body(_rebuild(initial, iter(step.arguments)))))
+        return _rebuild(initial, iter(op.results))
+
+    return build

@@ -1,6 +1,6 @@
 """Conversions between element types, rounding to nearest even."""
 
-from contextvars import ContextVar
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -10,33 +10,34 @@ from iree.compiler.dialects import arith, llvm, nvvm
 from ckiree.dialects.dtypes import BF16, E4M3, E5M2, F16, F32, F64, I8, I32, I64, INTEGERS, DType
 from ckiree.dialects.values import Value, constant, ir_type, pack, select
 
-# Whether the kernel being built is for CUDA, whose instructions IREE's own lowering of arith and math ops passes over.
-FOR_CUDA = ContextVar("FOR_CUDA", default=False)
 _INFINITY_BITS = 0x7F800000
 
 
-def convert(value: Value, dtype: DType) -> Value:
-    """`value` as `dtype`. Integers count as signed, and floats become integers by truncation."""
-    source, lanes = value.dtype, value.lanes
+def convert(value: Value, dtype: DType, *, cuda: bool) -> Value:
+    """`value` as `dtype`. Integers count as signed, and floats become integers by truncation.
+
+    `cuda` has instructions that IREE's own lowering of the arith dialect passes over.
+    """
+    source, lanes, finish = value.dtype, value.lanes, partial(convert, dtype=dtype, cuda=cuda)
     if source == dtype:
         return value
     if source == I8 and dtype.bits > I8.bits:
-        return convert(_extend_signs(value), dtype)
+        return finish(_extend_signs(value, cuda))
     if not source.is_float and not dtype.is_float:
         return value.resize(dtype)
     if source == BF16:
-        return convert(_in_upper_halves(value).bitcast(F32), dtype)
+        return finish(_in_upper_halves(value, cuda).bitcast(F32))
     if source.is_fp8:
-        return convert(_widen_fp8(value), dtype)
+        return finish(_widen_fp8(value, cuda))
     if dtype == BF16:
-        wide = _on_the_way_down(value)
-        truncate = llvm.fptrunc if FOR_CUDA.get() else arith.truncf
+        wide = _on_the_way_down(value, cuda)
+        truncate = llvm.fptrunc if cuda else arith.truncf
         narrow = truncate(ir.Type.parse("bf16" if lanes == 1 else f"vector<{lanes}xbf16>"), wide.ir)
         return Value(arith.bitcast(ir_type(BF16, lanes), narrow), BF16, lanes)
     if dtype.is_fp8:
-        return _round_to_fp8(_on_the_way_down(value), dtype)
+        return _round_to_fp8(_on_the_way_down(value, cuda), dtype)
     if {source, dtype} == {F64, F16}:  # CPUs have no such instruction.
-        return convert(_on_the_way_down(value), dtype)
+        return finish(_on_the_way_down(value, cuda))
     if source.is_float and dtype.is_float:
         change = arith.extf if dtype.bits > source.bits else arith.truncf
     else:
@@ -44,9 +45,9 @@ def convert(value: Value, dtype: DType) -> Value:
     return Value(change(ir_type(dtype, lanes), value.ir), dtype, lanes)
 
 
-def _extend_signs(value: Value) -> Value:
+def _extend_signs(value: Value, cuda: bool) -> Value:
     """Bytes as i32. LLVM can turn `arith.extsi` of a whole vector into a zero extension, so that is avoided."""
-    if not FOR_CUDA.get():
+    if not cuda:
         return pack([element.resize(I32) for element in value.elements()])
     each = 1 if value.lanes % 4 else 4
     words = (value.bitcast(I32) if each == 4 else value.resize(I32, signed=False)).elements()
@@ -56,25 +57,25 @@ def _extend_signs(value: Value) -> Value:
     return pack([Value(nvvm.prmt(word.ir, which, mode, hi=word.ir), I32) for word in words for which in selectors])
 
 
-def _on_the_way_down(value: Value) -> Value:
+def _on_the_way_down(value: Value, cuda: bool) -> Value:
     """As f32. An f64 gets its last bit set if any are dropped, so that a second rounding gives what one would."""
     if value.dtype != F64:
-        return convert(value, F32)
+        return convert(value, F32, cuda=cuda)
     bits, dropped = value.bitcast(I64), (1 << F64.mantissa - F32.mantissa) - 1
-    return convert(((bits | (bits & dropped) + dropped) & ~dropped).bitcast(F64), F32)
+    return convert(((bits | (bits & dropped) + dropped) & ~dropped).bitcast(F64), F32, cuda=cuda)
 
 
-def _in_upper_halves(value: Value) -> Value:
+def _in_upper_halves(value: Value, cuda: bool) -> Value:
     """Integers twice as wide, with the bits of `value` on top and zeros below."""
     narrow, wide = INTEGERS[value.dtype.bits], INTEGERS[2 * value.dtype.bits]
-    if FOR_CUDA.get() and value.lanes > 1:  # One byte permutation for each word, in place of unpacking and shifting.
+    if cuda and value.lanes > 1:  # One byte permutation for each word, in place of unpacking and shifting.
         zero = constant(0, narrow)
         return pack([part for element in value.bitcast(narrow).elements() for part in (zero, element)]).bitcast(wide)
     return value.bitcast(narrow).resize(wide, signed=False) << narrow.bits
 
 
-def _widen_fp8(value: Value) -> Value:
-    dtype, bits = value.dtype, _in_upper_halves(value)
+def _widen_fp8(value: Value, cuda: bool) -> Value:
+    dtype, bits = value.dtype, _in_upper_halves(value, cuda)
     if dtype == E5M2:
         return bits.bitcast(F16)
     rebias = 2.0 ** (F16.bias - dtype.bias)

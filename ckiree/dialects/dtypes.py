@@ -24,6 +24,15 @@ class DType:
         return self.is_float and self.bits == 8
 
     @property
+    def is_unsigned(self) -> bool:
+        return self.name in ("bool", "uint8")
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The least and the greatest value of an integer type."""
+        return (0, (1 << self.bits) - 1) if self.is_unsigned else (-(1 << self.bits - 1), (1 << self.bits - 1) - 1)
+
+    @property
     def storage(self) -> str:
         """The MLIR type inside a kernel. IREE's backends disagree on bf16 and fp8, so those travel as bits."""
         return f"i{self.bits}" if self.is_fp8 or self.mlir == "bf16" else self.mlir
@@ -34,6 +43,7 @@ class DType:
 
 BOOL = DType("bool", "i1", 1)
 I8 = DType("int8", "i8", 8)
+U8 = DType("uint8", "i8", 8)  # MLIR's integers have no sign, so only an array has this type.
 I16 = DType("int16", "i16", 16)
 I32 = DType("int32", "i32", 32)
 I64 = DType("int64", "i64", 64)
@@ -47,7 +57,7 @@ E4M3_FNUZ = DType("float8_e4m3fnuz", "f8E4M3FNUZ", 8, 3, 8)
 E5M2_FNUZ = DType("float8_e5m2fnuz", "f8E5M2FNUZ", 8, 2, 16)
 
 ALL = (BOOL, I8, I16, I32, I64, F16, BF16, F32, F64, E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ)
-BY_NAME = {dtype.name: dtype for dtype in ALL}
+BY_NAME = {dtype.name: dtype for dtype in (*ALL, U8)}
 BY_MLIR = {dtype.mlir: dtype for dtype in ALL} | {"index": I64}
 INTEGERS = {dtype.bits: dtype for dtype in ALL if not dtype.is_float}
 
@@ -57,3 +67,11 @@ def sum_type(dtype: DType) -> DType:
     if dtype.bits == 64:
         return dtype
     return F32 if dtype.is_float else I32
+
+
+def common_type(a: DType, b: DType, total: DType) -> DType:
+    """The narrowest type that holds both operands exactly and is added up in `total`."""
+    if a == b == I8 and not total.is_float:
+        return I8
+    wide = {dtype for dtype in (a, b) if dtype.bits > 8} or {F16}
+    return wide.pop() if total == F32 and wide in ({F16}, {BF16}) else total

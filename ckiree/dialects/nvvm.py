@@ -69,8 +69,8 @@ def wait_for_copies(pending_groups: int) -> None:
 
 
 def prefetch(source: Pointer) -> None:
-    """Starts bringing a sector of global memory into L2."""
-    nvvm.prefetch(source.ir, cache_level=nvvm.PrefetchCacheLevel.L2)
+    """Starts bringing a sector of global memory into L2. LLVM knows this instruction only from sm_90 on."""
+    nvvm.inline_ptx([], [source.address.ir], [], "prefetch.global.L2 [{$r0}];")
 
 
 def finish_copies() -> None:

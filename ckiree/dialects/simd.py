@@ -60,6 +60,12 @@ def any_lane(mask: Value) -> Value:
     return Value(vector.reduction(ir_type(BOOL), vector.CombiningKind.OR, mask.ir), BOOL)
 
 
+def mask_bits(mask: Value) -> Value:
+    """An i32 with a bit for each lane."""
+    bits = llvm.bitcast(ir.IntegerType.get_signless(mask.lanes), mask.ir)
+    return Value(bits if mask.lanes == I32.bits else arith.extui(ir_type(I32), bits), I32)
+
+
 def masked_load(start: Pointer, mask: Value) -> Value:
     """Zeros, and no access, in the lanes that are off."""
     zeros = constant(0, start.dtype, mask.lanes)

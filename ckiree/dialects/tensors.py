@@ -63,7 +63,7 @@ def filled(axes: Mapping[str, Size], dtype: DType, number: float) -> Tensor:
 def cast(value: ir.Value, dtype: DType) -> ir.Value:
     """A scalar as `dtype`, by one arith op where there is one."""
     source, type_ = BY_MLIR[str(value.type)], ir.Type.parse(dtype.mlir)
-    if source == dtype:
+    if source.mlir == dtype.mlir:
         return value
     if source.is_float != dtype.is_float:
         return (arith.fptosi if source.is_float else arith.sitofp)(type_, value)

@@ -178,6 +178,25 @@ def select(condition: Bool, chosen: Any, otherwise: Any) -> Any:
     return Value(result, chosen.dtype, lanes)
 
 
+def pick(index: Int, values: Sequence[Any]) -> Any:
+    """`values[index]`. Registers have no addresses, so it takes a choice for each."""
+    chosen = values[0]
+    for number, value in enumerate(values[1:], 1):
+        chosen = select(within(index - number, 1), value, chosen)
+    return chosen
+
+
+def look_up(index: Int, table: Sequence[int]) -> Int:
+    """`table[index]`, by arithmetic where the numbers are evenly spaced runs."""
+    if len(table) == 1:
+        return table[0]
+    step = table[1] - table[0]
+    run = next((length for length, number in enumerate(table) if number != table[0] + length * step), len(table))
+    if list(table) != [first + place * step for first in table[::run] for place in range(run)]:
+        return pick(index, table)
+    return look_up(index // run, table[::run]) + (index % run if run < len(table) else index) * step
+
+
 def minimum(left: Int, right: Int) -> Int:
     return select(left < right, left, right)
 

@@ -21,14 +21,18 @@ class Target:
     clock_ghz: float
     memory_gb_per_s: float
     matrix_flops_per_clock: int  # f16, on one processor.
-    matrix_unit: str = ""
+    matrix_unit: str = ""  # The best of "wgmma", "mma.sync", "mfma" and "wmma".
+    matrix_generation: str = ""  # On AMD, which set of such instructions.
+    flushes_halves: bool = False  # Whether that unit takes subnormal 16-bit floats for zero.
+    has_tma: bool = False  # With mbarrier, and registers that warpgroups can trade.
+    has_clusters: bool = False
+    direct_load_bytes: int = 0  # The most that a lane can load straight to LDS.
     ptx: int = 0
     vector_bytes: int = 16
     vector_registers: int = 0  # This and the next three are a CPU's.
     has_bf16_dot: bool = False
     cache_bytes: int = 0  # Of one core's second level.
     cores: int = 0  # Only speed depends on it.
-    breadth: int = 0  # If given, each family of schedules lists this many, not just the few that may be its best.
 
     @property
     def is_cpu(self) -> bool:
@@ -39,7 +43,7 @@ class Target:
         return self.driver == "cuda"
 
     @property
-    def is_hopper(self) -> bool:
+    def has_wgmma(self) -> bool:
         return self.matrix_unit == "wgmma"
 
     @property
@@ -76,14 +80,16 @@ _A10 = replace(
 )
 _MI250 = Target(
     name="gfx90a", driver="hip", lanes=64, processors=104, shared_bytes=65536, clock_ghz=1.7, memory_gb_per_s=1400,
-    matrix_flops_per_clock=1024, matrix_unit="mfma",
+    matrix_flops_per_clock=1024, matrix_unit="mfma", matrix_generation="cdna2", flushes_halves=True,
+    direct_load_bytes=4,
 )  # fmt: skip
 _MI300 = replace(
-    _MI250, name="gfx942", processors=304, clock_ghz=2.1, memory_gb_per_s=4300, matrix_flops_per_clock=2048
-)
+    _MI250, name="gfx942", processors=304, clock_ghz=2.1, memory_gb_per_s=4300, matrix_flops_per_clock=2048,
+    matrix_generation="cdna3", flushes_halves=False,
+)  # fmt: skip
 _RDNA3 = Target(
     name="gfx1100", driver="hip", lanes=32, processors=96, shared_bytes=65536, clock_ghz=2.5, memory_gb_per_s=850,
-    matrix_flops_per_clock=512, matrix_unit="wmma",
+    matrix_flops_per_clock=512, matrix_unit="wmma", matrix_generation="rdna3",
 )  # fmt: skip
 
 TARGETS = {
@@ -95,15 +101,16 @@ TARGETS = {
         replace(_A10, name="sm_89", processors=128, clock_ghz=2.5, memory_gb_per_s=850, ptx=84),
         replace(
             _A100, name="sm_90a", processors=132, shared_bytes=232448, clock_ghz=1.8, memory_gb_per_s=3000,
-            matrix_flops_per_clock=4096, matrix_unit="wgmma", ptx=83,
+            matrix_flops_per_clock=4096, matrix_unit="wgmma", has_tma=True, has_clusters=True, ptx=85,
         ),
         replace(_A10, name="sm_120", processors=170, clock_ghz=2.4, memory_gb_per_s=1600, ptx=87),
         _MI250,
         _MI300,
         replace(_MI300, name="gfx950", processors=256, shared_bytes=163840, memory_gb_per_s=6500,
-                matrix_flops_per_clock=4096),
+                matrix_flops_per_clock=4096, matrix_generation="cdna4", direct_load_bytes=16),
         _RDNA3,
-        replace(_RDNA3, name="gfx1201", processors=64, memory_gb_per_s=580, matrix_flops_per_clock=1024),
+        replace(_RDNA3, name="gfx1201", processors=64, memory_gb_per_s=580, matrix_flops_per_clock=1024,
+                matrix_generation="rdna4"),
     )
 }  # fmt: skip
 PRODUCTS = {

@@ -8,15 +8,17 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, linalg, tensor
 from iree.compiler.dialects import math as math_ops
 
-from ckiree.dialects.dtypes import BY_NAME, F32, F64, I64, DType, sum_type
+from ckiree.dialects.dtypes import BY_NAME, F32, F64, I32, I64, DType, sum_type
 from ckiree.dialects.tensors import Size, Tensor, as_index, cast, elementwise, filled, generic, index, part, scalar
 from ckiree.dialects.tile import Tile
 from ckiree.dialects.values import Value, select
+from ckiree.limits import MOST_INT32_PRODUCTS
 from ckiree.ops.problem import Contraction, Problem
 
 
-def _total_type(operands: Sequence[Tensor]) -> DType:
-    return sum_type(max((each.dtype for each in operands), key=lambda dtype: (dtype.is_float, dtype.bits)))
+def _total_type(problem: Contraction, operands: Sequence[Tensor]) -> DType:
+    total = sum_type(max((each.dtype for each in operands), key=lambda dtype: (dtype.is_float, dtype.bits)))
+    return I64 if not total.is_float and problem.sum_length > MOST_INT32_PRODUCTS else total
 
 
 def gather(source: Tensor, rows: Tensor) -> Tensor:
@@ -44,7 +46,7 @@ def contract(
     typical: Sequence[int] | None = None,
 ) -> Tensor:
     """The sum of the two operands' products over the loops that the result lacks."""
-    total = _total_type(operands)
+    total = _total_type(problem, operands)
     rounding = (
         problem.compute_dtype if isinstance(problem.compute_dtype, tuple) else [each.dtype.name for each in operands]
     )
@@ -119,7 +121,7 @@ def activate(problem: Contraction, values: Tensor, half_columns: Size = None) ->
 
 def activated_type(problem: Contraction, inputs: Mapping[str, Tensor]) -> DType:
     """The type that `contract`, `scale` and `activate` end in, given a, b, and any scales and bias."""
-    total = _total_type([inputs["a"], inputs["b"]])
+    total = _total_type(problem, [inputs["a"], inputs["b"]])
     unscaled = problem.alpha == 1 and len(inputs) == 2 and problem.activation in (None, "relu")
     return total if unscaled else _real_type(problem, total)
 
@@ -134,21 +136,27 @@ def finish(problem: Problem, values: Tensor, old: Tensor | None, axes: Sequence[
     def body(element: ir.Value, *previous: ir.Value) -> ir.Value:
         value = Value(cast(element, real), real)
         if previous:
-            value = value + Value(cast(previous[0], real), real) * problem.beta
-        return cast(value.ir if dtype.is_float else _saturate(value, dtype), dtype)
+            value = value + Value(widened(previous[0], dtype, real), real) * problem.beta
+        if dtype.is_float:
+            return cast(value.ir, dtype)
+        return cast(cast(_saturate(value, dtype), I32 if dtype.is_unsigned else dtype), dtype)
 
     return elementwise({name: values.axes[name] for name in order}, dtype, [values, *filter(None, [old])], body)
+
+
+def widened(element: ir.Value, dtype: DType, wide: DType) -> ir.Value:
+    """An array's element, whose type in MLIR does not say whether it has a sign."""
+    return cast(arith.extui(ir.Type.parse(I32.mlir), element) if dtype.is_unsigned else element, wide)
 
 
 def _saturate(value: Value, dtype: DType) -> ir.Value:
     """The nearest value that the integer type holds. NaN becomes 0."""
     if not value.dtype.is_float and value.dtype.bits <= dtype.bits:
         return value.ir
-    limit = 1 << dtype.bits - 1
     if value.dtype.is_float:
         wide = F32 if value.dtype == F32 and dtype.bits < F32.mantissa else F64
         rounded = Value(math_ops.roundeven(cast(value.ir, wide)), wide)
         value = select(rounded.eq(rounded), rounded, 0)
-    low, high = -limit, math.nextafter(limit, 0) if dtype == I64 else limit - 1
+    low, high = (-(2**63), math.nextafter(2**63, 0)) if dtype == I64 else dtype.limits
     bounds = [Value(scalar(bound, value.dtype), value.dtype) for bound in (low, high)]
     return select(value < bounds[0], bounds[0], select(value > bounds[1], bounds[1], value)).ir

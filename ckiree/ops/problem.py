@@ -12,7 +12,7 @@ import numpy as np
 from ckiree.dialects.dtypes import BY_MLIR, BY_NAME, DType
 from ckiree.dialects.tile import ReduceTile, Tile
 from ckiree.errors import ArgumentError, DTypeError
-from ckiree.limits import LARGEST_SIZE, MOST_AXES, MOST_ELEMENTS, MOST_SPLITS
+from ckiree.limits import LARGEST_SIZE, MOST_AXES, MOST_ELEMENTS, MOST_INT32_PRODUCTS, MOST_SPLITS
 
 FP8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
 WIDE_FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -127,9 +127,9 @@ class Problem:
         for name, value in values.items():
             object.__setattr__(self, name, value)
 
-    def _set_out_dtype(self, default: str) -> None:
+    def _set_out_dtype(self, default: str, *more: str) -> None:
         given = default if self.out_dtype is None else self.out_dtype
-        self._set(out_dtype=dtype_name(given, "out_dtype", (*FLOATS, "int8", *INDICES)))
+        self._set(out_dtype=dtype_name(given, "out_dtype", dict.fromkeys((*FLOATS, "int8", *INDICES, *more))))
 
     def to_dict(self) -> dict[str, Any]:
         return {"kind": self.kind} | {name: value for name, value in asdict(self).items() if value is not None}
@@ -154,6 +154,12 @@ class Contraction(Problem):
     split_k: int | None = None
     compute_dtype: Any = None  # "tf32", an fp8 type, or a pair of them for the two operands.
 
+    if TYPE_CHECKING:
+
+        @property
+        def sum_length(self) -> int:
+            """The most products behind one result."""
+
     def _check_arithmetic(self, operands: dict[str, ArrayType], *, scaled: bool = False) -> None:
         first, second = (operand.element for operand in operands.values())
         if first != second and not (first.is_fp8 and second.is_fp8 or {first.bits, second.bits} == {8, 16}):
@@ -177,6 +183,7 @@ class Contraction(Problem):
             )
         widest = max(first, second, key=lambda dtype: dtype.bits)
         exact = not scaled and self.activation in (None, "relu")
+        integers = "int64" if self.sum_length > MOST_INT32_PRODUCTS else "int32"
         self._set_out_dtype(
-            "bfloat16" if widest.is_fp8 else widest.name if widest.is_float else "int32" if exact else "float32"
+            "bfloat16" if widest.is_fp8 else widest.name if widest.is_float else integers if exact else "float32"
         )

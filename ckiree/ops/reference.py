@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ckiree.dialects.dtypes import BY_NAME
 from ckiree.ops.conv import reference as conv
 from ckiree.ops.gemm import reference as gemm
 from ckiree.ops.gemm.problem import GroupedGemm
@@ -97,11 +98,11 @@ def check(problem: Problem, result: Any, *inputs: Any, out: Any = None) -> None:
 
 def rounded(values: Any, dtype: str) -> np.ndarray:
     values = np.asarray(values)
-    if not dtype.startswith("int"):
+    if BY_NAME[dtype].is_float:
         return values.astype(np.float64).astype(dtype)
-    limits = np.iinfo(dtype)
+    least, most = BY_NAME[dtype].limits
     whole = np.rint(np.nan_to_num(values)) if values.dtype.kind == "f" else values.astype(np.int64)
-    return np.where(whole >= limits.max, limits.max, np.maximum(whole, limits.min).astype(dtype))
+    return np.where(whole >= most, np.array(most, dtype), np.maximum(whole, least).astype(dtype))
 
 
 def _as_list(arrays: Any) -> list[np.ndarray]:
@@ -129,9 +130,8 @@ def _estimates(problem: Any, inputs: Sequence[Any], out: Any, *, with_errors: bo
 def _roundoff(problem: Any) -> float:
     first = next(iter(problem.inputs().values()))
     dtype = (first[0] if isinstance(first, tuple) else first).dtype
-    return _ROUNDOFF[
-        "float64" if (dtype, problem.out_dtype) == ("int32", "float64") or dtype == "float64" else "float32"
-    ]
+    is_wide = dtype == "float64" or dtype in ("int32", "int64") and problem.out_dtype == "float64"
+    return _ROUNDOFF["float64" if is_wide else "float32"]
 
 
 def _summation_error(terms: Any, magnitude: Any, total: Any) -> Any:
@@ -147,8 +147,9 @@ def _reduction(problem: Reduce, x: np.ndarray, with_errors: bool) -> list[tuple[
     value, *indices = reduced(problem, x)
     roundoffs = np.zeros(())
     if with_errors and problem.op not in EXTREMES and value.dtype.kind == "f":
+        is_rough = problem.sum_dtype[0] == "f" or problem.may_overflow
         magnitude = reduced(problem, np.abs(x))[0] if problem.op in ("sum", "mean") else abs(value)
-        roundoffs = _summation_error(problem.length * (problem.sum_dtype[0] == "f"), abs(magnitude), value)
+        roundoffs = _summation_error(problem.length * is_rough, abs(magnitude), value)
         roundoffs = roundoffs + problem.length * abs(value) * (problem.op == "prod")
     if problem.alpha != 1:
         value = problem.alpha * value

@@ -27,7 +27,8 @@ class Slot:
         return [per_axis[axis] for axis in self.array.order]
 
     def attribute(self) -> ir.Attribute:
-        return to_attribute({"ck.name": self.name, "ck.shape": self.array.shape, "ck.order": self.array.order})
+        fields = {"ck.name": self.name, "ck.shape": self.array.shape, "ck.order": self.array.order}
+        return to_attribute(fields | ({"ck.unsigned": 1} if self.array.dtype == "uint8" else {}))
 
 
 def old_output(problem: Problem, result: Slot) -> list[Slot]:

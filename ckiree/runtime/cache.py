@@ -66,7 +66,7 @@ def clear() -> list[Entry]:
 @functools.cache
 def _toolchain() -> list[Any]:
     package, digest = Path(__file__).parents[1], hashlib.sha256()
-    for path in sorted(package.rglob("*.py")):
+    for path in sorted([*package.rglob("*.py"), *package.rglob("*.json")]):
         if path.relative_to(package).parts[0] != "tools":
             digest.update(path.read_bytes())
     return [digest.hexdigest(), version.VERSION, version.REVISIONS, devices.cpu_features()]

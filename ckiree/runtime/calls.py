@@ -7,10 +7,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from ckiree.errors import ArgumentError, DTypeError
-from ckiree.limits import LARGEST_SIZE, require_at_most
+from ckiree.limits import LARGEST_SIZE, MOST_INT32_PRODUCTS, require_at_most
 from ckiree.runtime.arguments import Arguments
 from ckiree.runtime.launcher import Executor, Launcher, Run, Start
-from ckiree.runtime.manifest import Argument, Manifest
+from ckiree.runtime.manifest import Argument, Manifest, evaluate
 from ckiree.runtime.spaces import ALIGNMENT, Array, Layout, Space, overlap
 
 # Takes the addresses of a call's arrays, and its values as `Caller.run` does. It returns what the caller gets, or None
@@ -33,6 +33,15 @@ def check_dtype(name: str, layout: Layout, dtype: str) -> None:
 def check_writable(name: str, layout: Layout) -> None:
     if layout.size and any(size > 1 and not stride for size, stride in zip(layout.shape, layout.strides)):
         raise ArgumentError(f"{name} is broadcast, so its elements share memory; it must have a place for each")
+
+
+def check_depth(manifest: Manifest, depth: int) -> None:
+    """An int8 GEMM that was compiled for short sums takes them in 32 bits."""
+    problem = manifest.problem or {}
+    if depth > MOST_INT32_PRODUCTS and [each.dtype for each in manifest.inputs[:2]] == ["int8"] * 2:
+        planned = problem["a"] if isinstance(problem["a"], list | tuple) else [problem["a"]]
+        if max(each["shape"][1] for each in planned) <= MOST_INT32_PRODUCTS:
+            raise ArgumentError(f"K={depth} could overflow this kernel's int32 sums; compile one for a K so long")
 
 
 def _match(name: str, layout: Layout, argument: Argument, sizes: dict[str, int]) -> None:
@@ -79,7 +88,11 @@ class DenseCall:
         sizes: dict[str, int] = {}
         declared = [argument for argument in manifest.inputs if argument.name != "out"]
         self._inputs = self._matched(declared, list(arguments.inputs.values()), sizes)
+        for name, formula in manifest.direct.derived.items() if manifest.direct else ():
+            sizes[name] = evaluate(formula, sizes)
         self._outs = self._matched(manifest.outputs, arguments.outs, sizes, written=True)
+        if (manifest.problem or {}).get("kind") == "grouped_gemm":
+            check_depth(manifest, arguments.inputs["a"].shape[1])
         for name, size in sizes.items():
             require_at_most(LARGEST_SIZE, size, f"the run-time size {name}")
 

@@ -1,27 +1,16 @@
-"""Launches a module's PTX on PyTorch's current stream, which IREE's CUDA driver cannot use."""
+"""The calls of CUDA's driver. IREE's own CUDA device cannot launch on PyTorch's stream."""
 
 import contextlib
-import ctypes
 import functools
-import itertools
-import math
-import struct
-import threading
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from cuda.bindings import driver
 
 from ckiree.errors import DeviceError
-from ckiree.runtime.launcher import Launcher, Start
-from ckiree.runtime.manifest import LaunchList
-from ckiree.runtime.spaces import Array, Gpu, Space
+from ckiree.runtime.manifest import Launch
 
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
-_SCRATCH_ALIGNMENT = 256  # As much as cuMemAlloc gives, and more than TMA descriptors need.
-# Each thread keeps this much scratch for each GPU's default stream, whose work no graph can capture and run elsewhere.
-_KEPT_BYTES = 1 << 20
-_kept: Any = threading.local()
 
 
 def checked(returned: tuple[Any, ...], action: str) -> Any:
@@ -43,6 +32,11 @@ def compute_capability(index: int) -> int:
         for name in names
     )
     return 10 * major + minor
+
+
+def driver_version() -> tuple[int, int]:
+    number = checked(driver.cuDriverGetVersion(), "tell its version")
+    return number // 1000, number % 1000 // 10
 
 
 @functools.cache
@@ -86,101 +80,20 @@ def find_ptx(binary: bytes, name: str) -> bytes:
     return binary[binary.rindex(b".version ", 0, entry) : binary.index(b"\0", entry)]
 
 
-class LoadedLaunch(NamedTuple):
-    function: Any
-    blocks: int
-    threads: int
-    shared_bytes: int
+def load(index: int, binary: bytes, launch: Launch) -> Any:
+    return load_function(index, find_ptx(binary, launch.name), launch.name, launch.shared_bytes)
 
 
-def starter(
-    index: int, stream: int, grids: Sequence[LoadedLaunch], formats: Sequence[str], fixed: Sequence[int] = ()
-) -> Start:
-    """Launches kernels whose parameters have these `struct` formats, each a multiple of 8 bytes, and then are `fixed`.
+def launcher(index: int, stream: int, function: Any, launch: Launch, parameters: int) -> Callable[[], None]:
+    """`parameters` is the address of a pointer to each."""
+    shape, start = driver.CUlaunchConfig(), driver.cuLaunchKernelEx
+    shape.gridDimX, shape.gridDimY, shape.gridDimZ = launch.blocks, 1, 1
+    shape.blockDimX, shape.blockDimY, shape.blockDimZ = launch.threads, 1, 1
+    shape.sharedMemBytes, shape.hStream = launch.shared_bytes, driver.CUstream(stream)
 
-    It serves one thread: the driver reads the parameters without the GIL.
-    """
-    formats = [*formats, *"Q" * len(fixed)]  # A 32-bit size is the first half of its little-endian 8 bytes.
-    places = list(itertools.accumulate((struct.calcsize(each) for each in formats), initial=0))
-    values = (ctypes.c_uint64 * (places.pop() // 8))()
-    values[len(values) - len(fixed) :] = list(fixed)
-    pointers = (ctypes.c_void_p * len(places))(*(ctypes.addressof(values) + place for place in places))
-    pack = struct.Struct("<" + "".join(formats[: len(formats) - len(fixed)])).pack_into
-    launches, launch = [(_configuration(grid, stream), grid.function) for grid in grids], driver.cuLaunchKernelEx
+    def run() -> None:
+        if start(shape, function, parameters, 0)[0]:
+            with current(index):  # This thread has no context yet, or that of another GPU.
+                checked(start(shape, function, parameters, 0), "launch a kernel")
 
-    def start(given: list[Any]) -> None:
-        pack(values, 0, *given)
-        parameters = ctypes.addressof(pointers)
-        for configuration, function in launches:
-            if launch(configuration, function, parameters, 0)[0]:
-                with current(index):  # This thread has no context yet, or that of another GPU.
-                    checked(launch(configuration, function, parameters, 0), "launch a kernel")
-
-    return start
-
-
-def _configuration(grid: LoadedLaunch, stream: int) -> Any:
-    made = driver.CUlaunchConfig()
-    made.gridDimX, made.gridDimY, made.gridDimZ = grid.blocks, 1, 1
-    made.blockDimX, made.blockDimY, made.blockDimZ = grid.threads, 1, 1
-    made.sharedMemBytes, made.hStream = grid.shared_bytes, driver.CUstream(stream)
-    return made
-
-
-class CudaLauncher(Launcher):
-    """Runs a module's dispatches without waiting for them. Scratch memory comes from PyTorch's allocator."""
-
-    def __init__(self, binary: bytes, direct: LaunchList, buffers: int) -> None:
-        self._binary, self._direct, self._buffers = binary, direct, buffers
-
-    @functools.cached_property
-    def _ptx(self) -> list[bytes]:
-        """Looked up late: IREE drops the dispatches of a result with no elements, and those never run."""
-        return [find_ptx(self._binary, launch.name) for launch in self._direct.launches]
-
-    def load(self, index: int) -> list[LoadedLaunch]:
-        grids = [
-            LoadedLaunch(
-                load_function(index, ptx, each.name, each.shared_bytes), each.blocks, each.threads, each.shared_bytes
-            )
-            for ptx, each in zip(self._ptx, self._direct.launches)
-        ]
-        return [grid for grid in grids if grid.blocks]
-
-    def bind_addresses(self, space: Space, sizes: dict[str, int]) -> Start:
-        assert isinstance(space, Gpu)
-        stream_now, grids, by_stream = space.stream, self.load(space.index), threading.local()
-
-        def start(addresses: list[int]) -> None:
-            stream = stream_now()
-            known: Any = by_stream.__dict__
-            if stream not in known:
-                known[stream] = self._on_stream(space, stream, grids, sizes)
-            known[stream](addresses)
-
-        return start
-
-    def _on_stream(self, space: Gpu, stream: int, grids: list[LoadedLaunch], sizes: dict[str, int]) -> Start:
-        constants = [min(sizes[name], 2**31 - 1) for name in self._direct.sizes]
-        units = (math.ceil(max(size, 1) / _SCRATCH_ALIGNMENT) for size in self._direct.scratch_bytes(sizes))
-        *offsets, total = itertools.accumulate((count * _SCRATCH_ALIGNMENT for count in units), initial=0)
-        if not offsets or not stream and total <= _KEPT_BYTES:
-            kept = [_kept_scratch(space).data_ptr() + offset for offset in offsets]
-            return starter(space.index, stream, grids, "Q" * self._buffers, kept + constants)
-        start = starter(space.index, stream, grids, "Q" * (self._buffers + len(offsets)), constants)
-        allocate = space.allocator([total], "uint8")
-
-        def start_with_scratch(addresses: list[int]) -> None:
-            scratch = allocate()  # The allocator gives this out again only to later work on this stream.
-            base = scratch.data_ptr()
-            for offset in offsets:
-                addresses.append(base + offset)
-            start(addresses)
-
-        return start_with_scratch
-
-
-def _kept_scratch(space: Gpu) -> Array:
-    if not hasattr(_kept, str(space)):
-        setattr(_kept, str(space), space.allocator([_KEPT_BYTES], "uint8")())
-    return getattr(_kept, str(space))
+    return run

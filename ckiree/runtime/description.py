@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ckiree.runtime.manifest import Argument, Manifest
+from ckiree.runtime.manifest import Argument, Formula, Manifest
 from ckiree.runtime.resources import Resources, read_resources
 
 _LISTED_GROUPS = 4
@@ -10,8 +10,6 @@ _LISTED_GROUPS = 4
 
 def describe(manifest: Manifest, binary: bytes = b"") -> str:
     problem = manifest.problem or {}
-    if problem:  # Released artifacts may hold a default here that no operand has.
-        problem = problem | {"dtype": manifest.inputs[0].dtype}
     given = manifest.tile or {}
     sections = {
         "Problem": [f"{name}: {_value(value)}" for name, value in problem.items() if name != "kind"],
@@ -19,20 +17,33 @@ def describe(manifest: Manifest, binary: bytes = b"") -> str:
         "Outputs": [_argument(argument) for argument in manifest.outputs],
         "Tile": [f"{name} = {value}: {manifest.tile_notes.get(name, 'given')}" for name, value in given.items()]
         or ["chosen by the compiler"],
+        "CK's specialization": [manifest.specialization] if manifest.specialization else [],
         "Schedules": [_schedule(schedule) for schedule in manifest.schedules] or ["IREE's own pipelines"],
+        "Left to IREE": [
+            f"{each.op}{f' at line {each.line}' if each.line else ''}: {each.reason}" for each in manifest.left_to_iree
+        ],
     }
     if direct := manifest.direct:
         sections["Dispatches"] = [
             f"{launch.name}: {launch.blocks} blocks of {launch.threads} threads, {launch.shared_bytes} shared bytes"
             for launch in direct.launches
         ]
-        sections["Scratch"] = [" x ".join([f"{each.bytes} bytes", *each.times]) for each in direct.scratch]
+        sections["Scratch"] = [f"{_formula(each)} bytes" for each in direct.scratch]
     if manifest.driver == "hip":
         sections["Resources"] = [_resources(each, manifest.target) for each in read_resources(binary)]
     lines = [f"{problem.get('kind', manifest.function)} for {manifest.target} (artifact format {manifest.format})"]
     for title, entries in sections.items():
         lines += [title, *(f"  {entry}" for entry in entries)] if entries else []
     return "\n".join(lines)
+
+
+def _formula(formula: Formula) -> str:
+    if not isinstance(formula, list):
+        return str(formula)
+    function, *arguments = formula[0], *map(_formula, formula[1:])
+    return (
+        f"max({', '.join(arguments)})" if function == "max" else (" + " if function == "sum" else " x ").join(arguments)
+    )
 
 
 def _array(dtype: str, shape: Any, order: Any) -> str:

@@ -13,6 +13,8 @@ from ckiree.errors import DeviceError, first_line
 GPU_KINDS = {"cuda": "cuda", "hip": "rocm"}  # By IREE's name for the driver.
 # PTX also runs on every later GPU, but for sm_90a's.
 _PORTABLE_CUDA_TARGETS = (120, 89, 86, 80)
+# Before 12.5, a tensor map's stride counts units of 16 bytes. The others are the first to know their PTX.
+LEAST_CUDA_DRIVERS = {"sm_80": (12, 0), "sm_86": (12, 0), "sm_89": (12, 4), "sm_90a": (12, 5), "sm_120": (12, 8)}
 
 
 def cpu_features() -> list[str]:
@@ -62,6 +64,17 @@ def model(driver: str) -> str:
         return get_driver(driver).query_available_devices()[0]["name"]
     features = zlib.crc32(" ".join(cpu_features()).encode())
     return f"{platform.machine()}, {os.cpu_count()} cores, features {features:08x}"
+
+
+def require_cuda_driver(target: str, index: int) -> None:
+    architecture("cuda", index)  # Says plainly when there is no such GPU.
+    from ckiree.runtime import cuda
+
+    if (version := cuda.driver_version()) < LEAST_CUDA_DRIVERS[target]:
+        has, needs = ("{}.{}".format(*each) for each in (version, LEAST_CUDA_DRIVERS[target]))
+        raise DeviceError(
+            f"{target} kernels need an NVIDIA driver for CUDA {needs} or later, and this one is for {has}"
+        )
 
 
 def _cuda_architecture(index: int) -> str:

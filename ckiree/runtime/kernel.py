@@ -3,7 +3,7 @@
 import functools
 import os
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ckiree.errors import ArgumentError, DeviceError
 from ckiree.runtime import devices
@@ -13,21 +13,19 @@ from ckiree.runtime.calls import Call, DenseCall
 from ckiree.runtime.cpu import CpuLauncher
 from ckiree.runtime.description import describe
 from ckiree.runtime.files import read_bytes, write_atomically
+from ckiree.runtime.gpu import GpuLauncher
 from ckiree.runtime.launcher import Executor
 from ckiree.runtime.lists import ListCall
 from ckiree.runtime.manifest import Manifest
 from ckiree.runtime.spaces import HOST
 from ckiree.runtime.vm import VmExecutor, read_manifest
 
-if TYPE_CHECKING:
-    from ckiree.runtime.cuda import CudaLauncher
-
 
 class Kernel:
     """Call it with the problem's inputs, in order or by name, and optionally `out=`.
 
-    CUDA tensors are launched on PyTorch's current stream, and all else runs through IREE's runtime, unless an
-    `executor` replaces both.
+    A list of launches runs on PyTorch's current stream if its tensors are on a GPU. All else runs through IREE's
+    runtime, unless an `executor` replaces both.
     """
 
     def __init__(self, manifest: Manifest, binary: bytes = b"", executor: Executor | None = None) -> None:
@@ -68,9 +66,11 @@ class Kernel:
             raise ArgumentError(f"the arrays are on {space}, and the kernel's target is {manifest.target}")
         if self.reads_out and not arguments.outs:
             raise ArgumentError("beta is not 0, so out must be given, holding the values to add to")
+        if manifest.driver == "cuda" and self._executor in (None, self._vm):
+            devices.require_cuda_driver(manifest.target, space.index)
         executor: Executor = self._executor or self._vm
-        if manifest.direct and not self._executor and space.driver == manifest.driver != "hip":
-            executor = self._cpu_launcher if space is HOST else self._cuda_launcher
+        if manifest.direct and not self._executor and space.driver == manifest.driver:
+            executor = self._cpu_launcher if space is HOST else self._gpu_launcher
         return (ListCall if self.takes_lists else DenseCall)(manifest, executor, space, arguments)
 
     @functools.cached_property
@@ -78,19 +78,17 @@ class Kernel:
         return CpuLauncher(self.binary, self.manifest)
 
     @functools.cached_property
-    def _cuda_launcher(self) -> "CudaLauncher":
-        from ckiree.runtime.cuda import CudaLauncher
-
-        assert self.manifest.direct
-        return CudaLauncher(self.binary, self.manifest.direct, len(self.manifest.inputs) + len(self.manifest.outputs))
+    def _gpu_launcher(self) -> GpuLauncher:
+        return GpuLauncher(self.binary, self.manifest)
 
     def preload(self, index: int = 0) -> None:
         """Has the CUDA driver turn the PTX into machine code now, for that GPU, instead of in the first call."""
         if self.manifest.driver == "cuda" and self.manifest.direct:
-            self._cuda_launcher.load(index)
+            devices.require_cuda_driver(self.manifest.target, index)
+            self._gpu_launcher.load(index)
 
     def through_iree(self) -> "Kernel":
-        """The same kernel, run by IREE's runtime on CUDA tensors too. Each call then waits for the GPU."""
+        """The same kernel, run by IREE's runtime on a GPU's tensors too. Each call then waits for the GPU."""
         return Kernel(self.manifest, self.binary, self._vm)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ckiree.errors import ArgumentError
+from ckiree.errors import ArgumentError, DeviceError
 from ckiree.limits import LARGEST_SIZE, require_at_most
 from ckiree.runtime.arguments import Arguments
-from ckiree.runtime.calls import Shortcut, check_dtype, check_writable
+from ckiree.runtime.calls import Shortcut, check_depth, check_dtype, check_writable
 from ckiree.runtime.launcher import Executor, Launcher
 from ckiree.runtime.manifest import Argument, Manifest
 from ckiree.runtime.spaces import ALIGNMENT, HOST, Array, Gpu, Layout, Space, dense_strides, overlap
@@ -109,6 +109,7 @@ class ListCall:
         halves = 2 if problem.get("activation") == "swiglu" else 1
         _check_multiples(sizes, [multiples[0], math.lcm(multiples[1], halves), multiples[2]])
 
+        check_depth(manifest, max(k for _, _, k in sizes))
         operands = []
         for number, argument in enumerate(declared):
             name = argument.name
@@ -123,6 +124,7 @@ class ListCall:
         self._reads_out, self._out_dtype = bool(problem["beta"]), declared[-1].dtype
         self._launcher = executor if isinstance(executor, Launcher) else None
         self._anchors: list[Array] = []
+        self._device_table: Any = None
         if isinstance(space, Gpu) and space.driver == "cuda" and manifest.direct:
             from ckiree.runtime.tables import device_table
 
@@ -190,8 +192,12 @@ class ListCall:
         return overlap(read, self._out.spans(outs))
 
     def _table(self, columns: tuple[Column, ...]) -> Array:
-        if self._anchors and self._space is not HOST:
-            return self._device_table(self._space, columns)  # type: ignore[arg-type]
+        if self._device_table:
+            return self._device_table(self._space, columns)
+        if isinstance(self._space, Gpu) and self._space.torch.cuda.is_current_stream_capturing():
+            raise DeviceError(
+                "a graph cannot capture a list of GEMMs on ROCm; use offsets, or call it outside the capture"
+            )
         table = np.array(list(zip(*columns)), np.int64)
         return table if self._space is HOST else self._space.staged(table, "int64", (0, 1))
 

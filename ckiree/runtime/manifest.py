@@ -1,14 +1,26 @@
 """What an artifact says about itself. It travels as JSON in the entry function's reflection attributes."""
 
+import builtins
 import json
 import math
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ckiree.errors import ArgumentError
 
-FORMAT = 1
+FORMAT = 2
+TAG_BYTES = 16
 REFLECTION_KEY = "ckiree.manifest"
+
+Formula = int | str | list[Any]  # A number, the name of a run-time size, or a function's name and its arguments.
+_FUNCTIONS: dict[str, Any] = {"sum": sum, "product": math.prod, "max": max}
+
+
+def evaluate(formula: Formula, sizes: Mapping[str, int]) -> int:
+    if isinstance(formula, list):
+        return _FUNCTIONS[formula[0]]([evaluate(each, sizes) for each in formula[1:]])
+    return sizes[formula] if isinstance(formula, str) else formula
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,36 +37,56 @@ class Argument:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scratch:
-    """A buffer that needs no initial contents, of `bytes` times the named run-time sizes."""
+class Constant:
+    """So many bytes of the file, which the bytes of the hexadecimal `tag` follow."""
 
     bytes: int
-    times: list[str]
+    tag: str
+
+    def data(self, binary: builtins.bytes) -> builtins.bytes:
+        end = binary.index(bytes.fromhex(self.tag))
+        return binary[end - self.bytes : end]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Launch:
+    """A kernel that takes a pointer to each of its `buffers`, and then its `sizes` as 32-bit integers."""
+
     name: str
     blocks: int
     threads: int
     shared_bytes: int
+    buffers: list[int]
+    sizes: list[str]
 
 
 @dataclass(frozen=True, kw_only=True)
 class LaunchList:
     """The dispatches of a module that holds nothing else, so that they can run without IREE's VM.
 
-    Each takes a pointer to every input, output and scratch buffer, then `sizes` as 32-bit integers.
+    Buffers are numbered through the inputs, the outputs, the constants and the scratch.
     Such a module also exports `into`, which takes the inputs and then the outputs, and fills those in place.
     """
 
     into: str
-    scratch: list[Scratch]
-    sizes: list[str]
+    derived: dict[str, Formula]  # The outputs' run-time sizes that no input has.
+    constants: list[Constant]
+    scratch: list[Formula]  # The bytes of each buffer. None needs initial contents.
     launches: list[Launch]
 
-    def scratch_bytes(self, sizes: dict[str, int]) -> list[int]:
-        return [each.bytes * math.prod(sizes[name] for name in each.times) for each in self.scratch]
+    @property
+    def size_names(self) -> list[str]:
+        return list(dict.fromkeys(name for each in self.launches for name in each.sizes))
+
+    def scratch_bytes(self, sizes: Mapping[str, int]) -> list[int]:
+        return [evaluate(each, sizes) for each in self.scratch]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LeftOp:
+    op: str
+    line: int | None
+    reason: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,10 +101,12 @@ class Manifest:
     # For a list of GEMMs, what each column of the "table" input is promised to be a multiple of.
     table_multiples: list[int] | None
     problem: dict[str, Any] | None  # None for a hand-written module.
-    tile: dict[str, Any] | None
-    tile_notes: dict[str, str]  # For each given field, "honoured" or how it was adapted.
-    schedules: list[dict[str, Any]]  # Each has a "schedule" name and its parameters.
-    direct: LaunchList | None
+    tile: dict[str, Any] | None = None
+    tile_notes: dict[str, str] = field(default_factory=dict)  # For each given field, "honoured" or how it was adapted.
+    specialization: str | None = None  # CK's name for the kind of the one convolution.
+    schedules: list[dict[str, Any]] = field(default_factory=list)  # Each has a "schedule" name and its parameters.
+    left_to_iree: list[LeftOp] = field(default_factory=list)
+    direct: LaunchList | None = None
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -80,14 +114,37 @@ class Manifest:
     @staticmethod
     def from_json(text: str) -> "Manifest":
         data = json.loads(text)
-        if data["format"] != FORMAT:
+        if data["format"] not in range(1, FORMAT + 1):
             raise ArgumentError(
-                f"the artifact has format {data['format']}, and this ckiree reads format {FORMAT}; upgrade it"
+                f"the artifact has format {data['format']}, and this ckiree reads formats 1 to {FORMAT}; upgrade it"
             )
-        for side in ("inputs", "outputs"):
-            data[side] = [Argument(**argument) for argument in data[side]]
+        if data["format"] == 1:
+            data = _from_format_1(data)
+        for name, record in (("inputs", Argument), ("outputs", Argument), ("left_to_iree", LeftOp)):
+            data[name] = [record(**each) for each in data[name]]
         if direct := data["direct"]:
-            scratch = [Scratch(**each) for each in direct["scratch"]]
+            constants = [Constant(**each) for each in direct["constants"]]
             launches = [Launch(**each) for each in direct["launches"]]
-            data["direct"] = LaunchList(**direct | {"scratch": scratch, "launches": launches})
+            data["direct"] = LaunchList(**direct | {"constants": constants, "launches": launches})
         return Manifest(**data)
+
+
+def _from_format_1(data: dict[str, Any]) -> dict[str, Any]:
+    """There every launch took all the buffers and sizes, and the specialization was listed as a schedule."""
+    if direct := data["direct"]:
+        buffers = list(range(len(data["inputs"]) + len(data["outputs"]) + len(direct["scratch"])))
+        data["direct"] = {
+            "into": direct["into"],
+            "derived": {},
+            "constants": [],
+            "scratch": [
+                ["product", each["bytes"], *each["times"]] if each["times"] else each["bytes"]
+                for each in direct["scratch"]
+            ],
+            "launches": [each | {"buffers": buffers, "sizes": direct["sizes"]} for each in direct["launches"]],
+        }
+    if data["problem"]:  # It could hold a default type that no operand has.
+        data["problem"]["dtype"] = data["inputs"][0]["dtype"]
+    named = [each["specialization"] for each in data["schedules"] if "specialization" in each]
+    schedules = [each for each in data["schedules"] if "specialization" not in each]
+    return data | {"specialization": named[0] if len(named) == 1 else None, "schedules": schedules, "left_to_iree": []}

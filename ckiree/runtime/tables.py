@@ -6,7 +6,9 @@ import threading
 import numpy as np
 
 from ckiree.runtime import cuda
+from ckiree.runtime.gpu import starter
 from ckiree.runtime.launcher import Start
+from ckiree.runtime.manifest import Launch
 from ckiree.runtime.spaces import Array, Gpu
 
 _WORDS = 496  # A launch's parameters hold at most 4 KiB.
@@ -46,8 +48,10 @@ def device_table(space: Gpu, columns: tuple[tuple[int, ...], ...]) -> Array:
 
 @functools.lru_cache(maxsize=256)
 def _writer(index: int, stream: int, words: int, thread: int) -> Start:
-    grid = cuda.LoadedLaunch(cuda.load_function(index, PTX, _NAME), blocks=1, threads=words, shared_bytes=0)
-    return cuda.starter(index, stream, [grid], ["Q", f"{8 * _WORDS}s"])
+    launch = Launch(name=_NAME, blocks=1, threads=words, shared_bytes=0, buffers=[], sizes=[])
+    return starter(
+        cuda, index, stream, [(cuda.load_function(index, PTX, _NAME), launch, (0, 1))], ["Q", f"{8 * _WORDS}s"]
+    )
 
 
 def _upload(space: Gpu, stream: int, columns: tuple[tuple[int, ...], ...]) -> Array:

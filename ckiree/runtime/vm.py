@@ -182,7 +182,7 @@ class VmExecutor:
     def _run(self, space: Space, inputs: list[Array], outputs: list[Array]) -> list[Array]:
         try:
             with self._gpu_context(space):
-                session = self._session(space.index, hip.current_stream(space))
+                session = self._session(space.index, _hip_stream(space))
                 with session.lock:
                     return session.run(space, inputs, outputs, self._invoker)
         except (RuntimeError, ValueError, IndexError) as error:
@@ -203,3 +203,12 @@ class VmExecutor:
         if key not in self._sessions:
             self._sessions.setdefault(key, _Session(self._binary, self._manifest, index, stream))
         return self._sessions[key]
+
+
+def _hip_stream(space: Space) -> hip.Stream | None:
+    """PyTorch's stream, if the space is an AMD GPU. That must be the current one."""
+    if not isinstance(space, Gpu) or space.driver != "hip":
+        return None
+    if space.torch.cuda.is_current_stream_capturing():  # IREE would wait for a kernel that is only being recorded.
+        raise DeviceError("a graph cannot capture a module with ops that are left to IREE; call it outside the capture")
+    return hip.Stream(space.index, space.stream())

@@ -58,9 +58,8 @@ def build(problem, target, tile=None, *, plan_for=None, lockstep=False):
 
 def spec_of(problem, tile=None):
     """What lowering reads from the problem's module."""
-    with mock.patch.object(driver, "plan_for", side_effect=InterruptedError) as plan_for:
-        pytest.raises(InterruptedError, lowered, problem, tile, find_target("cpu"))
-    return plan_for.call_args.args[0]
+    (spec,) = driver.specs_of(linalg(problem, tile), find_target("cpu"))
+    return spec
 
 
 def bare(problem):

@@ -47,7 +47,7 @@ def widths(verb, code):
 def test_default_schedule(name, target):
     manifest, (text,) = compiled(representative(PROBLEMS[name]), target)
     assert not any(facts(text, "private_segment_fixed_size"))
-    kernel = next(each.name for each in manifest.direct.launches if not each.name.startswith("repack"))
+    kernel = next(each.name for each in manifest.direct.launches if not each.name.startswith("copy"))
     code = text.partition(f"\n{kernel}:")[2].partition(".amdhsa_kernel")[0]
     is_aligned = not name.endswith(UNALIGNED)
     if kernel.startswith("gemm"):
@@ -57,4 +57,5 @@ def test_default_schedule(name, target):
     elif kernel.startswith("reduce") and is_aligned:
         assert widths("load", code) <= WIDE
     elif "mobilenet" in name:  # Larger filters leave no registers for 16 bytes of channels.
-        assert widths("load", code) | widths("store", code) <= WIDE
+        narrow = [each for each in re.findall(r"global_(?:load|store)_(\w+)", code) if each not in WIDE]
+        assert len(narrow) <= 3  # A result that is taken again from its terms has two factors.

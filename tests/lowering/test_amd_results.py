@@ -7,9 +7,11 @@ import pytest
 
 import ckiree as ck
 from ckiree.lowering.planning import choice
+from ckiree.lowering.planning.families import copies_of
 from ckiree.lowering.rewrites import repack
 from ckiree.lowering.rewrites.implicit import implicit_gemm
-from ckiree.lowering.schedules import direct, reduce
+from ckiree.lowering.schedules import reductions
+from ckiree.lowering.schedules.direct import plans as direct
 from ckiree.lowering.schedules.tiled import plans as tiled_plans
 from ckiree.lowering.targets import find_target
 from ckiree.tools.emulators import cdna
@@ -29,12 +31,13 @@ def as_direct(conv, target):
 
 
 def repacked(conv, target):
-    chosen = next(iter(repack.repackings(conv, target)))
-    return chosen.before.then(as_gemm(chosen.conv, target)).then(chosen.after)
+    chosen = next(iter(repack.repackings(conv)))
+    before, after = copies_of(chosen, target)
+    return before.then(as_gemm(chosen.main, target)).then(after)
 
 
 def in_two_stages(spec, target):
-    return next(plan for plan in reduce.candidates(spec, target) if len(plan.dispatches) == 2)
+    return next(plan for plan in reductions.candidates(spec, target) if len(plan.dispatches) == 2)
 
 
 def conv(direction, k, c, **options):

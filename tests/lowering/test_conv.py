@@ -8,6 +8,7 @@ from hypothesis import given
 
 import ckiree as ck
 from ckiree.lowering.planning import choice
+from ckiree.lowering.planning.specialization import recognise
 from ckiree.lowering.targets import find_target
 from ckiree.ops.samples import sample_inputs
 from ckiree.tools.problems import conv_problem
@@ -88,8 +89,8 @@ def test_exact_zeros_where_no_gradient_arrives(target):
 def test_specializations(direction, name, window, not_held):
     sizes = dict(groups=1, batch=1, k=8, c=8, filter=(1, 1), input=(5, 5))
     problem, sm_80 = conv_problem(direction=direction, **sizes | window), find_target("sm_80")
-    plan = choice.plan_for(spec_of(problem, ck.Tile(specialization=name)), sm_80)
-    assert plan.schedules[0].specialization == plan.tile["specialization"] == name
+    plan = choice.plan_for(conv := spec_of(problem, ck.Tile(specialization=name)), sm_80)
+    assert recognise(conv) == plan.tile["specialization"] == name
     with pytest.raises(ck.TileError, match=f"{not_held}' does not hold"):
         ck.compile(problem, ck.Tile(specialization=not_held))
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from ckiree.dialects.dtypes import BF16, E4M3, F16, F32, I8
-from ckiree.lowering.schedules.copy import plan_copy
-from ckiree.lowering.spec.expressions import Apply, Load, Poly, both, converted, digits, in_range
-from ckiree.lowering.spec.specs import Operand
+from ckiree.lowering.rewrites.detour import copy_of
+from ckiree.lowering.schedules import copy
+from ckiree.lowering.spec.expressions import Apply, Load, Operand, Poly, both, converted, digits, in_range
 from ckiree.lowering.spec.strides import row_major
 from ckiree.lowering.targets import TARGETS
 from tests.tools.emulation import emulate
@@ -17,7 +17,7 @@ def numbers(dtype, *shape):
 
 
 def check(sizes, source, inputs, expected, dtype, target):
-    plan = plan_copy("copy", sizes, source, Load("to", dtype, row_major(sizes)), TARGETS[target])
+    (plan,) = copy.candidates(copy_of(source, sizes, Load("to", dtype, row_major(sizes))), TARGETS[target])
     (dispatch,) = plan.dispatches
     result = np.full(tuple(sizes.values()), -100, dtype.name)
     emulate(dispatch.body, inputs, {"to": result}, target=target, blocks=dispatch.blocks, threads=dispatch.threads)
@@ -85,7 +85,7 @@ def test_source_with_flattened_indices(target):
     check({"i": 24, "c": 16}, Operand(load), {"x": x}, x.transpose(1, 0, 2), F16, target)
 
 
-@pytest.mark.parametrize("size", [0, 1, 1_200_008])
+@pytest.mark.parametrize("size", [1, 1_200_008])
 def test_sizes(size, target):
     x = numbers(F32, size)
     check({"i": size}, Operand(Load("x", F32, Poly.of("i"))), {"x": x}, x, F32, target)

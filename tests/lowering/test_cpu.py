@@ -102,7 +102,7 @@ def test_a_window_too_large_for_scratch_becomes_a_gemm():
 def test_the_tuner_is_offered_other_register_tiles():
     def fifth(spec, target):
         plans = itertools.islice(alternatives.alternatives(spec, target), 12)
-        return [plan for plan in plans if plan.records[1]["schedule"] == "CpuConv"][4]
+        return [plan for plan in plans if plan.records[0]["schedule"] == "CpuConv"][4]
 
     verify(conv_problem(direction="fwd", **CONVS["deep"]), "cpu", plan_for=fifth)
 

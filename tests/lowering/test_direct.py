@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from ckiree.compilation import lowered
 from ckiree.dialects.tile import Tile
 from ckiree.lowering.module import backend, driver
-from ckiree.lowering.schedules import direct
+from ckiree.lowering.schedules.direct import plans as direct
 from ckiree.lowering.schedules.direct.schedule import Direct, Division, axes_of, group_width, images_of
 from ckiree.lowering.targets import find_target
 from ckiree.ops.reference import check
@@ -20,6 +20,7 @@ from ckiree.ops.samples import sample_inputs, sample_out
 from ckiree.runtime.kernel import Kernel
 from ckiree.tools.emulators.kernels import emulated
 from ckiree.tools.problems import conv_problem
+from tests.lowering.running import spec_of
 
 DIRECTIONS = ("fwd", "bwd_data", "bwd_weight")
 TARGETS = ["sm_90a", "gfx942", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -157,9 +158,8 @@ def test_no_arithmetic_where_no_gradient_arrives():
 
 @pytest.mark.parametrize("options, tile", [({"c": 64}, None), ({"split_k": 2}, None), ({}, Tile(block_size=256))])
 def test_leaves_to_other_schedules(options, tile):
-    with mock.patch.object(driver, "plan_for", side_effect=InterruptedError) as plan_for:
-        pytest.raises(InterruptedError, lowered, depthwise("fwd", (3, 3), (8, 8), **options), tile, find_target("h100"))
-    assert not list(direct.candidates(*plan_for.call_args.args))
+    conv = spec_of(depthwise("fwd", (3, 3), (8, 8), **options), tile)
+    assert not list(direct.candidates(conv, find_target("h100")))
 
 
 @pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas")

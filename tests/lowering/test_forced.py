@@ -10,10 +10,12 @@ from hypothesis import strategies as st
 
 import ckiree as ck
 from ckiree.lowering.planning import choice
+from ckiree.lowering.planning.families import copies_of
 from ckiree.lowering.rewrites import repack
 from ckiree.lowering.rewrites.implicit import implicit_gemm
 from ckiree.lowering.schedules.halo import resident_plans, streamed_plans, weights_plans
 from ckiree.lowering.schedules.hopper_gemm import plans as hopper_plans
+from ckiree.lowering.schedules.plan import NOTHING
 from ckiree.lowering.schedules.tiled import plans as tiled_plans
 from ckiree.lowering.spec.specs import Convolution
 from ckiree.ops.reference import check
@@ -37,9 +39,8 @@ def any_gemm_plan(module, random, wanted):
     """A `plan_for` that takes any of a module's candidates whose schedule is `wanted`."""
 
     def plan_for(spec, target):
-        with mock.patch.object(module, "_CANDIDATES", None):
-            plans = module.candidates(implicit_gemm(spec) if isinstance(spec, Convolution) else spec, target)
-            return pick(random, (plan for plan in plans if wanted(plan.schedules[0])))
+        plans = module.candidates(implicit_gemm(spec) if isinstance(spec, Convolution) else spec, target, 10**6)
+        return pick(random, (plan for plan in plans if wanted(plan.schedules[0])))
 
     return plan_for
 
@@ -166,10 +167,11 @@ def test_repacking(kind, target, data):
     problems, position = REPACKINGS[kind]
 
     def plan_for(conv, found):
-        chosen = (list(repack.repackings(conv, found)) or reject())[position]
+        chosen = (list(repack.repackings(conv)) or reject())[position]
         # The inner plan must not repack again, into the same scratch.
         with mock.patch.object(repack, "repackings", lambda *_: []):
-            return chosen.before.then(choice.plan_for(chosen.conv, found)).then(chosen.after)
+            before, after = copies_of(chosen, found)
+            return before.then(choice.plan_for(chosen.main, found)).then(after)
 
     verify(data.draw(problems), target, plan_for=plan_for)
 
@@ -183,7 +185,7 @@ def test_a_batch_in_halves(direction, target, data):
         if conv.batch <= 2:
             return choice.plan_for(conv, found)
         first, second, carry = repack.halves(conv)
-        return carry.then(plan_for(first, found)).then(plan_for(second, found))
+        return replace(NOTHING, scratch=carry).then(plan_for(first, found)).then(plan_for(second, found))
 
     verify(data.draw(convs(direction=direction, batch=5)), target, plan_for=plan_for)
 

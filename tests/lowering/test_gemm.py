@@ -3,6 +3,7 @@
 import pytest
 from hypothesis import given
 
+from ckiree.ops.gemm.classes import representative
 from ckiree.ops.reference import check
 from ckiree.ops.samples import sample_inputs
 from ckiree.tools.problems import gemm_problem
@@ -56,7 +57,7 @@ def test_split_k_gives_the_same_bits_on_every_run(form, target):
 def test_ck_problem(mnk, split_k, target):
     problem = gemm_problem(mnk=mnk, split_k=split_k)
     # Problems that share a representative share a kernel, as they do in the public function.
-    kernel = build(problem.representative(), target)
+    kernel = build(representative(problem), target)
     inputs = sample_inputs(problem, integers=True)
     check(problem, run(kernel, problem, inputs), *inputs)
 

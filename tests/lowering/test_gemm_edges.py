@@ -7,6 +7,7 @@ import pytest
 
 import ckiree as ck
 from ckiree.lowering.schedules.hopper_gemm import plans as hopper_plans
+from ckiree.ops.gemm.classes import representative
 from ckiree.ops.reference import check
 from ckiree.ops.samples import sample_inputs
 from ckiree.tools.problems import gemm_problem
@@ -167,9 +168,9 @@ def test_more_than_2_to_the_31_elements(form, big_torch):
 @everywhere
 def test_a_list_of_small_results_with_long_sums_is_split(target):
     problem = ck.GroupedGemm(a=[(5, 4104), (130, 64)], b=[(4104, 8), (64, 16)])
-    kernel, inputs = build(problem.representative(), target), sample_inputs(problem)
+    kernel, inputs = build(representative(problem), target), sample_inputs(problem)
     assert kernel.manifest.problem["split_k"] == 16
-    assert problem.representative().representative() == problem.representative()
+    assert representative(representative(problem)) == representative(problem)
     check(problem, run(kernel, problem, inputs), *inputs)
 
 

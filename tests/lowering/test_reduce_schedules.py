@@ -15,7 +15,7 @@ from ckiree.compilation import lowered
 from ckiree.errors import TileError
 from ckiree.lowering.module import driver
 from ckiree.lowering.module.backend import assembly
-from ckiree.lowering.schedules import reduce
+from ckiree.lowering.schedules import reductions
 from ckiree.lowering.spec import strides
 from ckiree.lowering.targets import TARGETS
 from ckiree.ops.problem import ArrayType
@@ -30,7 +30,7 @@ SIZES = (1, 2, 3, 5, 7, 8, 16, 24, 33, 49, 64, 100, 257, 1001, 4096)
 @contextmanager
 def choosing(choose):
     """Lowering takes `choose(plans)` in place of the cheapest."""
-    with mock.patch.object(driver, "plan_for", lambda spec, target: choose(list(reduce.candidates(spec, target)))):
+    with mock.patch.object(driver, "plan_for", lambda spec, target: choose(list(reductions.candidates(spec, target)))):
         yield
 
 

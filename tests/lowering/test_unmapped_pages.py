@@ -65,7 +65,7 @@ def fenced(torch, array, at_end):
 
 def widest_by_tma(spec, target):
     gemm = implicit_gemm(spec) if isinstance(spec, Convolution) else spec
-    kernels = hopper_plans.kernels(gemm, target) if target.is_hopper else ()
+    kernels = hopper_plans.kernels(gemm, target) if target.has_tma else ()
     widest = max(kernels, key=lambda each: (len(each.boxes), each.schedule.columns), default=None)
     return hopper_plans.plan_of(widest, target) if widest else choice.plan_for(spec, target)
 

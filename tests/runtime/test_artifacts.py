@@ -33,7 +33,7 @@ def test_an_artifact_describes_itself_without_its_gpu(tmp_path):
     tile = ck.ReduceTile(block_warps=(4, 1))
     ck.compile(ROW_SUMS, tile=tile, target="mi300x").save(tmp_path / "k.vmfb")
     kernel = ck.load(tmp_path / "k.vmfb")
-    assert (kernel.manifest.target, kernel.manifest.format) == ("gfx942", 1)
+    assert (kernel.manifest.target, kernel.manifest.format) == ("gfx942", 2)
     assert ck.ops.problem_from_dict(kernel.manifest.problem) == ROW_SUMS
     assert ck.ReduceTile.from_dict(kernel.manifest.tile) == tile
     assert "block_warps = [4, 1]: " in kernel.describe()
@@ -72,8 +72,8 @@ def test_a_damaged_file_is_refused(saved, damage):
 def test_other_files_are_refused(saved, monkeypatch):
     with pytest.raises(ck.ArgumentError, match="cannot read .*absent.vmfb"):
         ck.load(saved.with_name("absent.vmfb"))
-    with monkeypatch.context() as patch, pytest.raises(ck.ArgumentError, match="has format 1"):
-        patch.setattr(manifest, "FORMAT", 0)
+    with monkeypatch.context() as patch, pytest.raises(ck.ArgumentError, match="has format 2"):
+        patch.setattr(manifest, "FORMAT", 1)
         ck.load(saved)
     feature = devices.cpu_features()[0]
     with monkeypatch.context() as patch, pytest.raises(ck.DeviceError, match=f"needs {feature}, which this CPU lacks"):

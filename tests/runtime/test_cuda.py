@@ -9,6 +9,8 @@ from importlib import metadata
 import pytest
 
 import ckiree as ck
+from ckiree.runtime.gpu import starter
+from ckiree.runtime.manifest import Launch
 
 cuda = pytest.importorskip("ckiree.runtime.cuda")
 tables = pytest.importorskip("ckiree.runtime.tables")
@@ -39,12 +41,13 @@ def assert_products(results, a, b):
 def test_the_ptx_takes_the_parameters_that_the_manifest_promises(problem):
     kernel = ck.compile(problem, target="sm_90a")
     direct = kernel.manifest.direct
-    buffers = len(kernel.manifest.inputs) + len(kernel.manifest.outputs) + len(direct.scratch)
     for launch in direct.launches:
         ptx = cuda.find_ptx(kernel.binary, launch.name).decode()
         assert ptx.count(".entry ") == 1 and ptx.count("{") == ptx.count("}")
         parameters = ptx.partition(f".entry {launch.name}(")[2].partition(")")[0]
-        assert re.findall(r"\.param \.[ub](\d+)", parameters) == ["64"] * buffers + ["32"] * len(direct.sizes)
+        assert re.findall(r"\.param \.[ub](\d+)", parameters) == ["64"] * len(launch.buffers) + ["32"] * len(
+            launch.sizes
+        )
 
 
 def test_a_launch_gets_its_grid_its_stream_and_each_parameter(monkeypatch):
@@ -57,9 +60,13 @@ def test_a_launch_gets_its_grid_its_stream_and_each_parameter(monkeypatch):
         return (cuda.driver.CUresult.CUDA_SUCCESS,)
 
     monkeypatch.setattr(cuda.driver, "cuLaunchKernelEx", launch)
-    start = cuda.starter(0, 77, [cuda.Grid("first", 5, 128, 64), cuda.Grid("second", 1, 32, 0)], "QQ", [2**40, 9])
+    grids = [
+        Launch(name="", blocks=n, threads=t, shared_bytes=s, buffers=[], sizes=[])
+        for n, t, s in [(5, 128, 64), (1, 32, 0)]
+    ]
+    start = starter(cuda, 0, 77, list(zip(["first", "second"], grids, [(0, 1, 2, 3), (3, 1, 0, 2)])), "QQ", [2**40, 9])
     start([16, 2**63])
-    assert seen == [("first", 5, 128, 64, 77, [16, 2**63, 2**40, 9]), ("second", 1, 32, 0, 77, [16, 2**63, 2**40, 9])]
+    assert seen == [("first", 5, 128, 64, 77, [16, 2**63, 2**40, 9]), ("second", 1, 32, 0, 77, [9, 2**63, 16, 2**40])]
 
 
 def test_the_table_writer_assembles(tmp_path):

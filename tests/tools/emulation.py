@@ -4,8 +4,8 @@ import numpy as np
 from iree.compiler import ir
 
 from ckiree.dialects.attributes import new_context
-from ckiree.lowering.module.executables import Interface, build_executable
-from ckiree.lowering.schedules.plan import Dispatch
+from ckiree.lowering.kernel.dispatch import Dispatch
+from ckiree.lowering.module.executables import build_executable
 from ckiree.lowering.targets import TARGETS
 from ckiree.tools.emulators.mlir import Program
 
@@ -18,10 +18,10 @@ def emulate(body, reads, writes, *, target="sm_90a", lockstep=True, **launch):
     with new_context(), ir.Location.unknown():
         module = ir.Module.create()
         with ir.InsertionPoint(module.body):
-            interface = Interface(reads=list(reads), writes=list(writes), dimensions=[])
-            build_executable("kernel", Dispatch(name="kernel", body=body, **launch), interface, TARGETS[target])
+            built = build_executable("kernel", Dispatch(name="kernel", body=body, **launch), reads, [], TARGETS[target])
         lowered = str(module)
-    Program(lowered).run([*reads.values(), *writes.values()], [], lockstep=lockstep)
+    buffers = [(reads | writes)[name] for name in built.reads + built.writes]
+    Program(lowered).run("kernel", buffers or [np.zeros(1)], [], lockstep=lockstep)
 
 
 def integers(dtype, *shape):

@@ -95,8 +95,8 @@ def run(code, registers=None, target="gfx942"):
         *("s_endpgm", ".amdhsa_kernel wave", *(f".amdhsa_{key} {value}" for key, value in settings.items())),
         ".end_amdhsa_kernel",
     ]
-    launch = Launch(name="wave", blocks=1, threads=64, shared_bytes=0)
-    cdna.Program("\n".join(lines), target, [launch], 0).run([registers])
+    launch = Launch(name="wave", blocks=1, threads=64, shared_bytes=0, buffers=[0], sizes=[])
+    cdna.Program("\n".join(lines), target).run(launch, [registers])
     return registers
 
 

@@ -81,7 +81,9 @@ def test_float_comparisons(predicate):
 @pytest.mark.parametrize("dtype", [F16, BF16, E4M3, E5M2, E4M3_FNUZ, I8])
 def test_conversions(dtype, lanes):
     x = np.random.default_rng(0).normal(0, 20, 128).astype(np.float32)
-    out = elementwise(lambda value: convert(convert(value, dtype), F32), F32, (F32, x), lanes=lanes)
+    out = elementwise(
+        lambda value: convert(convert(value, dtype, cuda=True), F32, cuda=True), F32, (F32, x), lanes=lanes
+    )
     np.testing.assert_array_equal(out, x.astype(dtype.name).astype(np.float32))
 
 
@@ -163,7 +165,7 @@ def half_warp_barrier(block):
     [
         (copying(lambda block: (block.buffer("x", I32) + block.thread + 1).load()), "llvm.load .* 256 of binding 0"),
         (copying(lambda block: (block.buffer("x", I32) + (block.thread - 1)).load()), "offset -4 of binding 0"),
-        (copying(lambda block: block.buffer("empty", I32).load()), "binding 1, which has 0 bytes"),
+        (copying(lambda block: block.buffer("empty", I32).load()), "binding 0, which has 0 bytes"),
         (copying(lambda block: (block.shared.cast(I32) + block.thread * 1024).load()), "out of bounds.* shared"),
         (copying(lambda block: (block.buffer("x", I32) + 2).load(4)), "misaligned"),
         (copying(lambda block: nvvm.load_matrices(block.shared + 8, 1)), "misaligned"),

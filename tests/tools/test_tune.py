@@ -13,7 +13,7 @@ from ckiree.runtime.devices import best_target
 from ckiree.tools.bench.cases import Settings
 from ckiree.tools.bench.workers import Worker
 from ckiree.tools.tune import compilers
-from ckiree.tools.tune.compilers import Candidate, Space
+from ckiree.tools.tune.compilers import Candidate, SearchSpace
 from ckiree.tools.tune.search import Limits, Search
 
 CPU, PROBLEM = Settings(target="cpu"), ck.Reduce(x=(6, 50), axis=1, op="max", return_indices=True)
@@ -88,8 +88,8 @@ def test_the_check_tells_a_wrong_kernel(problem, device):
 
 def test_a_numbered_candidate_is_the_kernel_that_its_schedules_give():
     problem, target = ck.GroupedGemm(a=(512, 64), b=(4, 64, 128), offsets=(4,), activation="gelu"), find_target("cpu")
-    third = compilers.listed(Space(problem, target, "null"), 2).schedules
-    space = Space(problem, target, json.dumps(third))
+    third = compilers.listed(SearchSpace(problem, target, "null"), 2).schedules
+    space = SearchSpace(problem, target, json.dumps(third))
     assert compilers.listed(space, 1).schedules == third != compilers.listed(space, 2).schedules
     assert compilers.compiled(space, 1) == compilation.build(problem, None, target, third)
 

@@ -1,4 +1,4 @@
-"""The MFMA and WMMA instructions of each AMD target."""
+"""The MFMA and WMMA instructions of each generation of AMD's GPUs."""
 
 from dataclasses import dataclass, replace
 
@@ -33,8 +33,8 @@ _RDNA3 = Family(dtypes=(), elements=16, rate=1, sides=(16,), run=1, copies=2)
 _RDNA4 = Family(dtypes=(), elements=8, rate=1, sides=(16,), run=8)
 
 FAMILIES: dict[str, list[Family]] = {
-    "gfx90a": [*_each(_HALF, F16, BF16, I8), replace(_F32, rate=1 / 4), replace(_F64, rate=1 / 4)],
-    "gfx942": [
+    "cdna2": [*_each(_HALF, F16, BF16, I8), replace(_F32, rate=1 / 4), replace(_F64, rate=1 / 4)],
+    "cdna3": [
         *_each(_HALF, F16, BF16),
         _BYTE,
         replace(_BYTE, dtypes=(E4M3_FNUZ, E5M2_FNUZ)),
@@ -42,8 +42,8 @@ FAMILIES: dict[str, list[Family]] = {
         _F32,
         _F64,
     ],
-    # It doubles the depth of gfx942's instructions. Theirs remain, for K steps that are too short.
-    "gfx950": [
+    # It doubles the depth of CDNA3's instructions. Theirs remain, for K steps that are too short.
+    "cdna4": [
         *_each(replace(_HALF, elements=8), F16, BF16),
         *_each(replace(_HALF, rate=1 / 2), F16, BF16),
         replace(_BYTE, elements=16),
@@ -52,8 +52,8 @@ FAMILIES: dict[str, list[Family]] = {
         replace(_F32, rate=1 / 16),
         replace(_F64, rate=1 / 32),
     ],
-    "gfx1100": _each(_RDNA3, F16, BF16, I8),
-    "gfx1201": [
+    "rdna3": _each(_RDNA3, F16, BF16, I8),
+    "rdna4": [
         *_each(_RDNA4, F16, BF16),
         replace(_RDNA4, dtypes=(I8,), rate=2),
         replace(_RDNA4, dtypes=(E4M3, E5M2), rate=2),

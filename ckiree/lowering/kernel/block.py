@@ -32,7 +32,7 @@ class Block:
 
     @cached_property
     def scope(self) -> Scope:
-        return Scope(self.buffer, self.dimensions)
+        return Scope(self.target, self.buffer, self.dimensions)
 
     def sync(self) -> None:
         """Waits for all threads of the block, and for their writes to shared memory."""

@@ -1,57 +1,67 @@
-"""Partial results in registers: reading elements, combining them, and writing the finished ones."""
+"""Partial results in registers: reading elements, and combining them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import TypeVar
 
-from iree.compiler import ir
-
-from ckiree.dialects.combiners import identity, takes_over
-from ckiree.dialects.control import fold, when
+from ckiree.dialects.combiners import apply_op, identity, takes_over
+from ckiree.dialects.control import fold
 from ckiree.dialects.dtypes import BOOL, I64, DType
 from ckiree.dialects.values import Bool, Int, Value, constant, minimum, pack, select
 from ckiree.lowering.kernel.scope import Scope
-from ckiree.lowering.spec.expressions import Load, Poly, step, vector_width
+from ckiree.lowering.spec.expressions import Load, Poly, step
 from ckiree.lowering.spec.specs import Reduction
+from ckiree.lowering.targets import Target
 
-# A value and, if the reduction has positions, the least position that holds it. Both may be vectors.
+# A value for each combiner and, if the reduction has positions, the least that holds it. All may be vectors.
 Partial = tuple[Value, ...]
+Item = TypeVar("Item")
 
 _LONGEST_CHAIN = 32  # Of additions into one sum. Rounding errors grow with it.
 
 
+def combined(target: Target, op: str, left: Value, right: Value) -> Value:
+    return Value(apply_op(op, left.ir.type, [left.ir, right.ir], on_gpu=not target.is_cpu), left.dtype, left.lanes)
+
+
 @dataclass(frozen=True)
 class Combiner:
-    op: str
+    target: Target
+    ops: tuple[str, ...]
     dtypes: tuple[DType, ...]  # Of a partial's parts.
     in_order: bool  # Whether positions grow as the reduced names do.
 
     @staticmethod
-    def of(spec: Reduction, dtypes: tuple[DType, ...]) -> "Combiner":
+    def of(spec: Reduction, dtypes: tuple[DType, ...], target: Target) -> "Combiner":
         strides = [spec.position.stride(name).static or 0 for name in spec.reduced] if spec.position else []
-        return Combiner(spec.combiner, dtypes, all(outer > inner for outer, inner in pairwise([*strides, 0])))
+        in_order = all(outer > inner for outer, inner in pairwise([*strides, 0]))
+        return Combiner(target, spec.combiners, dtypes, in_order)
 
     def neutral(self, lanes: int = 1) -> Partial:
         """Its position matters only if every element is neutral, and then the first is the answer."""
-        numbers = identity(self.op, self.dtypes[0]), 0
+        numbers = *map(identity, self.ops, self.dtypes), 0
         return tuple(constant(number, dtype, lanes) for number, dtype in zip(numbers, self.dtypes))
 
     def merge(self, left: Partial, right: Partial) -> Partial:
         """Combines any two partials."""
-        if len(left) == 1:
-            result = ir.Operation.create(self.op, [left[0].ir.type], [left[0].ir, right[0].ir]).result
-            return (Value(result, left[0].dtype, left[0].lanes),)
+        if len(left) == len(self.ops):
+            return tuple(combined(self.target, *each) for each in zip(self.ops, left, right))
         takes = self._beats(right, left) | ~self._beats(left, right) & (right[1] < left[1])
         return _selected(takes, right, left)
 
     def follow(self, earlier: Partial, later: Partial) -> Partial:
         """Combines partials in the order of the reduced names, which usually spares comparing their positions."""
-        if len(earlier) == 1 or not self.in_order:
+        if len(earlier) == len(self.ops) or not self.in_order:
             return self.merge(earlier, later)
         return _selected(self._beats(later, earlier), later, earlier)
 
     def _beats(self, new: Partial, best: Partial) -> Value:
-        return Value(takes_over(self.op, new[0].ir, best[0].ir), BOOL, new[0].lanes)
+        return Value(takes_over(self.ops[0], new[0].ir, best[0].ir), BOOL, new[0].lanes)
+
+    def sums(self, partial: Partial) -> list[Value]:
+        """As an epilogue takes them."""
+        return [*partial[: len(self.ops)], *(position.resize(I64) for position in partial[len(self.ops) :])]
 
     def across_lanes(self, partial: Partial) -> Partial:
         while (half := partial[0].lanes // 2) > 0:
@@ -66,7 +76,7 @@ class Combiner:
         A long sum is taken as sums of sums, so that it is about as accurate as a pairwise one.
         """
         stride = 1
-        while self.op == "arith.addf" and stride * _LONGEST_CHAIN < most:
+        while "arith.addf" in self.ops and stride * _LONGEST_CHAIN < most:
             stride *= _LONGEST_CHAIN
 
         @fold(start, stop, [self.neutral(each) for each in lanes], stride)
@@ -80,7 +90,7 @@ class Combiner:
 
     def read(self, spec: Reduction, scope: Scope, along: str, lanes: int, where: Bool = True) -> Partial:
         """The elements at `lanes` steps of `along`, or neutral ones unless `where` holds."""
-        partial: Partial = (scope.evaluate(spec.element, along=along, lanes=lanes, where=where),)
+        partial = tuple(scope.evaluate(each, along=along, lanes=lanes, where=where) for each in spec.elements.values)
         if spec.position is not None:
             partial += (self._positions(spec.position, scope, along, lanes, where),)
         return partial if where is True else _selected(where, partial, self.neutral(lanes))
@@ -94,7 +104,7 @@ class Combiner:
         return first + pack([constant(lane * stride, dtype) for lane in range(lanes)])
 
 
-def pairwise_tree(combine: Callable[[Partial, Partial], Partial], partials: Sequence[Partial]) -> Partial:
+def pairwise_tree(combine: Callable[[Item, Item], Item], partials: Sequence[Item]) -> Item:
     if len(partials) == 1:
         return partials[0]
     half = len(partials) // 2
@@ -103,27 +113,6 @@ def pairwise_tree(combine: Callable[[Partial, Partial], Partial], partials: Sequ
 
 def lanes_of(partial: Partial) -> list[Partial]:
     return list(zip(*(part.elements() for part in partial)))
-
-
-def write(
-    spec: Reduction, scope: Scope, along: str, partial: Partial, where: Bool = True, *, aligned: bool = True
-) -> None:
-    """Stores the outputs of the finished results that start at the scope's `along`, a multiple of their number.
-
-    A GPU's vectors must be `aligned`.
-    """
-    lanes, first = partial[0].lanes, scope.names[along]
-    sums = [partial[0], *(position.resize(I64) for position in partial[1:])]
-    with when(where):
-        # An output may overwrite what another reads, so all are computed before any is stored.
-        values = [scope.evaluate(output.value, along=along, lanes=lanes, sums=sums) for output in spec.outputs]
-        for output, value in zip(spec.outputs, values):
-            if not aligned and step(output.place.offset, along, lanes) == 1:
-                scope.pointer(output.place).store(value, aligned=1)
-                continue
-            width = vector_width(output.place.offset, along, lanes, lanes)
-            for lane in range(0, lanes, width):
-                scope.bind(**{along: first + lane}).pointer(output.place).store(value[lane : lane + width])
 
 
 def _selected(condition: Bool, chosen: Partial, otherwise: Partial) -> Partial:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from ckiree.dialects import amdgpu, nvvm
 from ckiree.dialects.control import when
-from ckiree.dialects.convert import FOR_CUDA, convert
 from ckiree.dialects.dtypes import I8
 from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Bool, Int, Value, minimum, select, value_of
@@ -110,9 +109,10 @@ class Copier:
 
     def _masked(self, fetched: Fetched) -> Value:
         loaded, *valid = fetched
-        if not FOR_CUDA.get() and loaded.dtype != self.panel.dtype and loaded.dtype.bits * loaded.lanes % 32 == 0:
+        scope, dtype = self.work.scope, self.panel.dtype
+        if not scope.target.is_cuda and loaded.dtype != dtype and loaded.dtype.bits * loaded.lanes % 32 == 0:
             loaded = amdgpu.pinned(loaded)  # Else the conversion moves up to the load, and waits for it there.
-        return select(valid[0] if valid else True, convert(loaded, self.panel.dtype), 0)
+        return select(valid[0] if valid else True, scope.convert(loaded, dtype), 0)
 
     def _store(self, base: Pointer, slot: CopySlot, fetched: Fetched) -> None:
         width = self._store_width
@@ -153,6 +153,6 @@ def copier_for(
     work: Work, side: Side, panel: Panel, thread: Value, threads: int, *, run: int, is_async: bool
 ) -> Copier:
     per_line, vectors = _vectors(side, panel)
-    even = threads % per_line == 0 and vectors % threads == 0 and not (side.k_major and side.halves > 1)
+    even = threads % per_line == 0 and vectors % threads == 0 and not (side.k_major and side.parts > 1)
     kind = _MatrixCopier if even and side.line_stride else Copier
     return kind(work, side, panel, thread, threads, run=run, is_async=is_async)

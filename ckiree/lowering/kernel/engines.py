@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ckiree.dialects import nvvm, wgmma
-from ckiree.dialects.dtypes import BF16, F16, F32, I8, DType, sum_type
+from ckiree.dialects.dtypes import BF16, F16, F32, DType, common_type, sum_type
 from ckiree.dialects.memory import VECTOR_BYTES, Pointer
 from ckiree.dialects.values import Int, Value, constant, fma, pack
 from ckiree.dialects.warp_matrix import MMA_SYNC_TYPES, amd_matrix, mma_sync
 from ckiree.lowering.kernel.amd_instructions import FAMILIES, Family
+from ckiree.lowering.kernel.epilogue.fragments import Fragment, Lines
 from ckiree.lowering.kernel.panel import Panel
 from ckiree.lowering.spec.specs import Gemm
 from ckiree.lowering.targets import Target
@@ -21,14 +22,6 @@ class Source(NamedTuple):
     panel: Panel
     base: Pointer
     starts: Sequence[Int]
-
-
-class Run(NamedTuple):
-    """Sums in adjacent columns, at a place within one instruction's result."""
-
-    row: Int
-    column: Int
-    sums: Value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +68,7 @@ class Engine:
     def apply(self, a: Any, b: Any, sums: Value) -> Value:
         raise NotImplementedError
 
-    def runs(self, lane: Value, sums: Value, a: Panel, b: Panel) -> list[Run]:
+    def fragment(self, lane: Value, sums: Value, a: Panel, b: Panel) -> Fragment:
         raise NotImplementedError
 
 
@@ -96,9 +89,8 @@ class Wgmma(Engine):
     def apply(self, a: wgmma.Matrix, b: wgmma.Matrix, sums: Value) -> Value:
         return wgmma.multiply(sums, a, b)
 
-    def runs(self, lane: Value, sums: Value, a: Panel, b: Panel) -> list[Run]:
-        held = wgmma.registers(sums)
-        return [Run(wgmma.row(lane, i), wgmma.column(lane, i), pack(held[i : i + 2])) for i in range(0, len(held), 2)]
+    def fragment(self, lane: Value, sums: Value, a: Panel, b: Panel) -> Fragment:
+        return Fragment.of_wgmma(lane, wgmma.registers(sums))
 
 
 class MmaSync(Engine):
@@ -113,8 +105,8 @@ class MmaSync(Engine):
     def apply(self, a: list[Value], b: list[Value], sums: Value) -> Value:
         return pack([mma_sync(self.dtype, a, b[2 * i : 2 * i + 2], sums[4 * i : 4 * i + 4]) for i in range(2)])
 
-    def runs(self, lane: Value, sums: Value, a: Panel, b: Panel) -> list[Run]:
-        return [Run(wgmma.row(lane, i), wgmma.column(lane, i), sums[i : i + 2]) for i in range(0, 8, 2)]
+    def fragment(self, lane: Value, sums: Value, a: Panel, b: Panel) -> Fragment:
+        return Fragment.of_wgmma(lane, sums.elements(), warps=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,11 +137,13 @@ class AmdMatrix(Engine):
     def apply(self, a: Value, b: Value, sums: Value) -> Value:
         return amd_matrix(self.name, self.rows, self.depth, b, a, sums, tf32=self.family.is_tf32)
 
-    def runs(self, lane: Value, sums: Value, a: Panel, b: Panel) -> list[Run]:
+    def fragment(self, lane: Value, sums: Value, a: Panel, b: Panel) -> Fragment:
         parts, run = self.threads // self.rows, self.family.run
-        width = min(run, 4)
-        columns = ((lane // self.rows + i // run * parts) * run + i % run for i in range(0, sums.lanes, width))
-        return [Run(lane % self.rows, column, sums[n * width : (n + 1) * width]) for n, column in enumerate(columns)]
+        rows = Lines(first=lane % self.rows, offsets=[0], count=self.rows, masks=_masks(1, self.rows))
+        offsets = [i // run * parts * run + i % run for i in range(sums.lanes)]
+        masks = _masks(self.rows, self.threads)
+        columns = Lines(first=lane // self.rows * run, offsets=offsets, count=self.columns, masks=masks)
+        return Fragment(rows=rows, columns=columns, run=min(run, 4), sums=[sums.elements()])
 
 
 class Fma(Engine):
@@ -159,15 +153,18 @@ class Fma(Engine):
     def transposes(self) -> bool:
         return True
 
-    def _indices(self, lane: Value, panel: Panel, *, first: bool) -> list[Int]:
+    def _lines(self, lane: Value, panel: Panel, *, first: bool) -> Lines:
         """A lane's rows or columns: adjacent if one vector can read them, else spread across the banks."""
         position, lanes = (lane % 8, 8) if first else (lane // 8, self.threads // 8)
-        count = (self.rows if first else self.columns) // lanes
-        return [position + i * lanes if panel.k_major else position * count + i for i in range(count)]
+        count, masks = (self.rows, _masks(1, 8)) if first else (self.columns, _masks(8, self.threads))
+        if panel.k_major:
+            return Lines(first=position, offsets=range(0, count, lanes), count=count, masks=masks)
+        return Lines(first=position * (count // lanes), offsets=range(count // lanes), count=count, masks=masks)
 
     def load(self, lane: Value, source: Source, start: Int, k: int, *, first: bool) -> list[list[Value]]:
         """The lane's elements, by depth."""
-        panel, indices = source.panel, [start + index for index in self._indices(lane, source.panel, first=first)]
+        panel, lines = source.panel, self._lines(lane, source.panel, first=first)
+        indices = [start + (lines.first + offset) for offset in lines.offsets]
         if panel.k_major:
             rows = [panel.place(source.base, index, k).load(self.depth).elements() for index in indices]
             return [list(at_depth) for at_depth in zip(*rows)]
@@ -183,29 +180,33 @@ class Fma(Engine):
             sums = fma(pack([x for x in left for _ in right]), pack(right * len(left)), sums)
         return sums
 
-    def runs(self, lane: Value, sums: Value, a: Panel, b: Panel) -> list[Run]:
-        places = [
-            (row, column)
-            for row in self._indices(lane, a, first=True)
-            for column in self._indices(lane, b, first=False)
-        ]
-        return [Run(row, column, total) for (row, column), total in zip(places, sums.elements())]
+    def fragment(self, lane: Value, sums: Value, a: Panel, b: Panel) -> Fragment:
+        rows, columns, held = self._lines(lane, a, first=True), self._lines(lane, b, first=False), sums.elements()
+        width = len(columns.offsets)
+        by_row = [held[first : first + width] for first in range(0, len(held), width)]
+        return Fragment(rows=rows, columns=columns, run=1, sums=by_row)
 
 
-def common_type(a: DType, b: DType, total: DType) -> DType:
-    """The narrowest type that holds both operands exactly and is added up in `total`."""
-    if a == b == I8 and not total.is_float:
-        return I8
-    wide = {dtype for dtype in (a, b) if dtype.bits > 8} or {F16}
-    return wide.pop() if total == F32 and wide in ({F16}, {BF16}) else total
+def _masks(first: int, end: int) -> list[int]:
+    """The powers of two in a range."""
+    return [1 << bit for bit in range(first.bit_length() - 1, end.bit_length() - 1)]
+
+
+def operand_type(gemm: Gemm, target: Target) -> DType:
+    """The type in which factors are multiplied. Small gradients are subnormal in f16, so only a tile may lose those."""
+    a, b = gemm.a.value.dtype, gemm.b.value.dtype
+    common = common_type(a, b, gemm.sum_type)
+    if common == F16 and target.flushes_halves and not (F16 in (a, b) and gemm.options.tile):
+        return F32 if F16 in (a, b) else BF16
+    return common
 
 
 def engines(gemm: Gemm, target: Target, columns: int) -> Iterator[Engine]:
     """The engines for a GEMM, best first. A warpgroup's would span `columns`."""
-    dtype, peak = common_type(gemm.a.value.dtype, gemm.b.value.dtype, gemm.sum_type), target.matrix_flops_per_clock
+    dtype, peak = operand_type(gemm, target), target.matrix_flops_per_clock
     if target.is_cuda and dtype in MMA_SYNC_TYPES and (dtype != F32 or gemm.options.tf32):
         shape: dict[str, Any] = {"dtype": dtype, "depth": wgmma.DEPTH_BYTES // dtype.bytes}
-        if target.is_hopper and columns % 16 == 0 and 0 < columns <= 256:
+        if target.has_wgmma and columns % 16 == 0 and 0 < columns <= 256:
             yield Wgmma(
                 name="wgmma",
                 threads=wgmma.THREADS,
@@ -256,7 +257,7 @@ def _amd_engines(gemm: Gemm, target: Target, common: DType) -> list[Engine]:
             flops_per_clock=target.matrix_flops_per_clock * family.rate,
         )
         for a, b in pairs
-        for family in FAMILIES.get(target.name, ())
+        for family in FAMILIES.get(target.matrix_generation, ())
         if {a, b} <= set(family.dtypes) and (gemm.options.tf32 or not family.is_tf32)
         for side in family.sides
     ]

@@ -10,11 +10,12 @@ from ckiree.dialects.dtypes import I64
 from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Int, Value, select
 from ckiree.lowering.kernel.block import Block
+from ckiree.lowering.kernel.dispatch import Dispatch
 from ckiree.lowering.kernel.panel import ALIGNMENT
-from ckiree.lowering.schedules.plan import Dispatch
 from ckiree.lowering.targets import Target
 
 MOST_STAGES = 16
+SHARED_BYTES_PER_CLOCK = 128
 HEADER_BYTES = ALIGNMENT  # The barriers, and scratch for tensor descriptors.
 SCRATCH_OFFSET = 2 * MOST_STAGES * 8
 _REGISTERS_PER_LANE = 512  # Of all warpgroups together.

@@ -10,8 +10,9 @@ from typing import Any
 from iree.compiler import ir
 
 from ckiree.dialects import nvvm
+from ckiree.dialects.combiners import apply_op
 from ckiree.dialects.control import fold
-from ckiree.dialects.convert import FOR_CUDA, convert
+from ckiree.dialects.convert import convert
 from ckiree.dialects.dtypes import F16, F32, F64, I32, I64, DType
 from ckiree.dialects.erf import erf
 from ckiree.dialects.memory import Pointer
@@ -30,12 +31,14 @@ from ckiree.lowering.spec.expressions import (
     Sum,
     step,
 )
+from ckiree.lowering.targets import Target
 
 
 @dataclass(frozen=True)
 class Scope:
     """The values of names, and of expressions that were computed further out."""
 
+    target: Target
     buffer: Callable[[str, DType], Pointer]
     names: Mapping[str, Int]
     hoisted: Mapping[Any, Any] = field(default_factory=dict)
@@ -68,8 +71,11 @@ class Scope:
         Unless `where` holds, the indices may be out of range, and the result means nothing.
         """
         evaluation = _Evaluation(self, along, lanes, sums, where)
-        evaluation.rounds_to_16_bits = expr.dtype.is_float and expr.dtype.bits <= 16
+        evaluation.approximates = self.target.is_cuda and expr.dtype.is_float and expr.dtype.bits <= 16
         return value_of(evaluation.run(expr), expr.dtype).broadcast(lanes)
+
+    def convert(self, value: Value, dtype: DType) -> Value:
+        return convert(value, dtype, cuda=self.target.is_cuda)
 
     def holds(self, condition: Expr | None) -> Bool:
         return True if condition is None else _Evaluation(self).run(condition)
@@ -78,7 +84,7 @@ class Scope:
 class _Evaluation:
     """One pass over an expression. What is the same in all lanes stays scalar."""
 
-    rounds_to_16_bits = False
+    approximates = False  # CUDA's approximate functions serve results of up to 16 bits.
 
     def __init__(self, scope: Scope, along: str = "", lanes: int = 1, sums: Sequence[Value] = (), where: Bool = True):
         self.scope, self.along, self.lanes, self.sums, self.where = scope, along, lanes, sums, where
@@ -114,10 +120,10 @@ class _Evaluation:
                 if self._step(item) != 0:
                     return self._lane_by_lane(item)
                 return within(self.polynomial(index, wide=False), self.polynomial(size, wide=False))
-            case Apply(op="arith.divf") if self.rounds_to_16_bits and (exponent := _logistic_exponent(item)):
+            case Apply(op="arith.divf") if self.approximates and (exponent := _logistic_exponent(item)):
                 return self.run(item.arguments[0]) * nvvm.logistic_of_negated(self.run(exponent))
             case Apply():
-                return _apply(item, [self.run(argument) for argument in item.arguments])
+                return _apply(self.scope, item, [self.run(argument) for argument in item.arguments])
         raise AssertionError(item)
 
     def polynomial(self, poly: Poly, *, wide: bool) -> Int:
@@ -166,24 +172,19 @@ class _Evaluation:
 
 
 def _logistic_exponent(quotient: Apply) -> Expr | None:
-    """y, if this is x / (1 + exp(y)) in f32 on CUDA, where IEEE division would cost more than the GEMM before it."""
+    """y, if this is x / (1 + exp(y)) in f32, where IEEE division would cost more than the GEMM before it."""
     divisor = quotient.arguments[1]
-    if (
-        FOR_CUDA.get()
-        and isinstance(divisor, Apply)
-        and divisor.op == "arith.addf"
-        and Const(1, F32) in divisor.arguments
-    ):
+    if isinstance(divisor, Apply) and divisor.op == "arith.addf" and Const(1, F32) in divisor.arguments:
         power = divisor.arguments[divisor.arguments[0] == Const(1, F32)]
         if isinstance(power, Apply) and power.op == "math.exp":
             return power.arguments[0]
     return None
 
 
-def _apply(item: Apply, arguments: list[Any]) -> Any:
+def _apply(scope: Scope, item: Apply, arguments: list[Any]) -> Any:
     values = [value_of(value, source.dtype) for value, source in zip(arguments, item.arguments)]
     if item.op == "convert":
-        return convert(values[0], item.dtype)
+        return scope.convert(values[0], item.dtype)
     if item.op == "arith.select":
         return select(*values)
     if item.op == "arith.bitcast":
@@ -195,10 +196,10 @@ def _apply(item: Apply, arguments: list[Any]) -> Any:
         return F32 if dtype == F16 or dtype.storage != dtype.mlir else dtype
 
     lanes, dtype = max(value.lanes for value in values), working_type(item.dtype)
-    operands = [convert(value, working_type(value.dtype)).broadcast(lanes).ir for value in values]
+    operands = [scope.convert(value, working_type(value.dtype)).broadcast(lanes).ir for value in values]
     attributes = {name: ir.Attribute.parse(text) for name, text in item.attributes}
     op = "arith.extui" if item.op == "arith.index_castui" else item.op
     if op == "arith.extui" and values[0].dtype.bits >= dtype.bits:
         return values[0].resize(dtype)
-    result = ir.Operation.create(op, [ir_type(dtype, lanes)], operands, attributes).result
-    return convert(Value(result, dtype, lanes), item.dtype)
+    result = apply_op(op, ir_type(dtype, lanes), operands, on_gpu=not scope.target.is_cpu, **attributes)
+    return scope.convert(Value(result, dtype, lanes), item.dtype)

@@ -1,7 +1,7 @@
 """How a tile reads the two operands: along which axis, how wide, and which elements count as zero."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ckiree.dialects.dtypes import DType
@@ -43,7 +43,7 @@ class Side:
     outer: str
     along: str
     lanes: int
-    halves: int = 1  # With two, the tile's columns alternate in runs between the two sums of each output.
+    parts: int = 1  # The tile's columns go to these in turn, in runs.
 
     @property
     def dtype(self) -> DType:
@@ -57,11 +57,10 @@ class Side:
     def line_stride(self) -> Poly | None:
         """From one run along the contiguous axis to the next, if the operand is a matrix in memory."""
         load, across = self.operand.plain, self.outer if self.k_major else "k"
-        if not load or self.operand.guard:
+        if not load or self.operand.guard or not (linear := load.offset.linear_in([across])):
             return None
-        stride = load.offset.stride(across)
-        linear = load.offset == load.offset.rewrite({across: 0}) + stride * Poly.of(across)
-        return stride if linear and not stride.names & {"k", self.outer} else None
+        stride = linear[1][across]
+        return None if stride.names & {"k", self.outer} else stride
 
     @cached_property
     def is_indirect_in_depth(self) -> bool:
@@ -73,22 +72,20 @@ class Side:
         """The scope of a tile's row or column, and whether that exists. What needs no depth is read here."""
         position, end = (work.row + index, work.row_end) if self.outer == "m" else (work.column + index, work.n)
         scope = work.scope
-        if self.halves > 1:
-            position, scope = work.column + index // (2 * run) * run + index % run, scope.bind(half=index // run % 2)
+        if self.parts > 1:
+            position = work.column + index // (self.parts * run) * run + index % run
+            scope = scope.bind(part=index // run % self.parts)
         exists = position < end
         safe = position if self.line_stride else select(exists, position, 0)
         return scope.bind(**{self.outer: safe}).hoist(self.operand), exists
 
 
 def sides_of(gemm: Gemm, most_bytes: int = VECTOR_BYTES) -> tuple[Side, Side]:
-    first, last = gemm.shifts[0], gemm.shifts[-1]
-    b = gemm.b.rewrite({"n": Poly.of("n") + first + Poly.of("half") * (last - first)})
-    return _side(gemm.a, "m", gemm.m, gemm.k, most_bytes, 1), _side(
-        b, "n", gemm.n, gemm.k, most_bytes, len(gemm.shifts)
-    )
+    a = _side(gemm.a, "m", gemm.m, gemm.k, most_bytes)
+    return a, replace(_side(gemm.b_of_part, "n", gemm.n, gemm.k, most_bytes), parts=gemm.parts)
 
 
-def _side(operand: Operand, outer: str, extent: Poly, depth: Poly, most_bytes: int, halves: int) -> Side:
+def _side(operand: Operand, outer: str, extent: Poly, depth: Poly, most_bytes: int) -> Side:
     loads = [load for load in operand.value.find(Load) if {outer, "k"} & load.names]
     along, lanes = "k", 1
     if loads:
@@ -96,4 +93,4 @@ def _side(operand: Operand, outer: str, extent: Poly, depth: Poly, most_bytes: i
         along, lanes = contiguous_axis(main.offset, {"k": depth, outer: extent}, most_bytes // main.dtype.bytes)
     while operand.guard and lanes > 1 and step(operand.guard, along, lanes) != 0:
         lanes //= 2
-    return Side(operand=operand, outer=outer, along=along, lanes=lanes, halves=halves)
+    return Side(operand=operand, outer=outer, along=along, lanes=lanes)

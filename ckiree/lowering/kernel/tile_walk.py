@@ -9,6 +9,7 @@ from ckiree.dialects.dtypes import I32, I64
 from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.dialects.values import Int, Value, ceil_div, maximum, minimum, select, unravel, value_of
 from ckiree.lowering.kernel.block import Block
+from ckiree.lowering.kernel.epilogue.stores import store_sums
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.spec.expressions import Load, vector_width
 from ckiree.lowering.spec.specs import Gemm
@@ -66,7 +67,7 @@ def walk(block: Block, gemm: Gemm, grid: Grid, body: Callable[[Work, Any], Any],
         return ceil_div(m, grid.rows) * ceil_div(n, grid.columns) * grid.splits
 
     def visit(scope: Scope, tile: Int, state: Any) -> Any:
-        scope = scope.hoist(gemm.m, gemm.n, gemm.k, gemm.a, gemm.b, gemm.output, *gemm.shifts)
+        scope = scope.hoist(gemm.m, gemm.n, gemm.k, gemm.a, gemm.b, gemm.epilogue, gemm.column)
         result = body(_locate(scope, gemm, grid, tile), state)
         return () if result is None else result
 
@@ -116,7 +117,8 @@ def walk(block: Block, gemm: Gemm, grid: Grid, body: Callable[[Work, Any], Any],
 
 
 def _table_entries(gemm: Gemm) -> list[Load]:
-    loads = (load for user in (gemm.m, gemm.n, gemm.k, gemm.a, gemm.b, gemm.output.place) for load in user.find(Load))
+    places = (each.place for each in gemm.epilogue.stores)
+    loads = (load for user in (gemm.m, gemm.n, gemm.k, gemm.a, gemm.b, *places) for load in user.find(Load))
     return list(dict.fromkeys(load for load in loads if load.names == {"g"}))
 
 
@@ -172,11 +174,10 @@ def share(total: Int, parts: Int, part: Int) -> tuple[Int, Int]:
 
 def fill_spare_rows(block: Block, gemm: Gemm, start: Int, blocks: int, thread: Int, threads: int) -> None:
     """Writes the rows after the last ragged group."""
-    if not (gemm.ragged and (spare := gemm.ragged.spare)):
+    if not gemm.ragged or not (spare := gemm.ragged.spare):
         return
     scope = block.scope.bind(start=start)
-    lanes = vector_width(spare.place.offset, "n", gemm.n, VECTOR_BYTES // spare.place.dtype.bytes)
+    lanes = vector_width(spare[0].place.offset, "n", gemm.n, VECTOR_BYTES // spare[0].place.dtype.bytes)
     for row in loop(block.index, scope.size(gemm.ragged.limit) - start, blocks):
         for column in loop(thread * lanes, scope.size(gemm.n), threads * lanes):
-            at = scope.bind(m=row, n=column)
-            at.pointer(spare.place).store(at.evaluate(spare.value, along="n", lanes=lanes))
+            store_sums(scope.bind(m=row, n=column), spare, "n", (), lanes)

@@ -9,6 +9,7 @@ from iree.compiler import ir
 from iree.compiler.tools.binaries import find_tool
 
 from ckiree.errors import CompileError
+from ckiree.lowering.module.special_values import keeping_subnormals
 from ckiree.lowering.targets import Target
 
 _COMMON_FLAGS = (
@@ -49,8 +50,15 @@ def _flags(target: Target) -> list[str]:
 
 
 def compile_vmfb(lowered: str, target: Target, *flags: str) -> bytes:
+    if not target.is_cpu:
+        return _compile(lowered.encode(), target, *flags)
+    half_done = _compile(lowered.encode(), target, "--compile-to=executable-targets", "--emit-mlir-bytecode")
+    return _compile(keeping_subnormals(half_done), target, "--compile-from=executable-targets", *flags)
+
+
+def _compile(module: bytes, target: Target, *flags: str) -> bytes:
     command = [find_tool("iree-compile"), "-", *_COMMON_FLAGS, *_flags(target), *flags]
-    done = subprocess.run(command, input=lowered.encode(), capture_output=True)
+    done = subprocess.run(command, input=module, capture_output=True)
     if done.returncode:
         log = done.stderr.decode(errors="replace")
         cause = re.search(r"error: (.{1,300})", log, re.IGNORECASE)

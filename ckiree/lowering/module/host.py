@@ -1,7 +1,6 @@
-"""The host side of a lowered module: dispatches in place of linalg ops."""
+"""The host side of a lowered module: calls of executables in place of linalg ops."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from iree.compiler import ir
@@ -11,38 +10,95 @@ from ckiree.dialects import tensors
 from ckiree.dialects.dtypes import I8, I32
 from ckiree.dialects.tensors import DYNAMIC
 from ckiree.dialects.values import ir_type
-from ckiree.lowering.module.executables import Interface
-from ckiree.lowering.schedules.plan import Plan
+from ckiree.lowering.module import source
+from ckiree.lowering.module.calls import Calls
+from ckiree.lowering.module.launches import Program
+from ckiree.lowering.reading import Reading
+from ckiree.lowering.reading.operations import in_order_of_need, inputs_of, producer
 from ckiree.lowering.spec.expressions import Poly
 
+Tensors = dict[str, ir.Value]
 
-@dataclass(frozen=True)
-class Calls:
-    """The dispatches of a plan, ready to be called on tensors."""
 
-    plan: Plan
-    interface: Interface
-    entry_points: list[ir.Attribute]
+def replace_matches(function: Any, reading: Reading, steps: Sequence[Calls]) -> None:
+    """Calls the executables among the ops that are left to IREE."""
+    block, values = function.entry_block, reading.buffers.tensors()
+    for calls in steps:
+        match = calls.match
+        old = [values[name] for name in match.writes]
+        with ir.InsertionPoint.at_block_terminator(block):
+            for name, result in zip(match.writes, old):
+                values[name] = (
+                    _copy_of(values[match.initial])
+                    if match.initial
+                    else _new(result.type, reading.shapes[name], values)
+                )
+            _call(calls, values)
+        for name, result in zip(match.writes, old):
+            result.replace_all_uses_with(values[name])
+    source.drop_unused(function)
 
-    def emit(self, inputs: Mapping[str, ir.Value], destinations: Sequence[ir.Value]) -> list[ir.Value]:
-        """Fills the destinations in place, and returns them."""
-        scratch = [new_tensor(tensors.tensor_type([None], I8), [size], inputs) for size in self.plan.scratch.values()]
-        reads, writes = [inputs[name] for name in self.interface.reads], [*destinations, *scratch]
-        sizes = [arith.index_cast(ir_type(I32), _size(Poly.of(name), inputs)) for name in self.interface.dimensions]
-        read_sizes, write_sizes = _dynamic_sizes(reads), _dynamic_sizes(writes)
-        tied = ir.ArrayAttr.get([ir.IntegerAttr.get(ir.IndexType.get(), len(reads) + n) for n in range(len(writes))])
-        for entry_point in self.entry_points:
-            dispatch = flow.DispatchOp(
-                [each.type for each in writes],
-                [],
-                ir.ArrayAttr.get([entry_point]),
-                [*reads, *writes, *sizes],
-                read_sizes + write_sizes,
-                write_sizes,
-                tied_operands=tied,
-            )
-            writes = list(dispatch.results)
-        return writes[: len(destinations)]
+    def needs(op: Any) -> list[Any]:
+        return [each for each in map(producer, inputs_of(op)) if each is not None and each.block == block]
+
+    *ops, end = (each.operation for each in block)
+    for op in in_order_of_need(ops, needs):
+        op.move_before(end)
+
+
+def build_functions(entry: Any, into: str, program: Program) -> None:
+    """For a function that is nothing but calls: its new body, and a twin that writes to its last arguments."""
+    signature, count = entry.type, len(entry.type.inputs)
+    with ir.InsertionPoint(entry.operation.parent.regions[0].blocks[0]):
+        twin = func.FuncOp(into, ([*signature.inputs, *signature.results], signature.results))
+    with ir.InsertionPoint(twin.add_entry_block()):
+        arguments = list(twin.arguments)
+        _run(program, _named(arguments[:count]), arguments[count:])
+
+    for op in reversed([each.operation for each in entry.entry_block]):
+        op.erase()
+    with ir.InsertionPoint(entry.entry_block):
+        values = _named(list(entry.arguments))
+        outputs = [_new(type_, shape, values) for type_, shape in zip(signature.results, program.output_shapes)]
+        if program.updated:
+            outputs[0] = _copy_of(values[program.updated])
+        _run(program, values, outputs)
+
+
+def _named(arguments: Sequence[ir.Value]) -> Tensors:
+    return {f"in{number}": value for number, value in enumerate(arguments)}
+
+
+def _run(program: Program, values: Tensors, outputs: Sequence[ir.Value]) -> None:
+    values |= dict(zip(program.outputs, outputs))
+    for name, data in program.constants.items():
+        attribute = ir.DenseElementsAttr.get(data, type=tensors.tensor_type([len(data)], I8))
+        values[name] = arith.constant(attribute.type, attribute)
+    for calls in program.steps:
+        values |= {name: _bytes(program.sizes[name], values) for name in calls.writes if name not in values}
+        _call(calls, values)
+    func.ReturnOp([values[name] for name in program.outputs])
+
+
+def _call(calls: Calls, values: Tensors) -> None:
+    """Replaces the written buffers' `values` by their new contents."""
+    values |= {name: _bytes(size, values) for name, size in calls.scratch.items()}
+    for each in calls.launches:
+        reads, writes = ([values[name] for name in names] for names in (each.reads, each.writes))
+        sizes = [arith.index_cast(ir_type(I32), _size(Poly.of(name), values)) for name in each.sizes]
+        write_sizes = _dynamic_sizes(writes)
+        dispatch = flow.DispatchOp(
+            [value.type for value in writes],
+            [],
+            ir.ArrayAttr.get([ir.SymbolRefAttr.get([each.name, each.name])]),
+            [*reads, *writes, *sizes],
+            _dynamic_sizes(reads) + write_sizes,
+            write_sizes,
+            tied_operands=ir.ArrayAttr.get(
+                [ir.IntegerAttr.get(ir.IndexType.get(), len(reads) + n) for n in range(len(writes))]
+            ),
+        )
+        values.update(zip(each.writes, dispatch.results))
 
 
 def _dynamic_sizes(values: Sequence[ir.Value]) -> list[ir.Value]:
@@ -61,22 +117,16 @@ def _size(size: Poly, inputs: Mapping[str, ir.Value]) -> ir.Value:
     return total
 
 
-def new_tensor(type_: ir.Type, shape: Sequence[Poly], inputs: Mapping[str, ir.Value]) -> ir.Value:
+def _new(type_: ir.Type, shape: Sequence[Poly], inputs: Mapping[str, ir.Value]) -> ir.Value:
     # IREE would merge equal `flow.tensor.empty` ops into one buffer.
     return flow.tensor_alloca(
         type_, [_size(size, inputs) for size, fixed in zip(shape, type_.shape) if fixed == DYNAMIC]
     )
 
 
-def copy_of(value: ir.Value) -> ir.Value:
+def _copy_of(value: ir.Value) -> ir.Value:
     return flow.tensor_clone(value, _dynamic_sizes([value]))
 
 
-def build_in_place_function(name: str, function: Any, calls: Calls) -> None:
-    """A twin of `function` that writes to its last arguments."""
-    signature = function.type
-    twin = func.FuncOp(name, ([*signature.inputs, *signature.results], signature.results))
-    with ir.InsertionPoint(twin.add_entry_block()):
-        arguments, count = list(twin.arguments), len(signature.inputs)
-        inputs = {f"in{number}": value for number, value in enumerate(arguments[:count])}
-        func.ReturnOp(calls.emit(inputs, arguments[count:]))
+def _bytes(size: Poly, inputs: Mapping[str, ir.Value]) -> ir.Value:
+    return _new(tensors.tensor_type([None], I8), [size], inputs)

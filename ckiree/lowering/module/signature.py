@@ -11,7 +11,7 @@ from ckiree.dialects.dtypes import ALL
 from ckiree.dialects.tensors import DYNAMIC
 from ckiree.errors import CompileError
 from ckiree.lowering.reading.operations import Unsupported, subscripts
-from ckiree.lowering.reading.tracer import Tracer
+from ckiree.lowering.reading.tracer import Buffers, Tracer
 from ckiree.runtime.manifest import Argument
 
 _TYPES = {dtype.mlir: dtype.name for dtype in ALL}
@@ -34,9 +34,9 @@ def size_name(name: str, inputs: Sequence[Argument]) -> str:
 
 def _equal_sizes(function: Any) -> dict[str, str]:
     """Sizes of arguments that one linalg loop runs over share a name, so that a caller's mismatch is refused."""
-    tracer = Tracer(function)
+    tracer = Tracer(Buffers(function))
     same: dict[str, str] = {}
-    arguments = list(tracer.buffers)
+    arguments = list(tracer.buffers.tensors())
     for op in function.entry_block:
         first: dict[str, str] = {}
         with suppress(Unsupported):
@@ -63,9 +63,10 @@ def _arguments(function: Any, side: str, types: Sequence[ir.Type], names: Mappin
             for axis in range(type_.rank)
         ]
         unnamed = [name if size == DYNAMIC else size for name, size in zip(run_time, type_.shape)]
+        element = _TYPES[str(type_.element_type)]
         argument = Argument(
             name=attributes.read(entry, "ck.name", f"{side}{number}"),
-            dtype=_TYPES[str(type_.element_type)],
+            dtype="uint8" if element == "int8" and "ck.unsigned" in entry else element,
             shape=attributes.read(entry, "ck.shape", unnamed),
             order=attributes.read(entry, "ck.order", list(range(type_.rank))),
         )

@@ -1,19 +1,25 @@
 """Parses a user's module, checks its `ck.tile` attributes, and puts it in the form that the readers expect."""
 
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, tensor
+from iree.compiler.dialects import arith, linalg, tensor
 
 from ckiree.dialects import attributes
 from ckiree.dialects.dtypes import BY_MLIR, I64
-from ckiree.dialects.tensors import tensor_type
+from ckiree.dialects.tensors import DYNAMIC, index, tensor_type
 from ckiree.dialects.tile import ReduceTile, Tile
 from ckiree.errors import CompileError, TileError
-from ckiree.lowering.reading import may_be_root
-from ckiree.lowering.reading.operations import destination_number, is_structured, producer
+from ckiree.lowering.reading.operations import (
+    RESHAPES,
+    destination_number,
+    is_pure,
+    is_structured,
+    may_be_root,
+    producer,
+    walk,
+)
 
 
 def parse(source: str) -> ir.Module:
@@ -30,14 +36,6 @@ def invalid(summary: str, error: ir.MLIRError) -> CompileError:
     return CompileError(f"{summary}{f' at line {line[1]}' if line else ''}: {' '.join(first.message.split())[:300]}")
 
 
-def walk(op: Any) -> Iterator[Any]:
-    yield op.operation
-    for region in op.regions:
-        for block in region:
-            for inner in block:
-                yield from walk(inner)
-
-
 def entry_function(functions: list[Any]) -> Any:
     public = {
         each.name.value: each for each in functions if attributes.read(each.attributes, "sym_visibility") != "private"
@@ -47,7 +45,10 @@ def entry_function(functions: list[Any]) -> Any:
     return public.get("main") or next(iter(public.values()))
 
 
-def prepare(module: ir.Module, entry: Any, tile: Tile | ReduceTile | None) -> None:
+def prepared(text: str, tile: Tile | ReduceTile | None) -> tuple[ir.Module, Any]:
+    """The module and its entry function."""
+    module = parse(text)
+    entry = entry_function(functions_of(module))
     for op in list(walk(module.operation)):
         if "ck.tile" in op.attributes and (op.name == "scf.for" or not may_be_root(op)):
             raise TileError(f"this {op.name} has a ck.tile, which belongs on a contraction or a reduction")
@@ -56,6 +57,70 @@ def prepare(module: ir.Module, entry: Any, tile: Tile | ReduceTile | None) -> No
         if op.name == "tensor.dim":
             _measure_the_destination(op)
     _box_scalars(entry)
+    _copy_repeated_results(entry)
+    for op in [op for op in walk(module.operation) if op.name == "tensor.insert_slice"]:
+        _concatenate(op)
+    for function in functions_of(module):
+        drop_unused(function)
+    return module, entry
+
+
+def functions_of(module: ir.Module) -> list[Any]:
+    return [op for op in module.body if op.operation.name == "func.func" and not op.is_external]
+
+
+def drop_unused(function: Any) -> None:
+    for op in reversed([each.operation for each in function.entry_block]):
+        if op.results and not any(True for result in op.results for _ in result.uses) and is_pure(op):
+            op.erase()
+
+
+def _copy_repeated_results(function: Any) -> None:
+    """Each result has memory of its own, so an argument, or a tensor that is returned twice, is copied."""
+    end, taken = list(function.entry_block)[-1].operation, set(function.arguments)
+    for number, value in enumerate(end.operands if end.name == "func.return" else ()):
+        base = value
+        while (op := producer(base)) and op.name in RESHAPES:
+            base = op.operands[0]
+        if isinstance(value.type, ir.RankedTensorType) and (base in taken or op and op.name == "arith.constant"):
+            with ir.InsertionPoint(end):
+                sizes = [
+                    tensor.dim(value, index(axis)) if n == DYNAMIC else n for axis, n in enumerate(value.type.shape)
+                ]
+                end.operands[number] = linalg.copy(value, outs=[tensor.empty(sizes, value.type.element_type)])
+        taken.add(base)
+
+
+def _concatenate(last: Any) -> None:
+    """Static slices that are inserted side by side until they fill a tensor become one `tensor.concat`."""
+    whole, op = list(last.result.type.shape), last
+    parts: dict[tuple[int, ...], ir.Value] = {}
+    while (
+        op
+        and op.name == "tensor.insert_slice"
+        and len(op.operands) == 2
+        and set(op.attributes["static_strides"]) == {1}
+    ):
+        parts.setdefault(tuple(op.attributes["static_offsets"]), op.operands[0])
+        op = producer(op.operands[1])
+    for axis in range(len(whole) if len(parts) > 1 and DYNAMIC not in whole else 0):
+        end = 0
+        for offsets, part in sorted(parts.items(), key=lambda each: each[0]):
+            shape = list(part.type.shape)
+            if (
+                offsets[axis] != end
+                or len(shape) != len(whole)
+                or shape[:axis] + shape[axis + 1 :] != whole[:axis] + whole[axis + 1 :]
+            ):
+                break
+            end += shape[axis]
+        else:
+            if end == whole[axis]:
+                with ir.InsertionPoint(last), last.location:
+                    last.result.replace_all_uses_with(
+                        tensor.concat(last.result.type, axis, [parts[at] for at in sorted(parts)])
+                    )
+                return
 
 
 def _measure_the_destination(dim: Any) -> None:

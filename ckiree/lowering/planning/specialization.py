@@ -1,7 +1,5 @@
 """CK's names for special convolutions. They are recognised from the problem; a tile may name one that holds."""
 
-from dataclasses import dataclass
-
 from ckiree.errors import TileError
 from ckiree.lowering.spec.specs import Convolution
 
@@ -13,12 +11,7 @@ _RULES = {
 }
 
 
-@dataclass(frozen=True)
-class Specialization:
-    specialization: str
-
-
-def recognise(conv: Convolution) -> Specialization:
+def recognise(conv: Convolution) -> str:
     """The narrowest specialization that holds."""
     pointwise = all(axis.filter == 1 and not axis.reads_padding for axis in conv.axes)
     holds = {
@@ -31,4 +24,4 @@ def recognise(conv: Convolution) -> Specialization:
     named = conv.options.tile and conv.options.tile.specialization
     if named and not holds.get(named):
         raise TileError(f"tile specialization={named!r} does not hold: it needs {_RULES.get(named, 'a GEMM')}")
-    return Specialization(next(name for name, true in holds.items() if true))
+    return next(name for name, true in holds.items() if true)

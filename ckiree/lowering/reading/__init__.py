@@ -1,28 +1,116 @@
-"""Recognises the ops that have a schedule, and reads each with its producers and consumers into a spec."""
+"""Reads a whole function, without changing it: the ops that have a schedule as specs, and why the others have none."""
 
+import re
+from dataclasses import dataclass, field
 from typing import Any
+
+from iree.compiler import ir
 
 from ckiree.dialects import attributes
 from ckiree.dialects.tile import Tile
+from ckiree.errors import TileError
 from ckiree.lowering.reading.conv import read_conv
-from ckiree.lowering.reading.elementwise import read_elementwise
+from ckiree.lowering.reading.elementwise import read_elementwise, read_tensor
 from ckiree.lowering.reading.fusion import Match
 from ckiree.lowering.reading.gemm import read_gemm
 from ckiree.lowering.reading.groups import read_groups
-from ckiree.lowering.reading.operations import Unsupported, is_structured, reduces, repeats_a_loop, subscripts
+from ckiree.lowering.reading.operations import (
+    RESHAPES,
+    Unsupported,
+    in_order_of_need,
+    inputs_of,
+    is_pure,
+    is_storable,
+    may_be_root,
+    producer,
+    repeats_a_loop,
+    subscripts,
+    walk,
+)
 from ckiree.lowering.reading.product import Product
 from ckiree.lowering.reading.reduction import read_reduction
-from ckiree.lowering.reading.tracer import Tracer
+from ckiree.lowering.reading.tracer import Buffers, Tracer
+from ckiree.lowering.spec.expressions import Name, Poly
+from ckiree.lowering.spec.specs import sizes_of
+
+_WORKLESS = (*RESHAPES, "tensor.empty", "arith.constant")
 
 
-def may_be_root(op: Any) -> bool:
-    """Whether `op` is a loop or combines elements. Others, such as a reduction over no axis, must be marked."""
-    is_marked = "ck.reduction" in op.attributes or "ck.elementwise" in op.attributes
-    return op.name == "scf.for" or reduces(op) or is_marked and is_structured(op)
+@dataclass
+class Reading:
+    """The `matches` are in an order in which they can run."""
+
+    buffers: Buffers
+    matches: list[Match] = field(default_factory=list)
+    shapes: dict[str, list[Poly]] = field(default_factory=dict)  # Of what the matches write.
+    reasons: dict[Any, str] = field(default_factory=dict)  # For ops that were tried.
+
+    @property
+    def returned(self) -> list[ir.Value]:
+        return list(self._ops()[-1].operands)
+
+    def precedes(self, name: str, match: Match) -> bool:
+        """Whether a buffer is sure to be ready before a match runs."""
+        op = producer(self.buffers.tensors()[name])
+        return op is None or op.name == "arith.constant" or op.is_before_in_block(match.root)
+
+    def left_to_iree(self) -> dict[Any, str]:
+        """The ops that must still run, in order, each with the reason."""
+        pending, seen = [value for op in self._ops() if not is_pure(op) for value in inputs_of(op)], set()
+        left = {op for op in self._ops()[:-1] if not is_pure(op)}
+        by_result = {name: match for match in self.matches for name in match.writes}
+        tensors = self.buffers.tensors()
+        while pending:
+            if (value := pending.pop()) in seen or not (op := producer(value)) or op.block != self.buffers.body:
+                continue
+            seen.add(value)
+            if value in self.buffers.written:
+                pending += [tensors[name] for name in _needs(by_result[self.buffers.name(value)])]
+                continue
+            pending += [op.operands[0]] if op.name in RESHAPES else inputs_of(op)
+            if op.name not in _WORKLESS and isinstance(value.type, ir.ShapedType):
+                left.add(op)
+        return {op: self.reasons.get(op) or _reason(op) for op in self._ops() if op in left}
+
+    def add(self, tracer: Tracer, match: Match) -> None:
+        tensors = self.buffers.tensors()
+        shapes = {name: tracer.shape(tensors[name]) for name in match.writes}
+        if not all(isinstance(each, Name) for shape in shapes.values() for size in shape for each in size.children):
+            raise Unsupported("a result whose shape is no polynomial in other tensors' shapes")
+        self.matches.append(match)
+        self.shapes |= shapes
+        self.buffers.written.update(tensors[name] for name in match.writes)
+
+    def _ops(self) -> list[Any]:
+        return [each.operation for each in self.buffers.body]
 
 
-def read(tracer: Tracer, op: Any) -> Match:
-    """The match whose root is `op`. Raises Unsupported if there is none."""
+def read_function(function: Any, *, takes_leftovers: bool) -> Reading:
+    """With `takes_leftovers`, ops that join no kernel get their own, if that leaves nothing to IREE."""
+    reading = Reading(Buffers(function))
+    if len(function.body.blocks) > 1:
+        ops = (each.operation for each in reading.buffers.body)
+        reading.reasons = dict.fromkeys(ops, "its function has branches")
+        return reading
+    for op in filter(may_be_root, (each.operation for each in reading.buffers.body)):
+        tracer = Tracer(reading.buffers)
+        try:
+            reading.add(tracer, _read_root(tracer, op))
+        except Unsupported as reason:
+            if any("ck.tile" in inner.attributes for inner in walk(op)):
+                raise TileError(f"{op.name} has a ck.tile, but no schedule can take {reason}") from None
+            reading.reasons[op] = f"no schedule takes {reason}"
+    if takes_leftovers and not reading.reasons:
+        _take_leftovers(reading)
+    return reading
+
+
+def line_of(op: Any) -> int | None:
+    found = re.search(r":(\d+):\d+", str(op.location))
+    return int(found[1]) if found else None
+
+
+def _read_root(tracer: Tracer, op: Any) -> Match:
     if op.name == "scf.for":
         return read_groups(tracer, op)
     if "ck.elementwise" in op.attributes and "ck.tile" not in op.attributes:
@@ -38,3 +126,51 @@ def read(tracer: Tracer, op: Any) -> Match:
         if isinstance(tile := attributes.read(op.attributes, "ck.tile"), dict) and tile.keys() & vars(Tile()):
             raise
     return read_reduction(tracer, op)
+
+
+def _take_leftovers(reading: Reading) -> None:
+    """Each tensor that a match reads or the function returns, and that is not in memory yet, gets a match."""
+    buffers, before = reading.buffers, (list(reading.matches), set(reading.buffers.written))
+    tensors = buffers.tensors()
+    pending = [*reading.returned, *(tensors[name] for match in reading.matches for name in _needs(match))]
+    while pending:
+        tensor, tracer = buffers.base(pending.pop()), Tracer(buffers)
+        if (op := producer(tensor)) is None or tensor in buffers.written or is_data(op):
+            continue
+        try:
+            reading.add(tracer, read_tensor(tracer, tensor))
+        except Unsupported as reason:
+            reading.reasons[op] = f"no schedule takes {reason}"
+            break
+        pending += [buffers.tensors()[name] for name in _needs(reading.matches[-1])]
+    if reading.reasons or reading.left_to_iree():
+        reading.matches, buffers.written = before
+    else:
+        reading.matches = _in_running_order(reading.matches)
+
+
+def is_data(op: Any) -> bool:
+    """Whether it is a constant whose elements stand in the module."""
+    value = op.attributes["value"] if op.name == "arith.constant" else None
+    return isinstance(value, ir.DenseElementsAttr) and not value.is_splat and is_storable(op.result)
+
+
+def _needs(match: Match) -> list[str]:
+    """The buffers whose contents or sizes it takes."""
+    sizes = (name.partition(".")[0] for name in sizes_of(match.spec))
+    return [*match.reads, *sizes, *filter(None, [match.initial])]
+
+
+def _in_running_order(matches: list[Match]) -> list[Match]:
+    """By their roots' places, unless a match needs what a later root's writes."""
+    place = {each.operation: number for number, each in enumerate(matches[0].root.block)} if matches else {}
+    writer = {name: number for number, match in enumerate(matches) for name in match.writes}
+    needs = {number: [writer[name] for name in _needs(match) if name in writer] for number, match in enumerate(matches)}
+    by_place = sorted(needs, key=lambda number: place[matches[number].root])
+    return [matches[number] for number in in_order_of_need(by_place, needs.__getitem__)]
+
+
+def _reason(op: Any) -> str:
+    if not is_pure(op):
+        return "it may have side effects"
+    return "it joins no contraction or reduction"

@@ -1,14 +1,19 @@
 """Reads a sum of products with sliding windows as a convolution."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 from ckiree.limits import LARGEST_SIZE
-from ckiree.lowering.reading.fusion import Match, fusions
+from ckiree.lowering.reading.fusion import Match, Pieces, fusions
 from ckiree.lowering.reading.operations import Unsupported
-from ckiree.lowering.reading.product import Product, numbered_sums
-from ckiree.lowering.spec.expressions import Poly
-from ckiree.lowering.spec.specs import Axis, Convolution
+from ckiree.lowering.reading.product import Product
+from ckiree.lowering.reading.tracer import Tracer
+from ckiree.lowering.spec.axes import Axis
+from ckiree.lowering.spec.epilogues import Epilogue
+from ckiree.lowering.spec.expressions import Poly, Sum
+from ckiree.lowering.spec.specs import Convolution
+from ckiree.lowering.spec.terms import with_terms
 
 
 def _roles(product: Product, image: int) -> dict[str, int]:
@@ -76,30 +81,43 @@ def read_conv(product: Product) -> Match:
         inputs["x"] = inputs["x"].rewrite(unpadded)
 
     extents = {index.name: size for index, size in zip(indices[2], tracer.shape(product.op.result))}
-    for last, needed in fusions(tracer, product.op, product.result(indices[2], extents)):
-        if len(needed) != 1:
-            continue
-        ((tensor, term),) = needed.items()
-        output, shifts = numbered_sums(term.output(tracer, tensor), term)
-        cropped = [name for name in extents if term.extents[name] != extents[name]]
-        if len(shifts) != 1 or any(name[0] != "i" for name in cropped):
-            continue
-        for name in cropped:
-            _unpad(windows, Poly.of(name) + shifts[0].get(name, 0), term.extents[name], 1)
+
+    def match(needed: Pieces) -> Match:
+        epilogue, cropped = _epilogue(tracer, needed, extents, windows)
         conv = Convolution(
             direction=next(name for name, number in roles.items() if number == 2),
             groups=counts["g"],
             batch=counts["n"],
             k=counts["k"],
             c=counts["c"],
-            axes=tuple(Axis(**window) for window in windows),
+            axes=tuple(Axis(**window) for window in cropped),
             inputs=inputs,
             sum_type=product.sum_type,
-            output=output,
+            epilogue=epilogue,
             options=product.options(),
         )
-        return Match(conv, [tensor], last)
-    raise Unsupported("a result that is not used")
+        return Match.of(tracer, product.op, with_terms(conv), needed)
+
+    result = product.result(indices[2], extents)
+    for needed in fusions(tracer, product.op, result):
+        with suppress(Unsupported):
+            return match(needed)
+    return match({tensor: [term] for tensor, term in result.items()})
+
+
+def _epilogue(
+    tracer: Tracer, needed: Pieces, extents: dict[str, Poly], windows: list[dict[str, Any]]
+) -> tuple[Epilogue, list[dict[str, Any]]]:
+    """The stores, and the windows after any cropping of the result, which is backward-data's padding."""
+    terms = [(tensor, term) for tensor, pieces in needed.items() for term in pieces]
+    epilogue, kept = Epilogue(tuple(term.store(tracer, tensor) for tensor, term in terms)), terms[0][1].extents
+    sums, windows = epilogue.find(Sum), [dict(each) for each in windows]
+    if len(sums) != 1 or any(term.extents != kept for _, term in terms):
+        raise Unsupported("results of different shapes")
+    for name, at in zip(extents, sums[0].at):
+        if kept[name] != extents[name]:
+            _unpad(windows, at, kept[name], 1)
+    return epilogue.rewrite({sums[0]: Sum(0, sums[0].dtype)}), windows
 
 
 def _padded_axis(index: Poly, rank: int, sign: int) -> tuple[int, int] | None:

@@ -1,16 +1,19 @@
-"""Reads an elementwise op that is marked `ck.elementwise`. Its body may hold loops that sum."""
+"""Reads what sums nothing over its loops: an op marked `ck.elementwise`, or any tensor that can be traced."""
 
 from typing import Any
 
+from iree.compiler import ir
+
 from ckiree.lowering.reading.fusion import Match, Term
-from ckiree.lowering.reading.operations import Unsupported, dtype_of, subscripts
+from ckiree.lowering.reading.operations import Unsupported, dtype_of, producer, subscripts
 from ckiree.lowering.reading.product import loop_sizes
 from ckiree.lowering.reading.tracer import Tracer
-from ckiree.lowering.spec.expressions import Apply, Const, Expr, Poly, Span, Sum
+from ckiree.lowering.spec.expressions import Apply, Const, Expr, Load, Poly, Span, Sum, all_of, in_range
 from ckiree.lowering.spec.specs import Elementwise
 
 
 def read_elementwise(tracer: Tracer, op: Any) -> Match:
+    """The op's body may hold loops that sum."""
     sizes, indices = loop_sizes(tracer, op), (subscripts(op) or [])[-1]
     loops = {name: Poly.of(name) for name in sizes}
     rows, *row_shape = sizes.values() or [Poly()]
@@ -20,8 +23,19 @@ def read_elementwise(tracer: Tracer, op: Any) -> Match:
         if inner.operation.name == "scf.for":
             tracer.scalars[inner.results[0]] = _span(tracer, inner.operation, loops)
     term = Term(tuple(indices), tracer.yielded(op, loops)[0], sizes)
-    inside = {name: size.static or 0 for name, size in zip(list(sizes)[1:], row_shape)}
-    return Match(Elementwise(rows=rows, row_shape=inside, output=term.output(tracer, op.result)), [op.result], op)
+    return Match.of(tracer, op, Elementwise(sizes=sizes, store=term.store(tracer, op.result)), [op.result])
+
+
+def read_tensor(tracer: Tracer, tensor: ir.Value) -> Match:
+    sizes = {f"d{axis}": size for axis, size in enumerate(tracer.shape(tensor))}
+    indices, bounds = tuple(map(Poly.of, sizes)), dict[Poly, Poly]()
+    store = Term(indices, tracer.element(tensor, indices, bounds), sizes).store(tracer, tensor)
+    if any(load.buffer == store.place.buffer for load in store.value.find(Load)):
+        raise Unsupported("an op of this kind")
+    guard = all_of([in_range(index, size) for index, size in bounds.items()])
+    return Match.of(
+        tracer, producer(tensor), Elementwise(sizes=sizes or {"d0": Poly.of(1)}, store=store, guard=guard), [tensor]
+    )
 
 
 def _span(tracer: Tracer, loop: Any, known: dict[Any, Any]) -> Expr:

@@ -1,89 +1,158 @@
 """Follows a reduction's results forward, through the elementwise ops, slices and reshapes that fuse into its kernel."""
 
+import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from iree.compiler import ir
 
+from ckiree.limits import MOST_BUFFERS
 from ckiree.lowering.reading.operations import (
+    RESHAPES,
     Unsupported,
     apply,
     flattened,
+    inputs_of,
+    is_pure,
     is_scalar_op,
     is_storable,
     kept_axes,
     loops_from,
+    may_be_root,
+    producer,
     reassociation,
+    reduces,
     subscripts,
     unflattened,
+    users_of,
 )
 from ckiree.lowering.reading.tracer import Tracer
+from ckiree.lowering.spec.epilogues import Store
 from ckiree.lowering.spec.expressions import Expr, Load, Poly, converted
-from ckiree.lowering.spec.specs import Output, Spec
+from ckiree.lowering.spec.specs import Spec, buffers_of
 
 _MOST_FUSED = 48  # Ops. Expressions are walked by recursion.
-_MOST_BUFFERS = 8  # Of an epilogue. A dispatch also binds its operands, results and scratch.
+_MOST_RESULTS = 4
+_MOST_BUFFERS = 8  # That an epilogue reads. A dispatch also binds its operands, results and scratch.
 
 
 @dataclass(frozen=True)
 class Term:
-    """A tensor that holds `value` at `indices`, as each name runs over its extent."""
+    """A tensor, or a piece of one, that holds `value` at `indices`, as each name runs over its extent."""
 
     indices: tuple[Poly, ...]
     value: Expr
     extents: Mapping[str, Poly]
 
-    def output(self, tracer: Tracer, tensor: ir.Value, number: int = 0) -> Output:
-        place = tracer.load(f"out{number}", tensor, self.indices)
-        return Output(place, converted(self.value, place.dtype))
+    def store(self, tracer: Tracer, tensor: ir.Value) -> Store:
+        place = tracer.load(tensor, tensor, self.indices)
+        return Store(place, converted(self.value, place.dtype))
 
     def elements(self) -> Poly:
         return math.prod(self.extents.values(), start=Poly.of(1))
 
 
-@dataclass(frozen=True)
+Pieces = dict[ir.Value, list[Term]]  # A tensor has several if it was concatenated.
+
+
+@dataclass(frozen=True, kw_only=True)
 class Match:
-    """A spec that computes `results`, the last of which `last_op` defines."""
+    """A spec that does the work of `root` and of the ops around it. It names buffers as `Buffers` does."""
 
     spec: Spec
-    results: list[ir.Value]
-    last_op: Any
-    initial: ir.Value | None = None  # If the spec writes only part of its result, what the rest holds.
+    root: Any
+    reads: list[str]
+    writes: list[str]
+    initial: str | None = None  # If the spec writes only part of its result, the buffer that holds the rest.
+
+    @staticmethod
+    def of(
+        tracer: Tracer, root: Any, spec: Spec, results: Iterable[ir.Value], initial: ir.Value | None = None
+    ) -> "Match":
+        writes, buffers = [tracer.buffers.name(each) for each in results], buffers_of(spec)
+        if len(buffers) > MOST_BUFFERS:
+            raise Unsupported(f"a kernel that needs more than {MOST_BUFFERS} buffers")
+        reads = [name for name in buffers if name not in writes]
+        return Match(spec=spec, root=root, reads=reads, writes=writes, initial=initial and tracer.buffers.name(initial))
 
 
-def fusions(tracer: Tracer, root: Any, terms: Mapping[ir.Value, Term]) -> Iterator[tuple[Any, dict[ir.Value, Term]]]:
-    """Each way to fuse `root` with what follows it, longest first: the last fused op, and the tensors still needed."""
-    terms, fused = dict(terms), [root]
-    for op in (each.operation for each in root.block):
-        if len(fused) < _MOST_FUSED and root.is_before_in_block(op) and any(each in terms for each in op.operands):
-            try:
-                terms.update(zip(op.results, _consume(tracer, op, terms)))
-            except Unsupported:
-                continue
-            fused.append(op)
+def fusions(tracer: Tracer, root: Any, results: Mapping[ir.Value, Term]) -> Iterator[Pieces]:
+    """Each way to fuse `root` with what follows it, longest first, as the tensors that it must then store."""
+    terms = {value: [term] for value, term in results.items()}
+    fused = _consumers(tracer, root, terms)
     while fused:
-        last = fused[-1]
-        users = {value: [use.owner.operation for use in value.uses] for op in fused for value in op.results}
-        outside = {value: [user for user in all_ if user not in fused] for value, all_ in users.items()}
-        needed = [value for value in outside if outside[value]]
-        storable = all(value in terms and is_storable(value) for value in needed)
-        if storable and all(_follows(last, user) for value in needed for user in outside[value]):
-            buffers = {load.buffer for value in needed for load in terms[value].value.find(Load)}
-            if len(buffers) <= _MOST_BUFFERS or last == root:
-                yield last, {value: terms[value] for value in needed}
+        needed = _to_store(fused)
+        if needed and all(value in terms and is_storable(value) for value in needed):
+            buffers = {load.buffer for value in needed for term in terms[value] for load in term.value.find(Load)}
+            if len(needed) <= _MOST_RESULTS and len(buffers) <= _MOST_BUFFERS or len(fused) == 1:
+                yield {value: terms[value] for value in needed}
         fused.pop()
 
 
-def _follows(op: Any, user: Any) -> bool:
-    while user.block != op.block:
-        user = user.parent.operation
-    return op.is_before_in_block(user)
+def _consumers(tracer: Tracer, root: Any, terms: Pieces) -> list[Any]:
+    """The root and the ops that can run in its kernel, whose results are added to `terms`."""
+    fused, waiting = [root], {user for value in terms for user in users_of(value, root.block)}
+    later = set(root.results) - terms.keys()  # What is not there yet when the kernel runs.
+    for op in (each.operation for each in root.block if root.is_before_in_block(each)):
+        if not waiting or len(fused) == _MOST_FUSED:
+            break
+        is_late = may_be_root(op) or not is_pure(op) or not later.isdisjoint(inputs_of(op))
+        if op in waiting and not is_late and terms.keys().isdisjoint(inputs_of(op)[len(op.operands) :]):
+            with suppress(Unsupported):
+                terms.update(zip(op.results, _consume_pieces(tracer, op, terms)))
+                waiting.update(user for value in op.results for user in users_of(value, root.block))
+                fused.append(op)
+        if (is_late or op in waiting) and op != fused[-1]:
+            later.update(op.results)
+        waiting.discard(op)
+    return fused
 
 
-def _consume(tracer: Tracer, op: Any, terms: Mapping[ir.Value, Term]) -> list[Term]:
+def _to_store(fused: list[Any]) -> list[ir.Value]:
+    """The results that other ops use, but for those that they get as cheaply from another such result."""
+    users = {value: set(users_of(value, op.block)).difference(fused) for op in fused for value in op.results}
+    needed = [value for value in users if users[value]]
+
+    @functools.cache
+    def follows(value: ir.Value, views_only: bool) -> bool:
+        op = producer(value)
+        if (
+            op == fused[0]
+            or views_only
+            and op.name not in (*RESHAPES, "tensor.extract_slice")
+            or op.name == "tensor.concat"
+        ):
+            return False
+        return all(each in needed or follows(each, views_only) for each in op.operands if each in users)
+
+    def only_reduced(value: ir.Value) -> bool:
+        return all(reduces(user) and len(user.operands) - len(user.results) == 1 for user in users[value])
+
+    return [value for value in needed if not follows(value, not only_reduced(value))]
+
+
+def _consume_pieces(tracer: Tracer, op: Any, terms: Pieces) -> list[list[Term]]:
+    """The pieces of each result."""
     used = {number: terms[operand] for number, operand in enumerate(op.operands) if operand in terms}
+    if op.name == "tensor.concat" and len(used) == len(op.operands):
+        axis, start, pieces = op.attributes["dim"].value, Poly(), []
+        for operand in op.operands:
+            for term in terms[operand]:
+                moved = (index + start * (number == axis) for number, index in enumerate(term.indices))
+                pieces.append(replace(term, indices=tuple(moved)))
+            start += tracer.shape(operand)[axis]
+        return [pieces]
+    counts = set(map(len, used.values()))
+    if len(counts) > 1 or counts != {1} and op.name == "tensor.extract_slice":
+        raise Unsupported("tensors in different pieces")
+    results = (_consume(tracer, op, dict(zip(used, pieces))) for pieces in zip(*used.values()))
+    return list(map(list, zip(*results)))
+
+
+def _consume(tracer: Tracer, op: Any, used: Mapping[int, Term]) -> list[Term]:
     first, term = next(iter(used.items()))
     if any(other.extents != term.extents for other in used.values()):
         raise Unsupported("tensors of different shapes")
@@ -111,7 +180,7 @@ def _consume(tracer: Tracer, op: Any, terms: Mapping[ir.Value, Term]) -> list[Te
 
 
 def _slice(tracer: Tracer, op: Any, term: Term) -> Term:
-    """A slice shifts names and shortens their extents."""
+    """A slice moves names and shortens their extents."""
     shifts, extents = {}, dict(term.extents)
     windows = zip(
         term.indices,
@@ -119,8 +188,8 @@ def _slice(tracer: Tracer, op: Any, term: Term) -> Term:
         *(tracer.mixed(op, name) for name in ("offsets", "sizes", "strides")),
     )
     for (index, whole, offset, size, stride), kept in zip(windows, kept_axes(op, op.result)):
-        if not kept or stride.static != 1 or size != whole and not index.name:
+        if not kept or (stride.static or 0) < 1 or size != whole and not index.name:
             raise Unsupported("this slice")
         if size != whole:
-            shifts[index.name], extents[index.name] = index + offset, size
+            shifts[index.name], extents[index.name] = index * stride + offset, size
     return Term(term.indices, term.value.rewrite(shifts), extents)

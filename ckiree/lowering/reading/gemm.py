@@ -1,17 +1,22 @@
 """Reads a sum of products as a matrix product."""
 
 import math
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
 
 from ckiree.dialects import attributes
 from ckiree.errors import ArgumentError
 from ckiree.limits import LARGEST_SIZE
-from ckiree.lowering.reading.fusion import Match, Term, fusions
+from ckiree.lowering.reading.fusion import Match, Pieces, fusions
 from ckiree.lowering.reading.operations import Unsupported
-from ckiree.lowering.reading.product import Product, numbered_sums
-from ckiree.lowering.spec.expressions import Apply, Const, Expr, Load, Poly, flatten
-from ckiree.lowering.spec.specs import Gemm, Operand, Output
+from ckiree.lowering.reading.product import Product
+from ckiree.lowering.reading.tracer import Tracer
+from ckiree.lowering.spec.epilogues import Epilogue
+from ckiree.lowering.spec.expressions import Apply, Const, Expr, Load, Operand, Poly, Sum, flatten
+from ckiree.lowering.spec.specs import UNKNOWN_SIZE, Gemm, typical
 
-_UNKNOWN_SIZE = 1024
+_MOST_PARTS = 4
 
 
 def _guarded(value: Expr) -> Operand:
@@ -38,36 +43,34 @@ class GemmReader:
             raise Unsupported("a contraction that is no matrix product")
         self.result = product.result(product.maps[2], self.loops["g"] | rows | columns)
 
-    def spec(
-        self, term: Term, stored: Output, elements: Poly, groups: Poly | None = None
-    ) -> tuple[Gemm, dict[str, Poly]]:
-        """The GEMM of `term`, and how it renames the loops. `groups` counts the trips of a loop around it."""
-        product = self.product
-        output, shifts = numbered_sums(stored, term)
-        last_column = list(self.loops["n"])[-1]
-        if not 0 < len(shifts) <= 2 or any(
-            each.keys() - {last_column} or each and len(self.loops["n"]) > 1 for each in shifts
-        ):
-            raise Unsupported("an epilogue that reads sums at other places")
+    def spec(self, needed: Pieces, elements: Poly, groups: Poly | None = None) -> Gemm:
+        """The GEMM that stores these tensors. `groups` counts the trips of a loop around it."""
+        product, last_column = self.product, list(self.loops["n"])[-1]
         if groups is not None and self.loops["g"]:
             raise Unsupported("a batch inside the loop over the groups")
+        epilogue, kept, columns = _in_parts(product.tracer, needed, last_column)
+        column = columns[0] + (columns[1] - columns[0]) * Poly.of("part") if len(columns) > 1 else columns[0]
+        is_moved = column != Poly.of(last_column)
+        if (
+            is_moved
+            and len(self.loops["n"]) > 1
+            or columns != [column.rewrite({"part": n}) for n in range(len(columns))]
+        ):
+            raise Unsupported("an epilogue that reads sums at other places")
+
         a, b = (_guarded(product.factor(side, product.maps[side])) for side in self.sides)
         sizes: dict[str, Poly] = {}
         renaming: dict[str, Poly] = {}
         for name, loops in self.loops.items():
-            extents = {loop: term.extents.get(loop, size) for loop, size in loops.items()}
-            renaming |= flatten(name, extents, a, b, output)
+            extents = {loop: kept.get(loop, size) for loop, size in loops.items()}
+            renaming |= flatten(name, extents, a, b, epilogue)
             sizes[name] = math.prod(extents.values(), start=Poly.of(1))
-        if any(shifts):  # Even a single column keeps its name, which the shifts are added to.
+        if is_moved:  # Even a single column keeps its name.
             renaming[last_column] = Poly.of("n")
         sizes["g"] = groups or sizes["g"]
-        typical = attributes.read(product.op.attributes, "ck.typical")
-        typical = typical or [_UNKNOWN_SIZE if size.static is None else size.static for size in sizes.values()]
-        if not (isinstance(typical, list) and len(typical) == 4 and all(type(n) is int and n >= 0 for n in typical)):
-            raise ArgumentError(f"ck.typical is {typical!r}; it must be four sizes: groups, M, N and K")
         if any((size.static or 0) > LARGEST_SIZE for size in sizes.values()):
             raise Unsupported("a matrix with 2^31 rows or columns")
-        gemm = Gemm(
+        return Gemm(
             groups=sizes["g"],
             m=sizes["m"],
             n=sizes["n"],
@@ -75,23 +78,64 @@ class GemmReader:
             a=a.rewrite(renaming),
             b=b.rewrite(renaming),
             sum_type=product.sum_type,
-            output=output.rewrite(renaming),
-            shifts=tuple(each.get(last_column, Poly()) for each in shifts),
+            epilogue=epilogue.rewrite(renaming),
+            parts=len(columns),
+            column=column.rewrite(renaming) if is_moved else Poly.of("n"),
             elements=elements,
-            typical=tuple(typical),
+            typical=self._typical(sizes.values()),
             options=product.options(),
         )
-        return gemm, renaming
+
+    def _typical(self, sizes: Iterable[Poly]) -> Any:
+        given = attributes.read(self.product.op.attributes, "ck.typical")
+        given = given or [UNKNOWN_SIZE if size.static is None else size.static for size in sizes]
+        if not (isinstance(given, list) and len(given) == 4 and all(type(n) is int and n >= 0 for n in given)):
+            raise ArgumentError(f"ck.typical is {given!r}; it must be four sizes: groups, M, N and K")
+        return tuple(given)
+
+
+def _in_parts(tracer: Tracer, needed: Pieces, name: str) -> tuple[Epilogue, Mapping[str, Poly], list[Poly]]:
+    """The stores of results that may take several sums along the columns `name`, their extents, and those columns."""
+    pieces = [(term.store(tracer, tensor), term.extents) for tensor, terms in needed.items() for term in terms]
+    extents = min((each for _, each in pieces), key=lambda each: typical(each[name]))
+    axis = list(extents).index(name)
+    narrow = Epilogue(tuple(store for store, each in pieces if each == extents))
+    sums = sorted(narrow.find(Sum), key=lambda each: typical(each.at[axis].rewrite({name: 0})))
+    columns = [each.at[axis] for each in sums]
+    if not 0 < len(sums) <= _MOST_PARTS:
+        raise Unsupported("an epilogue that reads sums at other places")
+
+    # A result that has all the columns is stored part by part.
+    stores = []
+    for store, each in pieces:
+        if each != extents and each != {**extents, name: extents[name] * len(columns)}:
+            raise Unsupported("results of unrelated shapes")
+        if each != extents and not _cover(columns, name, extents[name]):
+            raise Unsupported("parts that leave columns out")
+        stores += [store] if each == extents else [store.rewrite({name: column}) for column in columns]
+    places = [tuple(column if loop == name else Poly.of(loop) for loop in extents) for column in columns]
+    epilogue = Epilogue(tuple(stores))
+    if any(each.at not in places for each in epilogue.find(Sum)):
+        raise Unsupported("an epilogue that reads sums at other places")
+    return (
+        epilogue.rewrite({each: Sum(places.index(each.at), each.dtype) for each in epilogue.find(Sum)}),
+        extents,
+        columns,
+    )
+
+
+def _cover(columns: list[Poly], name: str, width: Poly) -> bool:
+    """Whether parts of this width lie side by side, or are interleaved."""
+    index, parts = Poly.of(name), range(len(columns))
+    return columns in ([index + width * part for part in parts], [index * len(columns) + part for part in parts])
 
 
 def read_gemm(product: Product) -> Match:
     reader = GemmReader(product)
-    for last, needed in fusions(product.tracer, product.op, reader.result):
-        if len(needed) == 1:
-            ((tensor, term),) = needed.items()
-            try:
-                gemm, _ = reader.spec(term, term.output(product.tracer, tensor), term.elements())
-            except Unsupported:
-                continue
-            return Match(gemm, [tensor], last)
-    raise Unsupported("a result that is not used")
+    for needed in fusions(product.tracer, product.op, reader.result):
+        with suppress(Unsupported):
+            elements = min((term.elements() for terms in needed.values() for term in terms), key=typical)
+            return Match.of(product.tracer, product.op, reader.spec(needed, elements), needed)
+    # The plainest form tells why.
+    plain = {tensor: [term] for tensor, term in reader.result.items()}
+    return Match.of(product.tracer, product.op, reader.spec(plain, plain[product.op.result][0].elements()), plain)

@@ -1,21 +1,24 @@
 """Reads an `scf.for` around a matrix product on slices as a grouped GEMM."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from iree.compiler import ir
 
 from ckiree.dialects.tensors import DYNAMIC
-from ckiree.lowering.reading.fusion import Match, Term, fusions
+from ckiree.lowering.reading.fusion import Match, Pieces, Term, fusions
 from ckiree.lowering.reading.gemm import GemmReader
 from ckiree.lowering.reading.operations import Unsupported, flat_index, flattened, producer, reassociation, reduces
 from ckiree.lowering.reading.product import Product
 from ckiree.lowering.reading.tracer import Tracer
-from ckiree.lowering.spec.expressions import Apply, Expr, Load, Poly, Sum
+from ckiree.lowering.spec.epilogues import Epilogue
+from ckiree.lowering.spec.expressions import Apply, Expr, Load, Poly
 from ckiree.lowering.spec.specs import Ragged
 
 _START, _COUNT = Poly.of("start"), Poly.of("count")
+_OR_SPARE = "or_spare"  # Carries, beside a value, what stands for it in the rows after the last group.
 
 
 def read_groups(tracer: Tracer, loop: Any) -> Match:
@@ -38,10 +41,10 @@ def read_groups(tracer: Tracer, loop: Any) -> Match:
     if len(roots) != 1:
         raise Unsupported("a loop that does not hold exactly one matrix product")
     reader = GemmReader(Product.read(tracer, roots[0]))
-    _, needed = next(fusions(tracer, roots[0], reader.result), (None, {}))
-    if len(needed) != 1:
+    needed = next(fusions(tracer, roots[0], reader.result), {})
+    if list(map(len, needed.values())) != [1]:
         raise Unsupported("a loop in which the product has several uses")
-    term = _inserted(tracer, updated, so_far, needed)
+    term = _inserted(tracer, updated, so_far, {tensor: terms[0] for tensor, terms in needed.items()})
     shape = tracer.shape(result)
     elements = math.prod(shape, start=Poly.of(1))
 
@@ -49,22 +52,29 @@ def read_groups(tracer: Tracer, loop: Any) -> Match:
     whole = _covers(term, shape, groups, ragged)
     if not whole:
         _require_disjoint(term, by_rows)
-    placeholder = Sum(-1, term.value.dtype)
-    for last, needed in fusions(tracer, loop, {result: replace(term, value=placeholder)}):
-        if len(needed) != 1 or not whole and last != loop:
-            continue
-        ((tensor, final),) = needed.items()
-        if final.extents != term.extents:
-            continue
-        stored = final.output(tracer, tensor)
-        gemm, renaming = reader.spec(final, stored.rewrite({placeholder: term.value}), elements, groups)
+    if has_spare_rows := bool(whole and by_rows):
+        term = replace(
+            term, value=Apply(_OR_SPARE, term.value.dtype, (term.value, tracer.element(initial, term.indices)))
+        )
+    if any(True for each in starts for _ in each[3].uses):
+        raise Unsupported("a loop whose last index is used")
+
+    def match(needed: Pieces) -> Match:
+        gemm = reader.spec(needed, elements, groups)
         if tracer.aliased_reads - {flat_index(term.indices, shape)}:
             raise Unsupported("groups that read one another's results")
-        if ragged and whole and by_rows:
-            spare = stored.rewrite({placeholder: tracer.element(initial, term.indices)})
-            ragged = replace(ragged, spare=spare.rewrite(renaming))
-        return Match(replace(gemm, ragged=ragged), [tensor], last, None if whole else initial)
-    raise Unsupported("a loop whose last index is used")
+        spare = _chosen(gemm.epilogue, 1).stores if has_spare_rows else ()
+        gemm = replace(gemm, epilogue=_chosen(gemm.epilogue, 0), ragged=ragged and replace(ragged, spare=spare))
+        return Match.of(tracer, loop, gemm, needed, None if whole else initial)
+
+    for needed in fusions(tracer, loop, {result: term}) if whole else ():
+        with suppress(Unsupported):
+            return match(needed)
+    return match({result: [term]})
+
+
+def _chosen(epilogue: Epilogue, argument: int) -> Epilogue:
+    return epilogue.rewrite({each: each.arguments[argument] for each in epilogue.find(Apply) if each.op == _OR_SPARE})
 
 
 def _read_ragged(tracer: Tracer, ops: list[Any], start: ir.Value, initial: ir.Value, end: ir.Value) -> Ragged:

@@ -1,8 +1,8 @@
 """What single ops say: their subscripts, their reshapes and their arithmetic."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import permutations
-from typing import Any
+from typing import Any, TypeVar
 
 from iree.compiler import ir
 from iree.compiler.dialects import linalg
@@ -11,7 +11,10 @@ from ckiree.dialects.attributes import from_attribute
 from ckiree.dialects.dtypes import BY_MLIR, I64, DType
 from ckiree.lowering.spec.expressions import Apply, Const, Digit, Expr, Poly, converted, digits
 
+Item = TypeVar("Item")
+
 RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape", "tensor.cast", "flow.tensor.reshape")
+_PURE = ("linalg.", "tensor.", "arith.", "math.", "affine.apply", "flow.tensor.reshape", "util.assume", "scf.")
 _INDEX_ARITHMETIC = {"arith.addi": Poly.__add__, "arith.subi": Poly.__sub__, "arith.muli": Poly.__mul__}
 
 
@@ -24,10 +27,52 @@ def producer(value: ir.Value) -> Any:
     return None if isinstance(value.owner, ir.Block) else value.owner.operation
 
 
-def without_reshapes(value: ir.Value) -> ir.Value:
-    while (op := producer(value)) and op.name in RESHAPES:
-        value = op.operands[0]
-    return value
+def walk(op: Any) -> Iterator[Any]:
+    yield op.operation
+    for region in op.regions:
+        for block in region:
+            for inner in block:
+                yield from walk(inner)
+
+
+def inputs_of(op: Any) -> list[ir.Value]:
+    """Its operands, and all that its regions use."""
+    return [operand for inner in walk(op) for operand in inner.operands]
+
+
+def users_of(value: ir.Value, block: ir.Block) -> list[Any]:
+    """The ops of a block that use a value, themselves or in their regions."""
+    users = []
+    for use in value.uses:
+        user = use.owner.operation
+        while user.block != block:
+            user = user.parent.operation
+        users.append(user)
+    return users
+
+
+def in_order_of_need(items: Iterable[Item], needs: Callable[[Item], Iterable[Item]]) -> list[Item]:
+    """The items in their order, but that each is moved up before the first that needs it."""
+    done: dict[Item, None] = {}
+    for item in items:
+        path = [item]
+        while path:
+            if missing := [each for each in needs(path[-1]) if each not in done]:
+                path.append(missing[0])
+            else:
+                done[path.pop()] = None
+    return list(done)
+
+
+def is_pure(op: Any) -> bool:
+    """Whether it may be dropped with its results."""
+    return all(each.name.startswith(_PURE) for each in walk(op))
+
+
+def may_be_root(op: Any) -> bool:
+    """Whether `op` is a loop or combines elements. Others, such as a reduction over no axis, must be marked."""
+    is_marked = "ck.reduction" in op.attributes or "ck.elementwise" in op.attributes
+    return op.name == "scf.for" or reduces(op) or is_marked and is_structured(op)
 
 
 def dtype_of(value: ir.Value) -> DType:

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckiree.dialects import attributes
-from ckiree.dialects.dtypes import F32, I8, I32, DType, sum_type
+from ckiree.dialects.dtypes import F32, I8, DType, sum_type
 from ckiree.dialects.tile import Tile
 from ckiree.errors import ArgumentError, TileError
 from ckiree.limits import MOST_SPLITS
 from ckiree.lowering.reading.fusion import Term
 from ckiree.lowering.reading.operations import Unsupported, dtype_of, repeats_a_loop, subscripts
 from ckiree.lowering.reading.tracer import Tracer
-from ckiree.lowering.spec.expressions import Apply, Const, Expr, Load, Poly, Sum, converted
-from ckiree.lowering.spec.specs import Options, Output
+from ckiree.lowering.spec.expressions import Apply, Const, Expr, Load, Poly, Sum, added, converted
+from ckiree.lowering.spec.specs import Options
 
 
 def loop_sizes(tracer: Tracer, op: Any) -> dict[str, Poly]:
@@ -73,7 +73,7 @@ class Product:
                 dtype = sum_type(total.dtype)
                 for factors in (product.arguments, product.arguments[::-1]):
                     separate = all(f.find(Load) == [each] and not f.names for f, each in zip(factors, stand_ins))
-                    if separate and (dtype.is_float or dtype == total.dtype == I32):
+                    if separate and (dtype.is_float or dtype == total.dtype):
                         return Product(tracer, op, maps, sizes, factors, dtype)
         raise Unsupported("a body that is no sum of products")
 
@@ -99,8 +99,7 @@ class Product:
         total: Expr = Sum(0, self.sum_type, tuple(map(Poly.of, extents)))
         initial = self.tracer.element(self.op.operands[2], indices)
         if not (isinstance(initial, Const) and initial.number == 0):
-            add = "arith.addf" if self.sum_type.is_float else "arith.addi"
-            total = Apply(add, self.sum_type, (total, converted(initial, self.sum_type)))
+            total = added(total, initial)
         return {self.op.result: Term(tuple(indices), converted(total, dtype_of(self.op.result)), extents)}
 
     def options(self) -> Options:
@@ -111,11 +110,3 @@ class Product:
             raise ArgumentError(f'ck.precision is {precision!r}; it must be "tf32"')
         tf32 = precision == "tf32" and self.sum_type == F32
         return Options(tile=tile_on(self.op, Tile), split_k=split_k, tf32=tf32)
-
-
-def numbered_sums(output: Output, term: Term) -> tuple[Output, list[dict[str, Poly]]]:
-    """The output of `term` with its sums numbered, and for each sum how far it is from the output's own place."""
-    sums = output.find(Sum)
-    output = output.rewrite({each: Sum(slot, each.dtype) for slot, each in enumerate(sums)})
-    distances = [{name: at - Poly.of(name) for name, at in zip(term.extents, each.at)} for each in sums]
-    return output, [{name: distance for name, distance in each.items() if distance.terms} for each in distances]

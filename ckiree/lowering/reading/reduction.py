@@ -10,69 +10,80 @@ from ckiree.lowering.reading.fusion import Match, Term, fusions
 from ckiree.lowering.reading.operations import Unsupported, dtype_of, flat_index, subscripts
 from ckiree.lowering.reading.product import loop_sizes, tile_on
 from ckiree.lowering.reading.tracer import Tracer
+from ckiree.lowering.spec.epilogues import Epilogue
 from ckiree.lowering.spec.expressions import Apply, Const, Expr, Poly, Sum, converted
-from ckiree.lowering.spec.specs import Reduction
+from ckiree.lowering.spec.specs import Elements, Reduction
+
+_MOST_COMBINERS = 4
 
 
 def read_reduction(tracer: Tracer, op: Any) -> Match:
     maps, sizes = subscripts(op) or [], loop_sizes(tracer, op)
     first_result = len(maps) - len(op.results)
     static = {name: size.static or 0 for name, size in sizes.items() if size.static is not None}
-    if not maps or len(static) < len(sizes) or len(op.results) > 2 or maps[-1] != maps[first_result]:
+    if not maps or len(static) < len(sizes) or len(op.results) > _MOST_COMBINERS:
         raise Unsupported("an op that is no reduction of static shape")
-    if not all(index.name for index in maps[-1]):
-        raise Unsupported("a result with computed subscripts")
+    if not all(index.name for index in maps[-1]) or any(each != maps[-1] for each in maps[first_result:]):
+        raise Unsupported("results with computed or different subscripts")
     kept = {index.name: static[index.name] for index in maps[-1]}
     reduced = {name: size for name, size in static.items() if name not in kept}
 
     so_far = [Sum(-1 - slot, dtype_of(result)) for slot, result in enumerate(op.results)]
-    combined, *chosen = tracer.yielded(
-        op, {name: Poly.of(name) for name in sizes}, dict(enumerate(so_far, first_result))
-    )
-    if not isinstance(combined, Apply) or combined.op not in COMBINERS or so_far[0] not in combined.arguments:
-        raise Unsupported("a combiner that is no sum, product, minimum or maximum")
-    element = combined.arguments[combined.arguments[0] == so_far[0]]
-    if element.find(Sum) or combined.dtype == BOOL:
-        raise Unsupported("an element that depends on the result so far")
-
-    # Narrow types are combined in 32 bits and rounded once.
-    dtype = sum_type(combined.dtype)
+    yielded = tracer.yielded(op, {name: Poly.of(name) for name in sizes}, dict(enumerate(so_far, first_result)))
     initial = [tracer.element(operand, maps[-1]) for operand in op.operands[first_result:]]
-    at = tuple(map(Poly.of, kept))
-    total: Expr = Sum(0, dtype, at)
-    starts_neutral = _is(initial[0], identity(combined.op, combined.dtype))
-    if not starts_neutral or not math.prod(reduced.values()) and dtype != combined.dtype:
-        total = Apply(combined.op, dtype, (total, converted(initial[0], dtype)))
-    values = [converted(total, combined.dtype)]
+    has_position = len(yielded) == 2 and isinstance(yielded[1], Apply) and yielded[1].op == "arith.select"
+    combiners, elements = zip(*map(_combining, yielded[: len(yielded) - has_position], so_far))
+
+    at, is_empty = tuple(map(Poly.of, kept)), not math.prod(reduced.values())
+    values = [
+        _total(Sum(slot, sum_type(each.dtype), at), combiner, start, is_empty=is_empty)
+        for slot, (combiner, each, start) in enumerate(zip(combiners, elements, initial))
+    ]
     position = None
-    if chosen:
+    if has_position:
         position = flat_index(list(map(Poly.of, reduced)), list(map(Poly.of, reduced.values())))
-        expected = (_takes_over(combined.op, element, so_far[0]), converted(position, so_far[1].dtype), so_far[1])
-        if (
-            not starts_neutral
-            or not _is(initial[1], 0)
-            or chosen[0] != Apply("arith.select", so_far[1].dtype, expected)
-        ):
+        expected = (_takes_over(combiners[0], elements[0], so_far[0]), converted(position, so_far[1].dtype), so_far[1])
+        starts_empty = _is(initial[0], identity(combiners[0], so_far[0].dtype)) and _is(initial[1], 0)
+        if not starts_empty or yielded[1] != Apply("arith.select", so_far[1].dtype, expected):
             raise Unsupported("a second result that is not the first position of the extreme")
         values.append(converted(Sum(1, position.dtype, at), so_far[1].dtype))
 
     extents = {name: sizes[name] for name in kept}
-    terms = {result: Term(tuple(maps[-1]), value, extents) for result, value in zip(op.results, values)}
-    for last, needed in fusions(tracer, op, terms):
-        if needed and all(term.extents == extents for term in needed.values()):
-            unplaced = {each: Sum(each.slot, each.dtype) for term in needed.values() for each in term.value.find(Sum)}
-            outputs = [term.output(tracer, tensor, number) for number, (tensor, term) in enumerate(needed.items())]
+    for needed in fusions(
+        tracer, op, {each: Term(tuple(maps[-1]), value, extents) for each, value in zip(op.results, values)}
+    ):
+        terms = [(tensor, term) for tensor, pieces in needed.items() for term in pieces]
+        if all(term.extents == extents for _, term in terms):
+            epilogue = Epilogue(tuple(term.store(tracer, tensor) for tensor, term in terms))
             reduction = Reduction(
                 kept=kept,
                 reduced=reduced,
-                element=converted(element, dtype),
-                combiner=combined.op,
+                # Narrow types are combined in 32 bits and rounded once.
+                elements=Elements(tuple(converted(each, sum_type(each.dtype)) for each in elements)),
+                combiners=combiners,
                 position=position,
-                outputs=tuple(output.rewrite(unplaced) for output in outputs),
+                epilogue=epilogue.rewrite({each: Sum(each.slot, each.dtype) for each in epilogue.find(Sum)}),
                 tile=tile_on(op, ReduceTile),
             )
-            return Match(reduction, list(needed), last)
-    raise Unsupported("a result that is not used")
+            return Match.of(tracer, op, reduction, needed)
+    raise Unsupported("a result of a type that no kernel can store")
+
+
+def _combining(combined: Expr, so_far: Sum) -> tuple[str, Expr]:
+    """The combiner of one result, and the element that it takes in."""
+    if not isinstance(combined, Apply) or combined.op not in COMBINERS or so_far not in combined.arguments:
+        raise Unsupported("a combiner that is no sum, product, minimum or maximum")
+    element = combined.arguments[combined.arguments[0] == so_far]
+    if element.find(Sum) or combined.dtype == BOOL:
+        raise Unsupported("an element that depends on the result so far")
+    return combined.op, element
+
+
+def _total(total: Sum, combiner: str, initial: Expr, *, is_empty: bool) -> Expr:
+    """With the result's initial value. Even a neutral one counts if no element replaces the wider type's."""
+    if _is(initial, identity(combiner, initial.dtype)) and not (is_empty and total.dtype != initial.dtype):
+        return converted(total, initial.dtype)
+    return converted(Apply(combiner, total.dtype, (total, converted(initial, total.dtype))), initial.dtype)
 
 
 def _is(value: Expr, number: float) -> bool:

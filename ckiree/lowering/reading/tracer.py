@@ -27,7 +27,6 @@ from ckiree.lowering.reading.operations import (
     reduces,
     subscripts,
     unflattened,
-    without_reshapes,
 )
 from ckiree.lowering.spec.expressions import Expr, Load, Multiple, Poly, converted
 from ckiree.lowering.spec.strides import index_type
@@ -37,26 +36,39 @@ _ZERO_KEEPING = ("arith.extf", "arith.truncf", "arith.extsi", "arith.sitofp", "l
 _MOST_NESTED = 24  # Producers. Expressions are walked by recursion, and every reader repeats their work.
 
 
-class Tracer:
-    """Tensors that it cannot see through become named `buffers`; their run-time sizes are named "buffer.axis"."""
+class Buffers:
+    """The tensors of a function that are in memory, by name. Their run-time sizes are named "buffer.axis"."""
 
-    def __init__(self, function: Any):
+    def __init__(self, function: Any) -> None:
         self.body = function.regions[0].blocks[0]
-        self.buffers: dict[str, ir.Value] = {f"in{number}": value for number, value in enumerate(self.body.arguments)}
+        self.names: dict[ir.Value, str] = {value: f"in{number}" for number, value in enumerate(self.body.arguments)}
+        self.written: set[ir.Value] = set()  # By the matches so far.
+
+    def name(self, tensor: ir.Value) -> str:
+        if tensor not in self.names and (producer(tensor) is None or producer(tensor).block != self.body):
+            raise Unsupported("a tensor that is computed inside the loop over the groups")
+        return self.names.setdefault(tensor, f"in{len(self.names)}")
+
+    def tensors(self) -> dict[str, ir.Value]:
+        return {name: tensor for tensor, name in self.names.items()}
+
+    def base(self, tensor: ir.Value) -> ir.Value:
+        """The tensor whose memory a reshaped one shares."""
+        while tensor not in self.written and (op := producer(tensor)) and op.name in RESHAPES:
+            tensor = op.operands[0]
+        return tensor
+
+
+class Tracer:
+    """Reads for one match. Tensors that it cannot see through, or that earlier matches write, become buffers."""
+
+    def __init__(self, buffers: Buffers):
+        self.buffers = buffers
         self.scalars: dict[ir.Value, Expr] = {}
         self.aliases: dict[ir.Value, ir.Value] = {}
         self.aliased_reads: set[Poly] = set()  # The offsets at which any of the `aliases` is read.
         self._elements: dict[tuple[Any, ...], Expr] = {}
         self._depth = 0
-
-    def buffer(self, tensor: ir.Value) -> str:
-        for name, known in self.buffers.items():
-            if known == tensor:
-                return name
-        if producer(tensor) is None or producer(tensor).block != self.body:
-            raise Unsupported("a tensor that is computed inside the loop over the groups")
-        self.buffers[name := f"in{len(self.buffers)}"] = tensor
-        return name
 
     def scalar(self, value: ir.Value, known: Mapping[Any, Expr] | None = None) -> Expr:
         """`known` holds the arguments and the loops of the linalg body that `value` is in."""
@@ -107,6 +119,9 @@ class Tracer:
             case "tensor.collapse_shape":
                 source = self.shape(op.operands[0])
                 return [math.prod((source[axis] for axis in group), start=Poly.of(1)) for group in reassociation(op)]
+            case "tensor.concat":
+                parts, along = [self.shape(each) for each in op.operands], op.attributes["dim"].value
+                return [sum(sizes, Poly()) if axis == along else sizes[0] for axis, sizes in enumerate(zip(*parts))]
             case "tensor.insert_slice":
                 return self.shape(op.operands[1])
             case "tensor.cast" if isinstance(op.operands[0].type, ir.RankedTensorType):
@@ -115,22 +130,27 @@ class Tracer:
                 return self.shape(op.operands[destination_number(tensor)])
             case str() if is_scalar_op(op):
                 return self.shape(op.operands[-1])
-        return [Poly.of(f"{self.buffer(tensor)}.{axis}" if n == DYNAMIC else n) for axis, n in enumerate(static)]
+        return [Poly.of(f"{self.buffers.name(tensor)}.{axis}" if n == DYNAMIC else n) for axis, n in enumerate(static)]
 
-    def load(self, buffer: str, tensor: ir.Value, indices: Sequence[Poly]) -> Load:
+    def load(self, buffer: ir.Value, tensor: ir.Value, indices: Sequence[Poly]) -> Load:
         """The element of a row-major buffer with the type of `tensor`. Booleans take a byte each."""
         if not is_storable(tensor):
             raise Unsupported(f"a buffer of type {tensor.type}")
         sizes = self.shape(tensor)
         elements = math.prod(sizes, start=Poly.of(1)).static
         dtype = I8 if dtype_of(tensor) == BOOL else dtype_of(tensor)
-        return Load(buffer, dtype, flat_index(indices, sizes), wide=elements is None or index_type(elements) == I64)
+        return Load(
+            self.buffers.name(buffer),
+            dtype,
+            flat_index(indices, sizes),
+            wide=elements is None or index_type(elements) == I64,
+        )
 
     def element(self, tensor: ir.Value, indices: Sequence[Poly], bounds: dict[Poly, Poly] | None = None) -> Expr:
         """If `bounds` is given, zero padding is seen through, and each padded index is entered there with its size."""
         if not isinstance(tensor.type, ir.RankedTensorType):
             return self.scalar(tensor)
-        if without_reshapes(tensor) in self.aliases:
+        if self.buffers.base(tensor) in self.aliases:
             self.aliased_reads.add(flat_index(indices, self.shape(tensor)))
         tensor = self.aliases.get(tensor, tensor)
         if bounds is not None:
@@ -141,9 +161,10 @@ class Tracer:
 
     def _element(self, tensor: ir.Value, indices: Sequence[Poly], bounds: dict[Poly, Poly] | None) -> Expr:
         """What cannot be computed in a kernel is left to IREE, and read from memory."""
-        base = without_reshapes(tensor)
+        base = self.buffers.base(tensor)
         base = self.aliases.get(base, base)
-        if self._depth < _MOST_NESTED and _transparent(producer(base), sees_padding=bounds is not None):
+        is_open = self._depth < _MOST_NESTED and base not in self.buffers.written
+        if is_open and _transparent(producer(base), sees_padding=bounds is not None):
             self._depth += 1
             found: dict[Poly, Poly] = {}
             try:
@@ -154,7 +175,7 @@ class Tracer:
                     return value
             finally:
                 self._depth -= 1
-        return converted(self.load(self.buffer(base), tensor, indices), dtype_of(tensor))
+        return converted(self.load(base, tensor, indices), dtype_of(tensor))
 
     def _computed(self, tensor: ir.Value, indices: Sequence[Poly], bounds: dict[Poly, Poly] | None) -> Expr:
         op = producer(tensor)
@@ -167,6 +188,8 @@ class Tracer:
             sizes = zip(inner, self.shape(op.operands[0]), self.shape(tensor))
             bounds.update({index: size for index, size, padded in sizes if size != padded})
             return self.element(op.operands[0], inner)
+        if op.name == "tensor.from_elements":
+            return self.scalar(op.operands[0])
         if is_scalar_op(op):
             return apply(op, [self.element(operand, indices) for operand in op.operands])
         loops = loops_from(op, destination_number(tensor), indices)
@@ -215,7 +238,8 @@ def _transparent(op: Any, *, sees_padding: bool) -> bool:
         )
     if is_structured(op):
         return not reduces(op) and all(is_scalar_op(each) or each.name in _BODY_OPS for each in op.regions[0].blocks[0])
-    return op.name == "tensor.extract_slice" or is_scalar_op(op)
+    is_boxed_scalar = op.name == "tensor.from_elements" and len(op.operands) == 1
+    return is_boxed_scalar or op.name == "tensor.extract_slice" or is_scalar_op(op)
 
 
 def _only_moves(op: Any) -> bool:

@@ -1,1 +1,1 @@
-"""From a spec to other specs that give the same results."""
+"""From a spec to equivalent specs, which other schedules may run faster."""

@@ -4,21 +4,24 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ckiree.lowering.spec.expressions import Digit, Load, Poly, all_of, digits, flatten, in_range
-from ckiree.lowering.spec.specs import Axis, Convolution, Gemm, Operand
+from ckiree.lowering.spec.expressions import Load, Operand, Poly, all_of, digits, flatten, in_range
+from ckiree.lowering.spec.specs import Convolution, Gemm
 
 Sizes = dict[str, int | Poly]
 
 
+def keeps_totals(conv: Convolution) -> bool:
+    """Whether the GEMM's groups and columns are the result's groups and channels, and so its rows the pixels."""
+    return conv.direction == "y" or conv.direction == "x" and all(axis.stride == 1 for axis in conv.axes)
+
+
 def implicit_gemm(conv: Convolution) -> Gemm:
-    if conv.direction == "x" and not all(map(windows_tile, conv.axes)):
+    conv = conv.for_kernel()
+    if conv.direction == "x" and not all(axis.windows_tile for axis in conv.axes):
         return _backward_data(conv)
     pixels = {name: size for name, size in conv.sizes("y").items() if name not in ("g", "k")}
     patch = {name: size for name, size in conv.sizes("w").items() if name not in ("g", "k")}
-    places = {
-        f"i{n}": Poly.of(f"o{n}") * a.stride + Poly.of(f"f{n}") * a.dilation - a.padding
-        for n, a in enumerate(conv.axes)
-    }
+    places = {f"i{n}": axis.input_at(Poly.of(f"o{n}"), Poly.of(f"f{n}")) for n, axis in enumerate(conv.axes)}
     if conv.direction == "x":  # Each input lies in one window, so an output pixel gives a whole patch of them.
         gradient, weights = Operand(conv.inputs["y"]), Operand(conv.inputs["w"])
         return _gemm(conv, gradient, weights, places, {"m": pixels, "n": patch, "k": {"k": conv.k}})
@@ -27,32 +30,6 @@ def implicit_gemm(conv: Convolution) -> Gemm:
     if conv.direction == "y":
         return _gemm(conv, image, Operand(conv.inputs["w"]), {}, {"m": pixels, "n": {"k": conv.k}, "k": patch})
     return _gemm(conv, Operand(conv.inputs["y"]), image, {}, {"m": {"k": conv.k}, "n": patch, "k": pixels})
-
-
-def windows_tile(axis: Axis) -> bool:
-    side_by_side = axis.filter == axis.stride and (axis.dilation == 1 or axis.filter == 1)
-    return side_by_side and axis.padding == 0 and axis.input == axis.output * axis.stride
-
-
-def _quotient(index: Poly, divisor: int) -> Poly:
-    if index.static is not None:
-        return Poly.of(index.static // divisor)
-    return index if divisor == 1 else Poly.of(Digit(index, Poly.of(divisor), Poly()))
-
-
-def _remainder(index: Poly, divisor: int) -> Poly:
-    if index.static is not None or divisor == 1:
-        return Poly.of((index.static or 0) % divisor)
-    return Poly.of(Digit(index, Poly.of(1), Poly.of(divisor)))
-
-
-def _phase_taps(axis: Axis, phase: Poly) -> tuple[Poly, int, Poly]:
-    """The first tap that meets the inputs `phase`, `phase + stride`..., the step to the next one, and their number."""
-    common = math.gcd(axis.stride, axis.dilation)
-    period, reach = axis.stride // common, phase + axis.padding
-    first = _remainder(_quotient(reach, common) * pow(axis.dilation // common, -1, period), period)
-    any_meets = _quotient(Poly.of(common) - _remainder(reach, common), common)
-    return first, period, any_meets * _quotient(Poly.of(axis.filter + period - 1) - first, period)
 
 
 def _weight_table(conv: Convolution) -> tuple[int, int] | None:
@@ -71,15 +48,12 @@ def _backward_data(conv: Convolution) -> Gemm:
     checks = []
     for n, axis in enumerate(conv.axes):
         phase = places[f"p{n}"]
-        first, period, taps[f"u{n}"] = _phase_taps(axis, phase)
-        pixels[f"j{n}"] = _quotient(Poly.of(axis.input + axis.stride - 1) - phase, axis.stride)
-        # Division is unsigned, so the dividend is first lifted by a whole number of strides.
-        lifted = _quotient(phase + axis.padding - first * axis.dilation + axis.stride * axis.dilation, axis.stride)
+        (first, taps[f"u{n}"]), period = axis.taps_of(phase), axis.tap_period
+        pixels[f"j{n}"] = (Poly.of(axis.input + axis.stride - 1) - phase) // axis.stride
+        first_output = axis.distance(phase, first, lift=axis.dilation) // axis.stride - axis.dilation
         places[f"i{n}"] = Poly.of(f"j{n}") * axis.stride + phase
         places[f"f{n}"] = first + Poly.of(f"u{n}") * period
-        places[f"o{n}"] = (
-            Poly.of(f"j{n}") + lifted - axis.dilation - Poly.of(f"u{n}") * (period * axis.dilation // axis.stride)
-        )
+        places[f"o{n}"] = Poly.of(f"j{n}") + first_output - Poly.of(f"u{n}") * (period * axis.dilation // axis.stride)
         if (axis.filter, axis.stride, axis.padding, axis.input) != (1, 1, 0, axis.output):
             checks.append(in_range(places[f"o{n}"], axis.output))
     gradient = Operand(conv.inputs["y"].rewrite(places), all_of(checks))
@@ -107,7 +81,8 @@ def _gemm(
         a=flattened(a),
         b=flattened(b),
         sum_type=conv.sum_type,
-        output=flattened(conv.output.rewrite(places)),
+        epilogue=conv.epilogue.rewrite(places).mapped(flattened),
+        finishes=conv.finishes,
         elements=Poly.of(conv.elements(conv.direction)),
         typical=(conv.groups * phases, typical_m, n.static or 0, typical_k),
         options=conv.options,

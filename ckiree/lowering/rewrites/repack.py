@@ -2,48 +2,39 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from ckiree.dialects.dtypes import I64, DType
+from ckiree.dialects.dtypes import I64, DType, common_type
 from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.dialects.values import ceil_div, round_up
-from ckiree.lowering.kernel.engines import common_type
-from ckiree.lowering.schedules.copy import plan_copy
-from ckiree.lowering.schedules.plan import NOTHING, Plan
+from ckiree.lowering.rewrites.detour import Detour, copy_of, dense
+from ckiree.lowering.spec.axes import Axis
+from ckiree.lowering.spec.epilogues import Epilogue, Store
 from ckiree.lowering.spec.expressions import (
     Apply,
     Const,
     Expr,
     Load,
+    Operand,
     Poly,
     Sum,
+    added,
     all_of,
     both,
-    converted,
     digits,
     in_range,
 )
-from ckiree.lowering.spec.specs import Axis, Convolution, Operand, Output
-from ckiree.lowering.spec.strides import row_major
-from ckiree.lowering.targets import Target
+from ckiree.lowering.spec.specs import Convolution, Elementwise
+from ckiree.lowering.spec.terms import with_terms
 
 _SMALL_WEIGHTS = 1 << 15  # Elements. Gathering so few inside a kernel is faster than another launch.
 _MOST_FOLDED_CHANNELS = 64
 
 
-@dataclass(frozen=True)
-class Repacked:
-    before: Plan
-    conv: Convolution
-    after: Plan
-
-    def least_microseconds(self, target: Target) -> float:
-        """No schedule can run `conv` in less, even with some of its images in L2."""
-        pixels = sum(self.conv.elements(name) * value.dtype.bytes for name, value in self.conv.inputs.items())
-        return 2 + 0.8 * pixels / (target.memory_gb_per_s * 1e3)
+Repacked = Detour[Convolution]
 
 
-def repackings(conv: Convolution, target: Target) -> Iterator[Repacked]:
+def repackings(conv: Convolution) -> Iterator[Repacked]:
     """Each differs from `conv` in its layout, its types, its padded channels or its folded strides."""
     first, second = (value.dtype for value in conv.inputs.values())
     dtype = common_type(first, second, conv.sum_type)
@@ -54,18 +45,10 @@ def repackings(conv: Convolution, target: Target) -> Iterator[Repacked]:
         if all(getattr(conv, name) == size for name, size in padded.items())
         else [conv, replace(conv, k=padded.get("k", conv.k), c=padded.get("c", conv.c))]
     )
-    found = [_with_channels(conv, shape, dtype, target) for shape in shapes]
+    found = [_with_channels(conv, shape, dtype) for shape in shapes]
     if folded := _folded_channels(conv, vector):
-        found.insert(0, _with_folded_strides(conv, replace(shapes[-1], c=folded), dtype, target))
-    yield from (each for each in found if each.before.dispatches or each.after.dispatches)
-
-
-def _dense(name: str, dtype: DType, sizes: dict[str, int]) -> Load:
-    return Load(name, dtype, row_major(sizes), wide=math.prod(sizes.values()) >= 2**30)
-
-
-def _scratch(buffer: Load, elements: int) -> Plan:
-    return replace(NOTHING, scratch={buffer.buffer: Poly.of(elements * buffer.dtype.bytes)})
+        found.insert(0, _with_folded_strides(conv, replace(shapes[-1], c=folded), dtype))
+    yield from (each for each in found if (each.before or each.after) and not (each.after and conv.epilogue.totals))
 
 
 def _is_channels_last(value: Expr, sizes: dict[str, int]) -> bool:
@@ -98,13 +81,14 @@ def _masked(operand: Operand) -> Expr:
     )
 
 
-def _with_channels(conv: Convolution, shape: Convolution, dtype: DType, target: Target) -> Repacked:
+def _with_channels(conv: Convolution, shape: Convolution, dtype: DType) -> Repacked:
+    if terms := conv.epilogue.terms:
+        terms = terms.given(_within(conv.sizes(conv.direction), shape.sizes(conv.direction)))
+        conv = replace(conv, epilogue=replace(conv.epilogue, terms=terms))
     sources = {
         name: Operand(value, _within(conv.sizes(name), shape.sizes(name))) for name, value in conv.inputs.items()
     }
-    return _assemble(
-        conv, shape, {name: (each, shape.sizes(name)) for name, each in sources.items()}, {}, dtype, target
-    )
+    return _assemble(conv, shape, {name: (each, shape.sizes(name)) for name, each in sources.items()}, {}, dtype)
 
 
 def _folded_channels(conv: Convolution, vector: int) -> int | None:
@@ -119,7 +103,7 @@ def _folded_channels(conv: Convolution, vector: int) -> int | None:
     return channels if plain and conv.c < vector and 1 < phases <= _MOST_FOLDED_CHANNELS // channels else None
 
 
-def _with_folded_strides(conv: Convolution, padded: Convolution, dtype: DType, target: Target) -> Repacked:
+def _with_folded_strides(conv: Convolution, padded: Convolution, dtype: DType) -> Repacked:
     """Space to depth: each block of stride x stride pixels becomes one pixel, and the stride becomes 1."""
     lanes = {f"p{n}": axis.stride for n, axis in enumerate(conv.axes)} | {"c": padded.c}
     taps = [ceil_div(axis.filter, axis.stride) for axis in conv.axes]
@@ -131,23 +115,31 @@ def _with_folded_strides(conv: Convolution, padded: Convolution, dtype: DType, t
     )
     shape = replace(padded, axes=axes, c=math.prod(lanes.values()))
 
-    def unfolded(tensor: str, letter: str) -> tuple[Operand, dict[str, int]]:
-        old = conv.sizes(tensor)
+    def unfolded(tensor: str) -> tuple[dict[str, Poly], Expr | None]:
+        """The old places of "x" or "w" in terms of the new ones and the lanes, and whether they exist."""
+        old, letter = conv.sizes(tensor), "i" if tensor == "x" else "f"
         places = {
             f"{letter}{n}": Poly.of(f"{letter}{n}") * axis.stride + Poly.of(f"p{n}") - axis.padding * (tensor == "x")
             for n, axis in enumerate(conv.axes)
         }
-        guard = all_of(
-            [in_range(Poly.of("c"), conv.c), *(in_range(place, old[name]) for name, place in places.items())]
-        )
-        sizes = {name: size for name, size in shape.sizes(tensor).items() if name != "c"} | lanes
-        return Operand(conv.inputs[tensor].rewrite(places), guard), sizes
+        exists = all_of([in_range(Poly.of("c"), conv.c), *(in_range(at, old[name]) for name, at in places.items())])
+        return places, both(exists, _within({"k": conv.k}, {"k": shape.k}) if tensor == "w" else None)
 
-    sources = {"x": unfolded("x", "i")} if "x" in conv.inputs else {}
+    sources = {}
+    if "x" in conv.inputs:
+        places, exists = unfolded("x")
+        sizes = {name: size for name, size in shape.sizes("x").items() if name != "c"} | lanes
+        sources["x"] = Operand(conv.inputs["x"].rewrite(places), exists), sizes
     if "w" in conv.inputs:
-        weights, sizes = unfolded("w", "f")
-        guard = both(weights.guard, _within({"k": conv.k}, {"k": shape.k}))
-        sources["w"] = Operand(weights.value, guard).rewrite(digits("c", lanes)), shape.sizes("w")
+        places, exists = unfolded("w")
+        sources["w"] = Operand(conv.inputs["w"].rewrite(places), exists).rewrite(digits("c", lanes)), shape.sizes("w")
+    if terms := conv.epilogue.terms:
+        if conv.direction != "y":
+            places, exists = unfolded(conv.direction)
+            terms = replace(
+                terms.rewrite(places).given(exists).rewrite(digits("c", lanes)), group=Poly.of("c") // padded.c
+            )
+        conv = replace(conv, epilogue=replace(conv.epilogue, terms=replace(terms, has_gaps=True)))
     if "y" in conv.inputs:
         sources["y"] = Operand(conv.inputs["y"], _within(conv.sizes("y"), shape.sizes("y"))), shape.sizes("y")
     folded, lane = {}, Poly()
@@ -155,7 +147,7 @@ def _with_folded_strides(conv: Convolution, padded: Convolution, dtype: DType, t
         name, shift = (f"i{n}", axis.padding) if conv.direction == "x" else (f"f{n}", 0)
         place = digits(Poly.of(name) + shift, {"block": 2, "phase": axis.stride})  # The outer digit does not wrap.
         folded[name], lane = place["block"], lane * axis.stride + place["phase"]
-    return _assemble(conv, shape, sources, folded | {"c": lane * padded.c + Poly.of("c")}, dtype, target)
+    return _assemble(conv, shape, sources, folded | {"c": lane * padded.c + Poly.of("c")}, dtype)
 
 
 def _assemble(
@@ -164,50 +156,57 @@ def _assemble(
     sources: dict[str, tuple[Operand, dict[str, int]]],
     result_at: dict,
     dtype: DType,
-    target: Target,
 ) -> Repacked:
     """`result_at` gives the new result's indices in terms of the old one's, where they differ."""
-    before, inputs = NOTHING, {}
+    before, inputs = [], {}
     for name, (source, sizes) in sources.items():
         in_place = not source.guard and source.value.dtype == dtype and _is_channels_last(source.value, sizes)
         if in_place or name == "w" and math.prod(sizes.values()) <= _SMALL_WEIGHTS:
             inputs[name] = _masked(source)
-            continue
-        inputs[name] = _dense(f"repacked_{name}", dtype, shape.sizes(name))
-        place = _dense(f"repacked_{name}", dtype, sizes)
-        copy = plan_copy("repack", sizes, replace(source, value=converted(source.value, dtype)), place, target)
-        before = before.then(_scratch(place, shape.elements(name))).then(copy)
+        else:
+            inputs[name] = dense(f"repacked_{name}", dtype, shape.sizes(name))
+            before.append(copy_of(source, sizes, dense(f"repacked_{name}", dtype, sizes)))
+    scratch = {each.store.place.buffer: each.elements * dtype.bytes for each in before}
+    epilogue, after = _copied_results(conv, shape, result_at)
+    if after:
+        scratch[epilogue.place.buffer] = Poly.of(shape.elements(conv.direction) * epilogue.stored_bytes)
+    return Detour(
+        before=tuple(before), main=replace(shape, inputs=inputs, epilogue=epilogue), after=after, scratch=scratch
+    )
 
-    output, after, sizes = conv.output, NOTHING, conv.sizes(conv.direction)
-    in_memory = dict(sorted(sizes.items(), key=lambda axis: -(output.place.offset.stride(axis[0]).static or 0)))
+
+def _copied_results(conv: Convolution, shape: Convolution, result_at: dict) -> tuple[Epilogue, tuple[Elementwise, ...]]:
+    """The new convolution's epilogue, and the copies that take its results to their places, if they need any."""
+    (first, *others), sizes, total = conv.epilogue.stores, conv.sizes(conv.direction), Sum(0, conv.sum_type)
     has_surplus, is_large = shape.sizes(conv.direction) != sizes, conv.elements("w") > _SMALL_WEIGHTS
-    if has_surplus and output.value.names:  # The epilogue's indices are those of the copy, which drops the surplus.
-        results = _dense("repacked_result", conv.sum_type, shape.sizes(conv.direction))
-        finished = output.value.rewrite({Sum(0, conv.sum_type): results.rewrite(result_at)})
-        output = Output(results, Sum(0, conv.sum_type))
-    elif has_surplus or not _is_channels_last(output.place, sizes) and (conv.direction != "w" or is_large):
-        results = _dense("repacked_result", output.place.dtype, shape.sizes(conv.direction))
-        finished, output = results.rewrite(result_at), Output(results, output.value)
-    if output is not conv.output:
-        copy = plan_copy("repack", in_memory, Operand(finished), conv.output.place, target)
-        after = _scratch(results, shape.elements(conv.direction)).then(copy)
-    return Repacked(before, replace(shape, inputs=inputs, output=output), after)
+    if not has_surplus and (_is_channels_last(first.place, sizes) or conv.direction == "w" and not is_large):
+        return conv.epilogue, ()
+    # The stores' indices are those of the copy, which drops the surplus.
+    finishes_later = others or has_surplus and first.value.names
+    results = dense(
+        "repacked_result", total.dtype if finishes_later else first.place.dtype, shape.sizes(conv.direction)
+    )
+    stored, copies = results.rewrite(result_at), []
+    for each in [*others, first]:  # The first may overwrite what the others read.
+        in_memory = dict(sorted(sizes.items(), key=lambda axis: -(each.place.offset.stride(axis[0]).static or 0)))
+        copies.append(
+            copy_of(Operand(each.value.rewrite({total: stored}) if finishes_later else stored), in_memory, each.place)
+        )
+    return replace(conv.epilogue, stores=(Store(results, total if finishes_later else first.value),)), tuple(copies)
 
 
-def halves(conv: Convolution) -> tuple[Convolution, Convolution, Plan]:
+def halves(conv: Convolution) -> tuple[Convolution, Convolution, dict[str, Poly]]:
     """The two halves of the batch, to run one after the other in the same scratch, and what more scratch that needs."""
     count = conv.batch // 2
     shift = {"n": Poly.of("n") + count}
     first = replace(conv, batch=count)
     inputs = {name: value.rewrite(shift) for name, value in conv.inputs.items()}
-    second = replace(conv, batch=conv.batch - count, inputs=inputs, output=conv.output.rewrite(shift))
+    second = replace(conv, batch=conv.batch - count, inputs=inputs, epilogue=conv.epilogue.rewrite(shift))
     if conv.direction != "w":
-        return first, second, NOTHING
-    total = Sum(0, conv.sum_type)
-    carried = _dense(f"carried_{conv.batch}", conv.sum_type, conv.sizes("w"))
-    added = Apply("arith.addf" if total.dtype.is_float else "arith.addi", total.dtype, (total, carried))
+        return first, second, {}
+    total, carried = Sum(0, conv.sum_type), dense(f"carried_{conv.batch}", conv.sum_type, conv.sizes("w"))
     return (
-        replace(first, output=Output(carried, total)),
-        replace(second, output=conv.output.rewrite({total: added})),
-        _scratch(carried, conv.elements("w")),
+        with_terms(replace(first, epilogue=Epilogue.storing(carried))),
+        with_terms(replace(second, epilogue=conv.epilogue.rewrite({total: added(total, carried)}))),
+        {carried.buffer: Poly.of(conv.elements("w") * conv.sum_type.bytes)},
     )

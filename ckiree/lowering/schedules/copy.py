@@ -7,16 +7,30 @@ destination's. A transposition thus happens in registers, and a warp covers whol
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 
 from ckiree.dialects.control import when
 from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.dialects.values import Bool, Int, Value, ceil_div, minimum, pack, select, unravel, value_of
 from ckiree.lowering.kernel.block import Block
+from ckiree.lowering.kernel.dispatch import Dispatch
 from ckiree.lowering.kernel.scope import Scope
-from ckiree.lowering.schedules.plan import Dispatch, Plan
-from ckiree.lowering.spec.expressions import Apply, Expr, Load, Poly, Sum, converted, flatten, step, vector_width
-from ckiree.lowering.spec.specs import Operand
+from ckiree.lowering.schedules.costs import Costs
+from ckiree.lowering.schedules.plan import Plan
+from ckiree.lowering.spec.expressions import (
+    Apply,
+    Expr,
+    Load,
+    Operand,
+    Poly,
+    Sum,
+    converted,
+    flatten,
+    step,
+    vector_width,
+)
+from ckiree.lowering.spec.specs import Elementwise
 from ckiree.lowering.spec.strides import count, distance, index_type, main_load
 from ckiree.lowering.targets import Target
 
@@ -47,25 +61,33 @@ class _Task:
     load: Load | None
 
 
-def plan_copy(name: str, sizes: dict[str, int], source: Operand, destination: Load, target: Target) -> Plan:
-    """One dispatch that stores `source` at `destination`, which is dense and row-major in the order of `sizes`."""
-    if not count(sizes):
-        nothing = Dispatch(name=name, body=lambda block: None, blocks=1, threads=target.lanes)
-        return Plan(schedules=(), dispatches=(nothing,))
-    task = _merged(sizes, source, destination)
+def candidates(spec: Elementwise, target: Target, breadth: int = 0) -> Iterator[Plan]:
+    """For static sizes, none of them 0."""
+    sizes, destination = {name: size.static or 0 for name, size in spec.sizes.items()}, spec.store.place
+    task = _merged(sizes, Operand(spec.store.value, spec.guard), destination)
     schedule = _schedule(task, target)
     blocks = ceil_div(math.prod(_grid(task, schedule)), _THREADS * schedule.repeats)
     patch_bytes = count(dict(schedule.patch)) * (task.load or destination).dtype.bytes
     dispatch = Dispatch(
-        name=name,
+        name="copy",
         body=lambda block: _emit(task, schedule, block),
         blocks=blocks,
         threads=_THREADS,
         blocks_per_processor=4 if patch_bytes <= 128 else 2,  # Leaves registers for a patch and its transpose.
     )
     moved_bytes = count(sizes) * (destination.dtype.bytes + (task.load.dtype.bytes if task.load else 0))
-    time = 1.8 + moved_bytes / (target.memory_gb_per_s * 1e3)
-    return Plan(schedules=(schedule,), dispatches=(dispatch,), microseconds=time)
+    yield Plan(schedules=(schedule,), dispatches=(dispatch,), estimates=(partial(microseconds, moved_bytes, target),))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CopyCosts:
+    """A copy runs at the speed of memory."""
+
+    launch_us: float
+
+
+def microseconds(moved_bytes: int, target: Target, costs: Costs) -> float:
+    return costs[CopyCosts].launch_us + moved_bytes / (target.memory_gb_per_s * 1e3)
 
 
 def _merged(sizes: Mapping[str, int], source: Operand, destination: Load) -> _Task:

@@ -1,20 +1,25 @@
 """Where a tile's sums go: through the epilogue to the output, or, under split-K, to partial sums added up later."""
 
 import math
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
 
 from ckiree.dialects.control import fold, loop, when
+from ckiree.dialects.dtypes import I64, DType
 from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.dialects.values import Int, Value, constant, unravel
 from ckiree.lowering.kernel.block import Block
-from ckiree.lowering.kernel.scope import Scope
+from ckiree.lowering.kernel.dispatch import Dispatch
+from ckiree.lowering.kernel.epilogue import finish_vector
 from ckiree.lowering.kernel.sides import contiguous_axis
 from ckiree.lowering.kernel.tile_walk import Grid, Work, walk
-from ckiree.lowering.schedules import reduce
-from ckiree.lowering.schedules.plan import Dispatch, Plan
-from ckiree.lowering.spec.expressions import Load, Poly, Sum
-from ckiree.lowering.spec.specs import Gemm, Output, Reduction
+from ckiree.lowering.schedules import reductions
+from ckiree.lowering.schedules.costs import Costs
+from ckiree.lowering.schedules.plan import Plan, scratch_for
+from ckiree.lowering.spec.epilogues import Epilogue
+from ckiree.lowering.spec.expressions import Load, Poly, Sum, adder, converted
+from ckiree.lowering.spec.specs import Convolution, Elements, Gemm, Reduction
+from ckiree.lowering.spec.strides import count, index_type, row_major
 from ckiree.lowering.targets import Target
 
 PARTIALS = "partials"
@@ -24,75 +29,116 @@ _SPLITS_IN_FLIGHT = 16
 
 
 @dataclass(frozen=True)
-class Results:
-    """Stores that take vectors of `lanes` sums `along` "m" or "n"."""
+class Partials:
+    """A static result's sums in `splits` shares, each stored under the name "split", in the order of `sizes`."""
 
-    outputs: tuple[Output, ...]
+    sizes: dict[str, int]
+    splits: int
+    dtype: DType
+    final: Epilogue
+
+    @staticmethod
+    def of_weights(conv: Convolution, splits: int) -> "Partials":
+        return Partials(conv.sizes("w"), splits, conv.sum_type, conv.epilogue)
+
+    @property
+    def _place(self) -> Load:
+        wide = index_type(self.splits * count(self.sizes)) == I64
+        return Load(PARTIALS, self.dtype, _offset(tuple(self.sizes.items())), wide)
+
+    @property
+    def epilogue(self) -> Epilogue:
+        """Of the kernel that takes the shares."""
+        return Epilogue.storing(self._place) if self.splits > 1 else self.final
+
+    def added_up(self, plan: Plan, target: Target) -> Plan:
+        """`plan`, then a dispatch that adds the shares in a fixed order and applies the final epilogue."""
+        if self.splits == 1:
+            return plan
+        dtype = _total_type(self.final, self.dtype)
+        total = Reduction(
+            kept=self.sizes,
+            reduced={"split": self.splits},
+            elements=Elements((converted(self._place, dtype),)),
+            combiners=(adder(dtype),),
+            epilogue=self.final,
+        )
+        scratch = scratch_for(self._place, self.splits * count(self.sizes))
+        return plan.then(scratch).then(reductions.best(total, target))
+
+
+def _total_type(epilogue: Epilogue, partial: DType) -> DType:
+    """Shares of an integer sum may be narrower than their total."""
+    return next((each.dtype for each in epilogue.find(Sum)), partial)
+
+
+@lru_cache(maxsize=16)  # A cost model asks for thousands of candidates.
+def _offset(sizes: tuple[tuple[str, int], ...]) -> Poly:
+    return row_major({"split": 0, **dict(sizes)})
+
+
+@dataclass(frozen=True)
+class Results:
+    """What a GEMM's tile does with its sums, whose first store takes vectors of `lanes` `along` "m" or "n"."""
+
+    epilogue: Epilogue
     along: str
     lanes: int
 
     @staticmethod
     def of(gemm: Gemm, splits: int, most_lanes: int = VECTOR_BYTES) -> "Results":
-        outputs: tuple[Output, ...] = (gemm.output,)
-        if splits > 1:
-            outputs = tuple(Output(place, Sum(slot, gemm.sum_type)) for slot, place in enumerate(_partials(gemm)))
-        place = outputs[0].place
-        most = min(most_lanes, VECTOR_BYTES // place.dtype.bytes)
-        return Results(outputs, *contiguous_axis(place.offset, {"n": gemm.n, "m": gemm.m}, most))
-
-    def store(self, scope: Scope, sums: Sequence[Value]) -> None:
-        for output in self.outputs:
-            value = scope.evaluate(output.value, along=self.along, lanes=self.lanes, sums=sums)
-            scope.pointer(output.place).store(value)
+        epilogue = Epilogue.storing(*_partials(gemm)) if splits > 1 else gemm.epilogue
+        most = min(most_lanes, VECTOR_BYTES // epilogue.place.dtype.bytes)
+        return Results(epilogue, *contiguous_axis(epilogue.place.offset, {"n": gemm.n, "m": gemm.m}, most))
 
 
 def _partials(gemm: Gemm) -> list[Load]:
-    """The place of each of an output's sums in split number "split"."""
+    """The place of each part's sum in split number "split"."""
     first = Poly.of("first") if gemm.m.static is None or gemm.n.static is None else Poly.of("g") * gemm.m * gemm.n
     place = first + Poly.of("m") * gemm.n + Poly.of("n")
-    slots = len(gemm.shifts)
-    return [
-        Load(PARTIALS, gemm.sum_type, gemm.elements * (Poly.of("split") * slots + n) + place, True)
-        for n in range(slots)
-    ]
+    shares = (Poly.of("split") * gemm.parts + part for part in range(gemm.parts))
+    return [Load(PARTIALS, gemm.sum_type, _share_elements(gemm) * share + place, wide=True) for share in shares]
 
 
-def split_choices(gemm: Gemm, tiles: int, steps: int, capacity: int) -> Iterator[int]:
+def _share_elements(gemm: Gemm) -> Poly:
+    exact = gemm.groups * gemm.m * gemm.n
+    return gemm.elements if exact.static is None else exact
+
+
+def split_choices(gemm: Gemm, tiles: int, steps: int, capacity: int) -> list[int]:
     """The given split-K, or the few that might fill `capacity` blocks with `tiles` tiles."""
-    if gemm.options.split_k:
-        yield gemm.options.split_k
-        return
-    yield 1
-    if gemm.elements.static and tiles < capacity:
-        room = WORKSPACE_BYTES // (gemm.elements.static * len(gemm.shifts) * gemm.sum_type.bytes)
-        yield from sorted({min(capacity // share // tiles, steps // 2, room) for share in (1, 2, 4)} - {0, 1})
+    choices = {gemm.options.split_k or 1}
+    if gemm.elements.static and tiles < capacity and not gemm.options.split_k and not gemm.epilogue.totals:
+        room = WORKSPACE_BYTES // (gemm.elements.static * gemm.parts * gemm.sum_type.bytes)
+        choices |= {min(capacity // share // tiles, steps // 2, room) for share in (1, 2, 4)}
+    return sorted({max(each, gemm.least_splits) for each in choices})
 
 
-def summing_microseconds(splits: int, elements: int) -> float:
-    """Roughly what `sum_partials` takes. Planning it for every candidate would be too slow."""
-    return (splits > 1) * (1.4 + splits * elements / 1.3e6)
+@dataclass(frozen=True, kw_only=True)
+class SummingCosts:
+    """A rough model of the second dispatch. Planning that for every candidate would be too slow."""
+
+    launch_us: float
+    sums_per_us: float
 
 
-def finish_microseconds(gemm: Gemm, splits: int) -> float:
-    return summing_microseconds(splits, math.prod(gemm.typical[:3]) * len(gemm.shifts))
+def summing_microseconds(splits: int, elements: int, costs: Costs) -> float:
+    fit = costs[SummingCosts]
+    return (splits > 1) * (fit.launch_us + splits * elements / fit.sums_per_us)
 
 
-def sum_partials(kept: dict[str, int], splits: int, partial: Load, output: Output, target: Target) -> Plan:
-    """Adds up `partial` over the name "split", in a fixed order, and applies the epilogue."""
-    combiner = "arith.addf" if partial.dtype.is_float else "arith.addi"
-    total = Reduction(kept=kept, reduced={"split": splits}, element=partial, combiner=combiner, outputs=(output,))
-    return min(reduce.candidates(total, target), key=lambda plan: plan.microseconds)
+def finish_microseconds(gemm: Gemm, splits: int, costs: Costs) -> float:
+    return summing_microseconds(splits, math.prod(gemm.typical[:3]) * gemm.parts, costs)
 
 
 def finish_splits(plan: Plan, gemm: Gemm, splits: int, target: Target) -> Plan:
-    """`plan`, followed by whatever turns its partial sums into the output."""
+    """`plan`, followed by whatever turns its partial sums into the results."""
     if splits == 1:
         return plan
-    scratch = {PARTIALS: gemm.elements * (splits * len(gemm.shifts) * gemm.sum_type.bytes)}
-    plan = plan.then(Plan(schedules=(), dispatches=(), scratch=scratch))
-    sizes = {"g": gemm.groups.static, "m": gemm.m.static, "n": gemm.n.static}
-    if None not in sizes.values() and len(gemm.shifts) == 1 and not gemm.output.names & {"start", "count"}:
-        return plan.then(sum_partials(sizes, splits, _partials(gemm)[0], gemm.output, target))  # type: ignore[arg-type]
+    sizes = {name: size.static for name, size in zip("gmn", (gemm.groups, gemm.m, gemm.n)) if size.static is not None}
+    if len(sizes) == 3 and gemm.parts == 1 and not gemm.epilogue.names & {"start", "count"}:
+        return Partials(sizes, splits, gemm.sum_type, gemm.epilogue).added_up(plan, target)
+    plan = plan.then(scratch_for(_partials(gemm)[0], _share_elements(gemm) * (splits * gemm.parts)))
     threads, blocks = 1 if target.is_cpu else 256, 4 * target.processors
     finish = Dispatch(
         name="sum_splits",
@@ -100,12 +146,12 @@ def finish_splits(plan: Plan, gemm: Gemm, splits: int, target: Target) -> Plan:
         blocks=blocks,
         threads=threads,
     )
-    return plan.then(Plan(schedules=(), dispatches=(finish,), microseconds=finish_microseconds(gemm, splits)))
+    return plan.then(Plan(schedules=(), dispatches=(finish,), estimates=(partial(finish_microseconds, gemm, splits),)))
 
 
 def _sum_splits(block: Block, gemm: Gemm, splits: int, blocks: int, threads: int) -> None:
     """For groups whose sizes only the device knows."""
-    results = Results.of(gemm, 1, most_lanes=1)
+    dtype = _total_type(gemm.epilogue, gemm.sum_type)
 
     def tile(work: Work, _: None) -> None:
         for index in loop(block.thread, _FINISH_ROWS * _FINISH_COLUMNS, threads):
@@ -113,14 +159,16 @@ def _sum_splits(block: Block, gemm: Gemm, splits: int, blocks: int, threads: int
             scope = work.scope.bind(m=work.row + row, n=work.column + column)
             with when((work.row + row < work.m) & (work.column + column < work.n)):
 
-                def added(sums: list[Value], first: Int, count: int) -> list[Value]:
-                    for split in range(count):
+                def added(sums: list[Value], first: Int, splits: int) -> list[Value]:
+                    for split in range(splits):
                         at = scope.bind(split=first + split)
-                        sums = [total + at.evaluate(each) for total, each in zip(sums, _partials(gemm))]
+                        sums = [
+                            total + at.evaluate(converted(each, dtype)) for total, each in zip(sums, _partials(gemm))
+                        ]
                     return sums
 
-                whole, zeros = splits - splits % _SPLITS_IN_FLIGHT, [constant(0, gemm.sum_type)] * len(gemm.shifts)
+                whole, zeros = splits - splits % _SPLITS_IN_FLIGHT, [constant(0, dtype)] * gemm.parts
                 sums = fold(0, whole, zeros, _SPLITS_IN_FLIGHT)(lambda at, sums: added(sums, at, _SPLITS_IN_FLIGHT))
-                results.store(scope, added(sums, whole, splits - whole))
+                finish_vector(scope, gemm.epilogue, "n", added(sums, whole, splits - whole))
 
     walk(block, gemm, Grid(rows=_FINISH_ROWS, columns=_FINISH_COLUMNS, depth=1, blocks=blocks, numbered=True), tile)

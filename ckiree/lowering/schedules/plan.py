@@ -2,38 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import Any
 
-from ckiree.lowering.spec.expressions import Poly
-
-if TYPE_CHECKING:
-    from ckiree.lowering.kernel.block import Block
-
-
-@dataclass(frozen=True, kw_only=True)
-class Dispatch:
-    """One launch. `body` emits the code of one block."""
-
-    name: str
-    body: Callable[[Block], None]
-    blocks: int
-    threads: int = 1
-    shared_bytes: int = 0
-    shared_alignment: int = 16
-    cluster: int = 1
-    blocks_per_processor: int = 0  # If given, registers are limited so that this many blocks fit.
+from ckiree.lowering.kernel.dispatch import Dispatch
+from ckiree.lowering.schedules.costs import FITTED, Costs
+from ckiree.lowering.spec.expressions import Load, Poly
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     schedules: tuple[Any, ...]  # Frozen dataclasses, which `describe` prints.
     dispatches: tuple[Dispatch, ...]
-    microseconds: float = 0.0  # The cost model's estimate.
+    estimates: tuple[Callable[[Costs], float], ...] = ()  # In microseconds, for any values of the fitted constants.
     scratch: dict[str, Poly] = field(default_factory=dict)  # Bytes, by buffer name.
     # For fields of the tile: the value that the kernel has, or a sentence on what it does instead.
     tile: dict[str, Any] = field(default_factory=dict)
+
+    def estimate(self, costs: Costs) -> float:
+        return sum(each(costs) for each in self.estimates)
+
+    @cached_property
+    def microseconds(self) -> float:
+        return self.estimate(FITTED)
 
     @property
     def records(self) -> list[dict[str, Any]]:
@@ -52,7 +45,7 @@ class Plan:
             self,
             schedules=self.schedules + other.schedules,
             dispatches=self.dispatches + other.dispatches,
-            microseconds=self.microseconds + other.microseconds,
+            estimates=self.estimates + other.estimates,
             scratch=self.scratch
             | other.scratch
             | {
@@ -63,3 +56,11 @@ class Plan:
 
 
 NOTHING = Plan(schedules=(), dispatches=())
+
+
+def scratch_for(place: Load, elements: int | Poly) -> Plan:
+    return replace(NOTHING, scratch={place.buffer: Poly.of(elements) * place.dtype.bytes})
+
+
+def fastest(plans: Iterable[Plan]) -> Plan:
+    return min(plans, key=lambda plan: plan.microseconds)

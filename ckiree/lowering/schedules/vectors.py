@@ -1,17 +1,21 @@
-"""Fills an array of any number of rows, a vector at a time, on every target."""
+"""Fills an array of any run-time shape, a vector at a time, on every target."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from ckiree.dialects.control import loop
 from ckiree.dialects.dtypes import I32, I64
-from ckiree.dialects.values import ceil_div, minimum, unravel, value_of
+from ckiree.dialects.values import Value, ceil_div, minimum, select, unravel, value_of
 from ckiree.lowering.kernel.block import Block
+from ckiree.lowering.kernel.dispatch import Dispatch
 from ckiree.lowering.kernel.tile_walk import share
-from ckiree.lowering.schedules.plan import Dispatch, Plan
-from ckiree.lowering.spec.expressions import vector_width
-from ckiree.lowering.spec.specs import Elementwise
-from ckiree.lowering.spec.strides import count
+from ckiree.lowering.schedules import copy
+from ckiree.lowering.schedules.plan import Plan
+from ckiree.lowering.spec.expressions import Load, vector_width
+from ckiree.lowering.spec.specs import Elementwise, typical
+from ckiree.lowering.spec.strides import index_type
 from ckiree.lowering.targets import Target
 
 _THREADS = 256
@@ -25,10 +29,11 @@ class Vectors:
     threads: int
 
 
-def candidates(spec: Elementwise, target: Target) -> Iterator[Plan]:
-    place, (last, length) = spec.output.place, list(spec.row_shape.items())[-1]
+def candidates(spec: Elementwise, target: Target, breadth: int = 0) -> Iterator[Plan]:
+    place, (last, length) = spec.store.place, list(spec.sizes.items())[-1]
+    lanes = vector_width(place.offset, last, length, target.vector_bytes // place.dtype.bytes)
     schedule = Vectors(
-        lanes=vector_width(place.offset, last, length, target.vector_bytes // place.dtype.bytes),
+        lanes=lanes if not spec.guard or last not in spec.guard.names else 1,
         blocks=target.processors * (1 if target.is_cpu else _BLOCKS_PER_PROCESSOR),
         threads=1 if target.is_cpu else _THREADS,
     )
@@ -38,18 +43,27 @@ def candidates(spec: Elementwise, target: Target) -> Iterator[Plan]:
         blocks=schedule.blocks,
         threads=schedule.threads,
     )
-    yield Plan(schedules=(schedule,), dispatches=(dispatch,))
+    moved_bytes = typical(spec.elements) * sum(each.dtype.bytes for each in spec.store.find(Load) if last in each.names)
+    estimates = () if target.is_cpu else (partial(copy.microseconds, moved_bytes, target),)
+    yield Plan(schedules=(schedule,), dispatches=(dispatch,), estimates=estimates)
 
 
 def _emit(spec: Elementwise, schedule: Vectors, block: Block) -> None:
-    last = next(reversed(spec.row_shape))
-    vectors = spec.row_shape | {last: spec.row_shape[last] // schedule.lanes}
-    total = value_of(block.scope.size(spec.rows)).resize(I64) * count(vectors)
+    last, counts = next(reversed(spec.sizes)), [block.scope.size(size) for size in spec.sizes.values()]
+    counts[-1] //= schedule.lanes
+    rows, *inner = (each.resize(I64) if isinstance(each, Value) else each for each in counts)
+    per_row = math.prod(inner)
+    total = value_of(rows * per_row, I64)
     first, turns = share(ceil_div(total, schedule.threads), schedule.blocks, block.index.resize(I64))
     end = minimum((first + turns) * schedule.threads, total)
     for number in loop(first * schedule.threads + value_of(block.thread).resize(I64), end, schedule.threads):
-        row, inside = (value_of(each).resize(I32) for each in (number // count(vectors), number % count(vectors)))
-        at = dict(zip(vectors, unravel(inside, list(vectors.values()))), d0=row)
+        inside = value_of(number % per_row, index_type(per_row) if isinstance(per_row, int) else I64)
+        at = {
+            name: value_of(each, I32)
+            for name, each in zip(spec.sizes, [number // per_row, *unravel(inside, counts[1:])])
+        }
         at[last] *= schedule.lanes
         scope = block.scope.bind(**at)
-        scope.pointer(spec.output.place).store(scope.evaluate(spec.output.value, along=last, lanes=schedule.lanes))
+        holds = scope.holds(spec.guard)
+        value = scope.evaluate(spec.store.value, along=last, lanes=schedule.lanes, where=holds)
+        scope.pointer(spec.store.place).store(select(holds, value, 0))

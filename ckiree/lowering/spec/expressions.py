@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, reduce
 from typing import Any, TypeVar, dataclass_transform
@@ -23,7 +23,7 @@ class Node:
 
     @cached_property
     def children(self) -> tuple[Node, ...]:
-        return tuple(_nodes_in(self.parts))
+        return tuple(nodes_in(self.parts))
 
     @cached_property
     def names(self) -> frozenset[str]:
@@ -37,7 +37,12 @@ class Node:
         return self._hash
 
     def __eq__(self, other: Any) -> bool:
-        return self is other or type(self) is type(other) and hash(self) == hash(other) and self.parts == other.parts
+        """It remembers its last equal, since comparing shared branches again would take exponential time."""
+        if self is not other and self.__dict__.get("_equal", self) is not other:
+            if type(self) is not type(other) or hash(self) != hash(other) or self.parts != other.parts:
+                return False
+            self.__dict__["_equal"] = other
+        return True
 
     def find(self, kind: type[Same]) -> list[Same]:
         """The distinct nodes of a kind, innermost first."""
@@ -67,22 +72,20 @@ class Node:
 
         return visit(self)
 
+    def flattened(self: Same, name: str, sizes: Mapping[str, int | Poly]) -> Same:
+        """With one name that counts through those of `sizes`."""
+        return self.rewrite(flatten(name, sizes, self))  # type: ignore[attr-defined, arg-type]
+
     def _rebuilt(self, visit: Callable[[Any], Any]) -> Node:
         return replace(self, **{field.name: visit(part) for field, part in zip(fields(self), self.parts)})  # type: ignore[type-var, arg-type]
 
 
-def _nodes_in(item: Any) -> Iterator[Node]:
+def nodes_in(item: Any) -> Iterator[Node]:
     if isinstance(item, Node):
         yield item
     elif isinstance(item, tuple):
         for part in item:
-            yield from _nodes_in(part)
-
-
-def nodes_of(record: Any) -> list[Node]:
-    """The trees in the fields of a dataclass."""
-    values = (getattr(record, field.name) for field in fields(record))
-    return [each for value in values for each in _nodes_in(tuple(value.values()) if isinstance(value, dict) else value)]
+            yield from nodes_in(part)
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)
@@ -140,6 +143,17 @@ class Poly(Node):
     def __sub__(self, other: int | Poly) -> Poly:
         return self + Poly.of(other) * -1
 
+    def __floordiv__(self, divisor: int) -> Poly:
+        """This and `%` are for values that are not negative."""
+        if self.static is not None:
+            return Poly.of(self.static // divisor)
+        return self if divisor == 1 else Poly.of(Digit(self, Poly.of(divisor), Poly()))
+
+    def __mod__(self, divisor: int) -> Poly:
+        if self.static is not None or divisor == 1:
+            return Poly.of((self.static or 0) % divisor)
+        return Poly.of(Digit(self, Poly.of(1), Poly.of(divisor)))
+
     __radd__, __rmul__ = __add__, __mul__
 
     @property
@@ -160,6 +174,12 @@ class Poly(Node):
     def stride(self, name: str) -> Poly:
         """The change from `name` = 0 to `name` = 1."""
         return self.rewrite({name: 1}) - self.rewrite({name: 0})
+
+    def linear_in(self, names: Collection[str]) -> tuple[Poly, dict[str, Poly]] | None:
+        """The value where all `names` are 0, and the stride of each, if these tell all that the names do."""
+        origin, strides = self.rewrite(dict.fromkeys(names, 0)), {name: self.stride(name) for name in names}
+        is_sum = self == sum((stride * Poly.of(name) for name, stride in strides.items()), origin)
+        return (origin, strides) if is_sum and all(each.names.isdisjoint(names) for each in strides.values()) else None
 
     def multiple(self, known: Mapping[str, int] | None = None) -> int:
         """A number that always divides the value, given `known` divisors of names. It is 0 for the value 0."""
@@ -241,6 +261,12 @@ class Const(Node):
     number: float
     dtype: DType
 
+    def __eq__(self, other: Any) -> bool:
+        """Python would take -0.0 for 0.0."""
+        return super().__eq__(other) and math.copysign(1, self.number) == math.copysign(1, other.number)
+
+    __hash__ = Node.__hash__
+
 
 @node
 class Load(Node):
@@ -250,6 +276,16 @@ class Load(Node):
     dtype: DType
     offset: Poly
     wide: bool = False
+
+    def _rebuilt(self, visit: Callable[[Any], Any]) -> Load:
+        return replace(self, buffer=visit(Buffer(self.buffer)).name, offset=visit(self.offset))
+
+
+@node
+class Buffer(Node):
+    """Lets `rewrite` rename the buffers of loads."""
+
+    name: str
 
 
 @node
@@ -287,6 +323,14 @@ Expr = Poly | Const | Load | Sum | Apply | Span
 
 def converted(value: Expr, dtype: DType) -> Expr:
     return value if value.dtype == dtype else Apply("convert", dtype, (value,))
+
+
+def added(left: Expr, right: Expr) -> Expr:
+    return Apply(adder(left.dtype), left.dtype, (left, converted(right, left.dtype)))
+
+
+def adder(dtype: DType) -> str:
+    return "arith.addf" if dtype.is_float else "arith.addi"
 
 
 def in_range(index: Poly, size: int | Poly) -> Expr:
@@ -337,3 +381,18 @@ def vector_width(offset: Poly, name: str, extent: int | Poly, most: int) -> int:
             break
         lanes //= 2
     return lanes
+
+
+@node
+class Operand(Node):
+    """A factor of a contraction: `value` where `guard` holds, else zero. With the guard false, nothing may be read."""
+
+    value: Expr
+    guard: Expr | None = None
+    # If known: the buffer has so many rows of this length, and no run along the operand's contiguous axis leaves one.
+    table: tuple[int, int] | None = None
+
+    @property
+    def plain(self) -> Load | None:
+        """The load, if the operand is a copy of memory."""
+        return self.value if isinstance(self.value, Load) else None

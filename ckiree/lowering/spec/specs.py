@@ -1,34 +1,19 @@
 """What a module asks for, as read from its linalg ops. Schedules see only these records."""
 
+from __future__ import annotations
+
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
 from ckiree.dialects.dtypes import DType
 from ckiree.dialects.tile import ReduceTile, Tile
-from ckiree.lowering.spec.expressions import Expr, Load, Node, Poly, node
+from ckiree.lowering.spec.axes import Axis
+from ckiree.lowering.spec.epilogues import Epilogue, Store
+from ckiree.lowering.spec.expressions import Expr, Load, Name, Node, Operand, Poly, Same, node
 
-
-@node
-class Operand(Node):
-    """A factor of a contraction: `value` where `guard` holds, else zero. With the guard false, nothing may be read."""
-
-    value: Expr
-    guard: Expr | None = None
-    # If known: the buffer has so many rows of this length, and no run along the operand's contiguous axis leaves one.
-    table: tuple[int, int] | None = None
-
-    @property
-    def plain(self) -> Load | None:
-        """The load, if the operand is a copy of memory."""
-        return self.value if isinstance(self.value, Load) else None
-
-
-@node
-class Output(Node):
-    """`value`, a function of the finished sums, is stored at `place`."""
-
-    place: Load
-    value: Expr
+UNKNOWN_SIZE = 1024
 
 
 @node
@@ -37,7 +22,7 @@ class Ragged(Node):
 
     end: Expr
     limit: Poly
-    spare: Output | None = None  # What the rows after the last group hold.
+    spare: tuple[Store, ...] = ()  # What the rows after the last group hold.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,8 +36,9 @@ class Options:
 
 @dataclass(frozen=True, kw_only=True)
 class Gemm:
-    """For each group g: output(m, n) from the sum over k of a(m, k) * b(k, n).
+    """For each group g: the results at (m, n) from the sum over k of a(m, k) * b(k, n).
 
+    A result may need several `parts` of the product. Sum(part) then takes the `column` of b that n and "part" give.
     The sizes may depend on g, and on `start` and `count` if the groups are ragged.
     """
 
@@ -63,28 +49,24 @@ class Gemm:
     a: Operand
     b: Operand
     sum_type: DType
-    output: Output
-    shifts: tuple[Poly, ...] = (Poly(),)  # Sum(i) of output column n is that of b's column n + shifts[i].
+    epilogue: Epilogue
+    finishes: tuple[Reduction, ...] = ()  # Of the epilogue's totals.
+    parts: int = 1
+    column: Poly = Poly.of("n")
+    least_splits: int = 1  # With fewer, a share could overflow `sum_type`.
     ragged: Ragged | None = None
     elements: Poly  # A bound on the number of output elements.
     typical: tuple[int, int, int, int]  # Groups, m, n and k to choose a schedule by.
     options: Options
 
-
-@dataclass(frozen=True, kw_only=True)
-class Axis:
-    """A spatial axis: output o and filter tap f meet at input i = o * stride + f * dilation - padding."""
-
-    input: int
-    output: int
-    filter: int
-    stride: int = 1
-    dilation: int = 1
-    padding: int = 0
+    @property
+    def b_of_part(self) -> Operand:
+        return self.b.rewrite({"n": self.column})
 
     @property
-    def reads_padding(self) -> bool:
-        return self.padding > 0 or (self.output - 1) * self.stride + (self.filter - 1) * self.dilation >= self.input
+    def typical_columns(self) -> int:
+        """Of b."""
+        return self.typical[2] * self.parts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,7 +84,8 @@ class Convolution:
     axes: tuple[Axis, ...]
     inputs: dict[str, Expr]
     sum_type: DType
-    output: Output
+    epilogue: Epilogue
+    finishes: tuple[Reduction, ...] = ()  # Of the epilogue's totals.
     options: Options
 
     @property
@@ -120,30 +103,100 @@ class Convolution:
     def elements(self, tensor: str) -> int:
         return math.prod(self.sizes(tensor).values())
 
+    def for_kernel(self, *, adds_zeros: bool = False) -> Convolution:
+        """Without its terms, if no zero is multiplied. A kernel may add some to those of the padding."""
+        if self.epilogue.terms and (self.epilogue.terms.has_gaps or adds_zeros):
+            return self
+        return replace(self, epilogue=replace(self.epilogue, terms=None))
+
+
+@node
+class Elements(Node):
+    """What a reduction combines: a value for each of its combiners."""
+
+    values: tuple[Expr, ...]
+
+    @property
+    def widest_bytes(self) -> int:
+        return max(each.dtype.bytes for each in self.values)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Reduction:
-    """For each index of the `kept` names, combines `element` over the `reduced` names.
+    """For each index of the `kept` names, Sum(i) combines the i-th of `elements` over the `reduced` names.
 
-    Sum(0) is the result. With a `position`, Sum(1) is its value at the first element that gave the result.
+    With one combiner and a `position`, Sum(1) is the position of the first element that gave the result.
     """
 
     kept: dict[str, int]
     reduced: dict[str, int]
-    element: Expr
-    combiner: str  # One of `combiners.COMBINERS`.
+    elements: Elements
+    combiners: tuple[str, ...]  # Out of `combiners.COMBINERS`.
     position: Poly | None = None
-    outputs: tuple[Output, ...]
+    epilogue: Epilogue
     tile: ReduceTile | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Elementwise:
-    """`output` for each row d0, and for each place in a row."""
+    """A store at each index of `sizes`, which is dense in that order. Where the `guard` fails, it stores zero."""
 
-    rows: Poly
-    row_shape: dict[str, int]
-    output: Output
+    sizes: dict[str, Poly]
+    store: Store
+    guard: Expr | None = None
+
+    @property
+    def elements(self) -> Poly:
+        return math.prod(self.sizes.values(), start=Poly.of(1))
 
 
 Spec = Gemm | Convolution | Reduction | Elementwise
+
+
+def trees_of(spec: Any) -> Iterator[Node]:
+    """All the expressions in a spec."""
+    if isinstance(spec, Node):
+        yield spec
+    elif isinstance(spec, dict | tuple | Spec):
+        for part in spec if isinstance(spec, tuple) else (spec if isinstance(spec, dict) else vars(spec)).values():
+            yield from trees_of(part)
+
+
+def with_trees(spec: Same, change: Callable[[Any], Any]) -> Same:
+    """The spec with each of its expressions changed."""
+
+    def visit(item: Any) -> Any:
+        if isinstance(item, Spec):
+            return replace(item, **visit(vars(item)))
+        if isinstance(item, dict):
+            return {name: visit(part) for name, part in item.items()}
+        return change(item) if isinstance(item, Node) else tuple(map(visit, item)) if isinstance(item, tuple) else item
+
+    return visit(spec)
+
+
+def frozen(spec: Any) -> Any:
+    """A key that is equal for equal specs."""
+    if isinstance(spec, dict | Spec):
+        return tuple((name, frozen(part)) for name, part in (spec if isinstance(spec, dict) else vars(spec)).items())
+    return tuple(map(frozen, spec)) if isinstance(spec, tuple) else spec
+
+
+def buffers_of(spec: Spec) -> list[str]:
+    return list(dict.fromkeys(load.buffer for tree in trees_of(spec) for load in tree.find(Load)))
+
+
+def sizes_of(spec: Spec) -> list[str]:
+    """The names of its run-time sizes, each of which is "buffer.axis"."""
+    return list(dict.fromkeys(name.text for tree in trees_of(spec) for name in tree.find(Name) if "." in name.text))
+
+
+def tile_of(spec: Spec) -> Tile | ReduceTile | None:
+    if isinstance(spec, Elementwise):
+        return None
+    return spec.tile if isinstance(spec, Reduction) else spec.options.tile
+
+
+def typical(size: Poly) -> int:
+    """The value to plan for."""
+    return size.rewrite({factor: UNKNOWN_SIZE for factor in size.children}).static or 0

@@ -17,11 +17,22 @@ def index_type(size: int) -> DType:
     return I32 if size < _LARGEST_NARROW else I64
 
 
-def row_major(sizes: Mapping[str, int]) -> Poly:
+def row_major(sizes: Mapping[str, int | Poly]) -> Poly:
     offset = Poly()
     for name, size in sizes.items():
         offset = offset * size + Poly.of(name)
     return offset
+
+
+def static_strides(offset: Poly, sizes: Mapping[str, int]) -> tuple[int, dict[str, int]] | None:
+    """The first offset, and the stride of each name that takes several values, if all these are numbers."""
+    fixed = {name: 0 for name, size in sizes.items() if size <= 1}
+    if not (linear := offset.rewrite(fixed).linear_in([name for name in sizes if name not in fixed])):
+        return None
+    first, strides = linear
+    if any(each.static is None for each in (first, *strides.values())):
+        return None
+    return first.static or 0, {name: stride.static or 0 for name, stride in strides.items()}
 
 
 def main_load(value: Node, sizes: Mapping[str, int]) -> Load | None:

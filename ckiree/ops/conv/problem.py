@@ -197,6 +197,11 @@ class Conv(Contraction):
     def flops(self) -> int:
         return 2 * math.prod(size for name, size in self.sizes().items() if name[0] != "i")
 
+    @property
+    def sum_length(self) -> int:
+        letters = {"fwd": "cf", "bwd_data": "kf", "bwd_weight": "no"}[self.direction]
+        return math.prod(size for name, size in self.sizes().items() if name[0] in letters)
+
     def inputs(self) -> dict[str, ArrayType]:
         names = [*ARGUMENTS[self.direction].values(), *["bias"] * bool(self.bias)]
         return {name: getattr(self, name) for name in names}

@@ -10,6 +10,7 @@ from ckiree.dialects.attributes import to_attribute
 from ckiree.dialects.tensors import Size, Tensor, as_index, index, part, with_part
 from ckiree.dialects.tile import Tile
 from ckiree.ops import arithmetic
+from ckiree.ops.gemm.classes import typical
 from ckiree.ops.gemm.problem import GroupedGemm
 from ckiree.ops.problem import ArrayType
 from ckiree.ops.signature import Slot, begin_function, old_output
@@ -24,7 +25,7 @@ def build(problem: GroupedGemm, tile: Tile | None) -> None:
 def _one_group(problem: GroupedGemm, tile: Tile | None, inputs: dict[str, Tensor], half_columns: Size) -> Tensor:
     a, b = inputs["a"], inputs["b"]
     axes = {"m": a.axes["m"], "n": b.axes["n"]}
-    sums = arithmetic.contract(problem, tile, "mnk", [a, b], axes, typical=problem.typical())
+    sums = arithmetic.contract(problem, tile, "mnk", [a, b], axes, typical=typical(problem))
     scales = [inputs[name] for name in ("scale_a", "scale_b") if name in inputs]
     values = arithmetic.scale(problem, sums, scales, inputs.get("bias"))
     return arithmetic.activate(problem, values, half_columns)

@@ -1,12 +1,12 @@
 """The shapes, types and options of a grouped GEMM."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ckiree.dialects.dtypes import BY_NAME
 from ckiree.errors import ArgumentError
-from ckiree.limits import LARGEST_SIZE, MOST_LISTED, require_at_most
+from ckiree.limits import MOST_LISTED, require_at_most
 from ckiree.ops.problem import (
     ACTIVATIONS,
     FLOATS,
@@ -157,6 +157,10 @@ class GroupedGemm(Contraction):
     def flops(self) -> int:
         return sum(2 * math.prod(sizes) for sizes in self.shapes)
 
+    @property
+    def sum_length(self) -> int:
+        return max(k for _, _, k in self.shapes)
+
     def first(self, name: str) -> ArrayType:
         """The type of an input, or of its first group."""
         return getattr(self, name)[0] if self.form == "list" else getattr(self, name)
@@ -170,46 +174,6 @@ class GroupedGemm(Contraction):
         halves = 2 if self.activation == "swiglu" else 1
         order = tuple(range(len(leading) + 2))
         return [ArrayType((*leading, m, n // halves), self.out_dtype, order) for m, n, _ in self.shapes]
-
-    def typical(self) -> tuple[int, int, int, int]:
-        """Groups, M, N and K of a like problem, from so few classes that new sizes seldom need a new kernel."""
-        if splits := self._list_splits():
-            return 64 // splits, 128, 128, 8192
-        if self.form == "list":
-            side = min(
-                (self.flops / 2 / 16) ** (1 / 3), 2 * math.sqrt(sum(m * n for m, n, _ in self.shapes) / self.groups)
-            )
-            size = 256 if side < 320 else 512 if side < 720 else 1024
-            return 16, size, size, size
-        m, n, k = self.shapes[0]
-        per_group = (m if self.form == "ragged_m" else k) / self.groups
-        size = 32 if per_group <= 48 else 256 if per_group <= 384 else 1024 if per_group <= 3072 else 8192
-        return (self.groups, size, n, k) if self.form == "ragged_m" else (self.groups, m, n, size)
-
-    def representative(self) -> "GroupedGemm":
-        """The one problem that stands for all those with the same kernel."""
-        groups, m, n, k = self.typical()
-        if self.form == "list":
-            shapes = {"a": (m, k), "b": (k, n), "bias": (n,), "scale_a": (m,), "scale_b": (n,)}
-        elif self.form == "ragged_m":
-            rows = min(groups * m, LARGEST_SIZE)
-            shapes = {"a": (rows, k), "gather": (rows,), "scale_a": (rows,)}
-        else:
-            depth = min(groups * k, LARGEST_SIZE)
-            shapes = {"a": (m, depth), "b": (depth, n)}
-        changes: dict[str, Any] = {}
-        for name in shapes.keys() & self.inputs().keys():
-            array = self.first(name)
-            array = replace(array, shape=shapes[name] if array.shape else ())
-            changes[name] = [array] * groups if self.form == "list" else array
-        return replace(self, split_k=self.split_k or self._list_splits(), **changes)
-
-    def _list_splits(self) -> int | None:
-        """A list of a few small results with long sums fills a GPU only if K is split, and a kernel cannot tell."""
-        if self.form != "list" or max(k for _, _, k in self.shapes) < 4096:
-            return None
-        tiles = sum(math.ceil(m / 128) * math.ceil(n / 128) for m, n, _ in self.shapes)
-        return 16 if tiles <= 8 else 4 if tiles <= 24 else None
 
 
 def _require_shape(array: ArrayType, argument: str, shapes: list[Any]) -> None:

@@ -11,7 +11,7 @@ from ckiree.dialects.combiners import identity, takes_over
 from ckiree.dialects.dtypes import BY_NAME, F64, I64, DType
 from ckiree.dialects.tensors import Tensor, cast
 from ckiree.dialects.tile import ReduceTile
-from ckiree.dialects.values import Value
+from ckiree.dialects.values import Value, constant, select
 from ckiree.ops import arithmetic
 from ckiree.ops.reduce.problem import EXTREMES, Reduce
 from ckiree.ops.signature import Slot, begin_function, old_output
@@ -26,19 +26,23 @@ def build(problem: Reduce, tile: ReduceTile | None) -> None:
     total = BY_NAME[problem.sum_dtype]
     combiner = _combiner(problem, total)
 
-    def combine(x: ir.Value, so_far: ir.Value, *position: ir.Value) -> list[ir.Value]:
-        element = _element(problem.op, Value(cast(x, total), total))
-        combined = ir.Operation.create(combiner, [so_far.type], [so_far, element]).result
-        if not position:
-            return [combined]
-        return [combined, arith.select(takes_over(combiner, element, so_far), _flat_index(problem), position[0])]
+    def combine(x: ir.Value, so_far: ir.Value, *second: ir.Value) -> list[ir.Value]:
+        element, combined = _combined(problem, total, x, so_far)
+        if problem.may_overflow:
+            return [combined, _combined(problem, F64, x, second[0])[1]]
+        if second:
+            return [combined, arith.select(takes_over(combiner, element, so_far), _flat_index(problem), second[0])]
+        return [combined]
 
     marks = {"ck.tile": tile and tile.given(), "ck.reduction": None if problem.axis else 1}
     with ir.InsertionPoint(block):
         x = tensors.named(arguments["x"], source.stored(loops))
         initial = [tensors.filled(kept, total, identity(combiner, total))]
         initial += [tensors.filled(kept, I64, 0) for _ in results[1:]]
+        initial += [tensors.filled(kept, F64, problem.op == "prod")] if problem.may_overflow else []
         values, *indices = tensors.generic(loops, [x], initial, combine, attributes=marks)
+        if problem.may_overflow:
+            values = _unwrapped(problem, values, indices.pop())
         old = None
         if problem.beta:
             kept_type = tensors.tensor_type(list(kept.values()), results[0].array.element)
@@ -54,10 +58,29 @@ def _combiner(problem: Reduce, dtype: DType) -> str:
     return f"arith.{problem.op[-3:]}{ending}"
 
 
-def _element(op: str, x: Value) -> ir.Value:
-    if op in ("absmax", "norm1"):
-        return (math_ops.absf if x.dtype.is_float else math_ops.absi)(x.ir)
-    return (x * x if op in ("norm2", "sum_squares") else x).ir
+def _combined(problem: Reduce, dtype: DType, x: ir.Value, so_far: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """What an element counts as, and the result with it."""
+    element = arithmetic.widened(x, problem.x.element, dtype)
+    if problem.op == "absmax" and problem.x.element == I64:
+        element = arith.maxsi(element, tensors.scalar(-I64.limits[1], I64))  # The least has no opposite.
+    if problem.op in ("absmax", "norm1"):
+        element = (math_ops.absf if dtype.is_float else math_ops.absi)(element)
+    elif problem.op in ("norm2", "sum_squares"):
+        element = (Value(element, dtype) * Value(element, dtype)).ir
+    return element, ir.Operation.create(_combiner(problem, dtype), [so_far.type], [so_far, element]).result
+
+
+def _unwrapped(problem: Reduce, wrapped: Tensor, rough: Tensor) -> Tensor:
+    """The 64-bit result is exact unless the same in f64 is far from it. That one is then used, or else the limit."""
+    stays_whole = (problem.alpha, problem.beta) == (1, 0) and problem.op != "mean" and "int" in problem.out_dtype
+
+    def body(exact: ir.Value, estimate: ir.Value) -> ir.Value:
+        near, far = Value(cast(exact, F64), F64), Value(estimate, F64)
+        has_wrapped = Value(math_ops.absf((far - near).ir), F64) > 2.0**63
+        limit = select(far > 0, constant(I64.limits[1], I64), I64.limits[0])
+        return (select(has_wrapped, limit, Value(exact, I64)) if stays_whole else select(has_wrapped, far, near)).ir
+
+    return tensors.elementwise(wrapped.axes, I64 if stays_whole else F64, [wrapped, rough], body)
 
 
 def _flat_index(problem: Reduce) -> ir.Value:

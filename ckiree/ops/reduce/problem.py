@@ -11,6 +11,7 @@ from ckiree.ops.problem import FLOATS, ArrayType, Problem, choice, integer, swit
 
 EXTREMES = ("min", "max", "absmax")
 OPS = ("sum", "mean", "prod", *EXTREMES, "norm1", "norm2", "sum_squares")
+_INTEGERS = ("bool", "uint8", "int8", "int16", "int32", "int64")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +32,7 @@ class Reduce(Problem):
         super().__post_init__()
         choice(self.op, "op", OPS)
         choice(self.nan, "nan", ("propagate", "skip"))
-        self._set(x=ArrayType.of(self.x, "x", self.dtype, (*FLOATS, "int8", "int32")))
+        self._set(x=ArrayType.of(self.x, "x", self.dtype, (*FLOATS, *_INTEGERS)))
         self._set(**{name: switch(getattr(self, name), name) for name in ("keepdims", "return_indices")})
         self._set(dtype=self.x.dtype)
         self._check_axes()
@@ -39,7 +40,7 @@ class Reduce(Problem):
             raise ArgumentError(f"op={self.op!r} has no value over the empty axes {self.axis} of shape {self.x.shape}")
         if self.op not in EXTREMES and (self.return_indices or self.nan == "skip"):
             raise ArgumentError(f"return_indices and nan='skip' need op to be min, max or absmax, not {self.op!r}")
-        self._set_out_dtype(self._default_out_dtype())
+        self._set_out_dtype(self._default_out_dtype(), self.x.dtype)
 
     def _check_axes(self) -> None:
         rank = len(self.x.shape)
@@ -54,15 +55,33 @@ class Reduce(Problem):
         if element.is_float:
             return "float32" if element.is_fp8 and self.op not in EXTREMES else element.name
         if self.op in ("mean", "norm2"):
-            return "float32" if element.bits == 8 else "float64"
-        return element.name if self.op in ("min", "max") else self.sum_dtype
+            return "float32" if element.bits <= 16 else "float64"
+        if self.op in ("min", "max") or self.op == "absmax" and element.is_unsigned:
+            return element.name
+        return self.sum_dtype if element.name == "int8" or self.op == "absmax" else "int64"
 
     @property
     def sum_dtype(self) -> str:
         """The type in which elements are combined."""
-        if self.x.dtype == "int32" and self.op not in ("min", "max"):
-            return "float64" if self.op == "norm2" else "int64"
-        return "float32" if self.x.dtype == "int8" and self.op == "norm2" else sum_type(self.x.element).name
+        element = self.x.element
+        if element.is_float or self.op in ("min", "max"):
+            return sum_type(element).name
+        if self.op == "norm2":
+            return "float32" if element.bits <= 16 else "float64"
+        return "int32" if self._largest < 2**31 else "int64"
+
+    @property
+    def may_overflow(self) -> bool:
+        """Whether integers could combine to more than 64 bits hold."""
+        return self.sum_dtype == "int64" and self.op not in EXTREMES and self._largest >= 2**63
+
+    @property
+    def _largest(self) -> int:
+        """A bound on what integers combine to."""
+        most = max(map(abs, self.x.element.limits))
+        if self.op in ("prod", "absmax"):
+            return most ** min(self.length if self.op == "prod" else 1, 64)
+        return max(self.length, 1) * most ** (2 if self.op == "sum_squares" else 1)
 
     @property
     def length(self) -> int:

@@ -9,16 +9,23 @@ from ckiree.ops.reduce.problem import EXTREMES, Reduce
 
 
 def reduced(problem: Reduce, x: np.ndarray) -> list[np.ndarray]:
-    """The values before alpha and beta, then the indices if the problem has them.
-
-    Integers are combined in the problem's sum type, so that they wrap around where a kernel's do.
-    """
+    """The values before alpha and beta, then the indices if the problem has them."""
     kept = [axis for axis in range(x.ndim) if axis not in problem.axis]
-    exact = problem.sum_dtype.startswith("int")
-    rows = x.transpose([*kept, *problem.axis]).astype(problem.sum_dtype if exact else np.float64, order="C")
+    is_exact = not problem.x.element.is_float and problem.op != "norm2"
+    exact = object if problem.may_overflow or problem.x.dtype == "int64" and problem.op == "absmax" else np.int64
+    rows = x.transpose([*kept, *problem.axis]).astype(exact if is_exact else np.float64, order="C")
     rows = rows.reshape(math.prod(x.shape[axis] for axis in kept), problem.length)
     results = _extreme(problem, rows) if problem.op in EXTREMES else [_combined(problem.op, rows)]
+    if results[0].dtype == object:
+        results[0] = _bounded(problem, results[0])
     return [result.reshape(output.shape) for result, output in zip(results, problem.outputs())]
+
+
+def _bounded(problem: Reduce, values: np.ndarray) -> np.ndarray:
+    """Python's integers as NumPy's, if they are the result as they are, and else as floats."""
+    if (problem.alpha, problem.beta) == (1, 0) and problem.op != "mean" and "int" in problem.out_dtype:
+        return np.clip(values, -(2**63), 2**63 - 1).astype(np.int64)
+    return np.array([float(each) if abs(each) < 2**1023 else math.inf * (1 if each > 0 else -1) for each in values])
 
 
 def _combined(op: str, rows: np.ndarray) -> Any:
@@ -26,7 +33,7 @@ def _combined(op: str, rows: np.ndarray) -> Any:
         return rows.prod(axis=1, dtype=rows.dtype)
     addends = np.abs(rows) if op == "norm1" else rows * rows if op in ("norm2", "sum_squares") else rows
     total = addends.sum(axis=1, dtype=rows.dtype)
-    return np.sqrt(total) if op == "norm2" else total / rows.shape[1] if op == "mean" else total
+    return np.sqrt(total) if op == "norm2" else total.astype(np.float64) / rows.shape[1] if op == "mean" else total
 
 
 def _extreme(problem: Reduce, rows: np.ndarray) -> list[np.ndarray]:

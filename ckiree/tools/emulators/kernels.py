@@ -1,18 +1,19 @@
 """Kernels for a GPU target that run in an emulator, on NumPy arrays."""
 
-import functools
 from collections.abc import Callable
+from itertools import takewhile
 
 import numpy as np
 
 from ckiree.compilation import AnyTile, lowered
 from ckiree.errors import ArgumentError
 from ckiree.lowering.module.backend import assembly
+from ckiree.lowering.module.driver import Lowered
 from ckiree.lowering.targets import find_target
 from ckiree.ops.problem import Problem
 from ckiree.runtime.kernel import Kernel
 from ckiree.runtime.launcher import Run
-from ckiree.runtime.manifest import LaunchList, Manifest
+from ckiree.runtime.manifest import Launch, Manifest
 from ckiree.runtime.spaces import HOST, Array, Space
 from ckiree.tools.emulators import cdna
 from ckiree.tools.emulators.mlir import Program
@@ -29,9 +30,13 @@ def emulated(
     if found.is_cpu:
         raise ArgumentError("the emulator runs GPU kernels; give a target such as sm_90a or gfx942")
     module = lowered(problem, tile, found)
-    direct = _direct(module.manifest)
-    run = functools.partial(Program(module.text).run, lockstep=lockstep)
-    return Kernel(module.manifest, executor=_Emulator(run, module.manifest, direct))
+    _require_direct(module.manifest)
+    program = Program(module.text)
+
+    def run(launch: Launch, buffers: list[Array], sizes: list[int]) -> None:
+        program.run(launch.name, buffers, sizes, lockstep=lockstep)
+
+    return Kernel(module.manifest, executor=_Emulator(run, module))
 
 
 def emulated_assembly(problem: Problem | str, tile: AnyTile | None = None, target: str = "gfx942") -> Kernel:
@@ -42,9 +47,14 @@ def emulated_assembly(problem: Problem | str, tile: AnyTile | None = None, targe
     if isinstance(problem, Problem):
         _require_small(problem)
     module = lowered(problem, tile, found)
-    direct, text = _direct(module.manifest), "\n".join(assembly(module.text, found))
-    program = cdna.Program(text, found.name, direct.launches, len(module.manifest.inputs))
-    return Kernel(module.manifest, executor=_Emulator(program.run, module.manifest, direct))
+    _require_direct(module.manifest)
+    program = cdna.Program("\n".join(assembly(module.text, found)), found.name)
+
+    def run(launch: Launch, buffers: list[Array], sizes: list[int]) -> None:
+        program.run(launch, buffers, sizes, inputs=len(list(takewhile(is_input, launch.buffers))))
+
+    is_input = range(len(module.manifest.inputs)).__contains__
+    return Kernel(module.manifest, executor=_Emulator(run, module))
 
 
 def most_faithful(problem: Problem | str, tile: AnyTile | None, target: str) -> Kernel:
@@ -59,15 +69,20 @@ def _require_small(problem: Problem) -> None:
             raise ArgumentError(f"a problem of {count:.3g} {unit} is too large to emulate; the most is {most:.3g}")
 
 
-def _direct(manifest: Manifest) -> LaunchList:
+def _require_direct(manifest: Manifest) -> None:
     if manifest.direct is None:
-        raise ArgumentError("the emulator runs ckiree's own schedules, and this module needs IREE's pipelines")
-    return manifest.direct
+        causes = "".join(f" for {each.op}, since {each.reason}" for each in manifest.left_to_iree[:1])
+        raise ArgumentError(f"the emulator runs ckiree's own schedules, and this module needs IREE's pipelines{causes}")
 
 
 class _Emulator:
-    def __init__(self, run: Callable[[list[Array], list[int]], None], manifest: Manifest, direct: LaunchList) -> None:
-        self._run, self._direct = run, direct
+    def __init__(self, run: Callable[[Launch, list[Array], list[int]], None], module: Lowered) -> None:
+        manifest = module.manifest
+        assert manifest.direct
+        self._run, self._direct = run, manifest.direct
+        self._constants = [
+            np.frombuffer(each.data(module.constants), np.uint8).copy() for each in self._direct.constants
+        ]
         self._orders = [argument.order for argument in manifest.inputs + manifest.outputs]
 
     def bind(self, space: Space, sizes: dict[str, int]) -> Run:
@@ -75,13 +90,14 @@ class _Emulator:
             raise ArgumentError(f"the emulator takes arrays on the CPU, not on {space}")
 
         def run(inputs: list[Array], outputs: list[Array]) -> list[Array]:
-            buffers = [array.transpose(order) for array, order in zip(inputs + outputs, self._orders)]
+            buffers = [array.transpose(order) for array, order in zip(inputs + outputs, self._orders)] + self._constants
             # All ones is NaN in most float types, which exposes a read of what was never written.
             buffers += [np.full(size, 0xFF, np.uint8) for size in self._direct.scratch_bytes(sizes)]
             for output, order in zip(outputs, self._orders[len(inputs) :]):
                 if not any(output is array for array in inputs):
                     output.transpose(order).reshape(-1).view(np.uint8).fill(0xFF)
-            self._run(buffers, [sizes[name] for name in self._direct.sizes])
+            for each in self._direct.launches:
+                self._run(each, [buffers[number] for number in each.buffers], [sizes[name] for name in each.sizes])
             return outputs
 
         return run

@@ -5,10 +5,9 @@ import itertools
 import json
 import os
 import queue
-from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ckiree import compilation
 from ckiree.errors import CompileError, DeviceError
@@ -98,37 +97,29 @@ def listed(space: SearchSpace, number: int) -> Candidate | None:
 def compiled(space: SearchSpace, number: int) -> bytes:
     """Bypasses the cache, which the losers would fill."""
     from ckiree.lowering.module.backend import compile_vmfb
-
-    plan = _plans(space).get(number)
-    binary = compile_vmfb(_lowered(space, lambda spec, target: plan), space.target)
-    Kernel.from_bytes(binary).preload()
-    return binary
-
-
-def _lowered(space: SearchSpace, choose: Any) -> str:
     from ckiree.lowering.module.driver import lower
 
-    return lower(compilation.linalg(space.problem), space.target, choose=choose).text
+    plan = _plans(space).get(number)
+    assert plan
+    lowered = lower(compilation.linalg(space.problem), space.target, choose=lambda spec, target: plan)
+    binary = compile_vmfb(lowered.text, space.target)
+    Kernel.from_bytes(binary).preload()
+    return binary
 
 
 class _Plans:
     """A space's plans, each made once and only when it is asked for."""
 
     def __init__(self, space: SearchSpace) -> None:
+        from ckiree.lowering.module.driver import specs_of
         from ckiree.lowering.planning.alternatives import alternatives
 
+        if not (specs := specs_of(compilation.linalg(space.problem), space.target)):
+            raise CompileError("it is left to IREE, so it has no schedule to tune")
         self._made: list[Plan] = []
-        self._rest: Iterator[Plan] | None = None
-
-        def choose(spec: Any, target: Target) -> "Plan | None":
-            self._rest = alternatives(spec, target, json.loads(space.earlier))
-            return self.get(0)
-
-        _lowered(space, choose)
+        self._rest = alternatives(specs[0], space.target, json.loads(space.earlier))
 
     def get(self, number: int) -> "Plan | None":
-        if self._rest is None:
-            raise CompileError("it is left to IREE, so it has no schedule to tune")
         self._made += itertools.islice(self._rest, max(0, number + 1 - len(self._made)))
         return self._made[number] if number < len(self._made) else None
 

@@ -9,7 +9,6 @@ from functools import cached_property
 
 from ckiree.dialects import simd
 from ckiree.dialects.control import fold, loop
-from ckiree.dialects.convert import convert
 from ckiree.dialects.dtypes import I64
 from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Int, Value, ceil_div, round_up, unravel, value_of
@@ -199,7 +198,7 @@ class CpuConvKernel(ABC):
                     factor = factor.given(Poly.of(name), inputs[name])
             factor = factor.shifted(shifts)
             lanes = region.lanes({}, channel, view.multiplier.lanes).where(*factor.conditions)
-            words = convert(lanes.read(factor.content), view.multiplier.word)
+            words = scope.convert(lanes.read(factor.content), view.multiplier.word)
             return self._spread(words) if tensor == "x" else words
 
         return read

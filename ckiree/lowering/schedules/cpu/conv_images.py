@@ -2,9 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import and_
 
 from ckiree.dialects import simd
 from ckiree.dialects.control import branch, when
@@ -12,11 +13,13 @@ from ckiree.dialects.memory import Pointer
 from ckiree.dialects.simd import LINE_BYTES
 from ckiree.dialects.values import Bool, Int, Value, within
 from ckiree.lowering.kernel.block import Block
+from ckiree.lowering.kernel.epilogue.mending import mended
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.schedules.cpu.conv import CpuConvKernel, Shifts, grid, sweep
-from ckiree.lowering.schedules.cpu.lanes import is_contiguous
+from ckiree.lowering.schedules.cpu.lanes import Lanes, is_contiguous
 from ckiree.lowering.schedules.cpu.moves import Index, Region, allocate, nested, pack, unpack
 from ckiree.lowering.schedules.cpu.products import Sums, Term
+from ckiree.lowering.spec.epilogues import Terms
 
 _FEW_PRODUCTS = 9
 
@@ -202,17 +205,36 @@ class _Tile:
         def write() -> None:
             simd.settle(list(totals.values()))
             for (pixel, column), total in totals.items():
-                tensor = kernel.view.tensors["y"].shifted(zip(axes, pixel))
+                tensor = stores.shifted(zip(axes, pixel))
                 region = replace(results, conditions=tensor.conditions)
                 with when(self._exists(corner, pixel, column, results)):
                     lanes = region.lanes(corner | {"k": corner["k"] + column}, "k", multiplier.lanes)
-                    lanes.write(tensor.content, [total])
+                    lanes.write(tensor.content.stores, [total])
                     if kernel.is_bound_by_stores:
                         simd.prefetch(lanes.scope.pointer(tensor.shifted([next_tile]).content.place))
 
+        result = kernel.view.tensors["y"]
+        stores = replace(result, content=replace(result.content, terms=None))
         next_tile = kernel.pixel_names[-1], kernel.schedule.pixels[-1] * kernel.view.axes[-1].phases
         totals = branch(self.origin["c"] > 0, add_kept, lambda: sums, sums)
+        if terms := result.content.terms:
+            totals = branch(
+                kernel.is_last_step(self.origin),
+                lambda: self._mended(terms, totals, corner, results),
+                lambda: totals,
+                totals,
+            )
         branch(kernel.writes_tiles and kernel.is_last_step(self.origin), write, keep)
+
+    def _mended(self, terms: Terms, sums: Sums, corner: Index, results: Region) -> Sums:
+        def locate(offsets: Sequence[Int]) -> Lanes:
+            at = {**corner, **{name: corner[name] + each for name, each in zip([*names, "k"], offsets)}}
+            lanes = results.lanes(at, "k", self.kernel.view.multiplier.lanes)
+            return replace(lanes, exist=reduce(and_, (at[name] < results.extents[name] for name in names), lanes.exist))
+
+        names = self.kernel.pixel_names
+        found = mended(self.scope, terms, {(*pixel, k): each for (pixel, k), each in sums.items()}, locate)
+        return {(pixel, k): found[*pixel, k] for pixel, k in sums}
 
     def _exists(self, corner: Index, pixel: tuple[int, ...], column: int, results: Region) -> Bool:
         """Only the pixels and the vectors that a last tile may lack are checked."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ckiree.dialects.simd import LINE_BYTES
 from ckiree.dialects.values import ceil_div, round_up
-from ckiree.lowering.rewrites.implicit import implicit_gemm, windows_tile
+from ckiree.lowering.rewrites.implicit import implicit_gemm
 from ckiree.lowering.schedules.cpu.conv import CpuConv, CpuConvKernel
 from ckiree.lowering.schedules.cpu.conv_cost import Cost
 from ckiree.lowering.schedules.cpu.conv_images import ImageKernel
@@ -19,38 +19,44 @@ from ckiree.lowering.schedules.cpu.moves import even_block
 from ckiree.lowering.schedules.cpu.registers import register_tiles
 from ckiree.lowering.schedules.cpu.tasks import dispatch_of
 from ckiree.lowering.schedules.cpu.views import View, view_of
-from ckiree.lowering.schedules.partial_sums import PARTIALS, WORKSPACE_BYTES, sum_partials
+from ckiree.lowering.schedules.partial_sums import WORKSPACE_BYTES, Partials
 from ckiree.lowering.schedules.plan import Plan
-from ckiree.lowering.spec.expressions import Load, Poly, Sum
-from ckiree.lowering.spec.specs import Convolution, Output
-from ckiree.lowering.spec.strides import in_memory_order, row_major
+from ckiree.lowering.spec.specs import Convolution
+from ckiree.lowering.spec.strides import in_memory_order
 from ckiree.lowering.targets import Target
 
 _TASKS_PER_CORE = (1, 2, 4, 8, 16)
 
 
-def candidates(conv: Convolution, target: Target) -> Iterator[Plan]:
+def candidates(conv: Convolution, target: Target, breadth: int = 0) -> Iterator[Plan]:
     """From the most promising. There are none if no block fits in scratch, or if a GEMM is asked for or better."""
-    if conv.options.tile or not conv.batch or conv.direction != "w" and (conv.options.split_k or 1) > 1:
+    if (
+        conv.options.tile
+        or conv.epilogue.totals
+        or not conv.batch
+        or conv.direction != "w"
+        and (conv.options.split_k or 1) > 1
+    ):
         return
     if conv.direction == "x" and any(axis.stride > axis.input for axis in conv.axes):
         return  # The kernel would visit every phase, though most have no pixels.
+    conv = conv.for_kernel(adds_zeros=conv.direction == "w" and conv.taps > 1)
     view = view_of(conv, target)
     if _is_plain_gemm(conv, view):
         return
-    for cycles, tile in register_tiles(view)[: target.breadth or 1]:
+    for cycles, tile in register_tiles(view)[: breadth or 1]:
         if kernel := _best_blocks(view, tile, Cost(view, cycles), _share_limits(conv)):
             yield _plan(conv, kernel, target)
 
 
 def _is_plain_gemm(conv: Convolution, view: View) -> bool:
     """Whether the GEMM would spare a copy of the image, or fill with a whole patch the vectors that channels cannot."""
-    if conv.direction == "w" or not all(map(windows_tile, conv.axes)):
+    if conv.direction == "w" or not all(axis.windows_tile for axis in conv.axes):
         return False
     gemm, multiplier = implicit_gemm(conv), view.multiplier
     if conv.taps > 1:
         return conv.direction == "x" and conv.c < multiplier.lanes <= conv.c * conv.taps
-    is_direct = reads_in_place(gemm, multiplier, multiplier.per_word) and is_contiguous(gemm.output.place, "n")
+    is_direct = reads_in_place(gemm, multiplier, multiplier.per_word) and is_contiguous(gemm.epilogue.place, "n")
     return is_direct and view.side_by_side == 1
 
 
@@ -118,12 +124,10 @@ def _plan(conv: Convolution, kernel: CpuConvKernel, target: Target) -> Plan:
     splits = kernel.schedule.shares
     if conv.direction != "w" or splits == 1:
         return _dispatch(kernel)
-    sizes = in_memory_order(conv.sizes("w"), conv.output.place)
-    partial = Load(PARTIALS, conv.sum_type, row_major({"split": splits} | sizes), wide=True)
-    view = view_of(replace(conv, output=Output(partial, Sum(0, conv.sum_type))), target)
-    scratch = {PARTIALS: Poly.of(splits * conv.elements("w") * conv.sum_type.bytes)}
-    finish = sum_partials(conv.sizes("w"), splits, partial, conv.output, target)
-    return replace(_dispatch(replace(kernel, view=view)), scratch=scratch).then(finish)
+    partials = Partials(in_memory_order(conv.sizes("w"), conv.epilogue.place), splits, conv.sum_type, conv.epilogue)
+    partials = replace(partials, sizes=partials.sizes | conv.sizes("w"))  # The names that take one value.
+    view = view_of(replace(conv, epilogue=partials.epilogue), target)
+    return partials.added_up(_dispatch(replace(kernel, view=view)), target)
 
 
 def _dispatch(kernel: CpuConvKernel) -> Plan:

@@ -10,7 +10,7 @@ from ckiree.dialects.values import Bool, Int, Value, ceil_div, maximum, minimum
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.schedules.cpu.conv import CpuConvKernel, Shifts, grid, sweep
-from ckiree.lowering.schedules.cpu.moves import Index, allocate, clear, nested, pack, unpack
+from ckiree.lowering.schedules.cpu.moves import Index, allocate, clear, mend, nested, pack, unpack
 from ckiree.lowering.schedules.cpu.products import Sums, Term
 
 Factors = tuple[Callable[[Shifts], Value], Callable[[Shifts], Value]]  # Read x and y near one pixel.
@@ -37,7 +37,10 @@ class WeightKernel(CpuConvKernel):
                 pack(view.tensors["y"].content, self.region(scope, "y", origin), gradient_panel, gradient, "o0")
             for at in nested(tiles, steps):
                 self._add_to_panel(at, self._multiply(origin, at, partial(factors, at)), sums)
-        unpack(sums_panel, sums, self.region(scope, "w", slab), view.tensors["w"].content)
+        results, epilogue = self.region(scope, "w", slab), view.tensors["w"].content
+        if epilogue.terms:
+            mend(sums_panel, sums, results, epilogue.terms)
+        unpack(sums_panel, sums, results, epilogue)
 
     def _places(self) -> list[tuple[tuple[int, ...], int, int]]:
         """The taps, the channel and the first column of each vector of sums."""

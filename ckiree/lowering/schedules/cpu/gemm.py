@@ -1,7 +1,7 @@
 """GEMM on the CPU: each task packs a panel of b, and sweeps it with register tiles that broadcast a's elements."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ckiree.dialects.control import branch, fold, loop, when
@@ -9,13 +9,14 @@ from ckiree.dialects.dtypes import I64
 from ckiree.dialects.memory import GENERIC, Pointer
 from ckiree.dialects.values import Int, Value, maximum, minimum, round_up, select, value_of
 from ckiree.lowering.kernel.block import Block
+from ckiree.lowering.kernel.epilogue.mending import mended
 from ckiree.lowering.kernel.tile_walk import Grid, Work, fill_spare_rows, walk
-from ckiree.lowering.schedules.cpu.lanes import is_contiguous
+from ckiree.lowering.schedules.cpu.lanes import Lanes, is_contiguous
 from ckiree.lowering.schedules.cpu.moves import Region, ScratchPanel, allocate, clear, pack, source_of
 from ckiree.lowering.schedules.cpu.products import Multiplier, Sums
 from ckiree.lowering.schedules.partial_sums import Results
-from ckiree.lowering.spec.expressions import Expr, Poly
-from ckiree.lowering.spec.specs import Gemm, Operand
+from ckiree.lowering.spec.expressions import Expr
+from ckiree.lowering.spec.specs import Gemm
 
 _PACKED_TILES = 16  # The register tiles whose rows of a are packed at once.
 
@@ -54,15 +55,15 @@ class CpuGemmKernel:
 
     @cached_property
     def strip(self) -> int:
-        """The output columns of a register tile. With swiglu, its vectors are shared between the two sums of each."""
-        return self.schedule.register_vectors // len(self.gemm.shifts) * self.multiplier.lanes
+        """The output columns of a register tile. Its vectors are shared among their parts."""
+        return self.schedule.register_vectors // self.gemm.parts * self.multiplier.lanes
 
     @cached_property
     def grid(self) -> Grid:
         schedule = self.schedule
         return Grid(
             rows=schedule.rows,
-            columns=schedule.columns // len(self.gemm.shifts),
+            columns=schedule.columns // self.gemm.parts,
             depth=schedule.depth,
             splits=schedule.splits,
             blocks=schedule.tasks,
@@ -77,7 +78,7 @@ class CpuGemmKernel:
     @cached_property
     def panels(self) -> tuple[ScratchPanel, ScratchPanel, ScratchPanel]:
         """Of a, of b, and of the sums between steps. If a stays in place, its panel is a row of zeros."""
-        schedule, multiplier, halves = self.schedule, self.multiplier, len(self.gemm.shifts)
+        schedule, multiplier, parts = self.schedule, self.multiplier, self.gemm.parts
         rows, words = round_up(schedule.rows, schedule.register_rows), multiplier.words(schedule.depth)
         a = {"m": 1 if self.in_place else min(rows, _PACKED_TILES * schedule.register_rows), "k": words}
         source = source_of(self.gemm.a.value, "mk")
@@ -86,8 +87,8 @@ class CpuGemmKernel:
         columns = round_up(self.grid.columns, self.strip)
         return (
             ScratchPanel(a, multiplier),
-            ScratchPanel({"k": words, "half": halves, "n": columns}, multiplier, self.strip),
-            ScratchPanel({"m": 0 if self.is_one_step else rows, "half": halves, "n": columns}, multiplier, self.strip),
+            ScratchPanel({"k": words, "part": parts, "n": columns}, multiplier, self.strip),
+            ScratchPanel({"m": 0 if self.is_one_step else rows, "part": parts, "n": columns}, multiplier, self.strip),
         )
 
     @property
@@ -153,14 +154,8 @@ class _Task:
         pack(a.value, region, self.kernel.panels[0], self.a_start, "k")
 
     def _pack_b(self, k_start: Int, depth: Int) -> None:
-        shifts = self.kernel.gemm.shifts
-        b: Operand = self.kernel.gemm.b.rewrite(
-            {"n": Poly.of("n") + shifts[0] + Poly.of("half") * (shifts[-1] - shifts[0])}
-        )
-        origin, extents = (
-            {"half": 0, "n": self.work.column, "k": k_start},
-            {"half": len(shifts), "n": self._columns, "k": depth},
-        )
+        b, origin = self.kernel.gemm.b_of_part, {"part": 0, "n": self.work.column, "k": k_start}
+        extents = {"part": self.kernel.gemm.parts, "n": self._columns, "k": depth}
         pack(b.value, self._region(origin, extents, b.guard), self.kernel.panels[1], self.b_start, "k")
 
     def _packed_rows(self, row: Int) -> Callable[[int, Value], Value]:
@@ -181,20 +176,18 @@ class _Task:
     def _tile(self, a: Callable[[int, Value], Value], row: Int, column: Int, depth: Int, step: Int, steps: Int) -> None:
         kernel, multiplier = self.kernel, self.kernel.multiplier
         _, b_panel, sums_panel = kernel.panels
-        vectors = [
-            (half, n) for half in range(len(kernel.gemm.shifts)) for n in range(0, kernel.strip, multiplier.lanes)
-        ]
+        vectors = [(part, n) for part in range(kernel.gemm.parts) for n in range(0, kernel.strip, multiplier.lanes)]
         terms = [((i, *vector), i, vector) for i in range(kernel.schedule.register_rows) for vector in vectors]
         b = self.b_start.cast(multiplier.word) + b_panel.offset({"n": column})
         kept = self.sums_start.cast(multiplier.sum_type) + sums_panel.offset({"m": row, "n": column})
-        places = {place: kept + sums_panel.offset(dict(zip(("m", "half", "n"), place))) for place, _, _ in terms}
+        places = {place: kept + sums_panel.offset(dict(zip(("m", "part", "n"), place))) for place, _, _ in terms}
 
         @fold(value_of(0, I64), multiplier.words(depth), dict.fromkeys(places, multiplier.zeros()))
         def sums(k: Value, sums: Sums) -> Sums:
             line = b + b_panel.offset({"k": k})
 
             def right(vector: tuple[int, int]) -> Value:
-                return (line + b_panel.offset({"half": vector[0], "n": vector[1]})).load(multiplier.lanes)
+                return (line + b_panel.offset({"part": vector[0], "n": vector[1]})).load(multiplier.lanes)
 
             return multiplier.add_products(sums, terms, lambda i: a(i, k), right)
 
@@ -216,10 +209,16 @@ class _Task:
     def _write(self, sums: Sums, row: Int, column: Int) -> None:
         kernel, work, lanes = self.kernel, self.work, self.kernel.multiplier.lanes
         region = self._region({"m": work.row, "n": work.column}, {"n": self._columns})
-        outputs = Results.of(kernel.gemm, kernel.schedule.splits).outputs
+        epilogue = Results.of(kernel.gemm, kernel.schedule.splits).epilogue
+
+        def locate(at: Sequence[Int]) -> Lanes:
+            found = region.lanes({"m": row + at[0], "n": column + at[2]}, "n", lanes)
+            return replace(found, exist=work.row + row + at[0] < work.row_end)
+
+        if epilogue.terms:
+            sums = mended(work.scope, epilogue.terms, sums, locate)
         for i in range(kernel.schedule.register_rows):
             with when(i == 0 or work.row + row + i < work.row_end):
                 for n in range(0, kernel.strip, lanes):
                     place = region.lanes({"m": row + i, "n": column + n}, "n", lanes)
-                    for output in outputs:
-                        place.write(output, [sums[i, half, n] for half in range(len(kernel.gemm.shifts))])
+                    place.write(epilogue.stores, [sums[i, part, n] for part in range(kernel.gemm.parts)])

@@ -1,5 +1,7 @@
 """Plans a GEMM on the CPU: sizes it to the registers, the second cache and the cores."""
 
+import contextlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -26,19 +28,27 @@ _LEAST_SPLIT_DEPTH = 1024
 # A row of b's panel. A copy of a is repaid by a wide panel; without one, a deep panel saves passes over the sums.
 _IN_PLACE_ROW_BYTES, _PACKED_ROW_BYTES = 512, 1024
 _SHORT_SUM = 64
+_OTHER_TILES = list(itertools.product((384, 192, 48, 768), (128, 64, 256), (1024, 512, 256)))
 _THIN_ROWS, _THIN_TASK = 32, 64
 _LEAST_DOT_VECTORS = 8  # Shorter dot products spend their time adding up lanes.
 
 
-def candidates(gemm: Gemm, target: Target) -> Iterator[Plan]:
+def candidates(gemm: Gemm, target: Target, breadth: int = 0) -> Iterator[Plan]:
+    if gemm.epilogue.totals:
+        return
     multiplier = Multiplier.of((gemm.a.value, gemm.b.value), gemm.sum_type, target)
     yield (_thin_plan if _is_thin(gemm, multiplier) else _packed_plan)(gemm, multiplier)
+    # Sizes follow from rules, so a tuner's other schedules come from pinned tiles.
+    for m, n, k in _OTHER_TILES[:breadth]:
+        options = replace(gemm.options, tile=Tile(m_per_block=m, n_per_block=n, k_per_block=k))
+        with contextlib.suppress(TileError):  # It does not fit in scratch.
+            yield _packed_plan(replace(gemm, options=options), multiplier)
 
 
 def _is_thin(gemm: Gemm, multiplier: Multiplier) -> bool:
     """Whether a side is too short to repay packing or to fill vectors, and the sums are long runs of memory."""
     (_, m, n, k), loads = gemm.typical, (source_of(operand.value, "mnk") for operand in (gemm.a, gemm.b))
-    if gemm.options.tile or (gemm.options.split_k or 1) > 1:
+    if gemm.options.tile or (gemm.options.split_k or 1) * gemm.least_splits > 1 or gemm.epilogue.terms:
         return False
     is_wide = min(operand.value.dtype.bytes for operand in (gemm.a, gemm.b)) > 1  # Bytes take long to widen again.
     is_long = multiplier.words(k) >= _LEAST_DOT_VECTORS * multiplier.lanes
@@ -56,7 +66,7 @@ def _thin_plan(gemm: Gemm, multiplier: Multiplier) -> Plan:
         rows=_THIN_TASK,
         columns=_THIN_TASK,
         register_rows=4,
-        register_columns=max(1, min(n, multiplier.lanes, target.vector_registers // 8 // len(gemm.shifts))),
+        register_columns=max(1, min(n, multiplier.lanes, target.vector_registers // 8 // gemm.parts)),
         tasks=min(tiles, _MOST_TASKS_PER_CORE * target.cores),
     )
     dispatch = dispatch_of("gemm", partial(gemm_thin.emit, gemm, multiplier, schedule), schedule.tasks)
@@ -70,24 +80,24 @@ def _packed_plan(gemm: Gemm, multiplier: Multiplier) -> Plan:
     shape = f"a {schedule.rows}x{schedule.columns}x{schedule.depth} tile of {gemm.sum_type}"
     if needed > target.shared_bytes:
         raise TileError(f"{shape} needs {needed} bytes of scratch; cpu has {target.shared_bytes}")
-    if schedule.columns % len(gemm.shifts):
-        raise TileError(f"{shape} must have an even width, to hold both halves of swiglu")
+    if schedule.columns % gemm.parts:
+        raise TileError(f"{shape} must have a width that the {gemm.parts} parts of a result share evenly")
     dispatch = dispatch_of("gemm", kernel.emit, schedule.tasks, kernel.scratch_bytes)
     kept = {name: getattr(tile, name) for name in ("m_per_block", "n_per_block", "k_per_block", "k0_per_block")}
     notes = dict.fromkeys(tile.given(), "a CPU task has one thread and no matrix unit") | kept
     return finish_splits(Plan(schedules=(schedule,), dispatches=(dispatch,), tile=notes), gemm, schedule.splits, target)
 
 
-def _register_tile(multiplier: Multiplier, columns: int, halves: int) -> tuple[int, int]:
+def _register_tile(multiplier: Multiplier, columns: int, parts: int) -> tuple[int, int]:
     """The rows and vectors. Rows that are read in place each take one of the few address registers."""
 
     def cycles(tile: tuple[int, int]) -> float:
         rows, vectors = tile
         sums = rows * vectors
         step = multiplier.step_cycles(products=sums, sums=sums, loads=BROADCAST * rows + vectors, streamed=vectors)
-        return step / rows * ceil_div(columns, vectors // halves * multiplier.lanes)
+        return step / rows * ceil_div(columns, vectors // parts * multiplier.lanes)
 
-    tiles = [(rows, vectors) for vectors in range(halves, 6, halves) for rows in (4, 5, 6, 8)]
+    tiles = [(rows, vectors) for vectors in range(parts, 6, parts) for rows in (4, 5, 6, 8, *[2] * (parts > 2))]
     return min(
         (each for each in tiles if (each[0] + 1) * each[1] + 2 <= multiplier.target.vector_registers), key=cycles
     )
@@ -95,13 +105,13 @@ def _register_tile(multiplier: Multiplier, columns: int, halves: int) -> tuple[i
 
 def _cached(gemm: Gemm, multiplier: Multiplier, tile: Tile) -> CpuGemm:
     """The panel of b takes half of the cache, and the sums between its steps what they can of the rest."""
-    n, halves, cache_bytes = max(gemm.typical[2], 1), len(gemm.shifts), multiplier.target.cache_bytes
-    register_rows, vectors = _register_tile(multiplier, n, halves)
+    n, parts, cache_bytes = max(gemm.typical[2], 1), gemm.parts, multiplier.target.cache_bytes
+    register_rows, vectors = _register_tile(multiplier, n, parts)
     unit, word_bytes = multiplier.lanes * multiplier.per_word, multiplier.word.bytes
     row_bytes = _IN_PLACE_ROW_BYTES if reads_in_place(gemm, multiplier, unit) else _PACKED_ROW_BYTES
     if gemm.k.static and gemm.k.static <= _SHORT_SUM:  # Stores set the pace, and whole rows of them are fastest.
         row_bytes = max(row_bytes, cache_bytes // 4 // _SHORT_SUM)
-    columns = tile.n_per_block or even_block(n * halves, row_bytes // word_bytes, vectors * multiplier.lanes)
+    columns = tile.n_per_block or even_block(n * parts, row_bytes // word_bytes, vectors * multiplier.lanes)
     deepest = cache_bytes // 2 // max(row_bytes, columns * word_bytes) * multiplier.per_word
     schedule = CpuGemm(
         rows=tile.m_per_block or _MOST_ROWS,
@@ -125,7 +135,7 @@ def _shared_out(gemm: Gemm, schedule: CpuGemm, multiplier: Multiplier, tile: Til
     (groups, m, n, k), cores = gemm.typical, multiplier.target.cores
     strip = schedule.register_vectors * multiplier.lanes
     while True:
-        tiles = max(1, groups * ceil_div(m, schedule.rows) * ceil_div(n * len(gemm.shifts), schedule.columns))
+        tiles = max(1, groups * ceil_div(m, schedule.rows) * ceil_div(n * gemm.parts, schedule.columns))
         rows = min(schedule.rows, m)
         may_narrow = not tile.n_per_block and schedule.columns > strip
         may_shorten = not tile.m_per_block and rows > _LEAST_ROWS

@@ -11,7 +11,6 @@ from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.tile_walk import Grid, Work, fill_spare_rows, walk
 from ckiree.lowering.schedules.cpu.moves import Region, nested
 from ckiree.lowering.schedules.cpu.products import Multiplier, Sums
-from ckiree.lowering.spec.expressions import Poly
 from ckiree.lowering.spec.specs import Gemm, Operand
 
 
@@ -51,12 +50,12 @@ class _Tile:
     column: Int
 
     def multiply(self) -> Sums:
-        """The vectors of sums by row, half of swiglu, and column. Rows and columns past the end repeat the last."""
+        """The vectors of sums by row, part, and column. Rows and columns past the end repeat the last."""
         gemm, multiplier, work, schedule = self.gemm, self.multiplier, self.work, self.schedule
         rows = [self._line(gemm.a, m=minimum(self.row + i, work.row_end - 1)) for i in range(schedule.register_rows)]
         columns = {
-            (half, j): self._line(gemm.b.rewrite({"n": Poly.of("n") + shift}), n=minimum(self.column + j, work.n - 1))
-            for half, shift in enumerate(gemm.shifts)
+            (part, j): self._line(gemm.b_of_part.rewrite({"part": part}), n=minimum(self.column + j, work.n - 1))
+            for part in range(gemm.parts)
             for j in range(schedule.register_columns)
         }
         terms = [((i, *column), i, column) for i in range(len(rows)) for column in columns]
@@ -78,10 +77,10 @@ class _Tile:
         return lambda k, count: region(origin={"k": k}, extents={"k": count}).words(operand.value, {"k": 0}, "k", "k")
 
     def write(self, sums: Sums) -> None:
-        work, count, halves = self.work, self.schedule.register_columns, range(len(self.gemm.shifts))
+        work, count, parts = self.work, self.schedule.register_columns, range(self.gemm.parts)
         origin, extents = {"m": self.row, "n": self.column}, {"n": minimum(work.n - self.column, count)}
         region = Region(scope=work.scope, multiplier=self.multiplier, origin=origin, extents=extents)
         for i in range(self.schedule.register_rows):
             with when(self.row + i < work.row_end):
-                totals = [simd.sums_of([sums[i, half, j] for j in range(count)]) for half in halves]
-                region.lanes({"m": i}, "n", self.multiplier.lanes).write(self.gemm.output, totals)
+                totals = [simd.sums_of([sums[i, part, j] for j in range(count)]) for part in parts]
+                region.lanes({"m": i}, "n", self.multiplier.lanes).write(self.gemm.epilogue.stores, totals)

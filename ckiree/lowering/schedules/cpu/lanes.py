@@ -10,9 +10,10 @@ from ckiree.dialects import simd
 from ckiree.dialects.control import branch, when
 from ckiree.dialects.dtypes import BF16, F32, I32, I64
 from ckiree.dialects.values import Bool, Int, Value, constant, select, value_of
+from ckiree.lowering.kernel.epilogue.mending import lane_bits
 from ckiree.lowering.kernel.scope import Scope
-from ckiree.lowering.spec.expressions import Apply, Expr, Load, Node, step
-from ckiree.lowering.spec.specs import Output
+from ckiree.lowering.spec.epilogues import TERM, Store
+from ckiree.lowering.spec.expressions import Apply, Expr, Load, Node, Operand, step
 from ckiree.lowering.targets import Target
 
 _UNALIGNED = 1 << 40  # As the lanes of `step`, this lets only what is linear everywhere count as even.
@@ -65,20 +66,31 @@ class Lanes:
             return value
         return select(self._all_masks(), value, 0)
 
-    def write(self, output: Output, sums: Sequence[Value]) -> None:
+    def existing(self) -> Int:
+        return lane_bits(self.scope, self._all_masks())
+
+    def read_term(self, factor: Operand, term: Value) -> Value:
+        lanes = replace(self, scope=self.scope.bind(**{TERM: term}))
+        return (lanes.where(factor.guard) if factor.guard else lanes).read(factor.value)
+
+    def write(self, stores: Sequence[Store], sums: Sequence[Value]) -> None:
+        """A store may overwrite what another reads, so all are computed first."""
         with when(self.exist):
-            lanes, place = replace(self, exist=True), output.place
-            value = lanes._result(output.value, sums)
-            if not self._is_contiguous(place):
-                offsets = lanes._offsets(place, lanes._loaded(place.offset))
-                simd.scatter(self.scope.buffer(place.buffer, place.dtype), offsets, value, lanes._all_masks())
-                return
-            start = self.scope.pointer(place)
-            branch(
-                lanes._is_plain(),
-                lambda: start.store(value, aligned=1),
-                lambda: simd.masked_store(start, value, lanes._all_masks()),
-            )
+            lanes = replace(self, exist=True)
+            for each, value in zip(stores, [lanes._result(each.value, sums) for each in stores]):
+                lanes._store(each.place, value)
+
+    def _store(self, place: Load, value: Value) -> None:
+        if not self._is_contiguous(place):
+            offsets = self._offsets(place, self._loaded(place.offset))
+            simd.scatter(self.scope.buffer(place.buffer, place.dtype), offsets, value, self._all_masks())
+            return
+        start = self.scope.pointer(place)
+        branch(
+            self._is_plain(),
+            lambda: start.store(value, aligned=1),
+            lambda: simd.masked_store(start, value, self._all_masks()),
+        )
 
     def _result(self, value: Expr, sums: Sequence[Value]) -> Value:
         match value:

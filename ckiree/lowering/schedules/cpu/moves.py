@@ -7,16 +7,16 @@ from functools import cached_property, partial
 
 from ckiree.dialects import simd
 from ckiree.dialects.control import loop, when
-from ckiree.dialects.convert import convert
 from ckiree.dialects.dtypes import I16, I32
 from ckiree.dialects.memory import Pointer
 from ckiree.dialects.simd import LINE_BYTES
 from ckiree.dialects.values import Int, Value, ceil_div, minimum, round_up
+from ckiree.lowering.kernel.epilogue.mending import mended
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.schedules.cpu.lanes import Lanes, is_contiguous
 from ckiree.lowering.schedules.cpu.products import Multiplier
+from ckiree.lowering.spec.epilogues import Epilogue, Terms
 from ckiree.lowering.spec.expressions import Expr, Load
-from ckiree.lowering.spec.specs import Output
 from ckiree.lowering.spec.strides import distance, main_load
 
 _CONFLICT_BYTES = 512  # Rows a multiple of this apart crowd into a few sets of the first cache.
@@ -94,7 +94,7 @@ class Region:
         """A vector of a factor's words. Pairs are neighbours along `summed`, where `at` then counts pairs."""
         lanes = self.multiplier.lanes
         if not self.multiplier.paired:
-            return convert(self.lanes(at, along, lanes).read(value), self.multiplier.word)
+            return self.scope.convert(self.lanes(at, along, lanes).read(value), self.multiplier.word)
         at = {**at, summed: at[summed] * 2}
         if along == summed:
             return self.lanes(at, along, 2 * lanes).read(value).bitcast(I32)
@@ -139,17 +139,28 @@ def pack(value: Expr, region: Region, panel: ScratchPanel, start: Pointer, summe
     _move(_in_order(extents, load, along), lanes, along, read, panel.along, write)
 
 
-def unpack(panel: ScratchPanel, start: Pointer, region: Region, output: Output) -> None:
+def unpack(panel: ScratchPanel, start: Pointer, region: Region, epilogue: Epilogue) -> None:
     """Passes a panel of finished sums through the epilogue to their places."""
-    along, lanes = region.direction(output.place, panel.along), region.multiplier.lanes
+    along, lanes = region.direction(epilogue.place, panel.along), region.multiplier.lanes
 
     def read(at: Index) -> Value:
         return (start.cast(region.multiplier.sum_type) + panel.offset(at)).load(lanes, aligned=1)
 
     def write(at: Index, sums: Value) -> None:
-        region.lanes(at, along, lanes).write(output, [sums])
+        region.lanes(at, along, lanes).write(epilogue.stores, [sums])
 
-    _move(_in_order(region.extents, output.place, along), lanes, panel.along, read, along, write)
+    _move(_in_order(region.extents, epilogue.place, along), lanes, panel.along, read, along, write)
+
+
+def mend(panel: ScratchPanel, start: Pointer, region: Region, terms: Terms) -> None:
+    """Takes a panel's sums again from their terms, where they are NaN."""
+    lanes = region.multiplier.lanes
+    for at in nested(region.extents, {panel.along: lanes}):
+        place = start.cast(region.multiplier.sum_type) + panel.offset(at)
+        sums = mended(
+            region.scope, terms, {(0,): place.load(lanes, aligned=1)}, lambda _: region.lanes(at, panel.along, lanes)
+        )
+        place.store(sums[(0,)], aligned=1)
 
 
 def clear(panel: ScratchPanel, start: Pointer) -> None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ckiree.dialects.control import when
 from ckiree.dialects.simd import LINE_BYTES
 from ckiree.lowering.kernel.block import Block
-from ckiree.lowering.schedules.plan import Dispatch
+from ckiree.lowering.kernel.dispatch import Dispatch
 
 BLOCKS_PER_CLAIM = 8
 

@@ -10,8 +10,10 @@ from ckiree.dialects.values import Bool, Int, ceil_div, within
 from ckiree.lowering.schedules.cpu.lanes import is_contiguous
 from ckiree.lowering.schedules.cpu.moves import source_of
 from ckiree.lowering.schedules.cpu.products import Multiplier
+from ckiree.lowering.spec.axes import Axis
+from ckiree.lowering.spec.epilogues import Epilogue
 from ckiree.lowering.spec.expressions import Digit, Expr, Load, Node, Poly, digits, flatten, in_range, node
-from ckiree.lowering.spec.specs import Axis, Convolution, Output
+from ckiree.lowering.spec.specs import Convolution
 from ckiree.lowering.targets import Target
 
 _TAPS_WORTH_PAIRING = 27  # Above this, halving the multiply-adds repays a copy of a depthwise image.
@@ -48,14 +50,11 @@ class ViewAxis(Axis):
         reach = (self.filter - 1) * self.dilation
         return ceil_div(self.padding - reach, self.stride) if self.transposed else -self.padding
 
-    def _distance(self, phase: Int, tap: Int) -> Int:
-        return phase + (self.padding - self.lowest * self.stride) - tap * self.dilation
-
     def place(self, phase: Int, tap: Int) -> Int:
-        return self._distance(phase, tap) // self.stride if self.transposed else tap * self.dilation
+        return self.distance(phase, tap, -self.lowest) // self.stride if self.transposed else tap * self.dilation
 
     def meets(self, phase: Int, tap: Int) -> Bool:
-        return self.phases == 1 or within((self._distance(phase, tap) + self.stride) % self.stride, 1)
+        return self.phases == 1 or within((self.distance(phase, tap, -self.lowest) + self.stride) % self.stride, 1)
 
     def span(self, steps: Int) -> Int:
         """The inputs that so many steps reach."""
@@ -75,12 +74,16 @@ class ViewAxis(Axis):
 class ViewTensor(Node):
     """A factor or the result. Unless the conditions hold, an element does not exist."""
 
-    content: Any  # An `Expr`, or an `Output`.
+    content: Any  # An `Expr`, or an `Epilogue`.
     conditions: tuple[Expr, ...] = ()
 
     @cached_property
     def main_load(self) -> Load | None:
-        return self.content.place if isinstance(self.content, Output) else source_of(self.content, self.content.names)
+        return self.content.place if isinstance(self.content, Epilogue) else source_of(self.content, self.content.names)
+
+    def flattened(self, name: str, sizes: Mapping[str, int | Poly]) -> "ViewTensor":
+        conditions = tuple(each.flattened(name, sizes) for each in self.conditions)
+        return ViewTensor(self.content.flattened(name, sizes), conditions)
 
     def shifted(self, shifts: Iterable[tuple[str, int]]) -> "ViewTensor":
         """As part of the expressions, static steps of names become immediates."""
@@ -154,7 +157,7 @@ def _is_depthwise_in_memory(view: View) -> bool:
 
 
 def _renamed(conv: Convolution, target: Target) -> View:
-    tensors = {name: ViewTensor(each) for name, each in {**conv.inputs, conv.direction: conv.output}.items()}
+    tensors = {name: ViewTensor(each) for name, each in {**conv.inputs, conv.direction: conv.epilogue}.items()}
     axes = [ViewAxis(input=conv.batch, output=conv.batch, filter=1), *(ViewAxis(**vars(axis)) for axis in conv.axes)]
     letters, k, c = {"x": "i", "y": "o"}, conv.k, conv.c
     if conv.direction == "x":
@@ -166,7 +169,7 @@ def _renamed(conv: Convolution, target: Target) -> View:
         moved = {f"{old}{number}": Poly.of(f"{letter}{number + 1}") for old in "io" for number in range(len(conv.axes))}
         tensors[name] = tensors[name].rewrite(moved | {"n": Poly.of(f"{letter}0")})
     taps = {f"f{number}": axis.filter for number, axis in enumerate(conv.axes)}
-    tensors["w"] = tensors["w"].rewrite(flatten("f", taps, tensors["w"]))
+    tensors["w"] = tensors["w"].flattened("f", taps)
     return View(
         result="w" if conv.direction == "w" else "y",
         axes=tuple(axes),
@@ -265,7 +268,7 @@ def _bundled(view: View) -> View:
     for name, tensor in view.tensors.items():
         channel, size = ("c", view.c) if name == "x" else ("k", view.k)
         tensor = tensor.rewrite({"g": Poly.of("g") * count + Poly.of("member")})
-        tensors[name] = tensor.rewrite(flatten(channel, {"member": count, channel: size}, tensor))
+        tensors[name] = tensor.flattened(channel, {"member": count, channel: size})
         if view.bundles % count:
             tensors[name] = tensors[name].given(Poly.of("g") * (count * size) + Poly.of(channel), view.bundles * size)
     return replace(view, bundles=ceil_div(view.bundles, count), side_by_side=count, tensors=tensors)

@@ -10,7 +10,7 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from ckiree.dialects.values import ceil_div
-from ckiree.lowering.spec.specs import Axis
+from ckiree.lowering.spec.axes import Axis
 
 
 class Link(NamedTuple):
@@ -99,16 +99,11 @@ class ThreadAxis:
 
     @cached_property
     def _tile_links(self) -> list[Link]:
-        axis = self.axis
-        reaches = [(tap, tap * axis.dilation - axis.padding) for tap in range(self.taps)]
+        axis, pairs = self.axis, [(held, tap) for held in self.owned for tap in range(self.taps)]
         if not self.holds_x:
-            return [Link(held * axis.stride + reach, held, tap) for held in self.owned for tap, reach in reaches]
-        return [
-            Link((held - reach) // axis.stride, held, tap)
-            for held in self.owned
-            for tap, reach in reaches
-            if (held - reach) % (axis.stride * self.phases) == 0
-        ]
+            return [Link(axis.input_at(held, tap), held, tap) for held, tap in pairs]
+        meeting = (pair for pair in pairs if axis.distance(*pair) % (axis.stride * self.phases) == 0)
+        return [Link(axis.distance(held, tap) // axis.stride, held, tap) for held, tap in meeting]
 
     @cached_property
     def links(self) -> tuple[Link, ...]:

@@ -1,22 +1,52 @@
-"""How many registers and how much time a direct schedule takes. The constants were fitted on an H100."""
+"""How many registers and how much time a direct schedule takes."""
 
 import math
 from dataclasses import dataclass
 
 from ckiree.dialects.dtypes import F32
 from ckiree.dialects.values import ceil_div, round_up
+from ckiree.lowering.schedules.costs import Costs
 from ckiree.lowering.schedules.direct.schedule import Division
 from ckiree.lowering.schedules.direct.traffic import SECTOR_BYTES, Storage, warp_sectors
 from ckiree.lowering.targets import Target
 
 MOST_REGISTERS = 255
 _SCHEDULERS = 4  # In one processor; each issues one instruction in a clock.
-_LAUNCH_MICROSECONDS = 2.0
-_L2_CLOCKS, _DRAM_CLOCKS = 370, 930  # Latencies under load.
 _OTHER_CLOCKS = 1.6  # For an instruction other than a multiply-add, with the register bank conflicts that it brings.
+_REQUEST_INSTRUCTIONS, _LOOP_INSTRUCTIONS, _WALK_INSTRUCTIONS = 1.4, 20, 200  # For a load or store, a step and a walk.
+_ADDRESS_REGISTERS, _PARTED_ADDRESS_REGISTERS, _MOST_FUSED_REGISTERS = 16, 28, 24
 _UNWRITTEN_BYTES = 4 << 20  # Still in L2 when the kernel ends.
 
 Storages = dict[str, Storage]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DirectCosts:
+    """Times are in clocks, unless their names say otherwise. The last six are shares of memory's time."""
+
+    channels_first: float  # How much slower such images are than the rest of the model expects.
+    launch_us: float
+    l2_latency: float  # This and the next are under load.
+    memory_latency: float
+    partials_share: float  # Partial sums go to L2 after all else, in this share of memory's time for them.
+    bank_conflicts: float  # With one channel and several rows, ptxas puts weights and sums in one register bank.
+    lockstep: float  # The warps of a lone block keep in step, so they also stall together.
+    exposed_stall: float
+    setup: float
+    staged_byte: float  # For each byte of the filter that a thread copies.
+    last_rows: float  # A row that meets only padding, in steps.
+    l1_request: float
+    l1_byte: float
+    scattered_load: float  # This and the next are for each sector more than the fewest.
+    scattered_store: float
+    base_share: float  # Of memory's time, before the shares below are added.
+    enough_reading: float  # Reads in flight, in memory latencies, above which more are harmful.
+    split_lines: float  # Blocks that split a line ask for its pieces at different times.
+    reread: float  # Long walks reread an overlap after it has left L2,
+    scattered_writes: float  # and scatter their writes over DRAM's pages.
+    narrow_loads: float  # For loads of one byte; wider ones lose less in proportion.
+    partial_tile: float
+    over_reading: float  # For each latency past enough.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,16 +73,19 @@ def step_of(work: Division, storage: Storages) -> Step:
     )
     # Sums of w use up each operand soon after its conversion, while an image's sums last through the step.
     passing = early if early and work.sums_weights else (held * channels + sources * work.source_channels) * words
-    addresses = (28 if work.sums_weights or parts > 1 else 16) + 8 * channels * storage[work.held].planar
-    fused = min(24, int(max(each.instructions for each in storage.values())) // 2)
+    addresses = _PARTED_ADDRESS_REGISTERS if work.sums_weights or parts > 1 else _ADDRESS_REGISTERS
+    addresses += 8 * channels * storage[work.held].planar
+    fused = min(_MOST_FUSED_REGISTERS, int(max(each.instructions for each in storage.values())) // 2)
 
     def accesses(image: str) -> float:
         lanes = work.channels(image)
-        return pixels[image] * (1.4 * storage[image].requests(lanes) + storage[image].instructions * lanes)
+        return pixels[image] * (
+            _REQUEST_INSTRUCTIONS * storage[image].requests(lanes) + storage[image].instructions * lanes
+        )
 
     products = math.prod(len(each.links) for each in work.windows) * work.source_width * channels
     arithmetic = products * (1 if work.conv.sum_type == F32 else 2) + work.thread_weights * (parts > 1)
-    each_part = arithmetic + _OTHER_CLOCKS * (accesses(work.source) + early / 2 + 20)
+    each_part = arithmetic + _OTHER_CLOCKS * (accesses(work.source) + early / 2 + _LOOP_INSTRUCTIONS)
     once = _OTHER_CLOCKS * (accesses(work.held) + carried * work.sums_weights)
 
     share = math.prod(len(each.share) for each in work.windows) * work.source_width / work.held_width
@@ -77,10 +110,10 @@ def running_blocks(work: Division, step: Step, target: Target) -> int:
     return min(work.blocks, resident_blocks(work, step, target) * target.processors)
 
 
-def latency_cover(work: Division, step: Step, target: Target) -> float:
+def latency_cover(work: Division, step: Step, target: Target, fit: DirectCosts) -> float:
     """What one step of all running threads reads, as a share of what memory delivers within its latency."""
     reads = running_blocks(work, step, target) * work.tiles_per_block * work.lanes * step.new_bytes
-    return reads / (target.memory_gb_per_s * _DRAM_CLOCKS / target.clock_ghz)
+    return reads / (target.memory_gb_per_s * fit.memory_latency / target.clock_ghz)
 
 
 def least_instructions(work: Division, step: Step, target: Target) -> float:
@@ -88,47 +121,48 @@ def least_instructions(work: Division, step: Step, target: Target) -> float:
     threads = work.tiles * work.columns * work.lanes
     sharing, steps = threads / (target.lanes * _SCHEDULERS * target.processors), len(work.walk.steps) - work.overlap
     return min(
-        max(2, math.ceil(sharing * segments)) * ((ceil_div(steps, segments) + work.overlap) * step.instructions + 200)
+        max(2, math.ceil(sharing * segments))
+        * ((ceil_div(steps, segments) + work.overlap) * step.instructions + _WALK_INSTRUCTIONS)
         for segments in (1, 2, 3, 4, 8, 32)
     )
 
 
-def microseconds(work: Division, step: Step, storage: Storages, target: Target) -> float:
-    resident = resident_blocks(work, step, target)
+def microseconds(work: Division, step: Step, storage: Storages, target: Target, costs: Costs) -> float:
+    resident, fit = resident_blocks(work, step, target), costs[DirectCosts]
     full, rest = divmod(ceil_div(work.blocks, target.processors), resident)
     waves = [(count, blocks) for count, blocks in ((full, resident), (1, rest)) if count and blocks]
-    clocks = sum(count * _wave_clocks(work, step, storage, blocks, target) for count, blocks in waves)
-    nanoseconds = _overlapped(clocks / target.clock_ghz, _memory_nanoseconds(work, step, storage, target), sharpness=6)
-    nanoseconds += 0.15 * work.scratch_bytes / target.memory_gb_per_s  # Partial sums go to L2 after all else.
-    return _LAUNCH_MICROSECONDS + nanoseconds / 1000
+    clocks = sum(count * _wave_clocks(work, step, storage, blocks, target, fit) for count, blocks in waves)
+    memory = _memory_nanoseconds(work, step, storage, target, fit)
+    nanoseconds = _overlapped(clocks / target.clock_ghz, memory, sharpness=6)
+    nanoseconds += fit.partials_share * work.scratch_bytes / target.memory_gb_per_s
+    return fit.launch_us + nanoseconds / 1000
 
 
-def _wave_clocks(work: Division, step: Step, storage: Storages, blocks: int, target: Target) -> float:
+def _wave_clocks(work: Division, step: Step, storage: Storages, blocks: int, target: Target, fit: DirectCosts) -> float:
     """The time of `blocks` blocks that share a processor, if all their operands are in L2."""
     schedule, parts = work.schedule, work.parts_in_step
     warps = blocks * schedule.threads // target.lanes
     sharing = ceil_div(warps, _SCHEDULERS)
     filter_clocks = work.thread_weights * math.gcd(work.thread_weights, 32)  # With bank conflicts.
-    l1 = sum(count * _l1_clocks(work, image, storage[image], target) for image, count in step.pixels.items())
+    l1 = sum(count * _l1_clocks(work, image, storage[image], target, fit) for image, count in step.pixels.items())
     l1 += filter_clocks * parts * (parts > 1)
 
-    # With one channel and several rows, ptxas tends to put weights and sums in the same register bank.
-    # The warps of a lone block keep in step, so they also stall together.
-    issue = step.instructions * (1 + 0.135 * (schedule.channels == 1 < work.walk.periods) + 0.05 * (blocks == 1))
-    stall = _L2_CLOCKS * (parts > 1 if schedule.read_ahead else parts)
-    each_step = _overlapped(sharing * issue + 0.4 * stall, issue + stall, warps * l1, sharpness=3)
-    setup = 100 + work.thread_weights + 2.5 * work.shared_bytes / schedule.threads
-    return _steps(work) * each_step + max(sharing * setup, warps * filter_clocks)
+    delays = fit.bank_conflicts * (schedule.channels == 1 < work.walk.periods) + fit.lockstep * (blocks == 1)
+    issue = step.instructions * (1 + delays)
+    stall = fit.l2_latency * (parts > 1 if schedule.read_ahead else parts)
+    each_step = _overlapped(sharing * issue + fit.exposed_stall * stall, issue + stall, warps * l1, sharpness=3)
+    setup = fit.setup + work.thread_weights + fit.staged_byte * work.shared_bytes / schedule.threads
+    return _steps(work, fit) * each_step + max(sharing * setup, warps * filter_clocks)
 
 
-def _steps(work: Division) -> float:
+def _steps(work: Division, fit: DirectCosts) -> float:
     """Of one thread, with the start of each walk or the last rows counted in."""
     if work.sums_weights:
         return (work.segment_steps + 1) * ceil_div(work.tiles, work.schedule.partials * work.tiles_per_block)
-    return work.segment_steps + 0.15 * (work.walk.tiles - work.walk.steps.stop)
+    return work.segment_steps + fit.last_rows * (work.walk.tiles - work.walk.steps.stop)
 
 
-def _l1_clocks(work: Division, image: str, storage: Storage, target: Target) -> float:
+def _l1_clocks(work: Division, image: str, storage: Storage, target: Target, fit: DirectCosts) -> float:
     """For a warp's access of one pixel."""
     inner, channels = work.windows[work.inner_axis], work.channels(image)
     pixels = inner.source_advance if image == work.source else inner.held_advance
@@ -137,29 +171,28 @@ def _l1_clocks(work: Division, image: str, storage: Storage, target: Target) -> 
     sectors = warp_sectors(storage, channels, work.lanes, sharing, tile_stride, target.lanes)
     size = channels * storage.element_bytes
     scattered = max(0, sectors - size * target.lanes / SECTOR_BYTES)
-    return 2 * storage.requests(channels) + 0.3 * size + scattered * (0.7 if image in work.conv.inputs else 2.3)
+    sector = fit.scattered_load if image in work.conv.inputs else fit.scattered_store
+    return fit.l1_request * storage.requests(channels) + fit.l1_byte * size + scattered * sector
 
 
-def _memory_nanoseconds(work: Division, step: Step, storage: Storages, target: Target) -> float:
+def _memory_nanoseconds(work: Division, step: Step, storage: Storages, target: Target, fit: DirectCosts) -> float:
     schedule, inner = work.schedule, work.windows[work.inner_axis]
     sizes = {image: work.conv.elements(image) * storage[image].element_bytes for image in storage}
     written, waves = sizes.get(work.conv.direction, 0), work.blocks / running_blocks(work, step, target)
     depth = max(1, schedule.read_ahead + schedule.prefetch)
 
     def slowdown(image: Storage) -> float:
-        """Blocks that split a line ask for its pieces at different times, and planes are read in short runs."""
-        return 1 + 0.56 * (1 - image.line_use(schedule.groups)) + image.planar
+        return 1 + fit.split_lines * (1 - image.line_use(schedule.groups)) + image.planar  # Planes have short runs.
 
     moved = sum(size * slowdown(storage[image]) for image, size in sizes.items()) - min(written, _UNWRITTEN_BYTES)
-    # Long walks reread an overlap after it has left L2, and scatter their writes over DRAM's pages.
     overlaps = (schedule.segments - 1) * work.overlap / len(work.walk.steps)
-    moved += (1.8 * overlaps * sizes[work.source] + 0.3 * max(0, written - sizes[work.source])) / waves
-    # Narrow loads, a partial last tile and reading too far ahead each cost a few percent.
-    moved *= 0.99 + 0.18 / (work.source_channels * storage[work.source].element_bytes)
-    moved *= 1 + 0.05 * (inner.held_size % inner.held_advance > 0 and not inner.walks)
-    moved *= 1 + 0.014 * max(0, depth * latency_cover(work, step, target) - 4.7)
+    surplus = max(0, written - sizes[work.source])
+    moved += (fit.reread * overlaps * sizes[work.source] + fit.scattered_writes * surplus) / waves
+    moved *= fit.base_share + fit.narrow_loads / (work.source_channels * storage[work.source].element_bytes)
+    moved *= 1 + fit.partial_tile * (inner.held_size % inner.held_advance > 0 and not inner.walks)
+    moved *= 1 + fit.over_reading * max(0, depth * latency_cover(work, step, target, fit) - fit.enough_reading)
 
-    waiting = _steps(work) * waves * _DRAM_CLOCKS / depth / target.clock_ghz
+    waiting = _steps(work, fit) * waves * fit.memory_latency / depth / target.clock_ghz
     return _overlapped(moved / target.memory_gb_per_s, waiting, sharpness=3)
 
 

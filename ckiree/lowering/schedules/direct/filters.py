@@ -8,14 +8,14 @@ import math
 from collections.abc import Sequence
 
 from ckiree.dialects.control import loop, when
-from ckiree.dialects.convert import convert
 from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.dialects.values import Bool, Int, Value, ceil_div, minimum, pack, select
 from ckiree.lowering.kernel.block import Block
+from ckiree.lowering.kernel.epilogue import finish_vector
 from ckiree.lowering.schedules.direct.images import Offsets
 from ckiree.lowering.schedules.direct.schedule import Division
+from ckiree.lowering.spec.epilogues import Epilogue
 from ckiree.lowering.spec.expressions import Poly, all_of, flatten, in_range, vector_width
-from ckiree.lowering.spec.specs import Output
 from ckiree.lowering.spec.strides import count, row_major
 
 Key = tuple[Offsets, int]  # A tap, and a source channel of the group.
@@ -52,23 +52,26 @@ class Filters:
             later = [start + each * threads * lanes for each in range(1, unrolled)]
             places = [start, *(select(each < self._elements, each, start) for each in later)]
             for place, value in [(place, load(place)) for place in places]:
-                (self._shared + place).store(convert(value, conv.sum_type))
+                (self._shared + place).store(block.scope.convert(value, conv.sum_type))
         block.sync()
 
     def read(self, part: Sequence[Int]) -> Weights:
         """The thread's staged weights for one part of the filter. Taps past its end are zero."""
-        first_taps, weights = [index * taps for index, taps in zip(part, self._work.schedule.taps)], {}
-        start = self._own + self._tap_offset(first_taps)
+        start, weights = self._own + self._tap_offset(self._first_taps(part)), {}
         for tap, source in filter_keys(self._work):
-            exists: Bool = True
-            for first, each, window in zip(first_taps, tap, self._work.windows):
-                if (window.parts - 1) * window.taps + each >= window.axis.filter:
-                    exists &= first + each < window.axis.filter
+            exists = self.has_tap(part, tap)
             places = [select(exists, offset, 0) for offset in self._lane_offsets(tap, source)]
             weights[tap, source] = select(exists, pack([(start + place).load() for place in places]), 0)
         return weights
 
-    def add_up(self, sums: Weights, slot: Int, part: Sequence[Int], output: Output, partial: Int) -> None:
+    def has_tap(self, part: Sequence[Int], tap: Offsets) -> Bool:
+        exists: Bool = True
+        for first, each, window in zip(self._first_taps(part), tap, self._work.windows):
+            if (window.parts - 1) * window.taps + each >= window.axis.filter:
+                exists &= first + each < window.axis.filter
+        return exists
+
+    def add_up(self, sums: Weights, slot: Int, part: Sequence[Int], epilogue: Epilogue, partial: Int) -> None:
         """Adds the threads' `sums` over the block's tiles, in a fixed order, and stores them."""
         work, block, own = self._work, self._block, self._own + slot * self._elements
         for key, value in sums.items():
@@ -80,19 +83,20 @@ class Filters:
         boxes = {"g": self._column} | {f"f{axis}": index for axis, index in enumerate(part[1:])}
         limits = {name: size for name, size in work.conv.sizes("w").items() if size != self._sizes[name]}
         in_box = {name: Poly.of(f"{name}_box") * self._sizes[name] + Poly.of(name) for name in limits}
-        ragged = [Poly.of(name) for name, size in limits.items() if size % self._sizes[name]]
-        numbered = flatten("element", self._sizes, output, *ragged)
-        output = output.rewrite(in_box).rewrite(numbered)
-        checks = [in_range(in_box[each.name], limits[each.name]).rewrite(numbered) for each in ragged]
-        widest = math.gcd(VECTOR_BYTES // work.conv.sum_type.bytes, *(self._strides[each.name] for each in ragged))
-        lanes = vector_width(output.place.offset, "element", self._elements, widest)
+        ragged = [name for name, size in limits.items() if size % self._sizes[name]]
+        epilogue = epilogue.rewrite(in_box).flattened("element", self._sizes)
+        checks = [in_range(in_box[name], limits[name]).flattened("element", self._sizes) for name in ragged]
+        widest = math.gcd(VECTOR_BYTES // work.conv.sum_type.bytes, *(self._strides[name] for name in ragged))
+        lanes = vector_width(epilogue.place.offset, "element", self._elements, widest)
 
         for place in loop(block.thread * lanes, self._elements, work.schedule.threads * lanes):
             terms = [(self._shared + place + each * self._elements).load(lanes) for each in range(work.tiles_per_block)]
             scope = block.scope.bind(element=place, split=partial, **{f"{name}_box": boxes[name] for name in limits})
             with when(scope.holds(all_of(checks))):
-                total = scope.evaluate(output.value, along="element", lanes=lanes, sums=[sum(terms[1:], terms[0])])
-                scope.pointer(output.place).store(total)
+                finish_vector(scope, epilogue, "element", [sum(terms[1:], terms[0])])
+
+    def _first_taps(self, part: Sequence[Int]) -> list[Int]:
+        return [index * taps for index, taps in zip(part, self._work.schedule.taps)]
 
     def _channel_offset(self, channel: Int) -> Int:
         group, within_group = channel // self._work.held_width, channel % self._work.held_width

@@ -11,13 +11,14 @@ from functools import reduce
 from operator import and_
 
 from ckiree.dialects import nvvm
-from ckiree.dialects.control import branch, when
-from ckiree.dialects.convert import convert
+from ckiree.dialects.control import branch, loop, when
 from ckiree.dialects.dtypes import I32, INTEGERS
-from ckiree.dialects.values import Bool, Int, Value, ceil_div, pack, round_up
+from ckiree.dialects.values import Bool, Int, Value, ceil_div, pack, round_up, within
+from ckiree.lowering.kernel.epilogue.mending import exact_sum
+from ckiree.lowering.kernel.epilogue.stores import store_sums
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.schedules.direct.traffic import SECTOR_BYTES
-from ckiree.lowering.spec.expressions import Load, Poly, Same, flatten, step
+from ckiree.lowering.spec.expressions import Load, Poly, Same, step
 from ckiree.lowering.spec.specs import Convolution
 
 Offsets = tuple[int, ...]  # Along the batch and each spatial axis.
@@ -63,12 +64,11 @@ class ThreadImage:
         self._sum_type, self._lanes, self._scope = conv.sum_type, lanes, scope.bind(channel=channel)
         sizes = list(conv.sizes(name).items())
         self._sizes, channels = dict(sizes[:-2]), dict(sizes[-2:])
-        self._value, self._place = conv.inputs.get(name, conv.output.value), conv.output.place
-        users = [self._value] if name in conv.inputs else [self._value, self._place]
-        self._by_channel = flatten("channel", channels, *users)
+        self._epilogue = conv.epilogue.flattened("channel", channels)
+        self._value = conv.inputs[name].flattened("channel", channels) if name in conv.inputs else self._epilogue.place
         # The top bit of an address is a zero that LLVM cannot see. Given a constant for padding, it moves conversions
         # into the branch of their loads, and each branch then waits for memory before the next can start.
-        zero = (scope.buffer(self._place.buffer, I32).address >> 63).resize(I32)
+        zero = (scope.buffer(conv.epilogue.place.buffer, I32).address >> 63).resize(I32)
         self._zero = zero.broadcast(ceil_div(self._value.dtype.bytes * lanes, I32.bytes))
 
     def read(self, origin: Sequence[Interval], pixels: Iterable[Offsets]) -> Pixels:
@@ -85,23 +85,32 @@ class ThreadImage:
         return values
 
     def widen(self, words: Value) -> Value:
-        return convert(words.bitcast(self._value.dtype)[: self._lanes], self._sum_type)
+        return self._scope.convert(words.bitcast(self._value.dtype)[: self._lanes], self._sum_type)
 
     def write(self, origin: Sequence[Interval], sums: Pixels) -> None:
         scope = self._scope_at(origin)
         for inside, alike in self._by_mask(origin, sums):
             with when(inside):
                 for pixel in alike:
-                    value = self._at(self._value, pixel)
-                    result = scope.evaluate(value, along="channel", lanes=self._lanes, sums=[sums[pixel]])
-                    self._store(scope, self._at(self._place, pixel), result)
+                    store_sums(
+                        scope, [self._at(each, pixel) for each in self._epilogue.stores], "channel", [sums[pixel]]
+                    )
+
+    def write_from_terms(self, pixel: Sequence[Int]) -> None:
+        """One pixel, if it exists, without multiplying any padding."""
+        assert self._epilogue.terms
+        with when(reduce(and_, map(within, pixel, self._sizes.values()))):
+            for lane in loop(0, self._lanes):
+                scope = self._scope.bind(**dict(zip(self._sizes, pixel)), channel=self._scope.names["channel"] + lane)
+                total = scope.convert(exact_sum(scope, self._epilogue.terms), self._sum_type)
+                store_sums(scope, self._epilogue.stores, "channel", [total])
 
     def prefetch(self, origin: Sequence[Interval], offsets: Sequence[Sequence[int]], lane: Int) -> None:
         """Asks L2 for the box with these offsets along each axis. Lanes in one sector take different pixels."""
         axis = max(reversed(range(len(offsets))), key=lambda each: len(offsets[each]))
         row, loads = offsets[axis], [load for load in self._value.find(Load) if load.names & self._sizes.keys()]
         for load in loads:
-            adjacent = step(load.offset.rewrite(self._by_channel), "channel", self._lanes) == 1
+            adjacent = step(load.offset, "channel", self._lanes) == 1
             sharing = min(len(row), max(1, SECTOR_BYTES // (self._lanes * load.dtype.bytes))) if adjacent else 1
             spread, box = list(origin), list(offsets)
             spread[axis] += Interval.counting(lane % sharing, 0, sharing) * (row[sharing > 1] - row[0])
@@ -112,20 +121,12 @@ class ThreadImage:
                     for pixel in alike:
                         nvvm.prefetch(scope.pointer(self._at(load, pixel)))
 
-    def _store(self, scope: Scope, place: Load, value: Value) -> None:
-        if step(place.offset, "channel", self._lanes) == 1:
-            aligned = math.gcd(place.offset.multiple({"channel": self._lanes}), self._lanes)
-            scope.pointer(place).store(value, aligned=aligned)
-            return
-        for lane, element in enumerate(value.elements()):
-            scope.bind(channel=scope.names["channel"] + lane).pointer(place).store(element)
-
     def _scope_at(self, origin: Sequence[Interval]) -> Scope:
         return self._scope.bind(**{name: span.value for name, span in zip(self._sizes, origin)})
 
     def _at(self, item: Same, pixel: Offsets) -> Same:
         shifts = {name: Poly.of(name) + offset for name, offset in zip(self._sizes, pixel)}
-        return item.rewrite(shifts | self._by_channel)  # type: ignore[attr-defined]
+        return item.rewrite(shifts)  # type: ignore[attr-defined]
 
     def _by_mask(self, origin: Sequence[Interval], pixels: Iterable[Offsets]) -> list[tuple[Bool, list[Offsets]]]:
         """The pixels that can be inside the image, grouped by the condition on which they are."""

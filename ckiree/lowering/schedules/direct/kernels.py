@@ -1,13 +1,18 @@
 """The two kernels: one sums an image, forward or backward, and the other sums the weights' gradient."""
 
-from ckiree.dialects.control import fold, when
-from ckiree.dialects.values import Int, Value, constant, fma, select, unravel
+import functools
+import operator
+from collections.abc import Sequence
+
+from ckiree.dialects.control import branch, fold, when
+from ckiree.dialects.values import Bool, Int, Value, constant, fma, select, unravel
 from ckiree.lowering.kernel.block import Block
+from ckiree.lowering.kernel.combining import pairwise_tree
 from ckiree.lowering.schedules.direct.filters import Filters, Weights, filter_keys
 from ckiree.lowering.schedules.direct.images import Interval, Pixels
 from ckiree.lowering.schedules.direct.schedule import Division
 from ckiree.lowering.schedules.direct.walk import Reads, Walk, fold_reads, widened
-from ckiree.lowering.spec.specs import Output
+from ckiree.lowering.spec.epilogues import Epilogue
 
 
 class _Place:
@@ -22,61 +27,78 @@ class _Place:
 
 
 def sum_image(work: Division, block: Block) -> None:
-    place, window, schedule = _Place(work, block), work.walk, work.schedule
+    place, window = _Place(work, block), work.walk
     tile = place.row * work.tiles_per_block + place.slot
-    walk, active, first_part = Walk(work, block, tile, place.channel), place.active & (tile < work.tiles), work.part(0)
+    walk, active = Walk(work, block, tile, place.channel), place.active & (tile < work.tiles)
+    with when(active):
+        walk.prefetch_start(work.part(0))
+    place.filters.stage()
+
+    with when(active):
+        weights = place.filters.read(work.part(0)) if work.parts == 1 else {}
+        # A later segment's first steps lack the source rows before it. They belong to the segment before.
+        complete_from = select(walk.segment > 0, walk.start + window.lead, 0)
+        is_last = walk.segment >= work.schedule.segments - 1
+        # Padding times a weight that is not finite would be NaN.
+        branch(
+            not work.conv.epilogue.terms or _are_finite(work, place.filters, weights),
+            lambda: _walk_image(walk, place.filters, weights, complete_from, is_last),
+            lambda: walk.write_from_terms(complete_from, select(is_last, window.tiles, walk.stop)),
+        )
+
+
+def _are_finite(work: Division, filters: Filters, weights: Weights) -> Value:
+    def add(part: Int, total: Value) -> Value:
+        return total + pairwise_tree(operator.add, list((weights or filters.read(work.part(part))).values()))
+
+    zero = constant(0, work.conv.sum_type, work.schedule.channels)
+    total = pairwise_tree(operator.add, (add(0, zero) if weights else fold(0, work.parts, zero)(add)).elements())
+    return (total - total).eq(0)
+
+
+def _walk_image(walk: Walk, filters: Filters, weights: Weights, complete_from: Int, is_last: Bool) -> None:
+    """Without `weights`, the filter outgrows the registers, and is read again in every step, part by part."""
+    work = walk.work
+    window, schedule, first_part = work.walk, work.schedule, work.part(0)
     carried, owned = walk.held_pixels(window.carried), walk.held_pixels(window.owned)
     zero = constant(0, work.conv.sum_type, schedule.channels)
     zeros = dict.fromkeys([*carried, *owned, *walk.held_pixels(window.fresh)], zero)
 
-    def add_products(sums: Pixels, reads: Reads, weights: Weights) -> Pixels:
+    def add_products(sums: Pixels, reads: Reads, weights: Weights, part: Sequence[Int]) -> Pixels:
+        has_tap = functools.cache(functools.partial(filters.has_tap, part))
         for value, pixel, key in walk.products(reads[walk.source]):
-            sums[pixel] = fma(value, weights[key], sums[pixel])
+            sums[pixel] = select(has_tap(key[0]), fma(value, weights[key], sums[pixel]), sums[pixel])
         return sums
 
     def add_parts(sums: Pixels, step: Int) -> Pixels:
-        """A filter that outgrows the registers is read again in every step, part by part."""
-
         @fold_reads(0, work.parts, sums, lambda at: walk.read_source(step, work.part(at)), ahead=schedule.read_ahead)
         def total(number: Value, reads: Reads, sums: Pixels) -> Pixels:
-            return add_products(sums, reads, place.filters.read(work.part(number)))
+            return add_products(sums, reads, filters.read(work.part(number)), work.part(number))
 
         return total
 
-    with when(active):
-        walk.prefetch_start(first_part)
-    place.filters.stage()
+    def read(step: Int) -> Reads:
+        return walk.read_source(step, first_part) if weights else {}
 
-    with when(active):
-        weights = place.filters.read(first_part) if work.parts == 1 else {}
-        # A later segment's first steps lack the source rows before it. They belong to the segment before.
-        complete_from = select(walk.segment > 0, walk.start + window.lead, 0)
+    @fold_reads(walk.start, walk.stop, dict.fromkeys(carried, zero), read, ahead=schedule.read_ahead)
+    def unfinished(step: Value, reads: Reads, inherited: Pixels) -> Pixels:
+        walk.prefetch_after(step, first_part)
+        sums = zeros | inherited
+        sums = add_products(sums, reads, weights, first_part) if weights else add_parts(sums, step)
+        with when(step >= complete_from if window.lead else True):
+            walk.write_held(Interval(step, 0, max(0, window.steps.stop - 1)), {pixel: sums[pixel] for pixel in owned})
+        # Each sum moves to its next register with its first multiply-add, so this costs no instructions.
+        return {pixel: sums[walk.earlier(pixel, 1)] for pixel in carried}
 
-        def read(step: Int) -> Reads:
-            return walk.read_source(step, first_part) if weights else {}
-
-        @fold_reads(walk.start, walk.stop, dict.fromkeys(carried, zero), read, ahead=schedule.read_ahead)
-        def unfinished(step: Value, reads: Reads, inherited: Pixels) -> Pixels:
-            walk.prefetch_after(step, first_part)
-            sums = add_products(zeros | inherited, reads, weights) if weights else add_parts(zeros | inherited, step)
-            with when(step >= complete_from if window.lead else True):
-                walk.write_held(
-                    Interval(step, 0, max(0, window.steps.stop - 1)), {pixel: sums[pixel] for pixel in owned}
-                )
-            # Each sum moves to its next register with its first multiply-add, so this costs no instructions.
-            return {pixel: sums[walk.earlier(pixel, 1)] for pixel in carried}
-
-        # The last rows would meet only padding from here on, so they are complete as they are.
-        with when(walk.segment >= schedule.segments - 1):
-            stop = window.steps.stop
-            last = [walk.earlier(pixel, later) for later in range(window.tiles - stop) for pixel in owned]
-            walk.write_held(
-                Interval.counting(stop, stop, stop + 1), {pixel: unfinished.get(pixel, zero) for pixel in last}
-            )
+    # The last rows would meet only padding from here on, so they are complete as they are.
+    with when(is_last):
+        stop = window.steps.stop
+        last = [walk.earlier(pixel, later) for later in range(window.tiles - stop) for pixel in owned]
+        walk.write_held(Interval.counting(stop, stop, stop + 1), {pixel: unfinished.get(pixel, zero) for pixel in last})
 
 
-def sum_weights(work: Division, output: Output, block: Block) -> None:
-    """`output` may use the name "split"."""
+def sum_weights(work: Division, epilogue: Epilogue, block: Block) -> None:
+    """`epilogue` may use the name "split"."""
     place, window, schedule = _Place(work, block), work.walk, work.schedule
     partial, part = place.row // work.parts, work.part(place.row % work.parts)
     zero = constant(0, work.conv.sum_type, schedule.channels)
@@ -104,4 +126,4 @@ def sum_weights(work: Division, output: Output, block: Block) -> None:
 
         return final[0]
 
-    place.filters.add_up(totals, place.slot, part, output, partial)
+    place.filters.add_up(totals, place.slot, part, epilogue, partial)

@@ -1,40 +1,50 @@
 """The dispatches of a direct schedule."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from ckiree.lowering.kernel.dispatch import Dispatch
+from ckiree.lowering.rewrites.repack import has_channels_last
+from ckiree.lowering.schedules.costs import Costs
 from ckiree.lowering.schedules.direct import kernels
+from ckiree.lowering.schedules.direct.cost import DirectCosts
 from ckiree.lowering.schedules.direct.schedule import Direct, Division
-from ckiree.lowering.schedules.partial_sums import PARTIALS, sum_partials
-from ckiree.lowering.schedules.plan import Dispatch, Plan
-from ckiree.lowering.spec.expressions import Load, Poly, Sum
-from ckiree.lowering.spec.specs import Convolution, Output
-from ckiree.lowering.spec.strides import row_major
+from ckiree.lowering.schedules.direct.search import Choice, choices, covers
+from ckiree.lowering.schedules.partial_sums import Partials
+from ckiree.lowering.schedules.plan import Plan
+from ckiree.lowering.spec.specs import Convolution
 from ckiree.lowering.targets import Target
+
+_CANDIDATES = 4
+
+
+def candidates(conv: Convolution, target: Target, breadth: int = 0) -> Iterator[Plan]:
+    def estimate(choice: Choice, found: Plan, costs: Costs) -> float:
+        slowdown = 1 if is_channels_last else costs[DirectCosts].channels_first
+        return (choice.estimate(costs) + found.estimate(costs)) * slowdown
+
+    is_channels_last = has_channels_last(conv)
+    for choice in (
+        choices(conv, target, breadth)[: breadth or _CANDIDATES] if covers(conv) and not conv.epilogue.totals else ()
+    ):
+        found = plan(conv, choice.schedule, target, choice.resident_blocks)
+        yield replace(found, estimates=(partial(estimate, choice, found),))
 
 
 def plan(conv: Convolution, schedule: Direct, target: Target, resident: int = 0) -> Plan:
     """On CUDA, registers are limited so that `resident` blocks fit. Only the second dispatch has its time."""
-    work = Division(conv, schedule)
-    second = _add_partials(conv, schedule.partials, target) if schedule.partials > 1 else None
-    output = Output(_partial_sum(conv), Sum(0, conv.sum_type)) if second else conv.output
+    conv = conv.for_kernel(adds_zeros=conv.direction == "w" and conv.taps > 1)
+    work, partials = Division(conv, schedule), Partials.of_weights(conv, schedule.partials)
     dispatch = Dispatch(
         name="direct",
-        body=partial(kernels.sum_weights, work, output) if work.sums_weights else partial(kernels.sum_image, work),
+        body=partial(kernels.sum_weights, work, partials.epilogue)
+        if work.sums_weights
+        else partial(kernels.sum_image, work),
         blocks=work.blocks,
         threads=schedule.threads,
         shared_bytes=work.shared_bytes,
         # On AMD, LLVM needs more registers than the model counts, and would spill to meet a limit.
         blocks_per_processor=resident if target.is_cuda else 0,
     )
-    scratch = {PARTIALS: Poly.of(work.scratch_bytes)} if second else {}
-    first = Plan(schedules=(schedule,), dispatches=(dispatch,), scratch=scratch)
-    return first.then(second) if second else first
-
-
-def _partial_sum(conv: Convolution) -> Load:
-    return Load(PARTIALS, conv.sum_type, row_major({"split": 0, **conv.sizes("w")}))
-
-
-def _add_partials(conv: Convolution, partials: int, target: Target) -> Plan:
-    return sum_partials(conv.sizes("w"), partials, _partial_sum(conv), conv.output, replace(target, breadth=0))
+    return partials.added_up(Plan(schedules=(schedule,), dispatches=(dispatch,)), target)

@@ -6,7 +6,8 @@ from functools import cached_property
 
 from ckiree.dialects.values import Int, ceil_div, unravel
 from ckiree.lowering.schedules.direct.axes import ThreadAxis, window
-from ckiree.lowering.spec.specs import Axis, Convolution
+from ckiree.lowering.spec.axes import Axis
+from ckiree.lowering.spec.specs import Convolution
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,13 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import attrgetter
 
 from ckiree.dialects.dtypes import I32
 from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.dialects.values import ceil_div
+from ckiree.lowering.schedules.costs import FITTED, Costs
 from ckiree.lowering.schedules.direct import cost
 from ckiree.lowering.schedules.direct.cost import Step, Storages
 from ckiree.lowering.schedules.direct.schedule import Direct, Division, axes_of, group_width, images_of
@@ -35,6 +37,7 @@ Shape = tuple[Division, Step]  # A thread's work, in a grid that is yet to be ch
 class Choice:
     schedule: Direct
     resident_blocks: int
+    estimate: Callable[[Costs], float]
     microseconds: float
 
 
@@ -46,12 +49,12 @@ def covers(conv: Convolution) -> bool:
     return narrow and fits and honours_options and all(conv.elements(tensor) for tensor in "xwy")
 
 
-def choices(conv: Convolution, target: Target) -> list[Choice]:
+def choices(conv: Convolution, target: Target, breadth: int = 0) -> list[Choice]:
     """The best grid for each of the most promising shapes, fastest first."""
     storage = {image: Storage.of(conv, image) for image in "xy"}
     schedules, held = list(_thread_schedules(conv, storage)), storage[images_of(conv)[1]]
     found = _ranked(conv, schedules, storage, target)
-    if target.is_cuda or target.breadth or not found:
+    if target.is_cuda or breadth or not found:
         return found
     whole = [each for each in schedules if each.channels * held.element_bytes == VECTOR_BYTES]
     limit = _AMD_DOUBT * found[0].microseconds
@@ -69,10 +72,11 @@ def _ranked(conv: Convolution, schedules: list[Direct], storage: Storages, targe
 
 def _choice(work: Division, step: Step, storage: Storages, target: Target) -> Choice:
     # Prefetching further than the latency needs loses lines to eviction before they are read.
-    if work.schedule.prefetch and cost.latency_cover(work, step, target) < 1.1:
+    if work.schedule.prefetch and cost.latency_cover(work, step, target, FITTED[cost.DirectCosts]) < 1.1:
         work = Division(work.conv, replace(work.schedule, prefetch=2))
     resident = ceil_div(cost.running_blocks(work, step, target), target.processors)
-    return Choice(work.schedule, resident, cost.microseconds(work, step, storage, target))
+    estimate = partial(cost.microseconds, work, step, storage, target)
+    return Choice(work.schedule, resident, estimate, estimate(FITTED))
 
 
 def _promising(shapes: Iterable[Shape], target: Target) -> list[Shape]:
@@ -121,7 +125,7 @@ def _unrollings(conv: Convolution) -> Iterator[tuple[int, ...]]:
     taps = [axis.filter for axis in axes_of(conv)]
     yield tuple(taps)
     for number, axis in enumerate(conv.axes, 1):
-        unit = axis.stride // math.gcd(axis.stride, axis.dilation) if conv.direction == "x" else 1
+        unit = axis.tap_period if conv.direction == "x" else 1
         units = ceil_div(axis.filter, unit)
         counts = [ceil_div(units, ceil_div(units, most)) for most in (32, 16, 8, 4, 2) if number == len(conv.axes)]
         for count in (*counts, 1):

@@ -27,8 +27,8 @@ class Storage:
 
     @staticmethod
     def of(conv: Convolution, image: str) -> "Storage":
-        sizes, value = conv.sizes(image), conv.inputs.get(image, conv.output.value)
-        load = main_load(value, sizes) if image in conv.inputs else conv.output.place
+        sizes, value = conv.sizes(image), conv.inputs.get(image, conv.epilogue.stores[0].value)
+        load = main_load(value, sizes) if image in conv.inputs else conv.epilogue.place
         size = load.dtype.bytes if load else conv.sum_type.bytes
         *pixels, group, channel = (int(min(distance(load, name), 2**40)) * size for name in sizes)
         ops = [each for each in value.find(Apply) if each.op != "convert" or each.dtype.is_fp8]

@@ -1,10 +1,11 @@
 """One thread's walk along a segment: where each step is, what it reads, and which products it has."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 
-from ckiree.dialects.control import State, fold, when
-from ckiree.dialects.values import Int, Value, minimum, pack, unravel
+from ckiree.dialects.control import State, fold, loop, when
+from ckiree.dialects.values import Int, Value, look_up, minimum, pack, unravel
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.schedules.direct.filters import Key
 from ckiree.lowering.schedules.direct.images import Interval, Offsets, Pixels, ThreadImage
@@ -45,6 +46,15 @@ class Walk:
 
     def write_held(self, step: Interval, sums: Pixels) -> None:
         self.held.write(self._held_origin(step), sums)
+
+    def write_from_terms(self, start: Int, stop: Int) -> None:
+        """The held pixels of some steps, one at a time."""
+        owned = [window.owned for window in self.work.windows]
+        for step in loop(start, stop):
+            origin = self._held_origin(Interval(step, 0, self.work.walk.tiles))
+            for number in loop(0, math.prod(map(len, owned))):
+                offsets = map(look_up, unravel(number, list(map(len, owned))), owned)
+                self.held.write_from_terms([first.value + offset for first, offset in zip(origin, offsets)])
 
     def products(self, sources: Pixels) -> Iterator[tuple[Value, Offsets, Key]]:
         """A step's products, as a source value for each held channel, the held pixel, and the weight between them."""

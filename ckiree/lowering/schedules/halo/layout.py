@@ -17,13 +17,12 @@ from ckiree.dialects.dtypes import I32, I64
 from ckiree.dialects.memory import VECTOR_BYTES, Pointer
 from ckiree.dialects.values import Bool, Int, Value, ceil_div, round_up, select, unravel, value_of, within
 from ckiree.lowering.kernel.block import Block
-from ckiree.lowering.spec.expressions import Load, Poly
+from ckiree.lowering.spec.expressions import Load
 from ckiree.lowering.spec.specs import Convolution
+from ckiree.lowering.spec.strides import static_strides
 
 VECTOR = VECTOR_BYTES // 2  # Channels in one copy.
 _WARPS = wgmma.THREADS // 32
-_ADDRESS_CLOCKS, _COPY_CLOCKS, _L2_BYTES_PER_CLOCK = 130, 0.25, 60
-_ROW_COST_BYTES = 56  # Each row of a slab is a request of its own, however short.
 _STRIP_WIDTHS = (30, 62)
 
 
@@ -171,16 +170,14 @@ class HaloImage:
         if not isinstance(load, Load) or load.dtype.bits != 16 or not load.dtype.is_float:
             return None
         spatial, channel = ("i", "c") if tensor == "x" else ("o", "k")
-        strides = {name: load.offset.stride(name).static for name, size in sizes.items() if size > 1}
-        first = load.offset.rewrite(dict.fromkeys(sizes, 0))
-        linear = sum((Poly.of(name) * (stride or 0) for name, stride in strides.items()), first)
-        if linear != load.offset.rewrite({name: 0 for name in sizes if name not in strides}) or first.static is None:
+        if not (linear := static_strides(load.offset, sizes)):
             return None
+        first, strides = linear
         width, group_stride = sizes[channel], strides.pop("g", None)
         adjacent = group_stride in (width, None)
         whole = (width * conv.groups if adjacent else width) % VECTOR == 0
         starts = [
-            first.static,
+            first,
             *([] if adjacent else [group_stride]),
             *(s for name, s in strides.items() if name != channel),
         ]
@@ -266,13 +263,6 @@ class Plane:
     def lanes(self) -> int:
         """The lanes that copy one position."""
         return 1 << (self.vectors - 1).bit_length()
-
-    def copy_clocks(self, producers: int) -> float:
-        """A producer's warps are slow to work out addresses; L2 limits what several of them can gain."""
-        issue = (
-            ceil_div(self.rows, wgmma.THREADS) * _ADDRESS_CLOCKS + self.rows * self.lanes * _COPY_CLOCKS
-        ) / producers
-        return max(issue, self.rows * self.slabs * (self.row_bytes + _ROW_COST_BYTES) / _L2_BYTES_PER_CLOCK)
 
     def first_channel(self, block: Block) -> Int:
         """Which of a position's channels this thread copies."""

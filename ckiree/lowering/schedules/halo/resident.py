@@ -6,18 +6,16 @@ with block-diagonal weights.
 
 import itertools
 import math
-import operator
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property
 
 from ckiree.dialects import nvvm, wgmma
-from ckiree.dialects.control import branch, fold, loop
-from ckiree.dialects.convert import convert
+from ckiree.dialects.control import fold, loop
 from ckiree.dialects.dtypes import F32, I32
 from ckiree.dialects.memory import VECTOR_BYTES, Pointer
-from ckiree.dialects.values import Int, Value, ceil_div, constant, minimum, round_up, select, unravel
-from ckiree.lowering.kernel import store
+from ckiree.dialects.values import Int, Value, ceil_div, constant, minimum, round_up, unravel
 from ckiree.lowering.kernel.block import Block
+from ckiree.lowering.kernel.epilogue.registers import STAGING_BYTES
 from ckiree.lowering.kernel.panel import ALIGNMENT, Panel
 from ckiree.lowering.kernel.ring import Ring, Turn
 from ckiree.lowering.schedules.halo.layout import VECTOR, Plane, Sets
@@ -96,7 +94,7 @@ class ResidentKernel:
     @property
     def resident_bytes(self) -> int:
         """The weights, and the consumers' staging."""
-        return self.weight_bytes + self.schedule.consumers * store.STAGING_BYTES
+        return self.weight_bytes + self.schedule.consumers * STAGING_BYTES
 
     @property
     def set_columns(self) -> int:
@@ -124,8 +122,8 @@ class ResidentKernel:
         return self.shares * math.prod(self.item_sizes)
 
     @property
-    def store_lanes(self) -> int:
-        return self.sweep.store_lanes(math.gcd(self.conv.groups, self.schedule.merged))
+    def group_run(self) -> int:
+        return math.gcd(self.conv.groups, self.schedule.merged)
 
     def emit(self, block: Block) -> None:
         schedule = self.schedule
@@ -162,13 +160,11 @@ class ResidentKernel:
                 for row in loop(warpgroup * wgmma.ROWS, schedule.positions, stride):
                     for phase in self.sweep.phases:
                         sums = self._multiply(block, stage, row, phase)
-                        if schedule.merged > 1 and phase.taps:
-                            sums = self._keep_groups_apart(block, stage, row, phase, sums)
                         self.ring.release(
                             block, turn, phase is self.sweep.phases[-1] and row + stride >= schedule.positions
                         )
                         self.sweep.write(
-                            block, phase, first_position(step) + row, channels, self.store_lanes, sums, staging
+                            block, phase, first_position(step) + row, channels, self.group_run, sums, staging
                         )
                 return self.ring.after(turn)
 
@@ -179,7 +175,9 @@ class ResidentKernel:
         base, threads = self.ring.memory(block, schedule.stages), schedule.consumers * wgmma.THREADS
         outs = min(self.sweep.out_channels, schedule.out_width)
         k_size, c_size = (outs, conv.c) if self.sweep.forward else (conv.k, outs)
-        if schedule.merged > 1 or self.sweep.source.width < schedule.in_width:
+        # What no weight overwrites must be zero, or its NaN would start a search.
+        has_spare_outs = self.sweep.out_channels % schedule.out_width and self.sweep.epilogue.terms
+        if schedule.merged > 1 or self.sweep.source.width < schedule.in_width or has_spare_outs:
             for offset in loop(block.thread * VECTOR_BYTES, self.weight_bytes, threads * VECTOR_BYTES):
                 (base + offset).cast(I32).store(constant(0, I32, 4))
             self.ring.sync_consumers()
@@ -207,7 +205,7 @@ class ResidentKernel:
                 )
                 pending.append((base + wgmma.swizzle(offset, panel.row_bytes), exists, value))
             for place, exists, value in pending:
-                place.cast(panel.dtype).store(convert(value, panel.dtype), where=exists)
+                place.cast(panel.dtype).store(block.scope.convert(value, panel.dtype), where=exists)
         nvvm.fence_async_proxy()
         self.ring.sync_consumers()
 
@@ -233,48 +231,3 @@ class ResidentKernel:
                     sums[number] = wgmma.multiply(sums[number], a, b, add=count > 0)
         wgmma.wait(0)
         return [register for each in sums for register in wgmma.registers(each)[:kept]]
-
-    def _keep_groups_apart(
-        self, block: Block, stage: Pointer, row: Value, phase: Phase, sums: list[Value]
-    ) -> list[Value]:
-        """The zeros between groups turn one group's NaN or infinity into NaN for all, so such rows are summed again."""
-        per_set = len(sums) // self.schedule.sets
-        # Such an input leaves no column of its row finite, so one column of each row and set tells.
-        probe = reduce(operator.add, (sums[first + half] for first in range(0, len(sums), per_set) for half in (0, 2)))
-        is_finite = (probe.bitcast(I32) & 0x7F800000).ne(0x7F800000)
-
-        def one_by_one() -> list[Value]:
-            @fold(0, len(sums), sums)
-            def mended(index: Value, sums: list[Value]) -> list[Value]:
-                number, register = unravel(index, (0, per_set))
-                position, column = row + wgmma.row(block.thread, register), wgmma.column(block.thread, register)
-                total = self._own_sum(block, stage, phase, number, position, column)
-                return [select(index.eq(place), total, each) for place, each in enumerate(sums)]
-
-            return mended
-
-        sums = branch(is_finite, lambda: sums, one_by_one, sums)
-        nvvm.sync_warp()
-        return sums
-
-    def _own_sum(self, block: Block, stage: Pointer, phase: Phase, number: Int, position: Int, column: Int) -> Value:
-        """One result of set `number`, from its own group's channels alone."""
-        schedule, panel, width = self.schedule, self.panel, self.sweep.source.width
-        weights = self.ring.memory(block, schedule.stages)
-        first = minimum(column // self.sweep.out_channels, schedule.merged - 1) * width
-
-        def read(base: Pointer, offset: Int, row_bytes: int) -> Value:
-            return convert((base + wgmma.swizzle(offset, row_bytes)).cast(panel.dtype).load(), F32)
-
-        @fold(first, first + width, constant(0, F32))
-        def total(k: Value, total: Value) -> Value:
-            for starts, tap in ((starts, tap) for starts, each in phase.taps.items() for tap in each):
-                plane = self.planes[starts]
-                slab, channel = unravel(number * schedule.in_width + k, (0, plane.width))
-                pixel = slab * plane.slab_bytes + (position + tap.ahead) * plane.row_bytes + 2 * channel
-                weight = (number * self.conv.taps + tap.number) * panel.bytes + panel.unswizzled(column, k)
-                x = read(stage + self.plane_starts[starts], pixel, plane.row_bytes)
-                total += x * read(weights, weight, panel.row_bytes)
-            return total
-
-        return total

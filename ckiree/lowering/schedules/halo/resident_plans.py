@@ -3,15 +3,19 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 
 from ckiree.dialects import wgmma
 from ckiree.dialects.values import ceil_div, round_up
 from ckiree.lowering.kernel.ring import room_bytes
+from ckiree.lowering.schedules.costs import FITTED, Costs
+from ckiree.lowering.schedules.halo.cost import copy_clocks, overlapped, write_clocks
 from ckiree.lowering.schedules.halo.layout import VECTOR
 from ckiree.lowering.schedules.halo.resident import STEP_CHANNELS, HaloResident, ResidentKernel
 from ckiree.lowering.schedules.halo.sweep import Sweep
 from ckiree.lowering.schedules.plan import Plan
+from ckiree.lowering.schedules.totals import finish_totals
 from ckiree.lowering.spec.specs import Convolution
 from ckiree.lowering.targets import Target
 
@@ -20,28 +24,34 @@ _MOST_COLUMNS = 128
 _MOST_CHANNELS = 256  # One warp copies a whole position.
 _MOST_INSTRUCTIONS = 300  # For 64 positions; more would compile slowly.
 _OTHER_REGISTERS = 56  # Of a consumer, beside its sums.
+_SECTOR_CHANNELS, _LINE_CHANNELS = 16, 64
 _CANDIDATES = 2
 
 
-def candidates(conv: Convolution, target: Target) -> Iterator[Plan]:
-    ranked = sorted(kernels(conv, target), key=lambda each: microseconds(each, target))
-    for kernel in ranked[: target.breadth or _CANDIDATES]:
+def candidates(conv: Convolution, target: Target, breadth: int = 0) -> Iterator[Plan]:
+    ranked = sorted(kernels(conv, target), key=lambda each: microseconds(each, target, FITTED))
+    for kernel in ranked[: breadth or _CANDIDATES]:
         yield plan_of(kernel, target)
 
 
 def plan_of(kernel: ResidentKernel, target: Target) -> Plan:
     dispatch = kernel.ring.dispatch("conv", kernel.emit, kernel.blocks, kernel.ring.bytes + kernel.resident_bytes)
-    return Plan(schedules=(kernel.schedule,), dispatches=(dispatch,), microseconds=microseconds(kernel, target))
+    plan = Plan(
+        schedules=(kernel.schedule,), dispatches=(dispatch,), estimates=(partial(microseconds, kernel, target),)
+    )
+    return finish_totals(
+        plan, kernel.conv, target, row_tiles=kernel.sweep.lines(kernel.steps * kernel.schedule.positions)
+    )
 
 
 def kernels(conv: Convolution, target: Target) -> Iterator[ResidentKernel]:
-    for sweep in Sweep.choices(conv):
+    for sweep, merging in zip(Sweep.choices(conv.for_kernel()), Sweep.choices(conv.for_kernel(adds_zeros=True))):
         for shape, (consumers, producers), each in itertools.product(_channel_shapes(sweep), _ROLES, (1, 2)):
             schedule = HaloResident(
                 **shape, sliding_axes=sweep.positions.sliding, strips=sweep.positions.strips,
                 positions=each * consumers * wgmma.ROWS, stages=2, consumers=consumers, producers=producers,
             )  # fmt: skip
-            kernel = ResidentKernel(sweep, schedule, target.processors)
+            kernel = ResidentKernel(merging if schedule.merged > 1 else sweep, schedule, target.processors)
             stages = min(6, (room_bytes(target) - kernel.resident_bytes) // kernel.ring.stage_bytes)
             fits = schedule.sets * schedule.out_width // 2 + _OTHER_REGISTERS <= kernel.ring.consumer_registers
             if stages >= 2 and fits and _instructions(kernel) <= _MOST_INSTRUCTIONS:
@@ -65,24 +75,42 @@ def _instructions(kernel: ResidentKernel) -> int:
     return kernel.conv.taps * kernel.schedule.sets * kernel.schedule.in_width // STEP_CHANNELS
 
 
-def microseconds(kernel: ResidentKernel, target: Target) -> float:
-    sweep, schedule, strips = kernel.sweep, kernel.schedule, kernel.schedule.positions // wgmma.ROWS
-    columns = schedule.sets * kernel.set_columns
-    write = sweep.write_clocks(columns, kernel.store_lanes)
+@dataclass(frozen=True, kw_only=True)
+class ResidentCosts:
+    """Times are in clocks, unless their names say otherwise. An exposed share is not hidden by other work."""
+
+    launch_us: float
+    start: float
+    weight_bytes_per_clock: float
+    exposed_writing: float
+    multiply_wait: float  # The share of its multiplying that a consumer waits for.
+    exposed_loading: float
+    exposed_loading_in_two_stages: float
+    short_rows: float  # Rows shorter than a cache line waste memory's time, as if they had so many more channels.
+    shared_sectors: float  # So do stores that share a sector with another block's.
+    memory_share: float  # Some results stay in L2.
+    exposed_memory: float
+
+
+def microseconds(kernel: ResidentKernel, target: Target, costs: Costs) -> float:
+    sweep, schedule, fit = kernel.sweep, kernel.schedule, costs[ResidentCosts]
+    columns, strips = schedule.sets * kernel.set_columns, schedule.positions // wgmma.ROWS
+    write = write_clocks(sweep, columns, sweep.store_lanes(kernel.group_run), costs)
     multiply = _instructions(kernel) * wgmma.clocks(schedule.out_width)
     # A consumer's own chain of waits shows unless the others fill the gaps.
-    compute = strips * (multiply + 0.1 * write) + strips * (write + 0.4 * multiply) / schedule.consumers
-    load = sum(plane.copy_clocks(schedule.producers) for plane in kernel.planes.values())
-    overlap = 0.22 if schedule.stages > 2 else 0.3
+    chain = strips * (write + fit.multiply_wait * multiply) / schedule.consumers
+    compute = strips * (multiply + fit.exposed_writing * write) + chain
+    load = sum(copy_clocks(plane, schedule.producers, costs) for plane in kernel.planes.values())
+    step = overlapped(compute, load, fit.exposed_loading if schedule.stages > 2 else fit.exposed_loading_in_two_stages)
     waves = ceil_div(kernel.blocks, target.processors)
-    steps = waves * ceil_div(kernel.steps, kernel.shares) * (max(compute, load) + overlap * min(compute, load))
-    # Rows shorter than a cache line waste some of the memory's time.
+    steps = waves * ceil_div(kernel.steps, kernel.shares) * step
+
     narrowest = min(schedule.sets * min(schedule.in_width, schedule.merged * sweep.source.width), columns)
-    scattered = 1 + max(8 / narrowest - 1 / 8, 0) * (math.prod(kernel.item_sizes) > 1)
-    # So do stores that share a 32-byte sector with another block's.
     channels = sweep.conv.groups * sweep.out_channels
-    scattered += 0.3 * (columns < channels and math.gcd(columns, channels) % 16 != 0)
-    memory = sweep.moved_bytes * scattered / target.bytes_per_clock / target.processors
-    start = max(load * schedule.producers, kernel.weight_bytes / 16) + 3500
-    clocks = max(steps, 0.95 * memory + compute / 2) + 0.12 * min(steps, memory) + waves * start
-    return 1.5 + clocks / target.clock_ghz / 1000
+    waste = fit.short_rows * max(1 / narrowest - 1 / _LINE_CHANNELS, 0) * (math.prod(kernel.item_sizes) > 1)
+    waste += fit.shared_sectors * (columns < channels and math.gcd(columns, channels) % _SECTOR_CHANNELS != 0)
+    memory = sweep.moved_bytes * (1 + waste) / target.bytes_per_clock / target.processors
+
+    start = max(load * schedule.producers, kernel.weight_bytes / fit.weight_bytes_per_clock) + fit.start
+    clocks = max(steps, fit.memory_share * memory + compute / 2) + fit.exposed_memory * min(steps, memory)
+    return fit.launch_us + (clocks + waves * start) / target.clock_ghz / 1000

@@ -188,7 +188,7 @@ class StreamedKernel:
                 (first + tile.column, first + sweep.out_channels),
                 tile.position + warpgroup * wgmma.ROWS,
             )
-            sweep.write(block, phase, position, channels, sweep.store_lanes(), wgmma.registers(after[0]), staging)
+            sweep.write(block, phase, position, channels, 1, wgmma.registers(after[0]), staging)
             return after[1:]
 
         self._walk(block, run)

@@ -10,14 +10,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from ckiree.dialects import wgmma
+from ckiree.dialects.dtypes import common_type
 from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Bool, Int, Value, ceil_div, select
-from ckiree.lowering.kernel import store
 from ckiree.lowering.kernel.block import Block
-from ckiree.lowering.kernel.engines import common_type
-from ckiree.lowering.schedules.halo.layout import VECTOR, HaloAxis, HaloImage, Plane, Positions, forward_windows
-from ckiree.lowering.spec.expressions import flatten, vector_width
-from ckiree.lowering.spec.specs import Convolution, Output
+from ckiree.lowering.kernel.epilogue import registers
+from ckiree.lowering.kernel.epilogue.fragments import Destination, Row
+from ckiree.lowering.schedules.halo.layout import HaloAxis, HaloImage, Plane, Positions, forward_windows
+from ckiree.lowering.spec.axes import Axis
+from ckiree.lowering.spec.epilogues import Epilogue
+from ckiree.lowering.spec.specs import Convolution
 
 _MOST_PHASES = 8
 _MOST_TAPS = 128  # Each has instructions of its own; more would compile slowly.
@@ -54,12 +57,12 @@ class Sweep:
         steps = (1,) * len(strides) if forward else strides
         if math.prod(steps) > _MOST_PHASES or conv.taps > _MOST_TAPS or (conv.options.split_k or 1) > 1:
             return
-        windows, phase_of = (forward_windows(conv), None) if forward else _backward_windows(conv)
+        windows = forward_windows(conv) if forward else tuple(map(_backward_axis, conv.axes))
         for positions in Positions.choices(conv.batch, windows):
             phases = {start: Phase(start, steps, {}) for start in itertools.product(*map(range, steps))}
             for number, tap in enumerate(itertools.product(*(range(axis.filter) for axis in conv.axes))):
                 starts, ahead = positions.tap([window.offsets[f] for window, f in zip(windows, tap)])
-                phase = tuple(phase_of[axis][f] if phase_of else 0 for axis, f in enumerate(tap))
+                phase = tuple(0 if forward else axis.phase_of(f) for axis, f in zip(conv.axes, tap))
                 phases[phase].taps.setdefault(starts, []).append(Tap(number, ahead))
             yield Sweep(conv, source, positions, list(phases.values()))
 
@@ -80,14 +83,18 @@ class Sweep:
         return reaches
 
     @cached_property
-    def output(self) -> Output:
+    def epilogue(self) -> Epilogue:
         """With the groups and their channels as one name, "channel"."""
         sizes = {"g": self.conv.groups, "k" if self.forward else "c": self.out_channels}
-        return self.conv.output.rewrite(flatten("channel", sizes, self.conv.output))
+        return self.conv.epilogue.flattened("channel", sizes)
 
     def store_lanes(self, groups: int = 1) -> int:
         """For blocks whose channels start and end with a run of so many groups."""
-        return vector_width(self.output.place.offset, "channel", self.out_channels * groups, VECTOR)
+        return registers.store_lanes(self.epilogue.stores[0], "channel", self.out_channels * groups)
+
+    def lines(self, positions: Int) -> Int:
+        """The strips that are written for so many positions."""
+        return positions // wgmma.ROWS * len(self.phases)
 
     def copy(
         self, block: Block, plane: Plane, to: Pointer, channels: tuple[Pointer, Bool], first: Value, starts: Starts
@@ -100,44 +107,35 @@ class Sweep:
         phase: Phase,
         first: Value,
         channels: tuple[Int, Int],
-        lanes: int,
+        groups: int,
         sums: list[Value],
         staging: Pointer,
     ) -> None:
-        """Stores the 64 positions from `first`, for a range of the result's channels."""
+        """Stores the 64 positions from `first`, for a range of channels. `groups` is as in `store_lanes`."""
         sizes = {name: size for name, size in self.conv.sizes(self.conv.direction).items() if name[0] in "io"}
 
-        def locate(row: Value) -> store.Row:
+        def locate(row: Value) -> Row:
             pixel = self.positions.output(first + row)
             exists, names = pixel.exists, {"n": pixel.batch}
             for (name, size), position, start, step in zip(sizes.items(), pixel.coordinates, phase.start, phase.steps):
                 names[name] = position * step + start
                 exists &= size % step == 0 or names[name] < size
             scope = block.scope.bind(**{name: select(exists, value, 0) for name, value in names.items()})
-            return store.Row(scope, exists, channels[0])
+            return Row(scope, exists, channels[0])
 
-        rows = store.Rows(locate=locate, along="channel", end=channels[1], lanes=lanes)
-        store.store_sums(block, [self.output], [sums], rows, staging)
-
-    def write_clocks(self, columns: int, lanes: int) -> float:
-        """Of a warpgroup, for 64 positions in all phases."""
-        slowness = 1.5 if store.is_staged([self.output], lanes) else 4 if lanes > 1 else 12
-        return len(self.phases) * (150 + columns * self.output.place.dtype.bytes * slowness)
+        line = self.lines(first) + self.phases.index(phase)
+        destination = Destination(
+            locate=locate, along="channel", end=channels[1], multiple=self.out_channels * groups, lines=(line, 0)
+        )
+        registers.finish_strip(block, self.epilogue, sums, destination, staging)
 
     @property
     def moved_bytes(self) -> int:
-        results = self.conv.elements(self.conv.direction) * self.output.place.dtype.bytes
+        results = self.conv.elements(self.conv.direction) * self.epilogue.stored_bytes
         return results + self.conv.elements("x" if self.forward else "y") * self.source.load.dtype.bytes
 
 
-def _backward_windows(conv: Convolution) -> tuple[tuple[HaloAxis, ...], list[list[int]]]:
-    """Tap f joins input j * stride + p to output j - q, where (q, p) = divmod(f * dilation - padding, stride).
-
-    Returns the windows, and each tap's p along each axis.
-    """
-    taps = [[divmod(f * axis.dilation - axis.padding, axis.stride) for f in range(axis.filter)] for axis in conv.axes]
-    windows = (
-        HaloAxis(ceil_div(axis.input, axis.stride), axis.output, 1, tuple(-q for q, _ in each))
-        for axis, each in zip(conv.axes, taps)
-    )
-    return tuple(windows), [[p for _, p in each] for each in taps]
+def _backward_axis(axis: Axis) -> HaloAxis:
+    """Its outputs are the steps of a phase, and its sources the convolution's outputs."""
+    offsets = (axis.distance(axis.phase_of(tap), tap) // axis.stride for tap in range(axis.filter))
+    return HaloAxis(ceil_div(axis.input, axis.stride), axis.output, 1, tuple(offsets))

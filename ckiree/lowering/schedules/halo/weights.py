@@ -5,7 +5,6 @@ copies of dy a filter row apart. Narrow groups are multiplied several at a time;
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -13,13 +12,15 @@ from typing import NamedTuple
 from ckiree.dialects import nvvm, wgmma
 from ckiree.dialects.dtypes import F32
 from ckiree.dialects.memory import Pointer
-from ckiree.dialects.values import Int, Value, ceil_div, pack, round_up, select, unravel
-from ckiree.lowering.kernel import store
+from ckiree.dialects.values import Bool, Int, Value, ceil_div, pack, round_up, select, unravel
 from ckiree.lowering.kernel.block import Block
+from ckiree.lowering.kernel.epilogue import registers
+from ckiree.lowering.kernel.epilogue.fragments import Destination, Row
 from ckiree.lowering.kernel.ring import Ring, Turn
-from ckiree.lowering.schedules.halo.layout import VECTOR, HaloImage, Plane, Positions, Sets
-from ckiree.lowering.spec.expressions import flatten, vector_width
-from ckiree.lowering.spec.specs import Convolution, Output
+from ckiree.lowering.schedules.halo.layout import HaloImage, Plane, Positions, Sets
+from ckiree.lowering.schedules.partial_sums import Partials
+from ckiree.lowering.spec.epilogues import Epilogue
+from ckiree.lowering.spec.specs import Convolution
 
 STEP_POSITIONS = wgmma.DEPTH_BYTES // 2
 
@@ -68,10 +69,20 @@ class Unit(NamedTuple):
     patch: Patch
 
 
-def _own(warpgroup: Value, slot: list[Unit], number_of: Callable[[Unit], int]) -> Int:
-    """A number that describes this warpgroup's unit."""
-    first, *others = map(number_of, slot)
-    return first + sum(select(warpgroup.eq(index), n - first, 0) for index, n in enumerate(others, 1) if n != first)
+class Placement(NamedTuple):
+    """A unit as plain numbers, among which consumers that run the same code can each choose their own."""
+
+    set: Int
+    dy_start: Int  # In bytes from the stage's start, as is the next.
+    x_start: Int
+    down: Int
+    across: Int
+    rows: Int
+    columns: Int
+    last_columns: Int  # Only the last row of taps can be short.
+    last_row_tap: Int  # The first of that row.
+    row_step: Int
+    column_step: Int
 
 
 class Item(NamedTuple):
@@ -93,7 +104,10 @@ class WeightsKernel:
     x: HaloImage
     starts: list[tuple[int, ...]]  # Of each plane of x, along the sliding axes.
     patches: list[Patch]
-    output: Output  # Binds "split" too.
+
+    @cached_property
+    def partials(self) -> Partials:
+        return Partials.of_weights(self.conv, self.schedule.splits)
 
     @property
     def lead(self) -> int:
@@ -179,7 +193,8 @@ class WeightsKernel:
 
     @property
     def staging_bytes(self) -> int:
-        return self.schedule.consumers * store.STAGING_BYTES * (self.output.place.dtype.bits == 16)
+        is_narrow = self.schedule.splits == 1 and any(each.place.dtype.bits == 16 for each in self.conv.epilogue.stores)
+        return self.schedule.consumers * registers.STAGING_BYTES * is_narrow
 
     @property
     def beside_ring_bytes(self) -> int:
@@ -188,14 +203,10 @@ class WeightsKernel:
         return max(self.staging_bytes + self.schedule.consumers * sent, self.overrun_bytes)
 
     @cached_property
-    def tap_output(self) -> Output:
+    def epilogue(self) -> Epilogue:
         """With the sliding axes' taps as one name, "tap"."""
         sliding = {f"f{axis}": size for axis, size in enumerate(self.filter) if axis >= self.positions.outer}
-        return self.output.rewrite(flatten("tap", sliding, self.output))
-
-    @cached_property
-    def store_lanes(self) -> int:
-        return vector_width(self.tap_output.place.offset, "c", self.conv.c, VECTOR)
+        return self.partials.epilogue.flattened("tap", sliding)
 
     def emit(self, block: Block) -> None:
         schedule = self.schedule
@@ -247,8 +258,10 @@ class WeightsKernel:
             nvvm.meet_cluster()
 
     def _consume(self, block: Block, warpgroup: Value, item: Item, steps: Value, split: Int, rank: Int) -> None:
+        units = [self._own_placement(warpgroup, slot) for slot in self.slots]
+
         def multiply(stage: Pointer, sums: list[Value]) -> list[Value]:
-            operands = [self._operands(stage, warpgroup, slot) for slot in self.slots]
+            operands = [self._operands(stage, unit) for unit in units]
             for row in range(0, self.schedule.positions, STEP_POSITIONS):
                 moved = ((a.moved(row * a.row_bytes), b.moved(row * b.row_bytes)) for a, b in operands)
                 sums = [wgmma.multiply(each, *pair) for each, pair in zip(sums, moved)]
@@ -260,27 +273,40 @@ class WeightsKernel:
         by_tap = [[each[first : first + width] for first in range(0, len(each), width)] for each in sums]
         if self.schedule.cluster > 1:
             by_tap = self._add_partner(block, rank, by_tap)
-        for slot, taps in zip(self.slots, by_tap):
-            self._write(block, warpgroup, slot, item._replace(c=item.c + rank * width), split, taps)
+        for slot, unit, taps in zip(self.slots, units, by_tap):
+            is_own = len(slot) == self.schedule.consumers or warpgroup < len(slot)
+            self._write(block, unit, is_own, item._replace(c=item.c + rank * width), split, taps)
 
-    def _operands(self, stage: Pointer, warpgroup: Value, slot: list[Unit]) -> tuple[wgmma.Matrix, wgmma.Matrix]:
-        dy, x_row_bytes, own = self.dy_plane, self.x_planes[0].row_bytes, partial(_own, warpgroup, slot)
+    def _own_placement(self, warpgroup: Value, slot: list[Unit]) -> Placement:
+        def own(first: int, *others: int) -> Int:
+            changes = (select(warpgroup.eq(n), each - first, 0) for n, each in enumerate(others, 1) if each != first)
+            return first + sum(changes)
 
-        def dy_start(unit: Unit) -> int:
-            return unit.set * dy.slab_bytes + (self.lead - (len(unit.patch.taps) - 1) * unit.patch.down) * dy.row_bytes
+        return Placement(*map(own, *map(self._placement, slot)))
 
-        def x_start(unit: Unit) -> int:
-            before = dy.bytes + sum(plane.bytes for plane in self.x_planes[: unit.patch.plane])
-            return before + unit.set * self.x_planes[unit.patch.plane].slab_bytes + unit.patch.ahead * x_row_bytes
+    def _placement(self, unit: Unit) -> Placement:
+        patch, dy, x = unit.patch, self.dy_plane, self.x_planes[unit.patch.plane]
+        before_x = dy.bytes + sum(plane.bytes for plane in self.x_planes[: patch.plane])
+        return Placement(
+            set=unit.set,
+            dy_start=unit.set * dy.slab_bytes + (self.lead - (len(patch.taps) - 1) * patch.down) * dy.row_bytes,
+            x_start=before_x + unit.set * x.slab_bytes + patch.ahead * x.row_bytes,
+            down=patch.down,
+            across=patch.across,
+            rows=len(patch.taps),
+            columns=len(patch.taps[0]),
+            last_columns=len(patch.taps[-1]),
+            last_row_tap=patch.taps[-1][0],
+            row_step=patch.row_step,
+            column_step=patch.column_step,
+        )
 
-        def matrix(row_bytes: int, start: Int, next_run: Int) -> wgmma.Matrix:
-            tile = stage.cast(self.x.load.dtype)
+    def _operands(self, stage: Pointer, unit: Placement) -> tuple[wgmma.Matrix, wgmma.Matrix]:
+        def matrix(plane: Plane, start: Int, next_run: Int) -> wgmma.Matrix:
+            tile, row_bytes = stage.cast(self.x.load.dtype), plane.row_bytes
             return wgmma.Matrix.at(tile, row_bytes, transposed=True, next_run_bytes=next_run * row_bytes).moved(start)
 
-        return (
-            matrix(dy.row_bytes, own(dy_start), own(lambda unit: unit.patch.down)),
-            matrix(x_row_bytes, own(x_start), own(lambda unit: unit.patch.across)),
-        )
+        return matrix(self.dy_plane, unit.dy_start, unit.down), matrix(self.x_planes[0], unit.x_start, unit.across)
 
     def _add_partner(self, block: Block, rank: Value, sums: list[list[list[Value]]]) -> list[list[list[Value]]]:
         """Each block of a pair keeps one half of every tap's channels, and sends its partner the other."""
@@ -302,29 +328,23 @@ class WeightsKernel:
         return [[[next(totals) for _ in range(half)] for _ in taps] for taps in sums]
 
     def _write(
-        self, block: Block, warpgroup: Value, slot: list[Unit], item: Item, split: Int, taps: list[list[Value]]
+        self, block: Block, unit: Placement, is_own: Bool, item: Item, split: Int, taps: list[list[Value]]
     ) -> None:
-        """Stores those of a slot's sums that are weights."""
-        conv, schedule, own = self.conv, self.schedule, partial(_own, warpgroup, slot)
+        """Stores those of a unit's sums that are weights."""
+        conv, schedule = self.conv, self.schedule
         scope = block.scope.bind(split=split, **{f"f{axis}": tap for axis, tap in enumerate(item.outer_taps)})
-        is_own = len(slot) == schedule.consumers or warpgroup < len(slot)
 
-        def locate(column: int, row: Value) -> store.Row:
+        def locate(column: int, row: Int) -> Row:
             copy, channel = unravel(row, (wgmma.ROWS // schedule.k_width, schedule.k_width))
             member, k = unravel(channel, (0, conv.k)) if schedule.merged > 1 else (0, item.k + channel)
-            group = item.group + own(lambda unit: unit.set) * schedule.merged + member
-            # The first copy of dy has the patch's last row of taps, which alone can be short.
-            tap = own(lambda unit: unit.patch.taps[-1][0] + column * unit.patch.column_step) - copy * own(
-                lambda unit: unit.patch.row_step
-            )
-            width = select(
-                copy > 0, own(lambda unit: len(unit.patch.taps[0])), own(lambda unit: len(unit.patch.taps[-1]))
-            )
-            has_tap = is_own & (copy < own(lambda unit: len(unit.patch.taps))) & (column < width)
+            group = item.group + unit.set * schedule.merged + member
+            # The first copy of dy meets the last row of taps.
+            tap = unit.last_row_tap + column * unit.column_step - copy * unit.row_step
+            has_tap = is_own & (copy < unit.rows) & (column < select(copy > 0, unit.columns, unit.last_columns))
             exists = has_tap & (member < schedule.merged) & (group < conv.groups) & (k < conv.k)
             names = {name: select(exists, value, 0) for name, value in {"g": group, "k": k, "tap": tap}.items()}
-            return store.Row(scope.bind(**names), exists, item.c - member * conv.c)
+            return Row(scope.bind(**names), exists, item.c - member * conv.c)
 
-        for column, registers in enumerate(taps):
-            rows = store.Rows(locate=partial(locate, column), along="c", end=conv.c, lanes=self.store_lanes)
-            store.store_sums(block, [self.tap_output], [registers], rows, self.ring.memory(block, self.ring.stages))
+        for column, sums in enumerate(taps):
+            destination = Destination(locate=partial(locate, column), along="c", end=conv.c, multiple=conv.c)
+            registers.finish_strip(block, self.epilogue, sums, destination, self.ring.memory(block, self.ring.stages))

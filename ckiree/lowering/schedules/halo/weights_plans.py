@@ -10,13 +10,13 @@ from ckiree.dialects import wgmma
 from ckiree.dialects.dtypes import F32
 from ckiree.dialects.values import ceil_div, round_up
 from ckiree.lowering.kernel.ring import room_bytes
+from ckiree.lowering.schedules.costs import FITTED
 from ckiree.lowering.schedules.halo.layout import HaloImage, Positions, forward_windows
 from ckiree.lowering.schedules.halo.weights import STEP_POSITIONS, HaloWeights, Patch, WeightsKernel
-from ckiree.lowering.schedules.partial_sums import PARTIALS, WORKSPACE_BYTES, sum_partials, summing_microseconds
+from ckiree.lowering.schedules.halo.weights_cost import microseconds, step_clocks
+from ckiree.lowering.schedules.partial_sums import WORKSPACE_BYTES, summing_microseconds
 from ckiree.lowering.schedules.plan import Plan
-from ckiree.lowering.spec.expressions import Load, Poly, Sum
-from ckiree.lowering.spec.specs import Convolution, Output
-from ckiree.lowering.spec.strides import row_major
+from ckiree.lowering.spec.specs import Convolution
 from ckiree.lowering.targets import Target
 
 _WIDTHS = (16, 32, 64)
@@ -27,26 +27,21 @@ _MOST_TAPS = 256
 _CANDIDATES = 2
 
 
-def candidates(conv: Convolution, target: Target) -> Iterator[Plan]:
-    ranked = sorted(kernels(conv, target), key=lambda each: microseconds(each, target))
-    for kernel in ranked[: target.breadth or _CANDIDATES]:
+def candidates(conv: Convolution, target: Target, breadth: int = 0) -> Iterator[Plan]:
+    ranked = sorted(kernels(conv, target), key=lambda each: _total_microseconds(each, target))
+    for kernel in ranked[: breadth or _CANDIDATES]:
         yield plan_of(kernel, target)
 
 
-def _partial(conv: Convolution) -> Load:
-    return Load(PARTIALS, F32, row_major({"split": 0, **conv.sizes("w")}), wide=True)
-
-
 def plan_of(kernel: WeightsKernel, target: Target) -> Plan:
-    conv, schedule, ring = kernel.conv, kernel.schedule, kernel.ring
+    schedule, ring = kernel.schedule, kernel.ring
     dispatch = ring.dispatch(
         "conv", kernel.emit, kernel.blocks, ring.bytes + kernel.beside_ring_bytes, schedule.cluster
     )
-    plan = Plan(schedules=(schedule,), dispatches=(dispatch,), microseconds=_kernel_microseconds(kernel, target))
-    if kernel.output is conv.output:
-        return plan
-    plan = replace(plan, scratch={PARTIALS: Poly.of(schedule.splits * conv.elements("w") * F32.bytes)})
-    return plan.then(sum_partials(conv.sizes("w"), schedule.splits, _partial(conv), conv.output, target))
+    plan = Plan(
+        schedules=(schedule,), dispatches=(dispatch,), estimates=(functools.partial(microseconds, kernel, target),)
+    )
+    return kernel.partials.added_up(plan, target)
 
 
 def kernels(conv: Convolution, target: Target) -> Iterator[WeightsKernel]:
@@ -60,7 +55,7 @@ def kernels(conv: Convolution, target: Target) -> Iterator[WeightsKernel]:
         or conv.taps > _MOST_TAPS
     ):
         return
-    partial = Output(_partial(conv), Sum(0, F32))
+    conv = conv.for_kernel(adds_zeros=conv.taps > 1)  # Positions between the rows have a gradient of zero.
     for positions, (k_width, c_width, merged) in itertools.product(
         Positions.choices(conv.batch, forward_windows(conv)), _channel_shapes(conv, dy, x)
     ):
@@ -71,12 +66,9 @@ def kernels(conv: Convolution, target: Target) -> Iterator[WeightsKernel]:
                 strips=positions.strips, positions=STEP_POSITIONS, stages=2, consumers=1, producers=1,
                 cluster=1, splits=1,
             )  # fmt: skip
-            for kernel in _with_roles(WeightsKernel(conv, schedule, positions, dy, x, starts, patches, conv.output)):
+            for kernel in _with_roles(WeightsKernel(conv, schedule, positions, dy, x, starts, patches)):
                 for cluster, splits in _split_choices(kernel, target):
-                    output = partial if splits > 1 else conv.output
-                    shared = replace(
-                        kernel, schedule=replace(kernel.schedule, cluster=cluster, splits=splits), output=output
-                    )
+                    shared = replace(kernel, schedule=replace(kernel.schedule, cluster=cluster, splits=splits))
                     yield from _with_stages(shared, target)
 
 
@@ -140,13 +132,8 @@ def _with_roles(kernel: WeightsKernel) -> Iterator[WeightsKernel]:
         ):
             fitting.append(trial)
     yield from sorted(
-        fitting, key=lambda each: (_step_clocks(each), -each.schedule.consumers - each.schedule.producers)
+        fitting, key=lambda each: (step_clocks(each), -each.schedule.consumers - each.schedule.producers)
     )[:2]
-
-
-def _step_clocks(kernel: WeightsKernel) -> float:
-    """Of the matrix instructions for 16 positions."""
-    return kernel.schedule.consumers * sum(wgmma.clocks(kernel.columns(slot)) for slot in kernel.slots)
 
 
 def _split_choices(kernel: WeightsKernel, target: Target) -> Iterator[tuple[int, int]]:
@@ -174,39 +161,6 @@ def _with_stages(kernel: WeightsKernel, target: Target) -> Iterator[WeightsKerne
             yield replace(trial, schedule=replace(trial.schedule, stages=stages))
 
 
-@functools.lru_cache(maxsize=16)
-def _is_contiguous(offset: Poly) -> bool:
-    return offset.stride("c").static == 1
-
-
-def _kernel_microseconds(kernel: WeightsKernel, target: Target) -> float:
-    conv, schedule, planes = kernel.conv, kernel.schedule, [kernel.dy_plane, *kernel.x_planes]
-    multiply = _step_clocks(kernel) * schedule.positions / STEP_POSITIONS * 1.06 + 30
-    load = sum(plane.copy_clocks(schedule.producers) for plane in planes)
-    overlap = 0.1 if schedule.stages > 3 else 0.2
-    step = max(multiply, load) + overlap * min(multiply, load) + 40
-    waves = ceil_div(kernel.blocks, target.processors)
-    # Rows shorter than a cache line waste some of the memory's time, the more so the further apart they are.
-    row_bytes, pixel_bytes = (
-        2 * schedule.sets * min(schedule.c_width, schedule.merged * conv.c),
-        2 * conv.groups * conv.c,
-    )
-    scattered = 1 + max(1 - row_bytes / 128, 0) * min(pixel_bytes // row_bytes - 1, 7) * 0.03
-    memory = 2 * (conv.elements("x") + conv.elements("y")) * scattered / target.bytes_per_clock / target.processors
-    steps = waves * ceil_div(kernel.steps, kernel.shares) * step
-    kept = schedule.sets * schedule.merged * min(conv.k, schedule.k_width) * min(conv.c, schedule.c_width)
-    stored = kept * math.prod(kernel.filter[kernel.positions.outer :]) * kernel.output.place.dtype.bytes
-    sent = (schedule.cluster - 1) * (1200 + kernel.sum_registers * schedule.consumers * 8)
-    write = sent + stored / schedule.cluster / (20 if _is_contiguous(kernel.output.place.offset) else 3)
-    clocks = (
-        max(steps, memory + multiply)
-        + (0.1 if row_bytes >= 128 else 0.15) * min(steps, memory)
-        + waves * (load * schedule.producers + write + 2500)
-    )
-    return 1.5 + clocks / target.clock_ghz / 1000
-
-
-def microseconds(kernel: WeightsKernel, target: Target) -> float:
-    return _kernel_microseconds(kernel, target) + summing_microseconds(
-        kernel.schedule.splits, kernel.conv.elements("w")
-    )
+def _total_microseconds(kernel: WeightsKernel, target: Target) -> float:
+    summing = summing_microseconds(kernel.schedule.splits, kernel.conv.elements("w"), FITTED)
+    return microseconds(kernel, target, FITTED) + summing

@@ -30,11 +30,9 @@ class Boxes:
     @staticmethod
     def of(gemm: Gemm, load: Load, inner: str, outer: str, extents: dict[str, Poly], height: int) -> Boxes | None:
         """None unless `load` is a plain matrix, contiguous along `inner`, with rows aligned to 16 bytes."""
-        origin, stride = load.offset.rewrite({inner: 0, outer: 0}), load.offset.stride(outer)
-        is_matrix = load.offset == origin + stride * Poly.of(outer) + Poly.of(inner) and not stride.names & {
-            inner,
-            outer,
-        }
+        if not (linear := load.offset.linear_in((inner, outer))):
+            return None
+        origin, stride, is_matrix = linear[0], linear[1][outer], linear[1][inner].static == 1
         aligned = all(each.multiple() * load.dtype.bytes % VECTOR_BYTES == 0 for each in (origin, stride))
         positive = all(scale > 0 for each in (origin, stride) for _, scale in each.terms) and stride.terms
         if not (is_matrix and aligned and positive) or any(size.static == 0 for size in extents.values()):

@@ -10,10 +10,11 @@ from ckiree.dialects import nvvm, tma, wgmma
 from ckiree.dialects.control import branch, fold, when
 from ckiree.dialects.dtypes import I8
 from ckiree.dialects.memory import Pointer
-from ckiree.dialects.values import Int, Value, ceil_div, constant, minimum, round_up, select, value_of
-from ckiree.lowering.kernel import store
+from ckiree.dialects.values import Int, Value, ceil_div, constant, minimum, round_up, select, unravel, value_of
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.copier import copier_for
+from ckiree.lowering.kernel.epilogue import registers
+from ckiree.lowering.kernel.epilogue.fragments import Destination, Row
 from ckiree.lowering.kernel.panel import Panel
 from ckiree.lowering.kernel.ring import SCRATCH_OFFSET, Ring, Turn
 from ckiree.lowering.kernel.sides import Side
@@ -26,7 +27,7 @@ CONSUMERS = 2
 DEPTH_BYTES = 128
 DESCRIPTORS = "descriptors"
 FP8_COLUMNS = 128  # Of one instruction, whose sums need registers beside the totals.
-STAGING_BYTES = CONSUMERS * store.STAGING_BYTES
+STAGING_BYTES = CONSUMERS * registers.STAGING_BYTES
 _A, _B = range(2)
 Sums = tuple[list[list[Value]], Turn]  # Each strip's registers, and the turn after their last step.
 
@@ -88,7 +89,7 @@ class HopperGemmKernel:
         """Of whole clusters."""
         return Grid(
             rows=self.schedule.rows * self.schedule.cluster,
-            columns=self.schedule.columns // self.sides[_B].halves,
+            columns=self.schedule.columns // self.gemm.parts,
             depth=self.panels[_A].depth,
             splits=self.schedule.splits,
             blocks=self.blocks // self.schedule.cluster,
@@ -204,15 +205,11 @@ class HopperGemmKernel:
                 with when(work.row + row < work.row_end):
                     load(_A, stage + a.unswizzled(row, 0), work.row + row)
         if _B in self.boxes:
-            first_shift, last_shift = (work.scope.size(self.gemm.shifts[half]) for half in (0, -1))
             for own in range(0, b.count // cluster, self.boxes[_B].height if b.k_major else wgmma.ROWS):
                 column = block.index % cluster * (b.count // cluster) + own
-                shift = select(
-                    self.sides[_B].halves == 1 or column < self.grid.columns,
-                    first_shift,
-                    last_shift - self.grid.columns,
-                )
-                load(_B, stage + (a.bytes + b.unswizzled(column, 0)), work.column + column + shift, cluster)
+                part, inside = unravel(column, (0, self.grid.columns)) if self.gemm.parts > 1 else (0, column)
+                first = work.scope.bind(n=work.column + inside, part=part).size(self.gemm.column)
+                load(_B, stage + (a.bytes + b.unswizzled(column, 0)), first, cluster)
 
     def _consume(self, block: Block, warpgroup: Value) -> None:
         most = ceil_div(self.schedule.rows // wgmma.ROWS, CONSUMERS)
@@ -279,14 +276,15 @@ class HopperGemmKernel:
 
         return result
 
-    def _write(self, block: Block, work: Work, first_row: Value, registers: list[Value]) -> None:
-        results, per_half = self.results, self.grid.columns // 2
+    def _write(self, block: Block, work: Work, first_row: Value, sums: list[Value]) -> None:
+        gemm, epilogue = self.gemm, self.results.epilogue
 
-        def locate(row: Value) -> store.Row:
+        def locate(row: Int) -> Row:
             exists = first_row + row < work.row_end
-            scope = work.scope.bind(m=select(exists, first_row + row, 0)).hoist(*results.outputs)
-            return store.Row(scope, exists, work.column)
+            return Row(
+                work.scope.bind(m=select(exists, first_row + row, 0)).hoist(*epilogue.stores), exists, work.column
+            )
 
-        sums = [registers[first : first + per_half] for first in range(0, len(registers), per_half)]
-        rows = store.Rows(locate=locate, along="n", end=work.n, lanes=results.lanes if results.along == "n" else 1)
-        store.store_sums(block, results.outputs, sums, rows, self.ring.memory(block, self.ring.stages))
+        lines = first_row // wgmma.ROWS, work.column // self.grid.columns
+        destination = Destination(locate=locate, along="n", end=work.n, multiple=gemm.n, parts=gemm.parts, lines=lines)
+        registers.finish_strip(block, epilogue, sums, destination, self.ring.memory(block, self.ring.stages))

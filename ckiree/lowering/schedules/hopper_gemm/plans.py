@@ -4,16 +4,18 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from ckiree.dialects import wgmma
 from ckiree.dialects.dtypes import F32, sum_type
 from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.dialects.values import ceil_div, round_up
-from ckiree.lowering.kernel.panel import Panel
 from ckiree.lowering.kernel.ring import MOST_STAGES, room_bytes
 from ckiree.lowering.kernel.sides import Side, sides_of
 from ckiree.lowering.kernel.tile_walk import most_tiles
+from ckiree.lowering.schedules.costs import FITTED
 from ckiree.lowering.schedules.hopper_gemm.boxes import Boxes, TableBoxes
+from ckiree.lowering.schedules.hopper_gemm.cost import microseconds
 from ckiree.lowering.schedules.hopper_gemm.kernel import (
     CONSUMERS,
     DEPTH_BYTES,
@@ -26,24 +28,23 @@ from ckiree.lowering.schedules.hopper_gemm.kernel import (
 )
 from ckiree.lowering.schedules.partial_sums import Results, finish_microseconds, finish_splits, split_choices
 from ckiree.lowering.schedules.plan import Plan
-from ckiree.lowering.spec.expressions import Load, Multiple, Poly
+from ckiree.lowering.schedules.totals import finish_totals
+from ckiree.lowering.spec.expressions import Poly
 from ckiree.lowering.spec.specs import Gemm
 from ckiree.lowering.targets import Target
 
 _ROWS = (128, 192, 256)
 _MOST_SUM_REGISTERS = 128
-_L2_BYTES_PER_CLOCK, _SHARED_BYTES_PER_CLOCK = 56, 128
-_DESCRIBE_CLOCKS = 1500
 _WRITE_STEPS = 6  # Steps that take as long as writing a tile's partial sums.
 _CANDIDATES = 2
 
 
-def candidates(gemm: Gemm, target: Target) -> Iterator[Plan]:
+def candidates(gemm: Gemm, target: Target, breadth: int = 0) -> Iterator[Plan]:
     ranked = sorted(
         kernels(gemm, target),
-        key=lambda each: microseconds(each, target) + finish_microseconds(gemm, each.schedule.splits),
+        key=lambda each: microseconds(each, target, FITTED) + finish_microseconds(gemm, each.schedule.splits, FITTED),
     )
-    yield from (plan_of(kernel, target) for kernel in ranked[: target.breadth or _CANDIDATES])
+    yield from (plan_of(kernel, target) for kernel in ranked[: breadth or _CANDIDATES])
 
 
 def kernels(gemm: Gemm, target: Target) -> Iterator[HopperGemmKernel]:
@@ -55,7 +56,7 @@ def kernels(gemm: Gemm, target: Target) -> Iterator[HopperGemmKernel]:
     for rows, columns, (cluster, by_tma) in itertools.product(
         _ROWS, _widths(gemm, sides[1]), ((1, boxes), (2, boxes), (1, {}))
     ):
-        tiles = max(1, groups * round_up(ceil_div(m, rows), cluster) * ceil_div(n * len(gemm.shifts), columns))
+        tiles = max(1, groups * round_up(ceil_div(m, rows), cluster) * ceil_div(n * gemm.parts, columns))
         for splits in split_choices(gemm, tiles, ceil_div(k * sides[0].dtype.bytes, DEPTH_BYTES), target.processors):
             if kernel := _build(gemm, target, sides, by_tma, (rows, columns, cluster, splits)):
                 yield kernel
@@ -66,7 +67,11 @@ def _with_tail(kernel: HopperGemmKernel, target: Target) -> Iterator[HopperGemmK
     """If one wave of splits leaves processors idle, they take one more, short split of every tile."""
     gemm, schedule, idle = kernel.gemm, kernel.schedule, target.processors - kernel.blocks
     is_one_matrix = gemm.groups.static == 1 and gemm.k.static and not gemm.ragged
-    if not (idle and is_one_matrix and schedule.splits > 1 and schedule.cluster == 1) or gemm.options.split_k:
+    if (
+        not (idle and is_one_matrix and schedule.splits > 1 and schedule.cluster == 1)
+        or gemm.options.split_k
+        or gemm.least_splits > 1
+    ):
         return
     rounds = ceil_div(kernel.blocks // schedule.splits, idle)
     steps = ceil_div(gemm.k.static or 0, kernel.grid.depth) - schedule.splits * (rounds - 1) * _WRITE_STEPS
@@ -79,7 +84,7 @@ def _with_tail(kernel: HopperGemmKernel, target: Target) -> Iterator[HopperGemmK
 def _widths(gemm: Gemm, b: Side) -> list[int]:
     """The usual widths, and those that cut a known number of columns into a few equal tiles."""
     widths = {256, 192, 128, 64}
-    if n := gemm.n.static and gemm.n.static * len(gemm.shifts):
+    if n := gemm.n.static and gemm.n.static * gemm.parts:
         fewest = ceil_div(n, 256)
         # Boxes that start inside a cache line load slowly, so a b that is contiguous along n keeps to whole lines.
         widths |= {round_up(ceil_div(n, tiles), 8 if b.k_major else 64) for tiles in range(fewest, fewest + 4)}
@@ -90,8 +95,12 @@ def plan_of(kernel: HopperGemmKernel, target: Target) -> Plan:
     plan = Plan(
         schedules=(kernel.schedule,),
         dispatches=(kernel.ring.dispatch("gemm", kernel.emit, kernel.blocks, kernel.ring.bytes + STAGING_BYTES),),
-        microseconds=microseconds(kernel, target),
+        estimates=(partial(microseconds, kernel, target),),
         scratch={DESCRIPTORS: Poly.of(kernel.blocks * kernel.descriptor_bytes)},
+    )
+    _, m, n, _ = kernel.gemm.typical
+    plan = finish_totals(
+        plan, kernel.gemm, target, row_tiles=ceil_div(m, wgmma.ROWS), column_tiles=ceil_div(n, kernel.grid.columns)
     )
     return finish_splits(plan, kernel.gemm, kernel.schedule.splits, target)
 
@@ -108,10 +117,12 @@ def _boxes(gemm: Gemm, side: Side) -> Boxes | TableBoxes | None:
     operand = gemm.a if side.outer == "m" else gemm.b
     if side.outer == "m":
         extents = {"m": gemm.m, "k": gemm.k}
-    elif gemm.shifts[0].terms or not side.k_major and gemm.shifts[-1].multiple() % 8:
-        return None
-    else:  # All of b: a tile's surplus columns may read on into the second half, since nothing stores them.
-        extents = {"n": gemm.n + gemm.shifts[-1], "k": gemm.k}
+    else:
+        pitch = gemm.column.stride("part")
+        if gemm.column != Poly.of("n") + pitch * Poly.of("part") or not side.k_major and pitch.multiple() % 8:
+            return None
+        # All of b: a tile's surplus columns may read on into the next part, since nothing stores them.
+        extents = {"n": gemm.n + pitch * (gemm.parts - 1), "k": gemm.k}
     if not operand.plain or operand.guard:
         return None
     if side.k_major:
@@ -128,10 +139,10 @@ def _build(
     shape: tuple[int, int, int, int],
 ) -> HopperGemmKernel | None:
     (a, b), (rows, columns, cluster, splits) = sides, shape
-    panels, parts = panels_of(sides, rows, columns), max(b.halves, cluster)
+    panels, parts = panels_of(sides, rows, columns), math.lcm(b.parts, cluster)
     registers = ceil_div(rows // wgmma.ROWS, CONSUMERS) * columns // 2
     whole_boxes = panels[1].count % (parts * (8 if b.k_major else wgmma.ROWS)) == 0 and (
-        b.halves == 1 or panels[1].count == columns
+        b.parts == 1 or panels[1].count == columns
     )
     if registers > _MOST_SUM_REGISTERS or not whole_boxes or a.dtype.bits == 8 and columns % _byte_unit(a, columns):
         return None
@@ -142,7 +153,7 @@ def _build(
         boxes = boxes | {1: replace(boxes[1], height=columns // parts)}
     # A second producer leaves too few registers for the widest instruction, or for fp8's extra sums.
     producers = 2 if by_threads and columns <= 192 and not a.dtype.is_fp8 else 1
-    tiles = most_tiles(gemm, rows * cluster, columns // b.halves)
+    tiles = most_tiles(gemm, rows * cluster, columns // b.parts)
     blocks = target.processors if tiles is None else min(target.processors, max(tiles, 1) * splits * cluster)
     loads = tuple("tma" if number in boxes else "threads" for number in range(len(sides)))
     stages = min(MOST_STAGES, (room_bytes(target) - STAGING_BYTES) // sum(panel.bytes for panel in panels))
@@ -155,63 +166,3 @@ def _build(
 def _byte_unit(a: Side, columns: int) -> int:
     """What the columns must be a multiple of, for the instructions on 8-bit types."""
     return min(columns, FP8_COLUMNS) if a.dtype.is_fp8 else 16
-
-
-def _line_clocks(gemm: Gemm, side: Side, panel: Panel) -> float:
-    """For one warpgroup to copy 128 bytes of a panel."""
-    if side.line_stride or gemm.ragged:
-        return 2.5
-    # A window checks its padding; along k, it also finds a new pixel, and in an odd width a new tap, for each line.
-    return 6 if side.k_major else 11 if wgmma.THREADS % (panel.count // side.lanes) == 0 else 16
-
-
-def _straddles(place: Load | None, along: str, unit_bytes: int) -> bool:
-    """Whether rows are known to start inside sectors or cache lines. A list's strides are not known."""
-    assert place
-    start = place.offset.rewrite({along: 0})
-    return not start.find(Multiple) and start.multiple() * place.dtype.bytes % unit_bytes != 0
-
-
-def microseconds(kernel: HopperGemmKernel, target: Target) -> float:
-    gemm, schedule, grid, (a, b) = kernel.gemm, kernel.schedule, kernel.grid, kernel.panels
-    groups, m, n, k = gemm.typical
-    # A size that only the device knows ends, on average, halfway through a tile.
-    uneven = 0.5 if gemm.ragged and gemm.m.static is None or gemm.m.find(Load) and m > 256 else 0.0
-    row_tiles = max(ceil_div(m, grid.rows) + uneven * (m >= grid.rows), 1)
-    tiles = max(groups * row_tiles * ceil_div(n, grid.columns) * schedule.splits, 1)
-    strips = max((ceil_div(m, wgmma.ROWS) + uneven * (m >= wgmma.ROWS)) / row_tiles / schedule.cluster, 1)
-    strips = strips if uneven or tiles > target.processors else math.ceil(strips)
-
-    # One step is bound by the tensor cores, by shared memory, by L2, or by the producers' instructions.
-    a_bytes = strips * wgmma.ROWS * DEPTH_BYTES
-    multiply = strips * DEPTH_BYTES / wgmma.DEPTH_BYTES * schedule.columns / 2
-    filled = b.bytes + (a_bytes if schedule.loads[0] == "tma" else a.bytes)
-    shared = (filled + a_bytes + strips * schedule.columns * DEPTH_BYTES) / _SHARED_BYTES_PER_CLOCK
-    panels = zip(kernel.sides, (a_bytes, b.bytes / schedule.cluster))
-    load = sum(size * (1.5 if _straddles(side.operand.plain, side.along, 32) else 1) for side, size in panels)
-    load /= _L2_BYTES_PER_CLOCK
-    copied = [
-        (side, panel) for side, panel, how in zip(kernel.sides, kernel.panels, schedule.loads) if how == "threads"
-    ]
-    issue = sum(panel.count * _line_clocks(gemm, side, panel) for side, panel in copied)
-    step = max(multiply, shared, load, issue / schedule.producers + 150) + 0.08 * (load + issue) + 30
-
-    out_bytes = sum(output.place.dtype.bytes for output in kernel.results.outputs)
-    narrow_stores = 1 if kernel.results.along == "n" and kernel.results.lanes * out_bytes >= 8 else 4
-    describes = _DESCRIBE_CLOCKS * any(not each.serves_all_groups for each in kernel.boxes.values())
-    locates = 4000 * (not gemm.m.static and not gemm.ragged and not gemm.m.find(Load))  # Run-time divisions.
-    write = 400 + locates + strips * wgmma.ROWS * grid.columns * out_bytes * narrow_stores / 32 + describes
-    steps = ceil_div(ceil_div(k, grid.depth) - schedule.tail, schedule.splits - bool(schedule.tail))
-    waves = 1 if schedule.tail else math.ceil(tiles / (target.processors // schedule.cluster))
-    clocks = waves * (steps * step + write)
-
-    matrices = sum(
-        count * k * side.dtype.bytes for side, count in zip(kernel.sides, (m, n * len(gemm.shifts))) if side.line_stride
-    )
-    is_torn = schedule.splits == 1 and n * out_bytes > 128 and _straddles(gemm.output.place, kernel.results.along, 128)
-    written = m * n * out_bytes * schedule.splits * (1.18 if is_torn else 1)
-    memory = groups * (matrices + written) / target.bytes_per_clock / target.processors
-    # Blocks of a cluster wait for one another, which shows when they also wait for memory.
-    coupling = 1.1 if schedule.cluster > 1 and memory > 0.85 * clocks else 1
-    clocks = (max(clocks, memory) + 0.15 * min(clocks, memory)) * coupling + _DESCRIBE_CLOCKS * bool(kernel.boxes)
-    return 2.2 + 0.3 * (schedule.cluster > 1) + clocks / target.clock_ghz / 1000

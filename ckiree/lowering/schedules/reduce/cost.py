@@ -1,4 +1,4 @@
-"""The time of a reduction kernel on a GPU, with constants fitted to an H100."""
+"""The time of a reduction kernel on a GPU."""
 
 import math
 import re
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.dialects.values import ceil_div, round_up
+from ckiree.lowering.schedules.costs import Costs
 from ckiree.lowering.schedules.reduce import forms
 from ckiree.lowering.schedules.reduce.forms import Form
 from ckiree.lowering.schedules.reduce.rows import reads_twice
@@ -26,36 +27,35 @@ _SECTOR_BYTES, _LINE_BYTES = 32, 128
 _MOST_POSITIONS = 8  # That one thread can track without spilling.
 _CACHE_BYTES = 25 << 20
 
-# Microseconds.
-_LAUNCH = 1.2
-_BLOCK_START = 0.00049
-_FULL_PROCESSOR_START = 0.086
-_MEMORY_LATENCY = 0.7
-_CACHE_LATENCY = 0.2
-_BETWEEN_WAVES = 0.19
-_CLUSTER_EXCHANGE = 0.68
-# Bandwidths, relative to the target's, and that of one processor in GB/s.
-_MEMORY_SPEED = 1.03
-_CACHE_SPEED = 2.0
-_PROCESSOR_SPEED = 82.0
-# Bytes that are wasted at the ends of a stretch of memory, and the share of writes that leaves the cache in time.
-_ALIGNED_ENDS = 5.5
-_ODD_ENDS = 6.7
-_PEELED_ENDS = 33.0
-_WRITTEN = 0.47
-# Instructions.
-_SETUP = 24.0
-_LOAD = 5.1
-_POSITION = 6.3
-_ELEMENT_OF_REST = 13.0
-# Clocks: for an instruction of a whole processor's threads, for that of one thread alone, and for a cache line.
-_ISSUE_CLOCKS = 0.0088
-_SERIAL_CLOCKS = 0.68
-_LINE_CLOCKS = 1.2
-# The limits combine as a norm of this order, and these shares of them overlap with nothing.
-_NORM = 4.1
-_EXPOSED_ISSUE = 0.029
-_EXPOSED_SERIAL = 0.31
+
+@dataclass(frozen=True, kw_only=True)
+class ReduceCosts:
+    """Each name ends in its unit, but for ratios."""
+
+    launch_us: float
+    block_start_us: float
+    full_processor_start_us: float
+    memory_latency_us: float
+    cache_latency_us: float
+    between_waves_us: float
+    cluster_exchange_us: float
+    memory_speed: float  # This and the next are relative to the target's bandwidth.
+    cache_speed: float
+    processor_gb_per_s: float
+    aligned_ends_bytes: float  # This and the next two are wasted at the ends of a stretch of memory.
+    odd_ends_bytes: float
+    peeled_ends_bytes: float
+    written: float  # The share of writes that leaves the cache in time.
+    setup_instructions: float
+    load_instructions: float
+    position_instructions: float
+    rest_instructions: float  # For each element that is read alone.
+    issue_clocks: float  # For one thread's instruction in a full processor,
+    serial_clocks: float  # and in an empty one.
+    line_clocks: float
+    norm: float  # The limits combine as a norm of this order,
+    exposed_issue: float  # and these two shares of them overlap with nothing.
+    exposed_serial: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,8 +86,10 @@ class Workload:
             most = min(
                 VECTOR_BYTES // element_bytes, _MOST_POSITIONS if spec.position and contiguous == KEPT else VECTOR_BYTES
             )
-            vector = vector_width(load.offset.rewrite(flatten("flat", names, spec.element)), "flat", count(names), most)
-        digits = spec.element.rewrite(flatten("flat", spec.reduced, spec.element)).find(Digit)
+            vector = vector_width(
+                load.offset.rewrite(flatten("flat", names, spec.elements)), "flat", count(names), most
+            )
+        digits = spec.elements.rewrite(flatten("flat", spec.reduced, spec.elements)).find(Digit)
         # Scratch memory, which is any buffer but an argument, has just been written.
         is_scratch = load is not None and not re.fullmatch(r"in\d+", load.buffer)
         return Workload(
@@ -99,8 +101,8 @@ class Workload:
             vector=vector,
             element_bytes=element_bytes,
             partial_bytes=sum(dtype.bytes for dtype in form.dtypes),
-            output_bytes=sum(output.place.dtype.bytes for output in spec.outputs),
-            operations=len(spec.element.find(Apply)) + 4 * bool(load and load.dtype.is_fp8),
+            output_bytes=spec.epilogue.stored_bytes,
+            operations=len(spec.elements.find(Apply)) + len(spec.combiners) - 1 + 4 * bool(load and load.dtype.is_fp8),
             divisions=sum("flat" in digit.names for digit in digits),
             has_positions=spec.position is not None,
             is_cached=is_scratch and math.prod(sizes) * element_bytes < _CACHE_BYTES,
@@ -126,52 +128,56 @@ def _registers(work: Workload, schedule: GpuReduce) -> int:
     return round_up(14 + loaded + addresses + rest + partials, 8)
 
 
-def microseconds(work: Workload, schedule: GpuReduce, target: Target) -> float:
+def microseconds(work: Workload, schedule: GpuReduce, target: Target, costs: Costs) -> float:
     """Several limits act at once, and the time is a little above the tightest."""
-    blocks, clock = schedule.blocks(work.sizes[KEPT]), 1e-3 / target.clock_ghz
+    blocks, clock, fit = schedule.blocks(work.sizes[KEPT]), 1e-3 / target.clock_ghz, costs[ReduceCosts]
     per_processor = ceil_div(blocks, target.processors)
     waves = ceil_div(per_processor, schedule.resident)
     patches = ceil_div(work.sizes[REDUCED], schedule.span(REDUCED) * schedule.splits)
     loads = schedule.per_thread(KEPT) * schedule.thread_tile[REDUCED] * patches / schedule.vector
 
-    traffic = _traffic_bytes(work, schedule)
-    memory = traffic / (target.memory_gb_per_s * 1e3 * (_CACHE_SPEED if work.is_cached else _MEMORY_SPEED))
-    busiest = traffic / blocks * per_processor / (_PROCESSOR_SPEED * 1e3)
-    lines = _lines_per_load(work, schedule) * loads * math.prod(schedule.warps) * per_processor * _LINE_CLOCKS * clock
+    traffic = _traffic_bytes(work, schedule, fit)
+    memory = traffic / (target.memory_gb_per_s * 1e3 * (fit.cache_speed if work.is_cached else fit.memory_speed))
+    busiest = traffic / blocks * per_processor / (fit.processor_gb_per_s * 1e3)
+    lines = (
+        _lines_per_load(work, schedule) * loads * math.prod(schedule.warps) * per_processor * fit.line_clocks * clock
+    )
 
     twice = work.has_positions and reads_twice(schedule, work.sizes[REDUCED])
-    instructions = _instructions(work, schedule, loads, twice)
-    issue = instructions * schedule.threads * per_processor * _ISSUE_CLOCKS * clock
-    serial = instructions * waves * _SERIAL_CLOCKS * clock
+    instructions = _instructions(work, schedule, loads, twice, fit)
+    issue = instructions * schedule.threads * per_processor * fit.issue_clocks * clock
+    serial = instructions * waves * fit.serial_clocks * clock
     steps = ceil_div(patches, schedule.repeats[REDUCED])
-    waiting = waves * (steps * (_CACHE_LATENCY if work.is_cached else _MEMORY_LATENCY) + twice * _CACHE_LATENCY)
+    waiting = waves * (
+        steps * (fit.cache_latency_us if work.is_cached else fit.memory_latency_us) + twice * fit.cache_latency_us
+    )
 
-    limits = memory, busiest, lines, issue, waiting + serial, blocks * _BLOCK_START
+    limits = memory, busiest, lines, issue, waiting + serial, blocks * fit.block_start_us
     spilling = max(1, _registers(work, schedule) * schedule.threads * schedule.resident / _REGISTERS) ** 2
     return (
-        _LAUNCH
-        + _FULL_PROCESSOR_START * schedule.threads * min(per_processor, schedule.resident) / MOST_RESIDENT_THREADS
-        + spilling * sum(limit**_NORM for limit in limits) ** (1 / _NORM)
-        + _EXPOSED_ISSUE * issue
-        + _EXPOSED_SERIAL * serial
-        + _BETWEEN_WAVES * (waves - 1) / schedule.resident
-        + _CLUSTER_EXCHANGE * schedule.in_cluster
+        fit.launch_us
+        + fit.full_processor_start_us * schedule.threads * min(per_processor, schedule.resident) / MOST_RESIDENT_THREADS
+        + spilling * sum(limit**fit.norm for limit in limits) ** (1 / fit.norm)
+        + fit.exposed_issue * issue
+        + fit.exposed_serial * serial
+        + fit.between_waves_us * (waves - 1) / schedule.resident
+        + fit.cluster_exchange_us * schedule.in_cluster
     )
 
 
-def _traffic_bytes(work: Workload, schedule: GpuReduce) -> float:
+def _traffic_bytes(work: Workload, schedule: GpuReduce, fit: ReduceCosts) -> float:
     along = schedule.contiguous
     stretch = schedule.span(along) if along == REDUCED and schedule.splits > 1 else schedule.block_tile(along)
     waste = 0.0
     if stretch < work.run:
         stretch_bytes = stretch * work.element_bytes
-        ends = _ODD_ENDS if work.pitch * work.element_bytes % _SECTOR_BYTES else _ALIGNED_ENDS
+        ends = fit.odd_ends_bytes if work.pitch * work.element_bytes % _SECTOR_BYTES else fit.aligned_ends_bytes
         waste += ends / stretch_bytes * max(1, _SECTOR_BYTES / stretch_bytes)
     if work.rest and work.divisions:  # The ends of many runs are fetched again long after their middles.
-        waste += _PEELED_ENDS / (work.run * work.element_bytes)
+        waste += fit.peeled_ends_bytes / (work.run * work.element_bytes)
     written = work.output_bytes if schedule.finishes else work.partial_bytes * schedule.splits
     return work.sizes[KEPT] * (
-        (work.sizes[REDUCED] + work.rest) * work.element_bytes * (1 + waste) + written * _WRITTEN
+        (work.sizes[REDUCED] + work.rest) * work.element_bytes * (1 + waste) + written * fit.written
     )
 
 
@@ -184,12 +190,12 @@ def _lines_per_load(work: Workload, schedule: GpuReduce) -> float:
     return max(1, covered / work.run) * max(1, max(piece, schedule.lanes[1 - along] * pitch) / _LINE_BYTES)
 
 
-def _instructions(work: Workload, schedule: GpuReduce, loads: float, twice: bool) -> float:
+def _instructions(work: Workload, schedule: GpuReduce, loads: float, twice: bool, fit: ReduceCosts) -> float:
     """Of one thread."""
-    merge = 1 + _POSITION * work.has_positions
+    merge = 1 + fit.position_instructions * work.has_positions
     merges = schedule.vector + merge if twice else schedule.vector * merge
-    per_load = _LOAD + 4 * work.divisions + schedule.vector * work.operations + merges
+    per_load = fit.load_instructions + 4 * work.divisions + schedule.vector * work.operations + merges
     rest = ceil_div(work.rest, schedule.threads_along(REDUCED) * schedule.splits)
-    per_result = 6 + 2 * merge * math.log2(schedule.lanes[REDUCED]) + _ELEMENT_OF_REST * rest
+    per_result = 6 + 2 * merge * math.log2(schedule.lanes[REDUCED]) + fit.rest_instructions * rest
     across_warps = (schedule.warps[REDUCED] - 1) * (1 + merge) * schedule.block_tile(KEPT) / schedule.threads
-    return _SETUP + (loads + twice) * per_load + schedule.per_thread(KEPT) * per_result + across_warps
+    return fit.setup_instructions + (loads + twice) * per_load + schedule.per_thread(KEPT) * per_result + across_warps

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from ckiree.dialects.dtypes import I64, DType
-from ckiree.lowering.spec.expressions import Digit, Load, Multiple, Node, Poly, Sum, converted, flatten
-from ckiree.lowering.spec.specs import Output, Reduction
+from ckiree.lowering.spec.epilogues import Epilogue, Store
+from ckiree.lowering.spec.expressions import Load, Multiple, Node, Poly, Sum, converted, flatten
+from ckiree.lowering.spec.specs import Elements, Reduction
 from ckiree.lowering.spec.strides import (
     count,
     distance,
@@ -42,8 +43,8 @@ class Form:
     @property
     def dtypes(self) -> tuple[DType, ...]:
         """Of a partial result's parts."""
-        value = self.bulk.element.dtype
-        return (value, self.position_type) if self.position_type else (value,)
+        values = tuple(each.dtype for each in self.bulk.elements.values)
+        return (*values, self.position_type) if self.position_type else values
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Stages:
 
 
 def source(spec: Reduction) -> Load | None:
-    return main_load(spec.element, spec.kept | spec.reduced)
+    return main_load(spec.elements, spec.kept | spec.reduced)
 
 
 def is_kept_innermost(spec: Reduction) -> bool:
@@ -83,16 +84,16 @@ def flattened(spec: Reduction, **axes: Mapping[str, int]) -> Reduction:
         spec,
         kept={name: count(sizes) for name, sizes in axes.items() if name.startswith("m")},
         reduced={name: count(sizes) for name, sizes in axes.items() if not name.startswith("m")},
-        element=flat(spec.element),
+        elements=flat(spec.elements),
         position=spec.position and flat(spec.position),
-        outputs=tuple(map(flat, spec.outputs)),
+        epilogue=spec.epilogue.mapped(flat),
     )
 
 
 def merged(spec: Reduction, run: Mapping[str, int]) -> Reduction:
     """With one name in place of the last reduced ones."""
     outer = {name: size for name, size in spec.reduced.items() if name not in run}
-    spec = rewritten(spec, flatten(_RUN, run, spec.element, spec.position or Poly()))
+    spec = rewritten(spec, flatten(_RUN, run, spec.elements, spec.position or Poly()))
     return replace(spec, reduced=outer | {_RUN: count(run)})
 
 
@@ -112,10 +113,10 @@ def peeled(form: Form, vector: int) -> Form | None:
     if _RUN in start.names or not 0 < middle < count(run):
         return None
 
-    head = _remainder(start * -1, vector) if longest_head else Poly()
+    head = start * -1 % vector if longest_head else Poly()
     aligned = replace(load, offset=Poly.of(Multiple(start + head, vector)) + index) if longest_head else load
     bulk = rewritten(spec, {load: aligned, _RUN: index + head})
-    rest = rewritten(spec, {_RUN: _remainder(index + head + middle, count(run)) if longest_head else index + middle})
+    rest = rewritten(spec, {_RUN: (index + head + middle) % count(run) if longest_head else index + middle})
     return Form(
         replace(bulk, reduced=outer | {_RUN: middle}),
         form.position_type,
@@ -141,14 +142,17 @@ def in_stages(form: Form, splits: int, fold: int = 1) -> Stages:
     spec, first = form.bulk, folded(form, fold)
     sizes = {SPLIT: splits, **first.bulk.kept}
     wide = index_type(count(sizes)) == I64
-    buffers = "reduce_values", "reduce_positions"
-    places = [Load(name, dtype, row_major(sizes), wide) for name, dtype in zip(buffers, form.dtypes)]
-    sums = Sum(0, spec.element.dtype), Sum(1, I64)
-    outputs = tuple(Output(place, converted(total, place.dtype)) for place, total in zip(places, sums))
+    places = [Load(f"reduce_part{n}", dtype, row_major(sizes), wide) for n, dtype in enumerate(form.dtypes)]
+    values, positions = places[: len(spec.combiners)], places[len(spec.combiners) :]
+    stores = Epilogue.storing(*values).stores + tuple(
+        Store(each, converted(Sum(1, I64), each.dtype)) for each in positions
+    )
     position = spec.position and Poly.of(places[1])
-    second = replace(spec, reduced={SPLIT: splits, _FOLD: fold}, element=places[0], position=position, tile=None)
+    second = replace(
+        spec, reduced={SPLIT: splits, _FOLD: fold}, elements=Elements(tuple(values)), position=position, tile=None
+    )
     return Stages(
-        replace(first, bulk=replace(first.bulk, outputs=outputs)),
+        replace(first, bulk=replace(first.bulk, epilogue=Epilogue(stores))),
         Form(arranged(second), form.position_type, _left_over(spec, fold)),
         {place.buffer: Poly.of(count(sizes) * place.dtype.bytes) for place in places},
     )
@@ -162,14 +166,10 @@ def _left_over(spec: Reduction, fold: int) -> Reduction | None:
     return replace(rest, reduced=spec.reduced | {name: size % fold})
 
 
-def _remainder(index: Poly, size: int) -> Poly:
-    return Poly.of(Digit(index, Poly.of(1), Poly.of(size)))
-
-
 def rewritten(spec: Reduction, changes: Mapping[Any, Any]) -> Reduction:
     return replace(
         spec,
-        element=spec.element.rewrite(changes),
+        elements=spec.elements.rewrite(changes),
         position=spec.position and spec.position.rewrite(changes),
-        outputs=tuple(output.rewrite(changes) for output in spec.outputs),
+        epilogue=spec.epilogue.rewrite(changes),
     )

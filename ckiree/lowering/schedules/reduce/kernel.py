@@ -9,7 +9,8 @@ from ckiree.dialects.dtypes import DType
 from ckiree.dialects.memory import VECTOR_BYTES, Pointer
 from ckiree.dialects.values import Bool, Int, Value, ceil_div, minimum, round_up, value_of
 from ckiree.lowering.kernel.block import Block
-from ckiree.lowering.kernel.combining import Combiner, Partial, pairwise_tree, write
+from ckiree.lowering.kernel.combining import Combiner, Partial, pairwise_tree
+from ckiree.lowering.kernel.epilogue import finish_vector
 from ckiree.lowering.schedules.reduce.forms import SPLIT, Form, flattened
 from ckiree.lowering.schedules.reduce.rows import walk
 from ckiree.lowering.schedules.reduce.schedule import KEPT, REDUCED, REST_LOADS, GpuReduce, Pair
@@ -34,7 +35,7 @@ class ReduceKernel:
     def __init__(self, form: Form, schedule: GpuReduce, block: Block) -> None:
         self.form, self.schedule, self.block = form, schedule, block
         self.spec = flattened(form.bulk, m=form.bulk.kept)
-        self.combiner, self.results = Combiner.of(form.bulk, form.dtypes), count(form.bulk.kept)
+        self.combiner, self.results = Combiner.of(form.bulk, form.dtypes, block.target), count(form.bulk.kept)
         self.tile = schedule.block_tile(KEPT)
 
         # The blocks of a cluster are neighbours. Otherwise neighbours read adjacent memory.
@@ -139,7 +140,8 @@ class ReduceKernel:
         m = self.first_result + column
         if self.results % self.tile:
             where = (m < self.results) & where
-        write(self.spec, self.scope.bind(m=m), "m", partial, where)
+        with when(where):
+            finish_vector(self.scope.bind(m=m), self.spec.epilogue, "m", self.combiner.sums(partial))
 
 
 def _is_zero(index: Int) -> Bool:

@@ -2,16 +2,17 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache
-from operator import itemgetter
+from functools import cache, partial
 
 from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.dialects.tile import ReduceTile
 from ckiree.dialects.values import ceil_div
 from ckiree.errors import TileError
-from ckiree.lowering.schedules.plan import Dispatch, Plan
+from ckiree.lowering.kernel.dispatch import Dispatch
+from ckiree.lowering.schedules.costs import FITTED, Costs
+from ckiree.lowering.schedules.plan import Plan
 from ckiree.lowering.schedules.reduce import forms, kernel
 from ckiree.lowering.schedules.reduce.cost import Workload, microseconds, resident_blocks
 from ckiree.lowering.schedules.reduce.forms import Form
@@ -22,11 +23,12 @@ from ckiree.lowering.targets import Target
 
 _LISTED = 6  # Of each way to finish.
 _CLUSTERS = (2, 4, 8)
+_MENDING_THREADS = 1024  # On a processor. More would leave too few registers to take a sum again.
 _MOST_RESULTS = 32  # Of one thread.
 _MOST_BYTES_IN_A_STEP = 128  # Of one thread in a loop. With more, too few warps fit to overlap loads and sums.
 
 
-def candidates(form: Form, target: Target) -> Iterator[Plan]:
+def candidates(form: Form, target: Target, breadth: int) -> Iterator[Plan]:
     @cache
     def stages(is_peeled: bool, splits: int, fold: int) -> tuple[forms.Stages, Plan]:
         both = forms.in_stages(variants[is_peeled, 1], splits, fold)
@@ -35,7 +37,7 @@ def candidates(form: Form, target: Target) -> Iterator[Plan]:
 
     variants = _variants(form)
     for (is_peeled, fold), variant in variants.items():
-        for time, schedule in _ranked(variant, target, peeled=is_peeled, fold=fold):
+        for time, schedule in _ranked(variant, target, breadth, peeled=is_peeled, fold=fold):
             if schedule.finishes:
                 yield _plan("reduce", variant, schedule, time)
             else:
@@ -58,7 +60,8 @@ def _variants(form: Form) -> dict[tuple[bool, int], Form]:
     return {key: each for key, each in variants.items() if each is form or Workload.of(each).vector > work.vector}
 
 
-def _plan(name: str, form: Form, schedule: GpuReduce, time: float) -> Plan:
+def _plan(name: str, form: Form, schedule: GpuReduce, time: Callable[[Costs], float]) -> Plan:
+    roomy = max(1, _MENDING_THREADS // schedule.threads)
     dispatch = Dispatch(
         name=name,
         body=lambda block: kernel.ReduceKernel(form, schedule, block).emit(),
@@ -66,15 +69,15 @@ def _plan(name: str, form: Form, schedule: GpuReduce, time: float) -> Plan:
         threads=schedule.threads,
         shared_bytes=kernel.shared_bytes(form.dtypes, schedule),
         cluster=schedule.splits if schedule.in_cluster else 1,
-        blocks_per_processor=schedule.resident,
+        blocks_per_processor=min(schedule.resident, roomy) if form.bulk.epilogue.terms else schedule.resident,
     )
     fields = tile_fields(schedule, form.bulk.tile) if form.bulk.tile else {}
-    return Plan(schedules=(schedule,), dispatches=(dispatch,), microseconds=time, tile=fields)
+    return Plan(schedules=(schedule,), dispatches=(dispatch,), estimates=(time,), tile=fields)
 
 
 def _ranked(
-    form: Form, target: Target, *, finishing: bool = False, peeled: bool = False, fold: int = 1
-) -> list[tuple[float, GpuReduce]]:
+    form: Form, target: Target, breadth: int = 0, *, finishing: bool = False, peeled: bool = False, fold: int = 1
+) -> list[tuple[Callable[[Costs], float], GpuReduce]]:
     """The best schedules, each with the time of its own dispatch."""
     work, tile = Workload.of(form), form.bulk.tile
     schedules: dict[GpuReduce, None] = {}
@@ -87,9 +90,9 @@ def _ranked(
     if not schedules:
         raise TileError(f"{tile} needs more than the {target.shared_bytes} bytes of shared memory of {target.name}")
     kinds = defaultdict(list)
-    for time, each in sorted(((microseconds(work, each, target), each) for each in schedules), key=itemgetter(0)):
-        kinds[each.finishes, each.in_cluster].append((time, each))
-    return [pair for kind in kinds.values() for pair in kind[: target.breadth or _LISTED]]
+    for each in sorted(schedules, key=lambda each: microseconds(work, each, target, FITTED)):
+        kinds[each.finishes, each.in_cluster].append((partial(microseconds, work, each, target), each))
+    return [pair for kind in kinds.values() for pair in kind[: breadth or _LISTED]]
 
 
 def _shapes(work: Workload, target: Target) -> Iterator[GpuReduce]:
@@ -140,7 +143,7 @@ def _splittings(shape: GpuReduce, work: Workload, target: Target) -> Iterator[Gp
     tiles, patches = ceil_div(work.sizes[KEPT], shape.block_tile(KEPT)), work.sizes[REDUCED] // shape.span(REDUCED)
     if tiles >= 8 * target.processors:
         return
-    if target.is_hopper and shape.fold == 1:
+    if target.has_clusters and shape.fold == 1:
         # Clusters pack unevenly onto processors, which costs more than a second dispatch once they fill the GPU.
         most = min(patches, target.processors * 7 // 8 // tiles)
         yield from (replace(shape, splits=size, in_cluster=True) for size in _CLUSTERS if size <= most)

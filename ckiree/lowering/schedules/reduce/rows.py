@@ -26,11 +26,11 @@ def walk(
     spec: Reduction, dtypes: tuple[DType, ...], schedule: GpuReduce, scope: Scope, results: Sequence[Int], place: Int
 ) -> list[Partial]:
     """The part of each of `results` that falls to the thread at `place` among all that share them."""
-    combiner, length = Combiner.of(spec, dtypes), count(spec.reduced)
+    combiner, length = Combiner.of(spec, dtypes, scope.target), count(spec.reduced)
     flat, dtype = flattened(spec, m=spec.kept, r=spec.reduced), index_type(length)
     first = value_of(place, dtype) * schedule.thread_tile[REDUCED]
     # The compiler folds constant offsets into a load only if they cannot wrap, but divides fast only in 32 bits.
-    address_type = dtype if any("r" in digit.names for digit in flat.element.find(Digit)) else I64
+    address_type = dtype if any("r" in digit.names for digit in flat.elements.find(Digit)) else I64
 
     def read(m: Int, r: Value, where: Bool, source: Reduction = flat) -> Partial:
         along = "m" if schedule.contiguous == KEPT else "r"

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ckiree.dialects import amdgpu, wgmma
 from ckiree.dialects.control import branch, when
-from ckiree.dialects.memory import VECTOR_BYTES, Pointer
+from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Bool, Int, Value, constant, unravel
 from ckiree.lowering.kernel.copier import Copier, CopySlot
 from ckiree.lowering.kernel.panel import Panel
@@ -16,9 +16,8 @@ _WAVE = 64
 
 
 def direct_lanes(side: Side, target: Target) -> int:
-    """The elements that a thread loads at once: 4 bytes, or 16 on gfx950. It is 0 if one element is more."""
-    is_wide = target.name == "gfx950" and side.lanes * side.dtype.bytes == VECTOR_BYTES
-    return side.lanes if is_wide else 4 // side.dtype.bytes
+    """The elements that a thread loads at once: the target's most bytes, or else 4. It is 0 if one element is more."""
+    return side.lanes if side.lanes * side.dtype.bytes == target.direct_load_bytes else 4 // side.dtype.bytes
 
 
 class DirectCopier(Copier):

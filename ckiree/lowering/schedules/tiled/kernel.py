@@ -1,18 +1,22 @@
 """The portable GPU GEMM, shaped as CK's is: copy panels to shared memory, multiply them, shuffle the sums out."""
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from ckiree.dialects import amdgpu, nvvm
 from ckiree.dialects.control import fold, loop, when
-from ckiree.dialects.memory import VECTOR_BYTES, Pointer
+from ckiree.dialects.memory import Pointer
 from ckiree.dialects.tile import Tile
 from ckiree.dialects.values import Int, Value, pack, round_up, select, unravel, value_of
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.copier import Copier, Fetched, can_copy_async, copier_for
 from ckiree.lowering.kernel.engines import AmdMatrix, Engine, Fma, Source, Wgmma
+from ckiree.lowering.kernel.epilogue import finish
+from ckiree.lowering.kernel.epilogue.fragments import Destination, Fragment, Row, Team
+from ckiree.lowering.kernel.epilogue.shuffle import PART_RUN, Shuffle, shuffle_bytes
 from ckiree.lowering.kernel.panel import ALIGNMENT, Panel
 from ckiree.lowering.kernel.sides import Side
 from ckiree.lowering.kernel.tile_walk import Grid, Work, fill_spare_rows, walk
@@ -22,7 +26,6 @@ from ckiree.lowering.schedules.tiled.transfers import PaddedCopier, ThreadCluste
 from ckiree.lowering.spec.specs import Gemm
 from ckiree.lowering.targets import Target
 
-HALF_RUN = 16  # Under swiglu, a tile's columns alternate between the two halves in runs of this.
 _SHUFFLE_BYTES = 34 << 10
 
 _State = tuple[list[list[Value]], list[list[Fetched]]]  # The sums, and each operand's step that waits in registers.
@@ -91,7 +94,7 @@ class TiledKernel:
         """The rows and columns of sums that go through shared memory at once."""
         schedule, room = self.schedule, max(self.schedule.stages * self.stage_bytes, _SHUFFLE_BYTES)
         row_unit = schedule.teams_m * self.engine.rows
-        column_unit = math.lcm(schedule.teams_n * self.engine.columns, HALF_RUN * self.sides[1].halves)
+        column_unit = math.lcm(schedule.teams_n * self.engine.columns, PART_RUN * self.gemm.parts)
         shapes = [
             (rows, columns)
             for rows in range(row_unit, schedule.rows + 1, row_unit)
@@ -115,10 +118,10 @@ class TiledKernel:
         if self.results.along != "n":
             return None
         rows, columns = self.shuffle
-        return store_cluster(self._ck_tile, rows, columns // self.sides[1].halves, self.results.lanes, self.threads)
+        return store_cluster(self._ck_tile, rows, columns // self.gemm.parts, self.results.lanes, self.threads)
 
     def _shuffle_bytes(self, rows: int, columns: int) -> int:
-        return rows * (columns * self.gemm.sum_type.bytes + VECTOR_BYTES)
+        return shuffle_bytes(rows, columns, self.gemm.sum_type)
 
     @property
     def shared_bytes(self) -> int:
@@ -126,7 +129,7 @@ class TiledKernel:
 
     def emit(self, blocks: int, block: Block) -> None:
         schedule = self.schedule
-        columns = schedule.columns // self.sides[1].halves
+        columns = schedule.columns // self.gemm.parts
         grid = Grid(rows=schedule.rows, columns=columns, depth=schedule.depth, splits=schedule.splits, blocks=blocks)
         end = walk(block, self.gemm, grid, lambda work, _: self._write(block, work, self._multiply(block, work)))
         fill_spare_rows(block, self.gemm, end, blocks, block.thread, self.threads)
@@ -143,11 +146,11 @@ class TiledKernel:
     def _copiers(self, block: Block, work: Work) -> list[Copier]:
         thread, threads = value_of(block.thread), self.threads
         if self.loads_directly:
-            return [DirectCopier(work, *each, thread, threads, run=HALF_RUN) for each in zip(self.sides, self.panels)]
+            return [DirectCopier(work, *each, thread, threads, run=PART_RUN) for each in zip(self.sides, self.panels)]
         return [
-            PaddedCopier(work, side, transfer, thread, threads, run=HALF_RUN)
+            PaddedCopier(work, side, transfer, thread, threads, run=PART_RUN)
             if transfer
-            else copier_for(work, side, panel, thread, threads, run=HALF_RUN, is_async=self.is_async(side, panel))
+            else copier_for(work, side, panel, thread, threads, run=PART_RUN, is_async=self.is_async(side, panel))
             for side, panel, transfer in zip(self.sides, self.panels, self.transfers)
         ]
 
@@ -213,58 +216,46 @@ class TiledKernel:
         return state[0]
 
     def _write(self, block: Block, work: Work, sums: list[list[Value]]) -> None:
-        """Passes the sums through shared memory, so that the epilogue runs in a loop and stores whole vectors."""
-        schedule, engine, results, halves = self.schedule, self.engine, self.results, self.sides[1].halves
-        (rows, columns), dtype = self.shuffle, self.gemm.sum_type
-        staged, pitch = block.shared.cast(dtype), columns + VECTOR_BYTES // dtype.bytes
-        passes = (schedule.rows // rows, schedule.columns // columns)
-        starts, threads = self._starts(block), self.store_cluster.threads if self.store_cluster else self.threads
-        per_pass = [len(each) // count for each, count in zip(starts, passes)]
-        runs = [[engine.runs(block.thread % engine.threads, each, *self.panels) for each in row] for row in sums]
+        def locate(row: Int) -> Row:
+            exists = work.row + row < work.row_end
+            return Row(
+                work.scope.bind(m=select(not reads_missing_rows or exists, work.row + row, 0)), exists, work.column
+            )
 
-        for this_pass in loop(0, math.prod(passes)):
-            block.sync()
-            for number in range(math.prod(passes)):
-                first_i, first_j = (count * each for count, each in zip(per_pass, unravel(number, passes)))
-                with when(this_pass.eq(number)):
-                    for i, row in enumerate(starts[0][: per_pass[0]]):
-                        for j, column in enumerate(starts[1][: per_pass[1]]):
-                            for run in runs[first_i + i][first_j + j]:
-                                (staged + ((row + run.row) * pitch + column + run.column)).store(run.sums)
-            block.sync()
+        epilogue, (rows, columns), cluster = self.results.epilogue, self.shuffle, self.store_cluster
+        reads_missing_rows = bool(epilogue.totals or epilogue.terms)
+        lines = work.row // self.schedule.rows, work.column // self.schedule.columns
+        destination = Destination(
+            locate=locate, along="n", end=work.n, multiple=self.gemm.n, parts=self.gemm.parts, lines=lines
+        )
+        team = Team(
+            thread=block.thread,
+            threads=self.threads,
+            memory=block.shared,
+            memory_bytes=self.shared_bytes,
+            sync=block.sync,
+        )
+        shuffle = Shuffle(
+            rows=rows,
+            columns=columns,
+            along=self.results.along,
+            lanes=self.results.lanes,
+            threads=cluster.threads if cluster else self.threads,
+            place_of=partial(cluster.place_of_vector, self.results.lanes) if cluster else None,
+        )
+        finish(block, epilogue, self._fragment(block, sums), destination, team, shuffle)
 
-            pass_row, pass_column = unravel(this_pass, passes)
-            by_rows, outputs = results.along == "n", columns // halves
-            vectors = rows * outputs // results.lanes
-            batch = math.gcd(max(vectors // threads, 1), 4) if vectors % threads == 0 else 1
-            first_vector = select(threads == self.threads or block.thread < threads, block.thread, vectors)
-            for first in loop(first_vector, vectors, threads * batch):
-                pending = []
-                for vector in (first + number * threads for number in range(batch)):
-                    row, column = self._place_in_pass(block, vector)
-                    place = staged + (row * pitch + column // HALF_RUN * (HALF_RUN * halves) + column % HALF_RUN)
-                    values = [
-                        _read(place + half * HALF_RUN, results.lanes, 1 if by_rows else pitch) for half in range(halves)
-                    ]
-                    pending.append(
-                        (work.row + pass_row * rows + row, work.column + pass_column * outputs + column, values)
-                    )
-                for m, n, values in pending:
-                    with when((m < work.row_end) & (n < work.n)):
-                        results.store(work.scope.bind(m=m, n=n), values)
-        block.sync()
-
-    def _place_in_pass(self, block: Block, vector: Int) -> tuple[Int, Int]:
-        """The row and column of a vector of results. The storing threads take the vectors in turn."""
-        (rows, columns), lanes = self.shuffle, self.results.lanes
-        if cluster := self.store_cluster:
-            row, column = unravel(vector // cluster.threads * lanes, (0, cluster.box[1]))
-            first_row, first_column = cluster.corner(value_of(block.thread))
-            return first_row + row, first_column + column
-        by_rows = self.results.along == "n"
-        line, along = unravel(vector * lanes, (0, columns // self.sides[1].halves if by_rows else rows))
-        return (line, along) if by_rows else (along, line)
-
-
-def _read(first: Pointer, lanes: int, stride: int) -> Value:
-    return first.load(lanes) if stride == 1 else pack([(first + lane * stride).load() for lane in range(lanes)])
+    def _fragment(self, block: Block, sums: list[list[Value]]) -> Fragment:
+        """The fragments of all a thread's instructions, as one."""
+        schedule, engine = self.schedule, self.engine
+        fragments = [
+            [engine.fragment(block.thread % engine.threads, each, *self.panels) for each in row] for row in sums
+        ]
+        team_m, team_n = unravel(block.thread // engine.threads, (schedule.teams_m, schedule.teams_n))
+        one = fragments[0][0]
+        return Fragment(
+            rows=one.rows.repeated(team_m, schedule.teams_m, schedule.rows),
+            columns=one.columns.repeated(team_n, schedule.teams_n, schedule.columns),
+            run=one.run,
+            sums=[list(itertools.chain(*line)) for row in fragments for line in zip(*(each.sums for each in row))],
+        )

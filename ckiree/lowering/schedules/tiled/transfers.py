@@ -56,6 +56,12 @@ class ThreadCluster:
         digits = unravel(thread % self.threads, [self.lengths[axis] for axis in self.thread_order])
         return [digits[self.thread_order.index(axis)] * size for axis, size in enumerate(self.box)]
 
+    def place_of_vector(self, lanes: int, thread: Value, number: Int) -> tuple[Int, Int]:
+        """In a tile of rows and columns, whose vectors are numbered thread by thread."""
+        row, column = unravel(number // self.threads * lanes, (0, self.box[1]))
+        first_row, first_column = self.corner(thread)
+        return first_row + row, first_column + column
+
     def vectors(self, along: int, width: int) -> list[tuple[int, ...]]:
         """Where each vector starts within a box, in the order of access."""
         starts = [range(0, size, width if axis == along else 1) for axis, size in enumerate(self.box)]

@@ -149,6 +149,7 @@ OPERATIONS = table(
     ("not_T", "b32", "T < T", operator.invert),
     ("bfrev_T", "b32", "T < T", reverse_bits),
     ("ffbh_T", "u32", "T < T", _leading_zeros),
+    ("ffbh_T", "i32", "T < T", lambda a: _leading_zeros(a ^ a >> 31)),
     ("bcnt_u32_T", "b32", "T < T T", lambda a, b: np.bitwise_count(a) + b),
     ("and_T", "b32", "T < T T", operator.and_),
     ("or_T", "b32", "T < T T", operator.or_),

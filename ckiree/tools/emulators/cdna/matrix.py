@@ -28,10 +28,15 @@ def _fp8_type(name: str, target: str) -> Any:
 
 
 @functools.cache
-def _every_value(dtype: Any) -> np.ndarray:
+def _every_value(dtype: Any, *, flushes: bool) -> np.ndarray:
     """Indexed by an element's bits, which is faster than NumPy's conversion of a narrow float."""
     size = np.dtype(dtype).itemsize
-    return np.arange(1 << 8 * size, dtype=f"u{size}").view(dtype).astype(np.float32)
+    values = np.arange(1 << 8 * size, dtype=f"u{size}").view(dtype).astype(np.float32)
+    return (
+        np.where(abs(values) < ml_dtypes.finfo(dtype).smallest_normal, np.copysign(0, values), values)
+        if flushes
+        else values
+    )
 
 
 def _multiply(instruction: Instruction) -> Step:
@@ -47,6 +52,7 @@ def _multiply(instruction: Instruction) -> Step:
     groups, run = LANES // side, 1 if kind == "f64" else 4
     if (4 * a.count * groups, 4 * d.count * LANES) != (depth * np.dtype(types[0]).itemsize, side**2 * dtype.itemsize):
         raise EmulationError("the registers do not make one block of this shape")
+    flushes = instruction.target == "gfx90a" and parts[4] in ("f16", "bf16")  # It takes subnormal factors for zero.
     constant = None if c.file else reader(c, kind)
 
     def rows(waves: Waves, operand: Operand, element: Any) -> np.ndarray:
@@ -54,7 +60,7 @@ def _multiply(instruction: Instruction) -> Step:
         if size > 2:
             values = widen(data, element, tf32=parts[4] == "xf32")
         else:
-            values = _every_value(element).take(data.view(f"u{size}"))
+            values = _every_value(element, flushes=flushes).take(data.view(f"u{size}"))
         return values.reshape(waves.count, groups, side, -1).swapaxes(1, 2).reshape(waves.count, side, depth)
 
     def step(waves: Waves) -> None:

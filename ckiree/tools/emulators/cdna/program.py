@@ -37,37 +37,34 @@ _MODES = {
 
 
 class Program:
-    """The `launches` of kernels in `assembly`. They may not write their first `inputs` buffers."""
+    """The kernels in `assembly`."""
 
-    def __init__(self, assembly: str, target: str, launches: Sequence[Launch], inputs: int) -> None:
-        codes = {listing.name: Code(listing) for listing in listings(assembly, target)}
-        # IREE drops a dispatch whose results are empty.
-        self._launches = [(launch, codes[launch.name]) for launch in launches if launch.name in codes]
-        self._inputs = inputs
-        for name, code in codes.items():
+    def __init__(self, assembly: str, target: str) -> None:
+        self._codes = {listing.name: Code(listing) for listing in listings(assembly, target)}
+        for name, code in self._codes.items():
             for mode, value in _MODES.items():
                 if code.listing.settings[mode] != value:
                     raise EmulationError(f"{name}: {mode} is modelled only as {value}")
 
-    def run(self, buffers: Sequence[np.ndarray], constants: Sequence[int] = ()) -> None:
-        """Runs every kernel on the same buffers, which are updated in place."""
+    def run(
+        self, launch: Launch, buffers: Sequence[np.ndarray], constants: Sequence[int] = (), *, inputs: int = 0
+    ) -> None:
+        """Runs a kernel on its buffers, which are updated in place. It may not write the first `inputs`."""
         if not all(buffer.flags.c_contiguous for buffer in buffers):
             raise ArgumentError("the emulator's buffers must be C-contiguous")
-        addresses = [base_address(number + 1) for number in range(len(buffers))]
+        addresses, code = [base_address(number + 1) for number in range(len(buffers))], self._codes[launch.name]
         arguments = struct.pack(f"<{len(buffers)}Q{len(constants)}I", *addresses, *constants)
+        if (size := code.listing.settings["kernarg_size"]) != len(arguments):
+            raise ArgumentError(f"{launch.name} takes {size} bytes of arguments, not {len(arguments)}")
         padded = np.frombuffer(arguments + bytes([POISON] * (-len(arguments) % _ARGUMENT_LINE)), np.uint8)
         regions = [Region("the kernel arguments", padded[None], writable=False)] + [
-            Region(f"binding {number}", buffer.reshape(-1).view(np.uint8)[None], writable=number >= self._inputs)
+            Region(f"binding {number}", buffer.reshape(-1).view(np.uint8)[None], writable=number >= inputs)
             for number, buffer in enumerate(buffers)
         ]
         memory = GlobalMemory(regions)
-        for launch, code in self._launches:
-            if (size := code.listing.settings["kernarg_size"]) != len(arguments):
-                raise ArgumentError(f"{launch.name} takes {size} bytes of arguments, not {len(arguments)}")
-            for first in range(0, launch.blocks, _BLOCKS_AT_ONCE):
-                blocks = np.arange(first, min(first + _BLOCKS_AT_ONCE, launch.blocks))
-                with np.errstate(all="ignore"):
-                    _run_blocks(code, launch, blocks, memory)
+        for first in range(0, launch.blocks, _BLOCKS_AT_ONCE):
+            with np.errstate(all="ignore"):
+                _run_blocks(code, launch, np.arange(first, min(first + _BLOCKS_AT_ONCE, launch.blocks)), memory)
 
 
 def _run_blocks(code: Code, launch: Launch, blocks: np.ndarray, memory: GlobalMemory) -> None:

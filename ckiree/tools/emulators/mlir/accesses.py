@@ -114,6 +114,11 @@ def _is_transposed(op: Op) -> bool:
     return op.keyword("layout") == "col"
 
 
+def prefetch(op: Op) -> str:
+    """Its address is checked as a load's is."""
+    return op.act(_gather, *op.arguments, 1, 1)
+
+
 def _alignment(op: Op, type_: Type) -> int:
     return op.get("alignment") or type_.bytes
 
@@ -128,7 +133,6 @@ RULES: Rules = {
     "nvvm.cp.async.wait.group": lambda op: op.act(lambda strand, mask, n: strand.copies.wait(mask, n), op.get("n")),
     "rocdl.load.async.to.lds": lambda op: op.act(_copy_by_wave, op.get("size"), *op.arguments),
     "amdgpu.memory_counter_wait": lambda op: op.act(lambda strand, mask: strand.copies.wait(mask, 0)),
-    "nvvm.prefetch": lambda op: op.act(_gather, *op.arguments, 1, 1),
     "nvvm.ldmatrix": lambda op: op.act(_load_matrices, *op.arguments, op.get("num"), _is_transposed(op)),
     "nvvm.stmatrix": lambda op: op.act(_store_matrices, op.arguments[0], op.arguments[1:], _is_transposed(op)),
 }

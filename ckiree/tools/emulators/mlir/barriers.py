@@ -1,71 +1,20 @@
 """Rules for the barriers of blocks and clusters, and for barriers in shared memory."""
 
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 
 from ckiree.tools.emulators.errors import EmulationError
 from ckiree.tools.emulators.mlir.lanes import Mask, Value
+from ckiree.tools.emulators.mlir.meetings import Barrier, MemoryBarrier, Team
 from ckiree.tools.emulators.mlir.memory import poison
 from ckiree.tools.emulators.mlir.operation import Op, Rules, acting, ignored
-from ckiree.tools.emulators.mlir.threads import Strand, Team, Transfer, Wait
+from ckiree.tools.emulators.mlir.threads import Strand, Transfer, Wait
 
 _NUMBERED_BARRIERS = 16
 _MEMORY_BARRIER_BYTES = 8
 _ZERO, _ONE = np.uint32(0), np.uint32(1)
-
-
-class Barrier:
-    """One meeting at a numbered barrier: of `warps` warps or, if that is zero, of all that have not exited."""
-
-    def __init__(self, team: Team, number: int, warps: int) -> None:
-        self.team, self.number, self.warps, self.arrived = team, number, warps, 0
-
-    @property
-    def expected(self) -> int:
-        return self.warps or self.team.live_warps
-
-    def is_complete(self) -> bool:
-        return self.arrived >= self.expected
-
-    def describe(self) -> str:
-        kind = type(self.team).__name__.lower()
-        return f"{kind} barrier {self.number}, which has {self.arrived} of {self.expected} warps"
-
-
-class MemoryBarrier:
-    """An mbarrier. What asynchronous copies owe it is `deferred` until a thread needs the phase to end."""
-
-    def __init__(self, offset: int, arrivals: int) -> None:
-        self.offset, self.arrivals, self.missing = offset, arrivals, arrivals
-        self.phase = self.missing_bytes = 0
-        self.deferred: deque[Callable[[], None]] = deque()
-
-    def arrive(self, count: int, expected_bytes: int = 0) -> None:
-        while count:
-            if not self.missing and not self.has_passed(self.phase):
-                raise EmulationError(f"too many arrivals at {self.describe()}")
-            taken = min(count, self.missing)
-            count, self.missing = count - taken, self.missing - taken
-            self.expect(taken * expected_bytes)
-
-    def expect(self, size: int) -> None:
-        self.missing_bytes += size
-        if not self.missing and not self.missing_bytes:
-            self.phase, self.missing = self.phase + 1, self.arrivals
-
-    def has_passed(self, parity: int) -> bool:
-        while self.deferred and (self.phase ^ parity) & 1 == 0:
-            self.deferred.popleft()()
-        return (self.phase ^ parity) & 1 == 1
-
-    def describe(self) -> str:
-        return (
-            f"the mbarrier at shared offset {self.offset}, whose phase {self.phase} lacks "
-            f"{self.missing} of {self.arrivals} arrivals and {self.missing_bytes} bytes"
-        )
 
 
 def _join(strand: Strand, team: Team, number: int, warps: int) -> Barrier:

@@ -1,4 +1,4 @@
-"""Finds the kernels of a lowered module, and runs them in order."""
+"""Finds the kernels of a lowered module, and runs them."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -20,29 +20,31 @@ class Program:
     def __init__(self, lowered: str) -> None:
         with new_context():
             self._module = ir.Module.parse(lowered)
-            self._kernels = [_kernel(source) for source in _children(self._module.operation, "hal.executable.source")]
+            kernels = map(_kernel, _children(self._module.operation, "hal.executable.source"))
+            self._kernels = {each.name: each for each in kernels}
 
-    def run(self, buffers: Sequence[np.ndarray], constants: Sequence[int] = (), *, lockstep: bool = True) -> None:
-        """Runs every executable on the same bindings, which are updated in place.
+    def run(
+        self, name: str, buffers: Sequence[np.ndarray], constants: Sequence[int] = (), *, lockstep: bool = True
+    ) -> None:
+        """Runs an executable on its bindings, which are updated in place.
 
         Warps that wait for the same things run in lockstep, which hides a missing barrier between them.
         Without `lockstep` each warp runs alone from one wait to the next, several times more slowly.
         """
+        kernel = self._kernels[name]
         if not all(buffer.flags.c_contiguous for buffer in buffers):
             raise ArgumentError("the emulator's buffers must be C-contiguous")
-        words = np.array(constants, np.int64).astype(np.uint32)
-        for kernel in self._kernels:
-            if (len(buffers), len(constants)) != (len(kernel.writable), kernel.constants):
-                raise ArgumentError(
-                    f"{kernel.name} takes {len(kernel.writable)} buffers and {kernel.constants} constants, "
-                    f"not {len(buffers)} and {len(constants)}"
-                )
-            regions = [
-                Region(f"binding {number}", buffer_base(number), buffer.reshape(-1).view(np.uint8), writable=writable)
-                for number, (buffer, writable) in enumerate(zip(buffers, kernel.writable))
-            ]
-            with np.errstate(all="ignore"):
-                GridRun(kernel, regions, words, lockstep=lockstep).run()
+        if (len(buffers), len(constants)) != (len(kernel.writable), kernel.constants):
+            raise ArgumentError(
+                f"{name} takes {len(kernel.writable)} buffers and {kernel.constants} constants, "
+                f"not {len(buffers)} and {len(constants)}"
+            )
+        regions = [
+            Region(f"binding {number}", buffer_base(number), buffer.reshape(-1).view(np.uint8), writable=writable)
+            for number, (buffer, writable) in enumerate(zip(buffers, kernel.writable))
+        ]
+        with np.errstate(all="ignore"):
+            GridRun(kernel, regions, np.array(constants, np.int64).astype(np.uint32), lockstep=lockstep).run()
 
 
 def _children(parent: ir.Operation, name: str) -> Iterator[ir.Operation]:

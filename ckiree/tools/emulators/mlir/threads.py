@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ckiree.tools.emulators.errors import EmulationError
 from ckiree.tools.emulators.mlir.lanes import Mask, Value, active, narrow, settle, spread
+from ckiree.tools.emulators.mlir.meetings import Barrier, MemoryBarrier, Team
 from ckiree.tools.emulators.mlir.memory import Memory, Region
-
-if TYPE_CHECKING:
-    from ckiree.tools.emulators.mlir.barriers import Barrier, MemoryBarrier
 
 
 class Wait(NamedTuple):
@@ -66,14 +64,6 @@ class Queue:
     def unfinished(self) -> list[Transfer]:
         self._transfers = [transfer for transfer in self._transfers if transfer.pending is not False]
         return self._transfers
-
-
-@dataclass(eq=False)
-class Team:
-    """Warps that can meet at numbered barriers."""
-
-    live_warps: int
-    barriers: dict[int, Barrier] = field(default_factory=dict, kw_only=True)
 
 
 @dataclass(eq=False)

@@ -8,8 +8,10 @@ from functools import lru_cache, partial
 import numpy as np
 
 from ckiree.tools.emulators.errors import EmulationError
-from ckiree.tools.emulators.mlir.barriers import MemoryBarrier, memory_barrier
+from ckiree.tools.emulators.mlir.accesses import prefetch
+from ckiree.tools.emulators.mlir.barriers import memory_barrier
 from ckiree.tools.emulators.mlir.lanes import Mask, Value
+from ckiree.tools.emulators.mlir.meetings import MemoryBarrier
 from ckiree.tools.emulators.mlir.memory import RANK_SHIFT, Region, check_alignment, chunk, in_block, poison
 from ckiree.tools.emulators.mlir.operation import Op, Rules
 from ckiree.tools.emulators.mlir.threads import Strand
@@ -118,6 +120,8 @@ def _publish(strand: Strand, mask: Mask, *operands: Value) -> None:
 
 
 def _inline_ptx(op: Op) -> str:
+    if op.get("ptxCode").startswith("prefetch."):
+        return prefetch(op)
     op.require(op.get("ptxCode").startswith("tensormap.cp_fenceproxy"), f"the PTX {op.get('ptxCode')!r}")
     return op.act(_publish, *op.arguments)
 

@@ -61,7 +61,8 @@ class Translation:
         *ops, terminator = (view.operation for view in region.blocks[0].operations)
         for operation in ops:
             op = Op(operation, [self._names[value] for value in operation.operands], self._symbols, mask)
-            {"scf.if": self._branch, "scf.for": self._loop}.get(operation.name, self._statement)(op, depth)
+            control = {"scf.if": self._branch, "scf.for": self._loop, "scf.while": self._repeat}
+            control.get(operation.name, self._statement)(op, depth)
         return [self._names[value] for value in terminator.operands]
 
     def _statement(self, op: Op, depth: int) -> None:
@@ -96,6 +97,18 @@ class Translation:
             yielded = op.source(self._region(otherwise, depth + 1, other))
             merged = op.call(select, condition, results, yielded)
             self._emit(op, depth + 1, f"{results} = {yielded} if {taken} is False else {merged}")
+
+    def _repeat(self, op: Op, depth: int) -> None:
+        test, step = op.ir.regions
+        carried, running = self._define(list(test.blocks[0].arguments)), f"mask{depth + 1}"
+        self._names.update([*zip(op.ir.results, carried), *zip(step.blocks[0].arguments, carried)])
+        state = op.source(carried)
+        self._emit(op, depth, f"{state} = {op.source(op.arguments)}", f"{running} = {op.mask}", "while True:")
+        condition, *passed = self._region(test, depth + 1, running)
+        op.require(passed == carried, "a condition that changes the state")
+        self._emit(op, depth + 1, f"if ({running} := {op.call(narrow, running, condition)}) is False: break")
+        yielded = op.source(self._region(step, depth + 1, running))
+        self._emit(op, depth + 1, f"{state} = {op.call(select, running, yielded, state)}")
 
     def _loop(self, op: Op, depth: int) -> None:
         op.require(not op.has("unsignedCmp"), "an unsigned loop")

@@ -84,6 +84,6 @@ RULES: Rules = {
     "nvvm.elect.sync": acting(_elect),
     "nvvm.bar.warp.sync": lambda op: op.act(Strand.require_whole_warps),
     # Hints, which change only the speed.
-    **dict.fromkeys(("nvvm.setmaxregister", "nvvm.prefetch", "nvvm.griddepcontrol", "llvm.intr.assume"), ignored),
+    **dict.fromkeys(("nvvm.setmaxregister", "nvvm.griddepcontrol", "llvm.intr.assume"), ignored),
     **dict.fromkeys(("amdgpu.sched_barrier", "rocdl.sched.barrier", "rocdl.s.setprio"), ignored),
 }

@@ -2,17 +2,22 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from ckiree.dialects import simd
 from ckiree.dialects.control import branch, loop, when
 from ckiree.dialects.dtypes import BOOL, I64
 from ckiree.dialects.values import Int, Value, ceil_div, constant, pack, select, value_of
 from ckiree.lowering.kernel.block import Block
-from ckiree.lowering.kernel.combining import Combiner, Partial, lanes_of, pairwise_tree, write
+from ckiree.lowering.kernel.combining import Combiner, Partial, lanes_of, pairwise_tree
+from ckiree.lowering.kernel.epilogue import finish_vector
+from ckiree.lowering.kernel.epilogue.mending import SumGrid, WholeRun, mended
+from ckiree.lowering.kernel.epilogue.stores import store_sums
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.schedules.reduce import forms
 from ckiree.lowering.schedules.reduce.forms import SPLIT, Form
-from ckiree.lowering.spec.expressions import Apply, Digit, Load, Poly, flatten
+from ckiree.lowering.spec.epilogues import Terms
+from ckiree.lowering.spec.expressions import Apply, Digit, Load, Poly
 from ckiree.lowering.spec.specs import Reduction
 from ckiree.lowering.spec.strides import count, innermost_run
 
@@ -49,18 +54,16 @@ def outer_and_run(spec: Reduction, sizes: Mapping[str, int]) -> tuple[dict[str, 
 def joined(spec: Reduction) -> Reduction | None:
     """If each row follows the last in memory, their elements along the one name "j"."""
     sizes = spec.kept | spec.reduced
-    element = spec.element.rewrite(flatten("j", sizes, spec.element))
-    return (
-        None
-        if element.find(Digit)
-        else replace(spec, kept={}, reduced={"j": count(sizes)}, element=element, position=None)
-    )
+    elements = spec.elements.flattened("j", sizes)
+    if elements.find(Digit):
+        return None
+    return replace(spec, kept={}, reduced={"j": count(sizes)}, elements=elements, position=None)
 
 
 class _Task:
     def __init__(self, form: Form, schedule: CpuReduce, block: Block) -> None:
         self.form, self.schedule, self.block = form, schedule, block
-        self.combiner = Combiner.of(form.bulk, form.dtypes)
+        self.combiner = Combiner.of(form.bulk, form.dtypes, block.target)
         self.task: Int = block.index % schedule.tasks
         self.split: Int = block.index // schedule.tasks if schedule.splits > 1 else 0
         self.scope = block.scope.bind(**{SPLIT: self.split})
@@ -68,6 +71,9 @@ class _Task:
     def pieces(self, total: int) -> tuple[Value, Value]:
         """This task's range of the results' panels or tiles."""
         return _share(total, self.task, self.schedule.tasks)
+
+    def write(self, flat: Reduction, scope: Scope, total: Partial) -> None:
+        finish_vector(scope, flat.epilogue, "m", self.combiner.sums(total))
 
     def sweep(
         self, combiner: Combiner, steps: int, lanes: Sequence[int], batch: Callable[[Value], list[Partial]]
@@ -107,11 +113,16 @@ class _Columns(_Task):
         if self.form.rest:
             totals = list(map(self.combiner.merge, totals, self._totals(self.form.rest, scopes, lanes, False)))
         flat = self._flat(self.form.bulk)
+        if terms := flat.epilogue.terms:
+            totals = [(each,) for each in _mended_panel(row, terms, first, [total for (total,) in totals])]
         for scope, total in zip(scopes, totals):
-            write(flat, scope, "m", total, aligned=False)
+            store_sums(scope, flat.epilogue.stores, "m", self.combiner.sums(total))
 
     def _totals(self, spec: Reduction, scopes: list[Scope], lanes: list[int], prefetch: bool) -> list[Partial]:
-        combiner, (flat, column_part) = Combiner.of(spec, self.form.dtypes), _positions_by_row(self._flat(spec))
+        combiner, (flat, column_part) = (
+            Combiner.of(spec, self.form.dtypes, self.block.target),
+            _positions_by_row(self._flat(spec)),
+        )
 
         def batch(r: Value) -> list[Partial]:
             if prefetch:
@@ -123,6 +134,15 @@ class _Columns(_Task):
             return totals
         offsets = [each.evaluate(column_part, along="m", lanes=size) for each, size in zip(scopes, lanes)]
         return [(value, at + offset.resize(at.dtype)) for (value, at), offset in zip(totals, offsets)]
+
+
+def _mended_panel(row: Scope, terms: Terms, first: Int, sums: list[Value]) -> list[Value]:
+    """Vectors of one width share the code that takes a sum again."""
+    vectors = {(start,): each for start, each in zip(accumulate((each.lanes for each in sums), initial=0), sums)}
+    for lanes in dict.fromkeys(each.lanes for each in sums):
+        alike: SumGrid = {at: each for at, each in vectors.items() if each.lanes == lanes}
+        vectors |= mended(row, terms, alike, lambda at: WholeRun(row.bind(m=first + at[0]), "m", lanes))
+    return list(vectors.values())
 
 
 def _positions_by_row(flat: Reduction) -> tuple[Reduction, Poly | None]:
@@ -148,12 +168,12 @@ class _Rows(_Task):
         is_short = 0 < self.flat.reduced["r"] < self.schedule.vector
         for tile in loop(*self.pieces(results // rows)):
             totals = self._short_rows(tile * rows, rows) if is_short else self._tile(tile * rows, rows)
-            write(self.flat, self.scope.bind(m=tile * rows), "m", totals, aligned=False)
+            self.write(self.flat, self.scope.bind(m=tile * rows), totals)
         if results % rows:
             with when(value_of(self.task).eq(0)):
                 for m in loop(value_of(results - results % rows, I64), results):
                     total = self._short_rows(m, 1) if is_short else self._tile(m, 1)
-                    write(self.flat, self.scope.bind(m=m), "m", total)
+                    self.write(self.flat, self.scope.bind(m=m), total)
 
     def _short_rows(self, first: Value, rows: int) -> Partial:
         """A vector holds several rows, so the tile is read as one run."""
@@ -209,7 +229,7 @@ class _Rows(_Task):
         load, bulk = forms.source(self.form.bulk), self.form.bulk
         is_one_stream = self.flat.reduced["r_outer"] == 1
         is_short = self.flat.reduced["r"] < 4 * self.schedule.vectors * self.schedule.vector
-        is_busy = is_short or bulk.position or bulk.element.find(Apply)
+        is_busy = is_short or bulk.position or bulk.elements.find(Apply)
         if load and is_one_stream and is_busy and count(bulk.kept | bulk.reduced) * load.dtype.bytes > _CACHED_BYTES:
             _prefetch(spec, scope, elements, _BYTES_AHEAD // load.dtype.bytes)
 

@@ -6,12 +6,13 @@ from dataclasses import replace
 from ckiree.dialects.dtypes import I8, I32
 from ckiree.dialects.simd import LINE_BYTES
 from ckiree.dialects.values import ceil_div
-from ckiree.lowering.schedules.cpu.reduce import CpuReduce, emit, joined, outer_and_run
-from ckiree.lowering.schedules.plan import Dispatch, Plan
+from ckiree.lowering.kernel.dispatch import Dispatch
+from ckiree.lowering.schedules.cpu_reduce.kernel import CpuReduce, emit, joined, outer_and_run
+from ckiree.lowering.schedules.plan import Plan
 from ckiree.lowering.schedules.reduce import forms
 from ckiree.lowering.schedules.reduce.forms import Form
 from ckiree.lowering.spec.expressions import Apply, Digit, Expr, Sum, converted
-from ckiree.lowering.spec.specs import Reduction
+from ckiree.lowering.spec.specs import Elements, Reduction
 from ckiree.lowering.spec.strides import count, distance
 from ckiree.lowering.targets import Target
 
@@ -52,13 +53,13 @@ def _with_whole_byte_vectors(spec: Reduction) -> Reduction:
             isinstance(node, Apply) and node.op == "convert" and node.arguments[0].dtype == I8 and node.dtype.bits > 8
         )
 
-    element = spec.element
-    is_extreme = spec.combiner in ("arith.minsi", "arith.maxsi") and not spec.position and count(spec.reduced)
-    if is_extreme and isinstance(element, Apply) and is_widening(element):
+    element, *others = spec.elements.values
+    is_extreme = spec.combiners[0] in ("arith.minsi", "arith.maxsi") and not spec.position and count(spec.reduced)
+    if is_extreme and not others and isinstance(element, Apply) and is_widening(element):
         total = {Sum(0, element.dtype): widened(element, Sum(0, I8))}
-        return replace(spec, element=element.arguments[0], outputs=tuple(each.rewrite(total) for each in spec.outputs))
-    changes = {node: widened(node, node.arguments[0]) for node in element.find(Apply) if is_widening(node)}
-    return replace(spec, element=element.rewrite(changes))
+        return replace(spec, elements=Elements(element.arguments), epilogue=spec.epilogue.rewrite(total))
+    changes = {node: widened(node, node.arguments[0]) for node in spec.elements.find(Apply) if is_widening(node)}
+    return replace(spec, elements=spec.elements.rewrite(changes))
 
 
 def _with_merged_runs(form: Form) -> Form:
@@ -68,11 +69,11 @@ def _with_merged_runs(form: Form) -> Form:
         return form
     spec = forms.merged(form.bulk, run)
     # Positions that count in another order than memory would leave divisions in the addresses.
-    return form if spec.element.find(Digit) else replace(form, bulk=spec)
+    return form if spec.elements.find(Digit) else replace(form, bulk=spec)
 
 
 def _vector(spec: Reduction, target: Target) -> int:
-    return target.vector_bytes // spec.element.dtype.bytes
+    return target.vector_bytes // spec.elements.widest_bytes
 
 
 def _fold(form: Form, target: Target) -> int:
@@ -104,15 +105,15 @@ def _schedule(form: Form, target: Target, *, may_split: bool) -> CpuReduce:
         along_kept, vectors, rows, used_lanes = False, length, vector, vector // 2
     elif is_kept_innermost or reduced_run < vector <= kept_run and length < 2 * vector:
         registers = 32 if target.vector_bytes == 64 else 16  # Half of them hold partial results.
-        along_kept, vectors = True, registers // 2 // len(form.dtypes) if is_kept_innermost else 4
+        along_kept, vectors = True, max(1, registers // 2 // len(form.dtypes)) if is_kept_innermost else 4
         used_lanes = min(vector, kept_run) if is_kept_innermost else 2
     else:
-        along_kept, vectors = False, 4
+        along_kept, vectors = False, 4 if len(spec.combiners) <= 2 else 2
         vector = used_lanes = min(vector, _power_of_two_up_to(reduced_run))
         rows = min(vector, _power_of_two_up_to(results)) if length < _LONG_ROW * vector else 1
 
     pieces = results // kept_run * ceil_div(kept_run, vector * vectors) if along_kept else ceil_div(results, rows)
-    operations = max(1, len(spec.element.find(Apply))) + 3 * bool(spec.position)
+    operations = max(1, len(spec.elements.find(Apply))) + 3 * bool(spec.position)
     steps = results * (length * operations + 4) // used_lanes
     wanted = min(_TASKS_PER_CORE * target.processors, steps // _TASK_STEPS) if steps > _WAKING_STEPS else 1
     splits = max(1, min(wanted // pieces, length // _SHORTEST_SPLIT)) if may_split else 1

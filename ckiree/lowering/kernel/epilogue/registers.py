@@ -1,0 +1,115 @@
+"""Stores a warpgroup's 64 rows of sums with no barrier: in pairs from the registers, or regrouped by each warp."""
+
+from collections.abc import Sequence
+
+from ckiree.dialects import nvvm, wgmma
+from ckiree.dialects.control import when
+from ckiree.dialects.dtypes import I32
+from ckiree.dialects.memory import VECTOR_BYTES, Pointer
+from ckiree.dialects.values import Int, Value, pack, select, within
+from ckiree.lowering.kernel.block import Block
+from ckiree.lowering.kernel.epilogue import finish
+from ckiree.lowering.kernel.epilogue.fragments import Destination, Fragment, Team
+from ckiree.lowering.kernel.epilogue.stores import store_sums
+from ckiree.lowering.spec.epilogues import Epilogue, Store
+from ckiree.lowering.spec.expressions import Poly, vector_width
+
+_WARP_ROWS, _CHUNK_COLUMNS, _ROW_BYTES = 16, 64, 128
+_VECTOR = VECTOR_BYTES // 2
+_FIRST_BARRIER = 2  # The block and the ring have those before.
+STAGING_BYTES = wgmma.ROWS * _ROW_BYTES  # For each consumer.
+
+Parts = list[Sequence[Sequence[Value]]]  # The sums of each part, by row and column.
+
+
+def finish_strip(
+    block: Block, epilogue: Epilogue, registers: Sequence[Value], destination: Destination, staging: Pointer
+) -> None:
+    """`registers` are as wgmma leaves them, with the parts side by side. `staging` is that of all consumers."""
+    warpgroup = block.thread // wgmma.THREADS
+    team = Team(
+        thread=block.thread % wgmma.THREADS,
+        threads=wgmma.THREADS,
+        memory=staging + warpgroup * STAGING_BYTES,
+        memory_bytes=STAGING_BYTES,
+        sync=lambda: nvvm.sync_threads(warpgroup + _FIRST_BARRIER, wgmma.THREADS),
+    )
+    finish(block, epilogue, Fragment.of_wgmma(block.thread, registers), destination, team, _store)
+
+
+def store_lanes(store: Store, along: str, multiple: int | Poly) -> int:
+    return vector_width(store.place.offset, along, multiple, _VECTOR)
+
+
+def is_staged(store: Store, along: str, multiple: int | Poly) -> bool:
+    """A thread holds pairs of columns. Only 16-bit pairs are too narrow to store as they are, and can be regrouped."""
+    return store.place.dtype.bits == 16 and store_lanes(store, along, multiple) == _VECTOR
+
+
+def _store(block: Block, epilogue: Epilogue, sums: Fragment, destination: Destination, team: Team) -> None:
+    """The first store comes last, since it alone may overwrite what the others read."""
+    width = len(sums.columns.offsets) // destination.parts
+    parts: Parts = [[row[part * width :][:width] for row in sums.sums] for part in range(destination.parts)]
+    for store in reversed(epilogue.stores):
+        if is_staged(store, destination.along, destination.multiple):
+            staging = team.memory + sums.rows.warp * (_WARP_ROWS * _ROW_BYTES)
+            _store_vectors(block, store, sums, parts, destination, staging)
+        else:
+            _store_pairs(block, store, sums, parts, destination)
+
+
+def _store_pairs(block: Block, store: Store, sums: Fragment, parts: Parts, destination: Destination) -> None:
+    """If it can, a thread first trades pairs with its neighbour, to store four columns."""
+    count, widest = len(parts[0][0]), store_lanes(store, destination.along, destination.multiple)
+    widest = min(widest, VECTOR_BYTES // store.place.dtype.bytes)
+    lanes, is_odd = 4 if widest >= 4 and count % 4 == 0 else min(widest, 2), (block.lane & 1).eq(1)
+
+    def run(held: Sequence[Value], first: int) -> Value:
+        if lanes < 4:
+            return pack(held[first : first + lanes])
+        left, right = pack(held[first : first + 2]), pack(held[first + 2 : first + 4])
+        traded = block.from_opposite_lane(select(is_odd, left, right), 1)
+        return pack([select(is_odd, traded, left), select(is_odd, right, traded)])
+
+    for number, offset in enumerate(sums.rows.offsets):
+        row = destination.locate(sums.rows.first + offset)
+        for first in range(0, count, lanes):
+            column = row.first + (sums.columns.first + sums.columns.offsets[first])
+            column += select(is_odd, 6, 0) if lanes == 4 else 0
+            values = [run(each[number], first) for each in parts]
+            with when(row.exists & within(column, destination.end)):
+                store_sums(row.scope.bind(**{destination.along: column}), [store], destination.along, values)
+
+
+def _store_vectors(
+    block: Block, store: Store, sums: Fragment, parts: Parts, destination: Destination, staging: Pointer
+) -> None:
+    """Each warp finishes 64 columns at a time, and regroups them in shared memory into whole cache lines."""
+    count, lane, along, chunk_sums = len(parts[0][0]), block.lane, destination.along, _CHUNK_COLUMNS // 4
+    held = [destination.locate(sums.rows.first + offset) for offset in sums.rows.offsets]
+    stored = [destination.locate(sums.rows.warp * _WARP_ROWS + lane // 8 + row) for row in range(0, _WARP_ROWS, 4)]
+
+    def finished(number: int, first: int) -> Value:
+        column = held[number].first + (sums.columns.first + sums.columns.offsets[first])
+        scope = held[number].scope.bind(**{along: select(within(column, destination.end), column, 0)})
+        pairs = [pack(each[number][first : first + 2]) for each in parts]
+        return scope.evaluate(store.value, along=along, lanes=2, sums=pairs).bitcast(I32)
+
+    def place(row: Int, vector: Int) -> Pointer:
+        return staging + wgmma.swizzle(row * _ROW_BYTES + vector * VECTOR_BYTES, _ROW_BYTES)
+
+    for chunk in range(0, count, chunk_sums):
+        end = min(chunk + chunk_sums, count)
+        for first in range(chunk, end, 4):
+            matrices = [finished(number, pair) for pair in range(first, min(first + 4, end), 2) for number in (0, 1)]
+            nvvm.store_matrices(place(lane % 16, lane // 16 + (first - chunk) // 2), matrices)
+        nvvm.sync_warp()
+        vectors = [
+            place(lane // 8 + row, lane % 8).cast(store.place.dtype).load(_VECTOR) for row in range(0, _WARP_ROWS, 4)
+        ]
+        has_sums = end - chunk == chunk_sums or lane % 8 < (end - chunk) // 2
+        for row, vector in zip(stored, vectors):
+            column = row.first + lane % 8 * _VECTOR + 4 * chunk
+            where = row.exists & has_sums & within(column, destination.end)
+            row.scope.bind(**{along: column}).pointer(store.place).store(vector, where=where)
+        nvvm.sync_warp()

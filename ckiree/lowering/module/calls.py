@@ -1,0 +1,59 @@
+"""A step's executables, with the function's own names for their buffers. Steps with one plan share them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from ckiree.lowering.module.executables import Executable, build_executable
+from ckiree.lowering.planning.steps import Step
+from ckiree.lowering.reading.fusion import Match
+from ckiree.lowering.spec.expressions import Poly
+from ckiree.lowering.targets import Target
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calls:
+    match: Match
+    launches: list[Executable]
+    scratch: dict[str, Poly]  # Bytes, by buffer name.
+    writes: list[str]  # The results.
+
+    def renamed(self, names: dict[str, str]) -> "Calls":
+        def each_of(old: Iterable[str]) -> list[str]:
+            return [names.get(name, name) for name in old]
+
+        sizes = {old: Poly.of(new) for old, new in names.items() if "." in old}
+        return Calls(
+            match=self.match,
+            launches=[
+                replace(each, reads=each_of(each.reads), writes=each_of(each.writes), sizes=each_of(each.sizes))
+                for each in self.launches
+            ],
+            scratch={names.get(name, name): size.rewrite(sizes) for name, size in self.scratch.items()},
+            writes=each_of(self.writes),
+        )
+
+
+class Executables:
+    """Emits each plan's executables once, at the current insertion point."""
+
+    def __init__(self, target: Target) -> None:
+        self._target, self._steps = target, 0
+        self._built: dict[int, list[Executable]] = {}
+
+    def calls(self, step: Step) -> Calls:
+        plan, number = step.plan, len(self._built)
+        if id(plan) not in self._built:
+            inputs = [new for new, old in step.names.items() if old in step.match.reads]
+            sizes = [name for name in step.names if "." in name]
+            self._built[id(plan)] = [
+                build_executable(f"{each.name}_{number}_{position}", each, inputs, sizes, self._target)
+                for position, each in enumerate(plan.dispatches)
+            ]
+        self._steps += 1
+        launches = self._built[id(plan)]
+        scratch = {name: size for name, size in plan.scratch.items() if any(name in each.writes for each in launches)}
+        own = step.names | {name: f"{name}_{self._steps}" for name in scratch}
+        return replace(
+            Calls(match=step.match, launches=launches, scratch=scratch, writes=[]).renamed(own),
+            writes=step.match.writes,
+        )

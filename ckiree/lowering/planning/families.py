@@ -1,0 +1,147 @@
+"""The one list of the families of plans that can run a spec. The default choice and the tuner both draw on it."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from ckiree.dialects.dtypes import I64
+from ckiree.lowering.rewrites import producers, repack
+from ckiree.lowering.rewrites.detour import Detour
+from ckiree.lowering.rewrites.implicit import implicit_gemm, keeps_totals
+from ckiree.lowering.rewrites.integers import in_short_shares
+from ckiree.lowering.schedules import copy, reductions, vectors
+from ckiree.lowering.schedules.cpu import conv_plans as cpu_conv
+from ckiree.lowering.schedules.cpu import gemm_plans as cpu_gemm
+from ckiree.lowering.schedules.direct import plans as direct
+from ckiree.lowering.schedules.halo import resident_plans, streamed_plans, weights_plans
+from ckiree.lowering.schedules.hopper_gemm import plans as hopper_gemm
+from ckiree.lowering.schedules.partial_sums import WORKSPACE_BYTES
+from ckiree.lowering.schedules.plan import NOTHING, Plan, fastest
+from ckiree.lowering.schedules.tiled import plans as tiled
+from ckiree.lowering.spec.expressions import Poly, Span
+from ckiree.lowering.spec.specs import Convolution, Elementwise, Gemm, Reduction, Spec, typical
+from ckiree.lowering.targets import Target
+
+_MOST_HALVINGS = 2
+_LEAST_ROOM = 8  # If copies leave less than this part of the workspace, halves of the batch are tried too.
+_MOST_GROWTH = 4  # Of operands that are written out, beside what they are computed from.
+_LAUNCH_US, _UNCACHED_SHARE = 2, 0.8  # No kernel beats these, even with some of its images in L2.
+
+
+@dataclass(frozen=True)
+class Family:
+    """`plans` runs from the most promising, and makes each only when it is asked for."""
+
+    plans: Iterable[Plan]
+    least_microseconds: float = 0
+
+
+def best_of(families: Iterable[Family], to_beat: float = math.inf) -> Plan | None:
+    """The plan with the lowest estimate, or the first of several."""
+    best = None
+    for family in families:
+        for plan in family.plans if family.least_microseconds < to_beat else ():
+            if plan.microseconds < to_beat:
+                best, to_beat = plan, plan.microseconds
+    return best
+
+
+def families_of(spec: Spec, target: Target, breadth: int = 0) -> Iterator[Family]:
+    """Without a `breadth`, each has only its few best plans."""
+    yield from map(Family, _in_place(spec, target, breadth))
+    if target.is_cpu or isinstance(spec, Reduction | Elementwise) or spec.options.tile:
+        return
+    if isinstance(spec, Gemm):
+        workspace = max(WORKSPACE_BYTES, _MOST_GROWTH * producers.read_bytes(spec))
+        for detour in producers.written_out(spec):
+            yield from _by_way_of(detour, target, breadth, workspace)
+    elif spec.batch:
+        yield from _repacked(spec, target, breadth, workspace_bytes(spec), _MOST_HALVINGS)
+
+
+def workspace_bytes(conv: Convolution) -> int:
+    """The most scratch that repacking may take."""
+    sizes = {name: value.dtype.bytes for name, value in conv.inputs.items()} | {
+        conv.direction: conv.epilogue.stored_bytes
+    }
+    return max(WORKSPACE_BYTES, sum(conv.elements(name) * size for name, size in sizes.items()))
+
+
+def _in_place(spec: Spec, target: Target, breadth: int) -> Iterator[Iterable[Plan]]:
+    """The schedules that read the operands where they are."""
+    match spec:
+        case Elementwise():
+            yield [_filled(spec, target)]
+        case Reduction():
+            plans = sorted(reductions.candidates(spec, target, breadth), key=lambda plan: plan.microseconds)
+            for launches in dict.fromkeys(len(plan.dispatches) for plan in plans):
+                yield [plan for plan in plans if len(plan.dispatches) == launches]
+        case Gemm():
+            gemm = in_short_shares(spec)
+            yield (cpu_gemm if target.is_cpu else tiled).candidates(gemm, target, breadth)
+            if target.has_wgmma and target.has_tma and not gemm.options.tile:
+                yield hopper_gemm.candidates(gemm, target, breadth)
+        case Convolution():
+            yield from _convolutions(spec, target, breadth)
+
+
+def _convolutions(conv: Convolution, target: Target, breadth: int) -> Iterator[Iterable[Plan]]:
+    is_free = conv.batch and not conv.options.tile and conv.sum_type != I64
+    if is_free and target.is_cpu:
+        yield cpu_conv.candidates(conv, target, breadth)
+    if keeps_totals(conv) or not conv.epilogue.totals:
+        yield from _in_place(implicit_gemm(conv), target, breadth)
+    if is_free and not target.is_cpu:
+        yield direct.candidates(conv, target, breadth)
+    if is_free and target.has_wgmma and target.has_tma:
+        for schedule in [weights_plans] if conv.direction == "w" else [resident_plans, streamed_plans]:
+            yield schedule.candidates(conv, target, breadth)
+
+
+def _filled(spec: Elementwise, target: Target) -> Plan:
+    if spec.elements.static == 0:
+        return NOTHING
+    is_plain = spec.elements.static and not spec.store.find(Span) and not target.is_cpu
+    return fastest((copy if is_plain else vectors).candidates(spec, target))
+
+
+def copies_of(detour: Detour, target: Target) -> tuple[Plan, Plan]:
+    """What runs before the main spec, and after it."""
+    before, after = ([_filled(each, target) for each in copies] for copies in (detour.before, detour.after))
+    return reduce(Plan.then, before, replace(NOTHING, scratch=detour.scratch)), reduce(Plan.then, after, NOTHING)
+
+
+def _by_way_of(detour: Detour, target: Target, breadth: int, workspace: int, least: float = 0) -> Iterator[Family]:
+    """`least` bounds the main kernel's time."""
+    room = workspace - _bytes(detour.scratch)
+    if room <= 0:
+        return
+    before, after = copies_of(detour, target)
+    for plans in _in_place(detour.main, target, breadth):
+        fitting = (before.then(plan).then(after) for plan in plans if plan.scratch_bytes <= room)
+        yield Family(fitting, before.microseconds + least + after.microseconds)
+
+
+def _repacked(conv: Convolution, target: Target, breadth: int, workspace: int, halvings: int) -> Iterator[Family]:
+    """If the copies need too much scratch, the batch is run in halves."""
+    crowded = []
+    for detour in repack.repackings(conv):
+        read = sum(detour.main.elements(name) * value.dtype.bytes for name, value in detour.main.inputs.items())
+        least = _LAUNCH_US + _UNCACHED_SHARE * read / (target.memory_gb_per_s * 1e3)
+        yield from _by_way_of(detour, target, breadth, workspace, least)
+        if workspace - _bytes(detour.scratch) < workspace // _LEAST_ROOM:
+            crowded.append(least + 2 * _bytes(detour.scratch) / (target.memory_gb_per_s * 1e3))
+    if crowded and halvings and conv.batch > 1 and not conv.epilogue.totals:
+        yield Family(_in_halves(conv, target, workspace, halvings), min(crowded))
+
+
+def _in_halves(conv: Convolution, target: Target, workspace: int, halvings: int) -> Iterator[Plan]:
+    *halves, carried = repack.halves(conv)
+    first, second = (best_of(_repacked(each, target, 0, workspace - _bytes(carried), halvings - 1)) for each in halves)
+    if first and second:
+        yield replace(NOTHING, scratch=carried).then(first).then(second)
+
+
+def _bytes(scratch: dict[str, Poly]) -> int:
+    return sum(map(typical, scratch.values()))

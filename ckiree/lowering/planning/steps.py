@@ -1,0 +1,84 @@
+"""Plans all the matches of a function. Equal specs get one plan, and a reduction may join the kernel that feeds it."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ckiree.limits import MOST_BUFFERS
+from ckiree.lowering.planning.choice import NoPlan
+from ckiree.lowering.reading import Reading
+from ckiree.lowering.reading.fusion import Match
+from ckiree.lowering.rewrites.totals import with_totals
+from ckiree.lowering.schedules.plan import Plan
+from ckiree.lowering.spec.expressions import Buffer, Poly
+from ckiree.lowering.spec.specs import Reduction, Spec, buffers_of, frozen, sizes_of, with_trees
+from ckiree.lowering.targets import Target
+
+Chooser = Callable[[Spec, Target], Plan]
+
+
+@dataclass(frozen=True)
+class Step:
+    """A plan, and the function's name for each buffer and size that its spec has."""
+
+    match: Match
+    plan: Plan
+    names: dict[str, str]
+
+
+def anonymous(match: Match) -> tuple[Spec, dict[str, str]]:
+    """The spec with its buffers and sizes numbered by use, so that equal work is equal. Also their old names."""
+    buffers = {f"in{n}": name for n, name in enumerate(match.reads)} | {
+        f"out{n}": name for n, name in enumerate(match.writes)
+    }
+    sizes = {f"size.{n}": name for n, name in enumerate(sizes_of(match.spec))}
+    changes = {Buffer(old): Buffer(new) for new, old in buffers.items()} | {
+        old: Poly.of(new) for new, old in sizes.items()
+    }
+    return with_trees(match.spec, lambda tree: tree.rewrite(changes)), buffers | sizes
+
+
+class Planner:
+    def __init__(self, target: Target, choose: Chooser) -> None:
+        self._target, self._choose = target, choose
+        self._plans: dict[Any, Plan] = {}
+
+    def steps(self, reading: Reading) -> list[Step]:
+        steps: list[Step] = []
+        for match in reading.matches:
+            step = self._step(match)
+            for number, earlier in enumerate(steps if isinstance(match.spec, Reduction) else ()):
+                joined = self._joined(earlier.match, match, reading)
+                if joined and joined.plan.microseconds < earlier.plan.microseconds + step.plan.microseconds:
+                    steps[number] = joined
+                    break
+            else:
+                steps.append(step)
+        return steps
+
+    def _step(self, match: Match) -> Step:
+        spec, names = anonymous(match)
+        if (key := frozen(spec)) not in self._plans:
+            self._plans[key] = self._choose(spec, self._target)
+        return Step(match, self._plans[key], names)
+
+    def _joined(self, first: Match, reduction: Match, reading: Reading) -> Step | None:
+        assert isinstance(reduction.spec, Reduction)
+        if (
+            first.initial
+            or set(reduction.reads).isdisjoint(first.writes)
+            or not (spec := with_totals(first.spec, reduction.spec))
+        ):
+            return None
+        # All else that the reduction reads must be there before the kernel starts.
+        others = [name for name in reduction.reads if name not in first.writes]
+        finished = buffers_of(spec.finishes[-1])
+        if any(name in finished for name in first.writes) or not all(reading.precedes(name, first) for name in others):
+            return None
+        joined = replace(
+            first, spec=spec, reads=list(dict.fromkeys(first.reads + others)), writes=first.writes + reduction.writes
+        )
+        with suppress(NoPlan):
+            return self._step(joined) if len(buffers_of(spec)) <= MOST_BUFFERS else None
+        return None

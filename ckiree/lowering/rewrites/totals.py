@@ -1,0 +1,93 @@
+"""Moves a reduction of a contraction's result into its epilogue, so that the result is not read again."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ckiree.lowering.spec.epilogues import LINE, Store, Total
+from ckiree.lowering.spec.expressions import Load, Poly
+from ckiree.lowering.spec.specs import Convolution, Elements, Gemm, Reduction, Spec
+from ckiree.lowering.spec.strides import count, row_major, static_strides
+
+Runs = dict[tuple[int, int], dict[str, int]]  # Names that step through memory as one axis, by its stride and length.
+
+_MOST_TOTALS = 4
+
+
+def with_totals(spec: Spec, reduction: Reduction) -> Gemm | Convolution | None:
+    """None unless the reduction runs over all the rows of one stored result, or over all its columns."""
+    if not isinstance(spec, Gemm | Convolution) or (spec.options.split_k or 1) > 1:
+        return None
+    if reduction.position or reduction.tile or len(spec.epilogue.totals) + len(reduction.combiners) > _MOST_TOTALS:
+        return None
+    stores = {each.place.buffer: each for each in spec.epilogue.stores}
+    loads = [load for load in reduction.elements.find(Load) if load.buffer in stores]
+    if len(loads) != 1:
+        return None
+    for over_rows, kept, folded in _cuts(spec):
+        if elements := _in_place_of(loads[0], reduction, stores[loads[0].buffer], kept, folded):
+            return _joined(spec, reduction, over_rows, *elements)
+    return None
+
+
+def _cuts(spec: Gemm | Convolution) -> list[tuple[bool, dict[str, int], dict[str, int]]]:
+    """Whether the rows are combined, the result's names that stay, and those that go."""
+    if isinstance(spec, Convolution):
+        *pixels, group, channel = spec.sizes(spec.direction).items()
+        return [(True, dict([group, channel]), dict(pixels))] if spec.direction != "w" else []
+    groups, m, n = (size.static or 0 for size in (spec.groups, spec.m, spec.n))
+    if spec.parts > 1 or spec.ragged:
+        return []
+    return [(True, {"g": groups, "n": n}, {"m": m}), (False, {"g": groups, "m": m}, {"n": n})]
+
+
+def _runs(load: Load, *groups: Mapping[str, int]) -> list[Runs] | None:
+    """For each group of names, from the outermost in memory."""
+    sizes = {name: size for group in groups for name, size in group.items()}
+    if not count(sizes) or not (linear := static_strides(load.offset, sizes)) or linear[0]:
+        return None
+    found = []
+    for group in groups:
+        runs: Runs = {}
+        for name in sorted((name for name in group if group[name] > 1), key=linear[1].__getitem__):
+            stride, inner = linear[1][name], {}
+            if runs and (last := next(reversed(runs)))[0] * last[1] == stride:
+                stride, inner = last[0], runs.pop(last)
+            runs[stride, count(inner) * group[name]] = {name: group[name], **inner}
+        found.append(dict(reversed(runs.items())))
+    return found
+
+
+def _in_place_of(
+    load: Load, reduction: Reduction, store: Store, kept: dict[str, int], folded: dict[str, int]
+) -> tuple[Elements, Poly, Poly] | None:
+    """The elements in the contraction's names, and a result's number in those names and in the reduction's."""
+    theirs, ours = _runs(load, reduction.kept, reduction.reduced), _runs(store.place, kept, folded)
+    if not theirs or not ours or list(map(list, theirs)) != list(map(list, ours)):
+        return None
+    ones = {name: 0 for name, size in (reduction.kept | reduction.reduced).items() if size == 1}
+    stand_in = replace(load, offset=Poly())
+    elements, places = reduction.elements.rewrite({load: stand_in, **ones}), {}
+    for key, names in (theirs[0] | theirs[1]).items():
+        elements = elements.flattened(f"run{key}", names)
+        places[f"run{key}"] = row_major((ours[0] | ours[1])[key])
+    number, their_number = (
+        row_major({n: size for run in each[0].values() for n, size in run.items()}) for each in (ours, theirs)
+    )
+    return elements.rewrite({stand_in: store.value, **places}), number, their_number
+
+
+def _joined(
+    spec: Gemm | Convolution,
+    reduction: Reduction,
+    over_rows: bool,
+    elements: Elements,
+    number: Poly,
+    their_number: Poly,
+) -> Gemm | Convolution:
+    line, totals, parts = Poly.of(LINE) * count(reduction.kept), list(spec.epilogue.totals), []
+    for value, combiner in zip(elements.values, reduction.combiners):
+        place = Load(f"total{len(totals)}", value.dtype, line + number, wide=True)
+        totals.append(Total(place, value, combiner, over_rows))
+        parts.append(replace(place, offset=line + their_number))
+    finish = replace(reduction, reduced={LINE: 0}, elements=Elements(tuple(parts)))
+    return replace(spec, epilogue=replace(spec.epilogue, totals=tuple(totals)), finishes=(*spec.finishes, finish))

@@ -1,0 +1,26 @@
+"""The fitted constants of the GPU cost models. Each model declares a record, whose values `fitted.json` holds."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+Record = TypeVar("Record")
+
+FILE = Path(__file__).with_name("fitted.json")
+
+
+class Costs:
+    """`values` has the fields of each record, under the name of its class."""
+
+    def __init__(self, values: Mapping[str, Mapping[str, float]]) -> None:
+        self.values = values
+        self._records: dict[type, Any] = {}
+
+    def __getitem__(self, record: type[Record]) -> Record:
+        if record not in self._records:
+            self._records[record] = record(**self.values[record.__name__])
+        return self._records[record]
+
+
+FITTED = Costs(json.loads(FILE.read_text()))

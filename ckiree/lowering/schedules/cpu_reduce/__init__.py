@@ -1,0 +1,1 @@
+"""Reductions on the CPU, which also finish the partial sums of its other schedules."""

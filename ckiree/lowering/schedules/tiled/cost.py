@@ -1,0 +1,92 @@
+"""How many blocks of a `TiledGemm` fit on a processor, and how long they take."""
+
+from dataclasses import dataclass
+
+from ckiree.dialects.values import ceil_div
+from ckiree.lowering.kernel.engines import MmaSync, Wgmma
+from ckiree.lowering.kernel.panel import ALIGNMENT
+from ckiree.lowering.schedules.costs import Costs
+from ckiree.lowering.schedules.tiled.kernel import TiledKernel
+
+REGISTER_FILE = 65536
+
+
+@dataclass(frozen=True, kw_only=True)
+class TiledCosts:
+    """Times are in clocks, unless their names say otherwise."""
+
+    launch_us: float
+    memory_latency: float  # From a load's issue to its data.
+    copied_bytes_per_clock: float
+    copied_vectors_per_clock: float
+    written_sums_per_clock: float
+    barrier: float
+    exposed: float  # The share of the shorter of copying and multiplying that the longer does not hide.
+    uneven_pipeline: float  # All warps stop at every step's barrier.
+    shallow_queue: float  # With few copies in flight, memory does not reach its full speed.
+
+
+def typical_work(kernel: TiledKernel) -> tuple[int, int]:
+    """Tiles, and the steps in each."""
+    schedule, (groups, m, n, k) = kernel.schedule, kernel.gemm.typical
+    tiles = groups * ceil_div(m, schedule.rows) * ceil_div(n * kernel.gemm.parts, schedule.columns)
+    return max(tiles, 1), ceil_div(k, schedule.depth)
+
+
+def _slots(kernel: TiledKernel) -> list[int]:
+    """The vectors that a thread copies from each operand in a step."""
+    return [
+        ceil_div(panel.count * panel.depth // side.lanes, kernel.threads)
+        for side, panel in zip(kernel.sides, kernel.panels)
+    ]
+
+
+def resident_blocks(kernel: TiledKernel) -> int:
+    """About how many blocks one processor holds."""
+    sums = kernel.schedule.rows * kernel.schedule.columns * kernel.gemm.sum_type.bytes // 4 // kernel.threads
+    copies = zip(kernel.sides, kernel.panels, _slots(kernel))
+    per_slot = (
+        (
+            0 if side.line_stride else 3,
+            0 if kernel.is_async(side, panel) else ceil_div(side.lanes * side.dtype.bytes, 4),
+            n,
+        )
+        for side, panel, n in copies
+    )
+    # A list's sizes and strides stay in registers, which mma.sync's fragments leave little room for.
+    table = 40 * (isinstance(kernel.engine, MmaSync) and kernel.gemm.n.static is None)
+    registers = min(
+        255,
+        sums
+        + table
+        + (32 if isinstance(kernel.engine, Wgmma) else 64)
+        + sum((address + data) * slots for address, data, slots in per_slot),
+    )
+    by_memory = (kernel.target.shared_bytes + ALIGNMENT) // (kernel.shared_bytes + 2 * ALIGNMENT)
+    return max(1, min(by_memory, REGISTER_FILE // (registers * kernel.threads), 8))
+
+
+def microseconds(kernel: TiledKernel, costs: Costs) -> float:
+    """The larger of one processor's work, the chain of one block's waits, and the time to move the data."""
+    schedule, target, fit = kernel.schedule, kernel.target, costs[TiledCosts]
+    tiles, steps = typical_work(kernel)
+    tiles, steps = tiles * schedule.splits, ceil_div(steps, schedule.splits)
+
+    multiply = 2 * schedule.rows * schedule.columns * schedule.depth / kernel.engine.flops_per_clock
+    copy = sum(panel.bytes for panel in kernel.panels) / fit.copied_bytes_per_clock
+    copy += sum(_slots(kernel)) * kernel.threads / fit.copied_vectors_per_clock
+    write = schedule.rows * schedule.columns / fit.written_sums_per_clock * (1 + 1 / kernel.results.lanes)
+    step = max(multiply, copy) + fit.exposed * min(multiply, copy)
+    work = ceil_div(tiles, target.processors) * (steps * step + write)
+
+    step_latency = max(multiply + copy + fit.barrier, fit.memory_latency / max(schedule.stages - 1, 1))
+    waves = ceil_div(tiles, target.processors * resident_blocks(kernel))
+    waits = waves * (steps * step_latency + write + 2 * fit.memory_latency)
+
+    groups, m, n, k = kernel.gemm.typical
+    matrices = sum(count * k * side.dtype.bytes for side, count in zip(kernel.sides, (m, n)) if side.line_stride)
+    written = m * n * kernel.results.epilogue.stored_bytes * schedule.splits
+    memory = groups * (matrices + written) / target.bytes_per_clock / target.processors
+
+    clocks = max(fit.uneven_pipeline * max(work, waits), fit.shallow_queue * memory)
+    return fit.launch_us + clocks / target.clock_ghz / 1000

@@ -1,0 +1,128 @@
+"""Runs a list of launches on PyTorch's current stream, without waiting, and with scratch from its allocator."""
+
+import ctypes
+import importlib
+import itertools
+import math
+import struct
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ckiree.runtime.launcher import Launcher, Start
+from ckiree.runtime.manifest import Launch, Manifest
+from ckiree.runtime.spaces import Array, Gpu, Space
+
+_SCRATCH_ALIGNMENT = 256  # As much as cuMemAlloc gives, and more than TMA descriptors need.
+# Each thread keeps this much scratch for each GPU's default stream, whose work no graph can capture and run elsewhere.
+_KEPT_BYTES = 1 << 20
+_kept: Any = threading.local()
+
+Loaded = tuple[Any, Launch, Sequence[int]]  # A function, its launch, and the numbers of the values that it takes.
+
+
+def starter(
+    api: Any, index: int, stream: int, kernels: Sequence[Loaded], formats: Sequence[str], fixed: Sequence[int] = ()
+) -> Start:
+    """Launches kernels on values that have these `struct` formats, each a multiple of 8 bytes, and then are `fixed`.
+
+    `api` is the module `cuda` or `hip`. It serves one thread: the driver reads the values without the GIL.
+    """
+    # A 32-bit size is the first half of its little-endian 8 bytes.
+    *places, end = itertools.accumulate(map(struct.calcsize, [*formats, *"Q" * len(fixed)]), initial=0)
+    values = (ctypes.c_uint64 * (end // 8))()
+    values[len(values) - len(fixed) :] = list(fixed)
+    pack, launches = struct.Struct("<" + "".join(formats)).pack_into, []
+    for function, launch, numbers in kernels:
+        pointers = (ctypes.c_void_p * len(numbers))(*(ctypes.addressof(values) + places[each] for each in numbers))
+        launches.append((api.launcher(index, stream, function, launch, ctypes.addressof(pointers)), pointers))
+
+    def start(given: list[Any]) -> None:
+        pack(values, 0, *given)
+        for run, _ in launches:
+            run()
+
+    return start
+
+
+class GpuLauncher(Launcher):
+    def __init__(self, binary: bytes, manifest: Manifest) -> None:
+        assert manifest.direct
+        self._binary, self._direct = binary, manifest.direct
+        self._arrays = len(manifest.inputs) + len(manifest.outputs)
+        self._api = importlib.import_module(f"ckiree.runtime.{manifest.driver}")
+        self._kernels: dict[int, list[Loaded]] = {}
+        self._constants: dict[int, list[Array]] = {}
+
+    def load(self, index: int) -> list[Loaded]:
+        """The values are the arrays' addresses, the scratch's, the constants', and the sizes."""
+        if index not in self._kernels:
+            direct, names = self._direct, self._direct.size_names
+            constants, buffers = (
+                self._arrays + len(direct.scratch),
+                self._arrays + len(direct.scratch) + len(direct.constants),
+            )
+            numbers = [*range(self._arrays), *range(constants, buffers), *range(self._arrays, constants)]
+            self._kernels[index] = [
+                (
+                    self._api.load(index, self._binary, each),
+                    each,
+                    [
+                        *(numbers[buffer] for buffer in each.buffers),
+                        *(buffers + names.index(name) for name in each.sizes),
+                    ],
+                )
+                for each in direct.launches
+                if each.blocks
+            ]
+        return self._kernels[index]
+
+    def bind_addresses(self, space: Space, sizes: dict[str, int]) -> Start:
+        assert isinstance(space, Gpu)
+        stream_now, by_stream = space.stream, threading.local()
+        fixed = [each.data_ptr() for each in self._uploaded(space)]
+        fixed += [min(sizes[name], 2**31 - 1) for name in self._direct.size_names]
+        scratch, kernels = self._direct.scratch_bytes(sizes), self.load(space.index)
+
+        def start(addresses: list[int]) -> None:
+            stream = stream_now()
+            known: Any = by_stream.__dict__
+            if stream not in known:
+                known[stream] = self._on_stream(space, stream, kernels, scratch, fixed)
+            known[stream](addresses)
+
+        return start
+
+    def _uploaded(self, space: Gpu) -> list[Array]:
+        if space.index not in self._constants:
+            arrays = (np.frombuffer(each.data(self._binary), np.uint8) for each in self._direct.constants)
+            if uploads := [space.staged(each, "uint8", (0,)) for each in arrays]:
+                space.torch.cuda.current_stream(space.index).synchronize()  # Any stream may read them next.
+            self._constants.setdefault(space.index, uploads)
+        return self._constants[space.index]
+
+    def _on_stream(self, space: Gpu, stream: int, kernels: list[Loaded], scratch: list[int], fixed: list[int]) -> Start:
+        units = (math.ceil(max(size, 1) / _SCRATCH_ALIGNMENT) for size in scratch)
+        *offsets, total = itertools.accumulate((count * _SCRATCH_ALIGNMENT for count in units), initial=0)
+        if not offsets or not stream and total <= _KEPT_BYTES:
+            kept = [_kept_scratch(space).data_ptr() + offset for offset in offsets]
+            return starter(self._api, space.index, stream, kernels, "Q" * self._arrays, kept + fixed)
+        start = starter(self._api, space.index, stream, kernels, "Q" * (self._arrays + len(offsets)), fixed)
+        allocate = space.allocator([total], "uint8")
+
+        def start_with_scratch(addresses: list[int]) -> None:
+            scratch = allocate()  # The allocator gives this out again only to later work on this stream.
+            base = scratch.data_ptr()
+            for offset in offsets:
+                addresses.append(base + offset)
+            start(addresses)
+
+        return start_with_scratch
+
+
+def _kept_scratch(space: Gpu) -> Array:
+    if not hasattr(_kept, str(space)):
+        setattr(_kept, str(space), space.allocator([_KEPT_BYTES], "uint8")())
+    return getattr(_kept, str(space))
