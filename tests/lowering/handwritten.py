@@ -35,17 +35,17 @@ def module_test(*types, kernels=None, inputs=None):
                     r"executable.source private @([a-z]+)_\d+_0", lowered(text, None, find_target("cpu")).text
                 )
                 assert found == kernels
-            _compare(kernel, [(inputs or {}).get(n, sample(each, n)) for n, each in enumerate(types)], reference)
+            compare(kernel, [(inputs or {}).get(n, sample(each, n)) for n, each in enumerate(types)], reference)
 
         return test
 
     return decorate
 
 
-def _compare(kernel, inputs, reference):
+def compare(kernel, inputs, reference, manifest=None):
     expected = reference(*(each if each.dtype.kind in "ib" else each.astype(np.float64) for each in inputs))
     expected = expected if isinstance(expected, tuple) else (expected,)
-    dtypes = [each.dtype for each in kernel.manifest.outputs]
+    dtypes = [each.dtype for each in (manifest or kernel.manifest).outputs]
     outs = tuple(
         np.full(np.shape(each), np.nan if "float" in dtype else -99, dtype) for each, dtype in zip(expected, dtypes)
     )

@@ -123,8 +123,8 @@ class Function:
         body = f"{{ ^bb0({indices}): tensor.yield {fill} : {x.element} }}"
         return self.op(f"tensor.pad {x} low{low} high{high} {body} : {x.type} to $", type_)
 
-    def slice(self, x, offsets, sizes, type_):
-        return self.op(f"tensor.extract_slice {x}{_window(offsets, sizes)} : {x.type} to $", type_)
+    def slice(self, x, offsets, sizes, type_, strides=None):
+        return self.op(f"tensor.extract_slice {x}{_window(offsets, sizes, strides)} : {x.type} to $", type_)
 
     def insert(self, part, whole, offsets, sizes):
         return self.op(
@@ -164,5 +164,5 @@ def _list(values):
     return f"{', '.join(map(str, values))} : {_types(values)}"
 
 
-def _window(offsets, sizes):
-    return "".join(f"[{', '.join(map(str, each))}]" for each in (offsets, sizes, [1] * len(sizes)))
+def _window(offsets, sizes, strides=None):
+    return "".join(f"[{', '.join(map(str, each))}]" for each in (offsets, sizes, strides or [1] * len(sizes)))

@@ -12,6 +12,7 @@ import pytest
 from ckiree.compilation import compile, linalg, lowered
 from ckiree.lowering.module import backend, driver
 from ckiree.lowering.planning import choice
+from ckiree.lowering.planning.families import families_of
 from ckiree.lowering.targets import find_target
 from ckiree.ops.reference import check
 from ckiree.ops.samples import sample_inputs, sample_out
@@ -54,6 +55,26 @@ def build(problem, target, tile=None, *, plan_for=None, lockstep=False):
             return emulated(problem, tile, target, lockstep=True) if lockstep else most_faithful(problem, tile, target)
         found = find_target(target)
         return Kernel.from_bytes(backend.compile_vmfb(lowered(problem, tile, found).text, found))
+
+
+def forcing(schedule, random=None, *, also=None):
+    """A `plan_for` that takes a plan with this schedule, and one that is `also` there, wherever a family has any."""
+
+    def plan_for(spec, target):
+        plans = (plan for family in families_of(spec, target, 8) for plan in family.plans)
+        fitting = [
+            plan for plan in plans if {schedule, also or schedule} <= {type(each).__name__ for each in plan.schedules}
+        ]
+        small = [plan for plan in fitting if max(each.blocks for each in plan.dispatches) < 300] or fitting
+        if not small:
+            return choice.plan_for(spec, target)
+        # With no time, a plan that has totals beats the two that it replaces.
+        has_totals = getattr(spec, "finishes", ())
+        return replace(
+            plan := random.choice(small) if random else small[0], estimates=() if has_totals else plan.estimates
+        )
+
+    return plan_for
 
 
 def spec_of(problem, tile=None):

@@ -108,7 +108,11 @@ class Translation:
         op.require(passed == carried, "a condition that changes the state")
         self._emit(op, depth + 1, f"if ({running} := {op.call(narrow, running, condition)}) is False: break")
         yielded = op.source(self._region(step, depth + 1, running))
-        self._emit(op, depth + 1, f"{state} = {op.call(select, running, yielded, state)}")
+        self._emit(
+            op,
+            depth + 1,
+            f"{state} = {yielded} if {running} is {op.mask} else {op.call(select, running, yielded, state)}",
+        )
 
     def _loop(self, op: Op, depth: int) -> None:
         op.require(not op.has("unsignedCmp"), "an unsigned loop")
