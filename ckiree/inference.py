@@ -1,5 +1,6 @@
 """Works out the problem that a call's arrays and options describe."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -35,19 +36,33 @@ def gemm_problem(arguments: Arguments, **options: Any) -> GroupedGemm:
 
 
 def conv_problem(arguments: Arguments, **options: Any) -> Conv:
-    problem = Conv(**_array_types(arguments), **_with_dtypes(arguments, options))
-    operands = {name: Layout.of(array) for name, array in arguments.inputs.items() if name != "bias"}
+    operands = {name: Layout.of(array) for name, array in arguments.inputs.items()}
+    out = Layout.of(arguments.outs[0]) if arguments.outs else None
+    return conv_of(operands, out, **_with_dtypes(arguments, options))
+
+
+def channels_last_order(rank: int) -> tuple[int, ...]:
+    """Of PyTorch's axes, from the outermost."""
+    return (0, *range(2, rank), 1)
+
+
+def conv_of(operands: Mapping[str, Layout], out: Layout | None = None, **options: Any) -> Conv:
+    """The result takes the order of `out`, or else the operands' memory format."""
+    types: dict[str, Any] = {name: ArrayType(each.shape, each.dtype, each.order()) for name, each in operands.items()}
+    problem = Conv(**types, **options)
+    images = {name: each for name, each in operands.items() if name != "bias"}
     # The other memory format: PyTorch's channels_last for NCHW, or channels first behind an NHWC view.
     plain = tuple(range(problem.rank + 2))
-    other = {"NC*": (0, *plain[2:], 1), "N*C": (0, plain[-1], *plain[1:-1])}.get(LAYOUTS[str(problem.layout)])
+    other = {"NC*": channels_last_order(len(plain)), "N*C": (0, plain[-1], *plain[1:-1])}.get(
+        LAYOUTS[str(problem.layout)]
+    )
     changes: dict[str, Any] = {}
-    if other and any(each.is_dense(other) and not each.is_dense(plain) for each in operands.values()):
-        in_format = [name for name, each in operands.items() if each.is_dense(other)]
+    if other and any(each.is_dense(other) and not each.is_dense(plain) for each in images.values()):
+        in_format = [name for name, each in images.items() if each.is_dense(other)]
         changes = {"out_order": other} | {name: replace(getattr(problem, name), order=other) for name in in_format}
-    if arguments.outs:
-        out, order = Layout.of(arguments.outs[0]), changes.get("out_order", problem.out_order)
-        if len(out.shape) == len(order) and not out.is_dense(order) and out.is_dense(out.order()):
-            changes["out_order"] = out.order()
+    order = changes.get("out_order", problem.out_order)
+    if out and len(out.shape) == len(order) and not out.is_dense(order) and out.is_dense(out.order()):
+        changes["out_order"] = out.order()
     return replace(problem, **changes)
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 import ckiree.torch as ckt
+from ckiree.runtime.torch_internals import grouped_mm
 
 
 class Experts(nn.Module):
@@ -32,8 +33,8 @@ class Experts(nn.Module):
         return self.mix(tokens, ends, weights.unsqueeze(1))
 
     def mix(self, tokens: Tensor, ends: Tensor, weights: Tensor) -> Tensor:
-        gate, up = torch._grouped_mm(self.x.index_select(0, tokens), self.up.mT, ends).chunk(2, 1)
-        rows = torch._grouped_mm(nn.functional.silu(gate) * up * weights, self.down.mT, ends)
+        gate, up = grouped_mm(self.x.index_select(0, tokens), self.up.mT, ends).chunk(2, 1)
+        rows = grouped_mm(nn.functional.silu(gate) * up * weights, self.down.mT, ends)
         return torch.zeros_like(self.x).index_add_(0, tokens, rows)
 
 

@@ -122,3 +122,19 @@ def test_a_mistake_is_one_line_that_names_it(call, error, words):
     with pytest.raises(error, match=words) as caught:
         call()
     assert "\n" not in str(caught.value)
+
+
+def test_the_scales_of_a_float64_problem_stay_float64():
+    a = np.ones((1, 1))
+    assert ck.grouped_gemm(a, a[None], offsets=[1], scale_a=0.1).item() == 0.1
+    assert ck.grouped_gemm([a], [a], scale_b=[0.1])[0].item() == 0.1
+
+
+@pytest.mark.parametrize("dtype, value", [("bool", 1), ("uint8", 200), ("int16", -30000), ("int64", 2**40)])
+def test_masks_and_counts_are_summed(dtype, value):
+    x = np.full(700, value, dtype)
+    assert (ck.reduce(x), ck.reduce(x).dtype, ck.reduce(x, op="max").dtype) == (700 * value, np.int64, dtype)
+
+
+def test_describe_prints_the_operands_type():
+    assert "dtype: float32" in ck.compile(ck.Reduce(x=ck.ArrayType((4,), "f32"))).describe()

@@ -1,5 +1,8 @@
 """The layers in pyproject.toml, and a runtime that stands alone."""
 
+import re
+from pathlib import Path
+
 import ckiree as ck
 
 
@@ -32,3 +35,8 @@ def test_compiling_without_the_compiler_names_its_package(python):
             print(error)
     """
     assert "needs the iree-base-compiler package" in python(script)
+
+
+def test_private_names_of_pytorch_are_in_one_file():
+    root, private = Path(ck.__file__).parent, re.compile(r"(?:torch|Tensor)(?:\.\w+)*(?:\.| import )_[a-zA-Z]")
+    assert [path.name for path in root.rglob("*.py") if private.search(path.read_text())] == ["torch_internals.py"]

@@ -1,6 +1,7 @@
 import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +11,9 @@ from ckiree import compilation, tuning
 from ckiree.lowering.module import driver
 from ckiree.lowering.planning import alternatives, choice
 from ckiree.lowering.targets import find_target
+from ckiree.ops import problem_from_dict
 from ckiree.ops.gemm.classes import representative
+from ckiree.runtime import devices
 
 CPU = find_target("cpu")
 GEMM = ck.GroupedGemm(a=[(40, 24)], b=[(24, 16)], dtype="f32")
@@ -94,3 +97,18 @@ def test_alternatives_cover_the_families_and_are_found_by_their_records(problem,
         return found
 
     assert driver.lower(compilation.linalg(problem), find_target("h100"), choose=choose).manifest.schedules
+
+
+def test_every_entry_of_a_released_file_still_gives_its_schedules(monkeypatch):
+    stored = Path(__file__).parent / "data" / "tuning_1.json"
+    monkeypatch.setenv(tuning.VARIABLE, str(stored))
+    monkeypatch.setattr(devices, "best_target", lambda: "sm_90a")
+    monkeypatch.setattr(devices, "model", lambda driver: "NVIDIA H100 80GB HBM3")
+    (entries,) = json.loads(stored.read_text())["devices"].values()
+    for entry in entries.values():
+        schedules = compilation.lowered(
+            problem_from_dict(entry["problem"]), None, find_target("h100")
+        ).manifest.schedules
+        assert json.loads(json.dumps(schedules)) == [
+            each for each in entry["schedules"] if "specialization" not in each
+        ]

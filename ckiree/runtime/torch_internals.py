@@ -19,6 +19,7 @@ is_zero_tensor, has_storage = Tensor._is_zerotensor, _native._has_storage
 is_autocast_on, without_autocast = _native._is_any_autocast_enabled, _native._DisableAutocast
 any_requires_grad = _native._any_requires_grad
 tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only
+spin = torch.cuda._sleep  # Launches a kernel that waits for so many clocks.
 grouped_mm, scaled_grouped_mm = torch._grouped_mm, torch._scaled_grouped_mm
 
 _dispatch_modes, _has_function_mode = _native._len_torch_dispatch_stack, _native._is_torch_function_mode_enabled

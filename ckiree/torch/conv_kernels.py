@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from ckiree.background import queue
+from ckiree.dialects.dtypes import BY_NAME
 from ckiree.errors import CkireeError
+from ckiree.inference import channels_last_order, conv_of
 from ckiree.ops.conv.problem import ARGUMENTS, Conv
-from ckiree.ops.problem import ArrayType
+from ckiree.ops.problem import ArrayType, dtype_name
 from ckiree.ops.reduce.problem import Reduce
 from ckiree.runtime.arguments import Arguments
 from ckiree.runtime.kernel import Kernel
@@ -23,20 +25,28 @@ _LAYOUTS = {3: "NCW", 4: "NCHW", 5: "NCDHW"}
 
 def memory_order(rank: int, channels_last: bool) -> tuple[int, ...]:
     """The axes of a tensor, from the outermost."""
-    return (0, *range(2, rank), 1) if channels_last else tuple(range(rank))
+    return channels_last_order(rank) if channels_last else tuple(range(rank))
 
 
 def _problem(direction: str, operands: Sequence[ArrayType], size: Any, window: Sequence[Any]) -> Conv:
     """All three tensors have one format, so that a gradient with stray strides does not compile another kernel."""
     stride, before, after, dilation, groups, channels_last = window
-    first, second, *bias = operands
-    order = memory_order(len(first.shape), channels_last)
-    given: dict[str, Any] = dict(zip(ARGUMENTS[direction].values(), (replace(each, order=order) for each in operands)))
-    given["filter_size" if direction == "bwd_weight" else "input_size"] = size
-    return Conv(
-        direction=direction, dtype=first.dtype, bias=bias[0] if bias else None, layout=_LAYOUTS.get(len(order)),
-        stride=stride, padding=tuple(zip(before, after)), dilation=dilation, groups=groups, out_order=order, **given,
+    rank, names = len(operands[0].shape), [*ARGUMENTS[direction].values(), "bias"]
+    problem = conv_of(
+        {name: _stored(each, channels_last and name != "bias") for name, each in zip(names, operands)},
+        direction=direction, dtype=operands[0].dtype, layout=_LAYOUTS.get(rank), stride=stride,
+        padding=tuple(zip(before, after)), dilation=dilation, groups=groups,
+        **{"filter_size" if direction == "bwd_weight" else "input_size": size},
     )  # fmt: skip
+    return replace(problem, out_order=memory_order(rank, channels_last))
+
+
+def _stored(array: ArrayType, channels_last: bool) -> Layout:
+    dtype, strides = (
+        dtype_name(array.dtype, "an operand"),
+        dense_strides(array.shape, memory_order(len(array.shape), channels_last)),
+    )
+    return Layout(HOST, dtype, BY_NAME[dtype].bytes, array.shape, strides)
 
 
 def kernel_for(direction: str, arguments: Arguments, size: Any, *window: Any) -> Kernel:
@@ -60,7 +70,7 @@ def _start(x: torch.Size, w: torch.Size, types: tuple[Any, Any], window: Any, de
     except CkireeError:
         return  # The call itself will say what is wrong.
     (dy,) = forward.outputs()
-    stored = Layout(HOST, dy.dtype, dy.element.bytes, dy.shape, dense_strides(dy.shape, dy.order))
+    stored = _stored(dy, window[-1])
     gradients = [
         _problem("bwd_data", [dy, weights], x[2:], window),
         _problem("bwd_weight", [images, dy], w[2:], window),

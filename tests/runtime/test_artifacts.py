@@ -1,5 +1,6 @@
 """Saving and loading."""
 
+import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -96,3 +97,23 @@ def test_a_stored_artifact_of_format_1_opens():
 @pytest.mark.nvidia
 def test_a_stored_artifact_of_format_1_runs():
     assert ck.load(STORED)(np.arange(24, dtype=np.float32).reshape(4, 6)).tolist() == [15, 51, 87, 123]
+
+
+def test_the_launches_of_format_1_take_all_buffers_and_sizes():
+    direct = ck.load(STORED.with_stem("format_1_split")).manifest.direct
+    assert [(each.buffers, each.sizes) for each in direct.launches] == [([0, 1, 2, 3, 4], ["rows"])] * 2
+    assert direct.scratch_bytes({"rows": 9}) == [2 * 2 * 16 * 16 * 4]
+
+
+@pytest.mark.gpu
+@pytest.mark.nvidia
+def test_a_stored_list_of_launches_runs_on_pytorchs_stream(torch):
+    a, ends = torch.ones(16, 24, device="cuda").half(), torch.tensor([8, 24], device="cuda").int()
+    result = ck.load(STORED.with_stem("format_1_split"))(a, a.T.contiguous(), ends)
+    assert result.flatten(1).unique(dim=1).tolist() == [[8], [16]]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it holds x86 code")
+def test_a_stored_cpu_artifact_of_format_1_runs():
+    kernel, out = ck.load(STORED.with_stem("format_1_x86")), np.ones(4, np.float32)
+    assert kernel(ONES.astype(np.float32), out=out).tolist() == [8] * 4 and "format 1" in kernel.describe()

@@ -6,9 +6,11 @@ import subprocess
 import threading
 from importlib import metadata
 
+import numpy as np
 import pytest
 
 import ckiree as ck
+from ckiree.runtime import devices
 from ckiree.runtime.gpu import starter
 from ckiree.runtime.manifest import Launch
 
@@ -67,6 +69,14 @@ def test_a_launch_gets_its_grid_its_stream_and_each_parameter(monkeypatch):
     start = starter(cuda, 0, 77, list(zip(["first", "second"], grids, [(0, 1, 2, 3), (3, 1, 0, 2)])), "QQ", [2**40, 9])
     start([16, 2**63])
     assert seen == [("first", 5, 128, 64, 77, [16, 2**63, 2**40, 9]), ("second", 1, 32, 0, 77, [9, 2**63, 16, 2**40])]
+
+
+@pytest.mark.parametrize("target, version, needed", [("sm_90a", 12040, "12.5"), ("sm_120", 12060, "12.8")])
+def test_an_old_driver_is_refused(target, version, needed, monkeypatch):
+    monkeypatch.setattr(devices, "architecture", lambda kind, index=0: target)
+    monkeypatch.setattr(cuda.driver, "cuDriverGetVersion", lambda: (cuda.driver.CUresult.CUDA_SUCCESS, version))
+    with pytest.raises(ck.DeviceError, match=f"{target} kernels need an NVIDIA driver for CUDA {needed} or later"):
+        ck.reduce(np.ones(3, np.float32), target=target)
 
 
 def test_the_table_writer_assembles(tmp_path):

@@ -1,5 +1,6 @@
 """The runtime on an AMD GPU, against a stand-in for IREE's HIP driver whose devices run a CPU module."""
 
+import ctypes
 import functools
 import importlib.util
 import os
@@ -13,9 +14,13 @@ import numpy as np
 import pytest
 
 import ckiree as ck
+from ckiree.compilation import lowered
+from ckiree.lowering.module.backend import assembly
 from ckiree.lowering.targets import find_target
 from ckiree.runtime import devices, hip, vm
+from ckiree.runtime.gpu import GpuLauncher
 from ckiree.runtime.spaces import HOST, Gpu
+from ckiree.tools.emulators import cdna
 
 DETAILS = "\n- amdhip64_dylib_path: /rocm-gfx94X/libamdhip64.so\n- gpu-arch-name: gfx942:sramecc+:xnack-"
 X = np.arange(24, dtype=np.float32).reshape(4, 6)
@@ -101,3 +106,41 @@ def test_numpy_arrays_are_copied_on_irees_own_stream(row_sums):
     row_sums.bind(HOST, {})([X], [out])
     assert out.tolist() == X.sum(1).tolist()
     iree.runtime.get_device.assert_called_once_with("hip://0")
+
+
+def test_a_list_of_launches_goes_straight_to_hip(monkeypatch, second_gpu, torch):
+    """The stand-in for HIP's library runs the kernels' assembly on the CPU's tensors."""
+    problem = ck.GroupedGemm(a=(16, 64), b=(64, 16), offsets=(2,), split_k=2, dtype="float32")
+    kernel, target = ck.compile(problem, target="gfx942"), find_target("gfx942")
+    program = cdna.Program("\n".join(assembly(lowered(problem, None, target).text, target)), "gfx942")
+    launches, tensors, seen = kernel.manifest.direct.launches, [], []
+
+    def load(module, code):
+        assert code[:4] == b"\x7fELF" and code in kernel.binary and len(code) < len(kernel.binary)
+
+    def find(function, module, name):
+        function[0] = 1 + [each.name for each in launches].index(name.decode())
+
+    def launch(function, blocks, _, __, threads, ___, ____, shared, stream, parameters, extra):
+        each = launches[function.value - 1]
+        pointers = (ctypes.c_void_p * (len(each.buffers) + 1)).from_address(parameters.value)
+        *addresses, rows = (ctypes.c_uint64.from_address(at).value for at in pointers)
+        program.run(each, [next(t.numpy() for t in tensors if t.data_ptr() == at) for at in addresses], [rows])
+        seen.append((blocks, threads, shared, stream.value))
+
+    def allocate(*shape, dtype=torch.float32):
+        tensors.append(torch.ones(*shape, dtype=dtype))
+        return tensors[-1]
+
+    calls = dict(hipModuleLoadData=load, hipModuleGetFunction=find, hipModuleLaunchKernel=launch)
+    monkeypatch.setattr(
+        hip, "_runtime", lambda: SimpleNamespace(hipGetDevice=lambda _: 0, hipSetDevice=lambda _: 0, **calls)
+    )
+    second_gpu.stream.return_value = 77
+    second_gpu.allocator = lambda shape, dtype: functools.partial(allocate, *shape, dtype=torch.uint8)
+    arrays = [allocate(16, 24), allocate(24, 16), allocate(2, dtype=torch.int32).mul_(8), allocate(2, 16, 16)]
+    GpuLauncher(kernel.binary, kernel.manifest).bind_addresses(second_gpu, {"rows": 24})(
+        [each.data_ptr() for each in arrays]
+    )
+    assert arrays[-1].flatten(1).unique(dim=1).tolist() == [[8], [0]] and len(tensors) == 5  # Scratch is PyTorch's.
+    assert seen == [(each.blocks, each.threads, 0, 77) for each in launches]

@@ -106,3 +106,23 @@ def test_a_fork_while_another_thread_opens_a_kernel(python):
         print(os.waitstatus_to_exitcode(os.wait()[1]))
     """
     assert python(script) == "10"
+
+
+@pytest.mark.parametrize("module", ["ml_dtypes", "iree.runtime", "iree.compiler.ir", "ckiree.lowering.spec.specs"])
+def test_ctrl_c_in_a_first_call_leaves_the_process_usable(python, module, tmp_path, monkeypatch):
+    monkeypatch.setenv("CKIREE_CACHE_DIR", str(tmp_path))
+    script = f"""
+        import signal, sys, numpy as np, ckiree as ck
+
+        class Interrupt:
+            def find_spec(self, name, *_):
+                if name == {module!r}:
+                    sys.meta_path.remove(self), signal.raise_signal(signal.SIGINT)
+
+        sys.meta_path.insert(0, Interrupt())
+        try:
+            ck.reduce(np.ones(3, "f"))
+        except KeyboardInterrupt:
+            print(ck.reduce(np.ones(3, "f")))
+    """
+    assert python(script) == "3.0"

@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import json
 from concurrent.futures import Future
 from dataclasses import replace
@@ -8,13 +9,16 @@ import pytest
 
 import ckiree as ck
 from ckiree import compilation, tuning
+from ckiree.lowering.planning.alternatives import alternatives
+from ckiree.lowering.schedules.costs import FITTED, Costs
 from ckiree.lowering.targets import find_target
 from ckiree.runtime.devices import best_target
 from ckiree.tools.bench.cases import Settings
-from ckiree.tools.bench.workers import Worker
+from ckiree.tools.bench.workers import worker_for
 from ckiree.tools.tune import compilers
 from ckiree.tools.tune.compilers import Candidate, SearchSpace
 from ckiree.tools.tune.search import Limits, Search
+from tests.lowering.running import spec_of
 
 CPU, PROBLEM = Settings(target="cpu"), ck.Reduce(x=(6, 50), axis=1, op="max", return_indices=True)
 
@@ -97,7 +101,7 @@ def test_a_numbered_candidate_is_the_kernel_that_its_schedules_give():
 def test_a_worker_outlives_a_hang_and_a_crash(tmp_path, monkeypatch):
     (tmp_path / "fates.py").write_text("from os import _exit\nfrom time import sleep\nstart = text = str")
     monkeypatch.syspath_prepend(tmp_path)
-    with contextlib.closing(Worker("fates", CPU)) as worker:
+    with contextlib.closing(worker_for("fates", CPU)) as worker:
         with pytest.raises(ck.DeviceError, match="no result in 0.1 s"):
             worker.call("sleep", 600, timeout=0.1)
         with pytest.raises(ck.DeviceError, match="terminated abruptly"):
@@ -127,3 +131,20 @@ def test_bad_arguments(ckiree, line, words):
 def test_a_damaged_file_stops_the_search_before_it_starts(ckiree):
     tuning.path().write_text("[")
     assert "is damaged" in ckiree("tune reduce", status=1)
+
+
+def test_refit_finds_the_constants_behind_some_times(ckiree):
+    truth = {record: dict(fields) for record, fields in FITTED.values.items()}
+    truth["ReduceCosts"]["memory_speed"] /= 2
+    cases, target = [], find_target("h100")
+    for rows in (64, 4096, 1 << 17):
+        problem = ck.Reduce(x=(rows, 2048), axis=1)
+        plans = itertools.islice(alternatives(spec_of(problem), target), 12)
+        times = [{"schedules": plan.records, "us": plan.estimate(Costs(truth))} for plan in plans]
+        cases.append({"problem": problem.to_dict(), "candidates": times})
+    Path("times.json").write_text(json.dumps({"target": "sm_90a", "cases": cases}))
+    assert "Mean error over 36 times" in ckiree("refit times.json -o fitted.json")
+    fitted = json.loads(Path("fitted.json").read_text())
+    assert fitted["ReduceCosts"]["memory_speed"] == pytest.approx(truth["ReduceCosts"]["memory_speed"], rel=0.05)
+    assert fitted["TiledCosts"] == FITTED.values["TiledCosts"]
+    assert "was not written by" in ckiree("refit fitted.json", status=2)

@@ -1,18 +1,21 @@
 """Whole models on our kernels."""
 
 import copy
+import itertools
 import pickle
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import ckiree as ck
 from ckiree import compilation
 
 torch = pytest.importorskip("torch")
 ckt = pytest.importorskip("ckiree.torch")
-nn = torch.nn
+nn, FlopCounterMode = torch.nn, pytest.importorskip("torch.utils.flop_counter").FlopCounterMode
 
 
 def network():
@@ -127,3 +130,56 @@ def test_a_converted_model_compiles_into_one_graph(agree):
     stock = network()
     compiled = torch.compile(ckt.convert(copy.deepcopy(stock)), fullgraph=True, backend="aot_eager")
     agree(compiled, stock.double(), torch.randn(4, 4, 5, 5))
+
+
+@pytest.mark.parametrize("last_weights", [False, True])
+@pytest.mark.parametrize("rank, taps, groups", [(1, 3, 1), (2, 1, 1), (2, 3, 4), (3, 1, 1)])
+def test_results_have_pytorchs_memory_format_for_every_input_layout(rank, taps, groups, last_weights, device):
+    stock = getattr(nn, f"Conv{rank}d")(4, 4, taps, groups=groups, device=device)
+    if last_weights:
+        stock.weight.data = stock.weight.data.movedim(1, -1).contiguous().movedim(-1, 1)
+    ours, shape = ckt.convert(copy.deepcopy(stock)), (2, 4, 5, 6, 3)[: rank + 2]
+    for order in itertools.permutations(range(rank + 2)):
+        x = torch.empty_permuted(shape, order, device=device).fill_(1)
+        with torch.no_grad():
+            layouts = [[n for n, size in zip(y.stride(), y.shape) if size > 1] for y in (ours(x), stock(x))]
+        assert layouts[0] == layouts[1], order
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_example_inputs_serve_any_model_that_runs(device):
+    class Checked(nn.Sequential):
+        def forward(self, x, *, scale):
+            assert x.isfinite().all() and x.sum().item() > 0
+            return super().forward(x) * scale
+
+    model, x = Checked(nn.utils.weight_norm(nn.Conv1d(4, 4, 3, device=device))), torch.ones(2, 4, 9, device=device)
+    expected = model(x, scale=2)
+    torch.testing.assert_close(ckt.convert(model, x, scale=2)(x, scale=2), expected, rtol=0, atol=1e-2)
+
+
+def test_the_flop_counter_sees_a_converted_layer():
+    with FlopCounterMode(display=False) as counter:
+        ckt.convert(nn.Conv2d(4, 4, 1, bias=False))(torch.ones(1, 4, 5, 5))
+    assert counter.get_total_flops() == 2 * 4 * 4 * 25
+
+
+def test_the_advice_on_wrong_channels_works():
+    x = torch.ones(2, 3, 8, 8)
+    with pytest.raises(ck.ArgumentError) as error:
+        ckt.conv2d(x, torch.ones(8, 4, 3, 3), groups=2)
+    assert "(2, 2, 8, 8)" not in str(error.value)
+    assert ckt.reduce(x, np.int64(1)).shape == (2, 8, 8)
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_as_a_first_call(tmp_path):
+    script = """if True:
+        import torch, ckiree.torch as ckt
+        model = torch.compile(ckt.convert(torch.nn.Conv2d(32, 32, 3, groups=4).cuda()), mode="reduce-overhead")
+        for _ in range(3):
+            model.zero_grad(), model(torch.ones(8, 32, 14, 14, device="cuda")).sum().backward()
+        print(model.weight.grad.unique().item())
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=280)
+    assert done.stdout == f"{8 * 12 * 12}.0\n", done.stderr

@@ -11,7 +11,7 @@ from typing import Any
 from ckiree.errors import DeviceError
 from ckiree.runtime.files import write_atomically
 from ckiree.tools.bench.cases import Case, Settings
-from ckiree.tools.bench.workers import MEASURE, Worker, compile_all
+from ckiree.tools.bench.workers import MEASURE, compile_all, worker_for
 
 Record = dict[str, Any]
 _HEADER = f"{'case':38} {'us':>9} {'wall':>9} {'host':>6} {'floor':>8} {'share':>5} {'ratio':>6}  peers, us"
@@ -44,7 +44,7 @@ def benchmark(
         return data
 
     results = save()
-    with contextlib.closing(Worker(MEASURE, settings)) as measurer:
+    with contextlib.closing(worker_for(MEASURE, settings)) as measurer:
         say(f"Compiling {len(cases)} cases for {settings.target}")
         if scaled := sum(bool(case.scaled_to) for case in cases):
             say(f"{scaled} of them are scaled down to fit a CPU; --verbose shows how, and --full-size prevents it")

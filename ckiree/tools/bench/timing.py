@@ -9,9 +9,10 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from ckiree.errors import DeviceError
+from ckiree.runtime.torch_internals import spin
 
 _CALLS = 9
-_MARKER = "spin_kernel"  # What torch.cuda._sleep launches.
+_MARKER = "spin_kernel"  # What `spin` launches.
 _FLUSH_BYTES = 192 << 20
 _MARGIN_SECONDS = 0.01  # The profiler drops events that the GPU's clock puts outside the session.
 _WALL_SECONDS = 0.02
@@ -26,7 +27,7 @@ def _flush_buffer() -> torch.Tensor:
 
 def _mark() -> None:
     torch.cuda.synchronize()
-    torch.cuda._sleep(1)
+    spin(1)
     torch.cuda.synchronize()
 
 

@@ -13,7 +13,7 @@ from ckiree.tools.cli.cache import cache
 from ckiree.tools.cli.ck import ck
 from ckiree.tools.cli.flags import EXAMPLE_OPS, given_flags, problem_flags
 from ckiree.tools.cli.miopen import miopen
-from ckiree.tools.cli.tune import tune
+from ckiree.tools.cli.tune import refit, tune
 from ckiree.tools.options import SECONDS, only_option, target_option, tile_option
 
 _USAGE, _FAILURE, _INTERRUPTED = 2, 1, 130
@@ -207,6 +207,7 @@ def bench(
 cli.add_command(cache)
 cli.add_command(ck)
 cli.add_command(miopen)
+cli.add_command(refit)
 cli.add_command(tune)
 
 

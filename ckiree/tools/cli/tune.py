@@ -1,5 +1,6 @@
-"""`ckiree tune`."""
+"""`ckiree tune` and `ckiree refit`."""
 
+import json
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -51,6 +52,34 @@ def tune(
     chosen = _cases(what, commands_file, flags, settings)
     if not tune_cases(chosen, settings, Limits(seconds=seconds, candidates=candidates), click.echo, json_path):
         raise CkireeError("some problems could not be tuned")
+
+
+@click.command()
+@click.argument("paths", metavar="RESULTS.json...", nargs=-1, required=True)
+@click.option("-o", "--output", metavar="FILE", help="Writes the constants there. Without it, nothing changes.")
+def refit(paths: tuple[str, ...], output: str | None) -> None:
+    """Fits the GPU cost models' constants to the times that `ckiree tune --json` recorded.
+
+    \b
+      ckiree tune benchmarks/workloads.json --json times.json
+      ckiree refit times.json -o ckiree/lowering/schedules/fitted.json
+    """
+    from ckiree.lowering.schedules.costs import FITTED
+    from ckiree.runtime.files import write_atomically
+    from ckiree.tools.reading import read_json
+    from ckiree.tools.tune.refit import errors, refitted, timings
+
+    if not (measured := [each for path in paths for each in timings(read_json(path), path)]):
+        raise ArgumentError("no candidate in these files has a time")
+    fitted = refitted(measured)
+    for record, fields in fitted.values.items():
+        for field, value in fields.items():
+            if value != (old := FITTED.values[record][field]):
+                click.echo(f"{record}.{field}: {old:g} -> {value:g}")
+    before, after = (abs(errors(measured, each)).mean() for each in (FITTED, fitted))
+    click.echo(f"Mean error over {len(measured)} times: {before:.1%} before, {after:.1%} after")
+    if output:
+        write_atomically(output, (json.dumps(fitted.values, indent=2) + "\n").encode())
 
 
 def _cases(what: str | None, commands_file: str | None, flags: dict[str, Any], settings: "Settings") -> "list[Case]":

@@ -3,9 +3,7 @@
 import functools
 import itertools
 import json
-import os
-import queue
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -13,15 +11,14 @@ from ckiree import compilation
 from ckiree.errors import CompileError, DeviceError
 from ckiree.lowering.targets import Target, find_target
 from ckiree.ops.problem import Problem
+from ckiree.processes import Pool
 from ckiree.runtime.kernel import Kernel
 from ckiree.tools.bench.cases import Settings
-from ckiree.tools.bench.workers import Worker
+from ckiree.tools.bench.workers import worker_for
 from ckiree.tuning import Schedules
 
 if TYPE_CHECKING:
     from ckiree.lowering.schedules.plan import Plan
-
-_MOST_PROCESSES = 16  # On a GPU, each holds a context.
 
 
 @dataclass(eq=False)
@@ -46,33 +43,26 @@ class Compilers:
     """Jobs start in the order given. Each finds its plan by number, so none waits for a list of them to be made."""
 
     def __init__(self, settings: Settings) -> None:
-        self.size = min(os.cpu_count() or 1, _MOST_PROCESSES)
-        self._workers = [Worker(__name__, settings) for _ in range(self.size)]
-        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
-        for worker in self._workers:
-            self._idle.put(worker)
-        self._threads = ThreadPoolExecutor(self.size)
+        self._pool = Pool(functools.partial(worker_for, __name__, settings))
+        self.size = self._pool.size
+
+    def close(self) -> None:
+        self._pool.close()
 
     def submit(self, space: SearchSpace, number: int, seconds: float) -> Future[Candidate | None]:
         """The candidate with its binary or its failure, or None if there are not so many."""
-        return self._threads.submit(self._job, space, number, seconds)
+        return self._pool.submit(self._job, space, number, seconds)
 
     def _job(self, space: SearchSpace, number: int, seconds: float) -> Candidate | None:
-        worker, candidate = self._idle.get(), None
+        candidate = None
         try:
-            if candidate := worker.call("listed", space, number, timeout=seconds):
-                candidate.binary = worker.call("compiled", space, number, timeout=seconds)
+            with self._pool.worker() as worker:
+                if candidate := worker.call("listed", space, number, timeout=seconds):
+                    candidate.binary = worker.call("compiled", space, number, timeout=seconds)
         except DeviceError as error:
             candidate = candidate or Candidate([], 0.0)
             candidate.failure = f"not compiled: {error}"
-        finally:
-            self._idle.put(worker)
         return candidate
-
-    def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        with ThreadPoolExecutor(self.size) as closers:  # A process that holds a GPU is slow to end.
-            closers.map(Worker.close, self._workers)
 
 
 # The rest runs in the workers.

@@ -15,7 +15,7 @@ from ckiree.errors import CkireeError
 from ckiree.lowering.targets import find_target
 from ckiree.runtime.files import write_atomically
 from ckiree.tools.bench.cases import Case, Settings
-from ckiree.tools.bench.workers import Worker
+from ckiree.tools.bench.workers import worker_for
 from ckiree.tools.tune.compilers import Compilers
 from ckiree.tools.tune.search import Limits, Search
 
@@ -31,13 +31,19 @@ def tune_cases(
 
     def save(device: str | None = None) -> None:
         if json_path:
-            write_atomically(json_path, json.dumps({"device": device, "cases": records}, indent=1).encode())
+            write_atomically(
+                json_path,
+                json.dumps({"device": device, "target": settings.target, "cases": records}, indent=1).encode(),
+            )
 
     tuning.require_writable()
     save()
     target = find_target(settings.target)
     trials = f"ckiree.tools.tune.{'cpu' if target.is_cpu else 'gpu'}_trials"
-    with contextlib.closing(Worker(trials, settings)) as judge, contextlib.closing(Compilers(settings)) as compilers:
+    with (
+        contextlib.closing(worker_for(trials, settings)) as judge,
+        contextlib.closing(Compilers(settings)) as compilers,
+    ):
         searches = deque(Search(case.problem, target, limits, compilers, judge) for case in cases)
         searches[0].compile_ahead()
         device = judge.started()
@@ -54,7 +60,10 @@ def tune_cases(
             except CkireeError as error:
                 failure = {"failure": str(error)}
             finally:
-                records.append({"family": case.family, "name": case.name} | failure | search.record())
+                problem = tuning.representative(case.problem).to_dict()
+                records.append(
+                    {"family": case.family, "name": case.name, "problem": problem} | failure | search.record()
+                )
                 save(device)
                 say("\n".join(_lines(case.label, records[-1])))
     if len(gains := [record["untuned_us"] / record["us"] for record in records if "us" in record]) > 1:

@@ -13,7 +13,7 @@ from ckiree import tuning
 from ckiree.errors import CkireeError, DeviceError
 from ckiree.lowering.targets import Target
 from ckiree.ops.problem import Problem
-from ckiree.tools.bench.workers import Worker
+from ckiree.processes import Worker
 from ckiree.tools.tune.compilers import Candidate, Compilers, SearchSpace
 
 _LEAST_GAIN = 1.02  # Less may be noise.
