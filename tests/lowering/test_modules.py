@@ -129,9 +129,9 @@ def test_a_producer_that_is_written_out_first(rows, target):
     assert schedule_names(kernel)[2:] == ["HopperGemm"]
 
 
-@pytest.mark.parametrize("side, schedules", [(4096, ["Copy", "HopperGemm"]), (64, ["TiledGemm"])])
-def test_cost_decides_whether_a_producer_is_fused(side, schedules):
-    function = Function(*[f"{side}x{side}xf16"] * 2)
+@pytest.mark.parametrize("columns, schedules", [(4096, ["Copy", "HopperGemm"]), (64, ["TiledGemm"])])
+def test_cost_decides_whether_a_producer_is_fused(columns, schedules):
+    function = Function("50000x512xf16", f"512x{columns}xf16")
     text = function.text(function.matmul(function.relu(function.arguments[0]), function.arguments[1]))
     assert [each["schedule"] for each in lowered(text, None, find_target("h100")).manifest.schedules] == schedules
 

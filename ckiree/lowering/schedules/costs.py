@@ -5,7 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ckiree.lowering.spec.expressions import Apply, Expr
+
 Record = TypeVar("Record")
+
+_FUNCTION_INSTRUCTIONS = 30
 
 FILE = Path(__file__).with_name("fitted.json")
 
@@ -24,3 +28,10 @@ class Costs:
 
 
 FITTED = Costs(json.loads(FILE.read_text()))
+
+
+def fused_instructions(value: Expr) -> int:
+    """About those of an element's arithmetic, without its masks and its cheap conversions."""
+    ops = (each for each in value.find(Apply) if each.arguments[0].dtype.is_float)
+    costly = [each.op for each in ops if each.op != "convert" or each.dtype.is_fp8]
+    return sum(_FUNCTION_INSTRUCTIONS if op.startswith(("math.", "convert")) else 1 for op in costly)

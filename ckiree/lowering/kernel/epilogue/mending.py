@@ -22,7 +22,8 @@ from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.spec.epilogues import TERM, Terms
 from ckiree.lowering.spec.expressions import Operand, Poly, both, step
 
-_MOST_INFINITIES = 8  # A sum that meets more stays NaN. Only all of its terms could tell that it is infinite.
+_MOST_INFINITIES = 1  # A sum that meets more stays NaN. Only all of its terms could tell that it is infinite.
+_MOST_GLANCED = 32  # Vectors whose first pixels are read in straight code.
 
 SumGrid = Mapping[tuple[int, ...], Value]  # Vectors of sums, at all combinations of some coordinates.
 
@@ -39,7 +40,7 @@ class Run(Protocol):
     def existing(self) -> Int:
         """A bit for each lane that is a result."""
 
-    def read_term(self, factor: Operand, term: Value) -> Value:
+    def read_term(self, factor: Operand, term: Int) -> Value:
         """Zeros where the guard fails."""
 
 
@@ -55,11 +56,11 @@ class WholeRun:
     def existing(self) -> Int:
         return select(self.exists, (1 << self.lanes) - 1, 0)
 
-    def read_term(self, factor: Operand, term: Value) -> Value:
+    def read_term(self, factor: Operand, term: Int) -> Value:
         scope = self.scope.bind(**{TERM: term})
         if factor.guard and step(factor.guard, self.along, self.lanes) != 0:
-            return pack([_read(_at_lane(scope, self.along, lane), factor) for lane in range(self.lanes)])
-        return _read(scope, factor, self.along, self.lanes)
+            return pack([_read(_at_lane(scope, self.along, lane), factor, self.exists) for lane in range(self.lanes)])
+        return _read(scope, factor, self.exists, self.along, self.lanes)
 
 
 def mended_fragment(block: Block, terms: Terms, sums: Fragment, destination: Destination) -> Fragment:
@@ -72,7 +73,9 @@ def mended_fragment(block: Block, terms: Terms, sums: Fragment, destination: Des
         exists = row.exists & within(column, destination.end)
         return WholeRun(row.scope.bind(**{destination.along: column}), destination.along, lanes, exists)
 
-    runs = mended(block.scope, terms, sums.runs(), locate)
+    runs = sums.runs()
+    has_narrow_groups = terms.image and destination.along in terms.group.names and len(runs) <= _MOST_GLANCED
+    runs = mended(block.scope, terms, runs, locate, glances=bool(has_narrow_groups))
     if block.target.is_cuda:
         nvvm.sync_warp()  # The matrix instructions that follow need whole warps.
     return sums.with_runs(runs)
@@ -84,11 +87,24 @@ def mended_vector(scope: Scope, terms: Terms | None, along: str, sums: Value) ->
     return mended(scope, terms, {(0,): sums}, lambda _: WholeRun(scope, along, sums.lanes))[(0,)]
 
 
-def mended(scope: Scope, terms: Terms, sums: SumGrid, locate: Callable[[Sequence[Int]], Run]) -> dict[Any, Value]:
-    """`locate` takes coordinates as run-time values. Sums that differ only in the last one belong to one pixel."""
+def mended(
+    scope: Scope, terms: Terms, sums: SumGrid, locate: Callable[[Sequence[Int]], Run], *, glances: bool = False
+) -> dict[Any, Value]:
+    """`locate` takes coordinates as run-time values. Sums that differ only in the last one belong to one pixel.
+
+    If it `glances`, it first reads each vector's first term, which spares the search where an image is full of NaN.
+    """
     keys = sorted(sums)
     axes, vectors = [sorted(set(each)) for each in zip(*keys)], [sums[key] for key in keys]
     assert len(keys) == math.prod(map(len, axes))
+
+    def has_suspects() -> Bool:
+        runs = map(locate, keys)
+        suspects = (
+            lane_bits(scope, each.ne(each)) & run.existing() & _finite(terms, run, terms.first)
+            for run, each in zip(runs, vectors)
+        )
+        return value_of(functools.reduce(operator.or_, suspects)).ne(0)
 
     def search() -> list[Value]:
         nan_bits = _packed_bits(scope, vectors)
@@ -105,8 +121,11 @@ def mended(scope: Scope, terms: Terms, sums: SumGrid, locate: Callable[[Sequence
 
         return each(0, 0, [], (vectors, -1))[0]
 
+    def mend() -> list[Value]:
+        return branch(not glances or has_suspects(), search, lambda: vectors, vectors)
+
     probe = pairwise_tree(operator.add, vectors)
-    return dict(zip(keys, branch(lane_bits(scope, probe.ne(probe)).ne(0), search, lambda: vectors, vectors)))
+    return dict(zip(keys, branch(lane_bits(scope, probe.ne(probe)).ne(0), mend, lambda: vectors, vectors)))
 
 
 def _mend_vector(terms: Terms, run: Run, number: Int, nan: Value, vectors: list[Value], settled_group: Int) -> Any:
@@ -138,16 +157,20 @@ def _mend_vector(terms: Terms, run: Run, number: Int, nan: Value, vectors: list[
 
 def _unexplained(terms: Terms, run: Run, suspects: Value) -> Value:
     """Those of the lanes whose every pixel is finite."""
-    assert terms.image
-    image = Operand(terms.image, both(terms.exists, terms.product.guard))
 
     @repeat(lambda state: state[0].ne(0) & (state[1] < terms.count), (suspects, 0))
     def left(state: Any) -> Any:
-        pixels = run.read_term(image, _rotated(terms, state[1]))
-        pixels = run.scope.convert(pixels, sum_type(pixels.dtype) if pixels.dtype.is_float else F64)
-        return state[0] & lane_bits(run.scope, (pixels - pixels).eq(0)), state[1] + 1
+        return state[0] & _finite(terms, run, _rotated(terms, state[1])), state[1] + 1
 
     return left[0]
+
+
+def _finite(terms: Terms, run: Run, term: Int) -> Value:
+    """The lanes whose pixel in one term is finite."""
+    assert terms.image
+    pixels = run.read_term(Operand(terms.image, both(terms.exists, terms.product.guard)), term)
+    pixels = run.scope.convert(pixels, sum_type(pixels.dtype) if pixels.dtype.is_float else F64)
+    return lane_bits(run.scope, (pixels - pixels).eq(0))
 
 
 def exact_sum(scope: Scope, terms: Terms) -> Value:
@@ -182,8 +205,8 @@ def _rotated(terms: Terms, count: Value) -> Value:
     return select(count < terms.count - terms.first, count + terms.first, count - (terms.count - terms.first))
 
 
-def _read(scope: Scope, factor: Operand, along: str = "", lanes: int = 1) -> Value:
-    holds = scope.holds(factor.guard)
+def _read(scope: Scope, factor: Operand, exists: Bool = True, along: str = "", lanes: int = 1) -> Value:
+    holds = exists & scope.holds(factor.guard)
     if holds is False:
         return constant(0, factor.value.dtype, lanes)
     return select(holds, scope.evaluate(factor.value, along=along, lanes=lanes, where=holds), 0)

@@ -69,7 +69,7 @@ class Lanes:
     def existing(self) -> Int:
         return lane_bits(self.scope, self._all_masks())
 
-    def read_term(self, factor: Operand, term: Value) -> Value:
+    def read_term(self, factor: Operand, term: Int) -> Value:
         lanes = replace(self, scope=self.scope.bind(**{TERM: term}))
         return (lanes.where(factor.guard) if factor.guard else lanes).read(factor.value)
 

@@ -13,6 +13,7 @@ from ckiree.lowering.schedules.direct.images import Interval, Pixels
 from ckiree.lowering.schedules.direct.schedule import Division
 from ckiree.lowering.schedules.direct.walk import Reads, Walk, fold_reads, widened
 from ckiree.lowering.spec.epilogues import Epilogue
+from ckiree.lowering.spec.expressions import Load
 
 
 class _Place:
@@ -39,12 +40,23 @@ def sum_image(work: Division, block: Block) -> None:
         # A later segment's first steps lack the source rows before it. They belong to the segment before.
         complete_from = select(walk.segment > 0, walk.start + window.lead, 0)
         is_last = walk.segment >= work.schedule.segments - 1
+        fast = functools.partial(_walk_image, walk, place.filters, weights, complete_from, is_last)
+        exact = functools.partial(walk.write_from_terms, complete_from, select(is_last, window.tiles, walk.stop))
+
         # Padding times a weight that is not finite would be NaN.
-        branch(
-            not work.conv.epilogue.terms or _are_finite(work, place.filters, weights),
-            lambda: _walk_image(walk, place.filters, weights, complete_from, is_last),
-            lambda: walk.write_from_terms(complete_from, select(is_last, window.tiles, walk.stop)),
-        )
+        if not work.conv.epilogue.terms:
+            fast()
+        elif _may_update(work.conv.epilogue):
+            branch(_are_finite(work, place.filters, weights), fast, exact)
+        else:
+            fast()  # Testing afterwards holds up none of the first loads.
+            with when(~_are_finite(work, place.filters, weights)):
+                exact()
+
+
+def _may_update(epilogue: Epilogue) -> bool:
+    """Whether a result might replace what is read for it, so that it cannot be written twice."""
+    return any(load.offset == epilogue.place.offset for each in epilogue.stores for load in each.value.find(Load))
 
 
 def _are_finite(work: Division, filters: Filters, weights: Weights) -> Value:

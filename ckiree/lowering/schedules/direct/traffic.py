@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from ckiree.dialects.memory import VECTOR_BYTES
-from ckiree.lowering.spec.expressions import Apply
+from ckiree.lowering.schedules.costs import fused_instructions
 from ckiree.lowering.spec.specs import Convolution
 from ckiree.lowering.spec.strides import distance, main_load
 
 SECTOR_BYTES = 32
 _LINE_BYTES = 128
-_FUNCTION_INSTRUCTIONS = 30
 
 
 @dataclass(frozen=True)
@@ -31,10 +30,10 @@ class Storage:
         load = main_load(value, sizes) if image in conv.inputs else conv.epilogue.place
         size = load.dtype.bytes if load else conv.sum_type.bytes
         *pixels, group, channel = (int(min(distance(load, name), 2**40)) * size for name in sizes)
-        ops = [each for each in value.find(Apply) if each.op != "convert" or each.dtype.is_fp8]
-        fused = sum(_FUNCTION_INSTRUCTIONS if each.op.startswith(("math.", "convert")) else 1 for each in ops)
         narrow = (size < conv.sum_type.bytes) * (1 if image in conv.inputs else 0.5)  # Results are rounded in pairs.
-        return Storage(size, list(sizes.values())[-1], channel, group, tuple(pixels), fused + narrow)
+        return Storage(
+            size, list(sizes.values())[-1], channel, group, tuple(pixels), fused_instructions(value) + narrow
+        )
 
     def address(self, channel: int) -> int:
         return channel // self.width * self.group_stride + channel % self.width * self.channel_stride

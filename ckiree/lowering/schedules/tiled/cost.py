@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ckiree.dialects.values import ceil_div
 from ckiree.lowering.kernel.engines import MmaSync, Wgmma
 from ckiree.lowering.kernel.panel import ALIGNMENT
-from ckiree.lowering.schedules.costs import Costs
+from ckiree.lowering.schedules.costs import Costs, fused_instructions
 from ckiree.lowering.schedules.tiled.kernel import TiledKernel
 
 REGISTER_FILE = 65536
@@ -19,6 +19,8 @@ class TiledCosts:
     memory_latency: float  # From a load's issue to its data.
     copied_bytes_per_clock: float
     copied_vectors_per_clock: float
+    fused_instructions_per_clock: float
+    fused_operand: float  # How much slower a kernel is whose operand passes through registers to be computed.
     written_sums_per_clock: float
     barrier: float
     exposed: float  # The share of the shorter of copying and multiplying that the longer does not hide.
@@ -75,6 +77,11 @@ def microseconds(kernel: TiledKernel, costs: Costs) -> float:
     multiply = 2 * schedule.rows * schedule.columns * schedule.depth / kernel.engine.flops_per_clock
     copy = sum(panel.bytes for panel in kernel.panels) / fit.copied_bytes_per_clock
     copy += sum(_slots(kernel)) * kernel.threads / fit.copied_vectors_per_clock
+    fused = sum(
+        fused_instructions(side.operand.value) * each.count * each.depth
+        for side, each in zip(kernel.sides, kernel.panels)
+    )
+    copy += fused / fit.fused_instructions_per_clock
     write = schedule.rows * schedule.columns / fit.written_sums_per_clock * (1 + 1 / kernel.results.lanes)
     step = max(multiply, copy) + fit.exposed * min(multiply, copy)
     work = ceil_div(tiles, target.processors) * (steps * step + write)
@@ -88,5 +95,7 @@ def microseconds(kernel: TiledKernel, costs: Costs) -> float:
     written = m * n * kernel.results.epilogue.stored_bytes * schedule.splits
     memory = groups * (matrices + written) / target.bytes_per_clock / target.processors
 
-    clocks = max(fit.uneven_pipeline * max(work, waits), fit.shallow_queue * memory)
+    clocks = max(fit.uneven_pipeline * max(work, waits), fit.shallow_queue * memory) * (
+        fit.fused_operand if fused else 1
+    )
     return fit.launch_us + clocks / target.clock_ghz / 1000
