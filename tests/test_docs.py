@@ -18,7 +18,7 @@ from tests.conftest import ROOT
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 COMMANDS = re.compile(r"(?:^    (?:\$ |.*&& )?ckiree .*\n)+", re.MULTILINE)
-ONLY_PARSED = ("bench", "tune")  # These time kernels for minutes.
+ONLY_PARSED = ("bench", "tune", "refit")  # These need kernels timed for minutes.
 
 
 def commands(document):

@@ -18,6 +18,7 @@ from ckiree.tools import running
 from ckiree.tools.miopen.grammar import parse_file
 from ckiree.tools.problems import conv_problem, gemm_problem
 from ckiree.tools.reading import read_array, read_json, read_text
+from ckiree.tuning import representative
 
 TOO_LONG = LARGEST_SIZE + 8
 TOO_MANY = [(8, 8)] * (MOST_LISTED + 1)
@@ -100,7 +101,7 @@ def test_a_log_may_have_a_million_lines():
 @pytest.mark.parametrize(
     "problem",
     [
-        gemm_problem(form="ragged_m", mnk=[(LARGEST_SIZE, 8, 8)], groups=500_000).representative,
+        lambda: representative(gemm_problem(form="ragged_m", mnk=[(LARGEST_SIZE, 8, 8)], groups=500_000)),
         lambda: ck.Conv(direction="bwd_data", dy=(1, 1, 1, 8), w=(8, 3, 3, 8), input_size=5, stride=2**30),
         lambda: ck.Reduce(x=(2**33,)),
     ],

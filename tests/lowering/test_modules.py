@@ -6,6 +6,7 @@ import pytest
 import ckiree as ck
 from ckiree.compilation import lowered
 from ckiree.lowering.targets import find_target
+from ckiree.runtime.dlpack import exportable
 from tests.lowering.handwritten import compare
 from tests.lowering.linalg_text import Function, sample
 from tests.lowering.running import CUDA, build, forcing, schedule_names
@@ -20,7 +21,7 @@ def verify(function, types, results, reference, target, **options):
     assert kernel.manifest.direct and not kernel.manifest.left_to_iree
     inputs = [sample(each, number) for number, each in enumerate(types)]
     compare(kernel, inputs, reference)
-    if target == "cuda":
+    if target == "cuda" and inputs:
         compare(on_tensors(kernel), inputs, reference, kernel.manifest)
     return kernel
 
@@ -29,7 +30,7 @@ def on_tensors(kernel):
     import torch
 
     def run(*inputs, out):
-        results = kernel(*(torch.from_numpy(each).cuda() for each in inputs))
+        results = kernel(*(torch.from_dlpack(exportable(each)).cuda() for each in inputs))
         for array, result in zip(*(each if isinstance(each, tuple) else (each,) for each in (out, results))):
             array[...] = result.cpu().numpy()
 

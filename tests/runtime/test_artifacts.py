@@ -19,6 +19,8 @@ ONES = np.ones((4, 6), np.float32)
 UNSCHEDULED = """
 func.func @main(%x: tensor<?x2xbf16>) -> (tensor<?x2xbf16>, tensor<?x2xbf16>) {
   %sum = arith.addf %x, %x : tensor<?x2xbf16>
+  %true = arith.constant true
+  cf.assert %true, "this keeps a GPU's module from being a list of launches"
   return %sum, %x : tensor<?x2xbf16>, tensor<?x2xbf16>
 }
 """

@@ -24,7 +24,7 @@ def test_importing_ckiree_does_not_import_torch(python):
 
 
 def test_results_and_gradients_are_channels_last(agree, device):
-    for each in agree(ours, stock, *operands(device))[:3]:
+    for each in agree(ours, stock, *operands(device, torch.float32))[:3]:
         assert each.is_contiguous(memory_format=torch.channels_last)
 
 
