@@ -23,7 +23,6 @@ class Target:
     matrix_flops_per_clock: int  # f16, on one processor.
     matrix_unit: str = ""  # The best of "wgmma", "mma.sync", "mfma" and "wmma".
     matrix_generation: str = ""  # On AMD, which set of such instructions.
-    flushes_halves: bool = False  # Whether that unit takes subnormal 16-bit floats for zero.
     has_tma: bool = False  # With mbarrier, and registers that warpgroups can trade.
     has_clusters: bool = False
     direct_load_bytes: int = 0  # The most that a lane can load straight to LDS.
@@ -80,12 +79,11 @@ _A10 = replace(
 )
 _MI250 = Target(
     name="gfx90a", driver="hip", lanes=64, processors=104, shared_bytes=65536, clock_ghz=1.7, memory_gb_per_s=1400,
-    matrix_flops_per_clock=1024, matrix_unit="mfma", matrix_generation="cdna2", flushes_halves=True,
-    direct_load_bytes=4,
+    matrix_flops_per_clock=1024, matrix_unit="mfma", matrix_generation="cdna2", direct_load_bytes=4,
 )  # fmt: skip
 _MI300 = replace(
     _MI250, name="gfx942", processors=304, clock_ghz=2.1, memory_gb_per_s=4300, matrix_flops_per_clock=2048,
-    matrix_generation="cdna3", flushes_halves=False,
+    matrix_generation="cdna3",
 )  # fmt: skip
 _RDNA3 = Target(
     name="gfx1100", driver="hip", lanes=32, processors=96, shared_bytes=65536, clock_ghz=2.5, memory_gb_per_s=850,

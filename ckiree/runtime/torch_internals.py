@@ -68,3 +68,7 @@ def convolves_channels_last(x: Tensor, w: Tensor, stride: Sequence[int], *window
 
 def looks_channels_last(tensor: Tensor) -> bool:
     return suggest_memory_format(tensor) is not torch.contiguous_format
+
+
+def onednn_linear(*arguments: Any) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(*arguments)

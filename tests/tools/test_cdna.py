@@ -183,3 +183,10 @@ def test_mfma_places_its_matrices_as_the_manual_does(target, name, a_type, b_typ
     registers = np.hstack([operand(a, a_type), operand(b, b_type), sums.view(np.uint32)])
     result = run(f"v_mfma_{name} {held}, v[8:{7 + words}], v[16:{15 + words}], {held}", registers, target)
     np.testing.assert_array_equal(result[:, 16:].copy().view(sum_type)[place], a @ b.T + c)
+
+
+@pytest.mark.parametrize("target, total", [("gfx90a", 0), ("gfx942", 16 * 2.0**-24)])
+def test_only_gfx90a_flushes_subnormal_factors(target, total):
+    opcode = "v_mfma_f32_16x16x16" + ("f16" if target == "gfx90a" else "_f16")
+    factors = "v_mov_b32 v4, 0x10001; v_mov_b32 v5, v4; v_mov_b32 v6, 0x3c003c00; v_mov_b32 v7, v6"
+    assert (run(f"{factors}; {opcode} v[8:11], v[4:5], v[6:7], 0", target=target)[:, :4].view("f4") == total).all()

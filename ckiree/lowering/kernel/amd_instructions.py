@@ -16,6 +16,7 @@ class Family:
     run: int = 4  # Adjacent sums in one lane.
     copies: int = 1  # The lanes that hold each element of an operand.
     is_tf32: bool = False
+    as_f32: bool = False  # Whether each element is widened, and gets an f32 instruction of its own.
 
     def depth(self, side: int, lanes: int) -> int:
         return self.elements * lanes // side // self.copies
@@ -33,7 +34,13 @@ _RDNA3 = Family(dtypes=(), elements=16, rate=1, sides=(16,), run=1, copies=2)
 _RDNA4 = Family(dtypes=(), elements=8, rate=1, sides=(16,), run=8)
 
 FAMILIES: dict[str, list[Family]] = {
-    "cdna2": [*_each(_HALF, F16, BF16, I8), replace(_F32, rate=1 / 4), replace(_F64, rate=1 / 4)],
+    # Its f16 instruction takes subnormal factors for zero, and small gradients are such.
+    "cdna2": [
+        replace(_HALF, dtypes=(F16,), rate=1 / 4, as_f32=True),
+        *_each(_HALF, BF16, I8),
+        replace(_F32, rate=1 / 4),
+        replace(_F64, rate=1 / 4),
+    ],
     "cdna3": [
         *_each(_HALF, F16, BF16),
         _BYTE,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ckiree.dialects import nvvm, wgmma
+from ckiree.dialects.convert import convert
 from ckiree.dialects.dtypes import BF16, F16, F32, DType, common_type, sum_type
 from ckiree.dialects.memory import VECTOR_BYTES, Pointer
 from ckiree.dialects.values import Int, Value, constant, fma, pack
@@ -135,7 +136,11 @@ class AmdMatrix(Engine):
         return pack([panel.place(source.base, index, depth + i).load(width) for i in range(0, elements, width)])
 
     def apply(self, a: Value, b: Value, sums: Value) -> Value:
-        return amd_matrix(self.name, self.rows, self.depth, b, a, sums, tf32=self.family.is_tf32)
+        if not self.family.as_f32:
+            return amd_matrix(self.name, self.rows, self.depth, b, a, sums, tf32=self.family.is_tf32)
+        for left, right in zip(*(convert(each, F32, cuda=False).elements() for each in (a, b))):
+            sums = amd_matrix(self.name, self.rows, self.depth // self.family.elements, right, left, sums)
+        return sums
 
     def fragment(self, lane: Value, sums: Value, a: Panel, b: Panel) -> Fragment:
         parts, run = self.threads // self.rows, self.family.run
@@ -193,12 +198,13 @@ def _masks(first: int, end: int) -> list[int]:
 
 
 def operand_type(gemm: Gemm, target: Target) -> DType:
-    """The type in which factors are multiplied. Small gradients are subnormal in f16, so only a tile may lose those."""
+    """The type in which factors are multiplied. bf16 holds 8-bit types too, for a target whose f16 is slow."""
     a, b = gemm.a.value.dtype, gemm.b.value.dtype
-    common = common_type(a, b, gemm.sum_type)
-    if common == F16 and target.flushes_halves and not (F16 in (a, b) and gemm.options.tile):
-        return F32 if F16 in (a, b) else BF16
-    return common
+    common, is_slow = (
+        common_type(a, b, gemm.sum_type),
+        any(each.as_f32 for each in FAMILIES.get(target.matrix_generation, ())),
+    )
+    return BF16 if common == F16 and is_slow and F16 not in (a, b) else common
 
 
 def engines(gemm: Gemm, target: Target, columns: int) -> Iterator[Engine]:

@@ -8,7 +8,7 @@ import torch
 
 from ckiree.ops import Conv, GroupedGemm, Reduce
 from ckiree.ops.problem import FP8, Problem
-from ckiree.runtime.torch_internals import grouped_mm, scaled_grouped_mm, tree_map
+from ckiree.runtime.torch_internals import grouped_mm, onednn_linear, scaled_grouped_mm, tree_map
 from ckiree.tools.bench import pytorch
 from ckiree.tools.bench.cublas import grouped_batched_gemm
 
@@ -74,7 +74,7 @@ def _onednn_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """In float32, torch.mm goes to MKL, which takes twice as long on some processors."""
     if not left.numel():
         return left @ right
-    return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+    return onednn_linear(left, right.T, None, "none", [], "")
 
 
 def _eager_and_compiled(function: Callable[..., Any], arguments: list[Any], on_gpu: bool) -> Routes:

@@ -205,6 +205,7 @@ OPERATIONS = table(
     # Floats.
     ("mul_T", _FLOATS, "T < T T", operator.mul),
     ("fma_T fmac_T fmaak_T fmamk_T", _FLOATS, "T < T T T", _fused),
+    ("mac_T mad_T madak_T madmk_T", "f32", "T < T T T", lambda a, b, c: a * b + c),
     ("minimum3_T", "f32", "T < T T T", lambda a, b, c: np.minimum(np.minimum(a, b), c)),
     ("maximum3_T", "f32", "T < T T T", lambda a, b, c: np.maximum(np.maximum(a, b), c)),
     ("dot2_T_f16 dot2c_T_f16", "f32", "T < b32 b32 T", _dot(np.float16, np.float64)),

@@ -14,7 +14,7 @@ from ckiree.tools.emulators.cdna.operands import DTYPES, FIELDS, WHOLE, Field, b
 from ckiree.tools.emulators.cdna.waves import Decoders, Step, Waves
 from ckiree.tools.emulators.errors import EmulationError
 
-_ACCUMULATES = re.compile(r"v_(fmac|dot\dc)_")
+_ACCUMULATES = re.compile(r"v_(f?mac|dot\dc)_")
 # Unlike the other 16-bit instructions, these leave the other half of their destination as it was.
 _KEEPS_OTHER_HALF = re.compile(r"v_(mad|fma|min3|max3|med3|bitop3)_[iufb]16$")
 
