@@ -13,11 +13,13 @@ from ckiree.ops.conv.problem import ARGUMENTS, RESULTS
 from ckiree.ops.reference import reference
 from ckiree.ops.samples import sample_inputs
 from ckiree.tools.problems import conv_problem, moved_bytes
-from tests.lowering.drawing import DIRECTIONS
+from tests.lowering.drawing import DIRECTIONS, EFFORT
 from tests.lowering.running import build, data, run, spec_of
 
 CK_PROBLEMS = [conv_problem(**case, out_dtype="f32") for case in data("conv_cases")]
 SUITE = json.loads((Path(__file__).parents[2] / "benchmarks" / "workloads.json").read_text())
+CONVS = [case for case in SUITE if case["op"] == "conv"]
+LARGEST = sorted(CONVS, key=lambda case: case["batch"] * case["groups"] * case["c"] * math.prod(case["input"]))[-6:]
 
 
 def name_of(problem):
@@ -102,7 +104,7 @@ def test_more_than_2_to_the_31_elements(direction, big_torch):
 
 
 @pytest.mark.parametrize("pattern", ["N{}C", "NC{}"])
-@pytest.mark.parametrize("case", [case for case in SUITE if case["op"] == "conv"], ids=lambda case: case["name"])
+@pytest.mark.parametrize("case", LARGEST if not EFFORT else CONVS, ids=lambda case: case["name"])
 def test_the_workspace_is_bounded(case, pattern):
     sizes = {name: value for name, value in case.items() if name not in ("name", "op")}
     problem = conv_problem(direction="bwd_weight", layout=pattern.format("DHW"[-len(case["input"]) :]), **sizes)
