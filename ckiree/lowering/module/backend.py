@@ -49,10 +49,12 @@ def _flags(target: Target) -> list[str]:
     ]
 
 
-def compile_vmfb(lowered: str, target: Target, *flags: str) -> bytes:
+def compile_vmfb(lowered: str | bytes, target: Target, *flags: str) -> bytes:
+    """Compiles a module that is given as text or as bytecode."""
+    module = lowered.encode() if isinstance(lowered, str) else lowered
     if not target.is_cpu:
-        return _compile(lowered.encode(), target, *flags)
-    half_done = _compile(lowered.encode(), target, "--compile-to=executable-targets", "--emit-mlir-bytecode")
+        return _compile(module, target, *flags)
+    half_done = _compile(module, target, "--compile-to=executable-targets", "--emit-mlir-bytecode")
     return _compile(keeping_subnormals(half_done), target, "--compile-from=executable-targets", *flags)
 
 
@@ -68,7 +70,7 @@ def _compile(module: bytes, target: Target, *flags: str) -> bytes:
     return done.stdout
 
 
-def assembly(lowered: str, target: Target) -> list[str]:
+def assembly(lowered: str | bytes, target: Target) -> list[str]:
     """The assembly text of each executable."""
     with tempfile.TemporaryDirectory() as folder:
         dumps = (f"--iree-hal-dump-executable-{kind}-to={folder}" for kind in ("intermediates", "binaries"))
