@@ -28,7 +28,9 @@ class Target:
     direct_load_bytes: int = 0  # The most that a lane can load straight to LDS.
     ptx: int = 0
     vector_bytes: int = 16
-    vector_registers: int = 0  # This and the next three are a CPU's.
+    vector_registers: int = 0  # This and all below are a CPU's.
+    machine: str = ""  # "x86_64" or "aarch64".
+    cpu_features: tuple[str, ...] = ()  # What its code may use, by NumPy's names.
     has_bf16_dot: bool = False
     cache_bytes: int = 0  # Of one core's second level.
     cores: int = 0  # Only speed depends on it.
@@ -51,14 +53,15 @@ class Target:
         return self.memory_gb_per_s / self.clock_ghz / self.processors
 
 
-def cpu_with(features: Collection[str], cores: int, cache_bytes: int) -> Target:
+def cpu_with(features: Collection[str], cores: int, cache_bytes: int, name: str = "cpu") -> Target:
     """The CPU that has these features, by NumPy's names."""
     avx512 = "AVX512F" in features
     return Target(
-        name="cpu", driver="local-task", lanes=1, processors=64, shared_bytes=CPU_SCRATCH_BYTES, clock_ghz=3.0,
+        name=name, driver="local-task", lanes=1, processors=64, shared_bytes=CPU_SCRATCH_BYTES, clock_ghz=3.0,
         memory_gb_per_s=50, matrix_flops_per_clock=64, vector_bytes=64 if avx512 else 32 if "AVX2" in features else 16,
         vector_registers=32 if avx512 or "ASIMD" in features else 16, has_bf16_dot="AVX512BF16" in features,
         cores=min(cores, 64), cache_bytes=min(cache_bytes, CPU_SCRATCH_BYTES),
+        machine="aarch64" if "ASIMD" in features else "x86_64", cpu_features=tuple(sorted(features)),
     )  # fmt: skip
 
 
@@ -77,6 +80,10 @@ _A100 = Target(
 _A10 = replace(
     _A100, name="sm_86", processors=72, shared_bytes=101376, memory_gb_per_s=550, matrix_flops_per_clock=1024
 )
+_B200 = replace(
+    _A100, name="sm_100", processors=148, shared_bytes=232448, clock_ghz=1.9, memory_gb_per_s=7000, has_clusters=True,
+    ptx=87,
+)  # fmt: skip
 _MI250 = Target(
     name="gfx90a", driver="hip", lanes=64, processors=104, shared_bytes=65536, clock_ghz=1.7, memory_gb_per_s=1400,
     matrix_flops_per_clock=1024, matrix_unit="mfma", matrix_generation="cdna2", direct_load_bytes=4,
@@ -89,7 +96,11 @@ _RDNA3 = Target(
     name="gfx1100", driver="hip", lanes=32, processors=96, shared_bytes=65536, clock_ghz=2.5, memory_gb_per_s=850,
     matrix_flops_per_clock=512, matrix_unit="wmma", matrix_generation="rdna3",
 )  # fmt: skip
+_RDNA4 = replace(
+    _RDNA3, name="gfx1201", processors=64, memory_gb_per_s=580, matrix_flops_per_clock=1024, matrix_generation="rdna4"
+)
 
+# Each has the counts of its usual product. `find_target` fits it to the device that is present.
 TARGETS = {
     target.name: target
     for target in (
@@ -101,21 +112,29 @@ TARGETS = {
             _A100, name="sm_90a", processors=132, shared_bytes=232448, clock_ghz=1.8, memory_gb_per_s=3000,
             matrix_flops_per_clock=4096, matrix_unit="wgmma", has_tma=True, has_clusters=True, ptx=85,
         ),
+        _B200,
+        replace(_B200, name="sm_103", ptx=88),
         replace(_A10, name="sm_120", processors=170, clock_ghz=2.4, memory_gb_per_s=1600, ptx=87),
+        replace(_A10, name="sm_121", processors=48, clock_ghz=2.4, memory_gb_per_s=240, ptx=88),
+        replace(_MI250, name="gfx908", processors=120, clock_ghz=1.5, memory_gb_per_s=1050, matrix_generation="cdna1",
+                direct_load_bytes=0),
         _MI250,
         _MI300,
         replace(_MI300, name="gfx950", processors=256, shared_bytes=163840, memory_gb_per_s=6500,
                 matrix_flops_per_clock=4096, matrix_generation="cdna4", direct_load_bytes=16),
         _RDNA3,
-        replace(_RDNA3, name="gfx1201", processors=64, memory_gb_per_s=580, matrix_flops_per_clock=1024,
-                matrix_generation="rdna4"),
+        replace(_RDNA3, name="gfx1101", processors=60, memory_gb_per_s=550),
+        replace(_RDNA3, name="gfx1151", processors=40, clock_ghz=2.9, memory_gb_per_s=220),
+        replace(_RDNA4, name="gfx1200", processors=32, clock_ghz=3.0, memory_gb_per_s=290),
+        _RDNA4,
     )
 }  # fmt: skip
 PRODUCTS = {
     "a100": "sm_80", "a10": "sm_86", "rtx3090": "sm_86", "l4": "sm_89", "l40s": "sm_89", "rtx4090": "sm_89",
-    "sm_90": "sm_90a", "h100": "sm_90a", "h200": "sm_90a", "rtx5090": "sm_120", "mi210": "gfx90a", "mi250": "gfx90a",
+    "sm_90": "sm_90a", "h100": "sm_90a", "h200": "sm_90a", "gh200": "sm_90a", "b200": "sm_100", "b300": "sm_103",
+    "rtx5090": "sm_120", "gb10": "sm_121", "mi100": "gfx908", "mi210": "gfx90a", "mi250": "gfx90a",
     "mi300a": "gfx942", "mi300x": "gfx942", "mi325x": "gfx942", "mi350x": "gfx950", "mi355x": "gfx950",
-    "rx7900xtx": "gfx1100", "rx9070xt": "gfx1201",
+    "rx7900xtx": "gfx1100", "rx7800xt": "gfx1101", "8060s": "gfx1151", "rx9060xt": "gfx1200", "rx9070xt": "gfx1201",
 }  # fmt: skip
 
 
@@ -127,4 +146,16 @@ def find_target(name: str) -> Target:
     key = PRODUCTS.get(key, key)
     if key not in TARGETS:
         raise ArgumentError(f"unknown target {name!r}; use {', '.join(TARGETS)}, cuda, rocm, or a product such as h100")
-    return TARGETS[key]
+    return _fitted(TARGETS[key])
+
+
+def _fitted(target: Target) -> Target:
+    """With the cores, SMs or CUs that this process has, if it has such a device."""
+    if target is _CPU:
+        return replace(target, cores=devices.cpu_cores(), processors=max(target.processors, devices.cpu_cores()))
+    if target.is_cpu or not (count := devices.processors(devices.GPU_KINDS[target.driver], target.name)):
+        return target
+    if target.has_clusters:  # They take SMs in pairs.
+        count = max(2, count // 2 * 2)
+    # A smaller product, or a slice of one, has less bandwidth too.
+    return replace(target, processors=count, memory_gb_per_s=target.memory_gb_per_s * (count / target.processors))

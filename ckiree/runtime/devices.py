@@ -1,20 +1,29 @@
 """What hardware this machine has."""
 
+import contextlib
+import ctypes
 import functools
 import os
 import platform
+import sys
 import zlib
 from collections.abc import Iterable
 
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found, unused-ignore]
 
 from ckiree.errors import DeviceError, first_line
+from ckiree.runtime.cores import cpu_cores as cpu_cores
+from ckiree.runtime.cores import starting_workers as starting_workers
 
 GPU_KINDS = {"cuda": "cuda", "hip": "rocm"}  # By IREE's name for the driver.
 # PTX also runs on every later GPU, but for sm_90a's.
-_PORTABLE_CUDA_TARGETS = (120, 89, 86, 80)
+_PORTABLE_CUDA_TARGETS = (121, 120, 103, 100, 89, 86, 80)
 # Before 12.5, a tensor map's stride counts units of 16 bytes. The others are the first to know their PTX.
-LEAST_CUDA_DRIVERS = {"sm_80": (12, 0), "sm_86": (12, 0), "sm_89": (12, 4), "sm_90a": (12, 5), "sm_120": (12, 8)}
+LEAST_CUDA_DRIVERS = {
+    "sm_80": (12, 0), "sm_86": (12, 0), "sm_89": (12, 4), "sm_90a": (12, 5),
+    "sm_100": (12, 8), "sm_103": (12, 9), "sm_120": (12, 8), "sm_121": (12, 9),
+}  # fmt: skip
+_NO_GPU = (ImportError, OSError, RuntimeError, LookupError)
 
 
 def cpu_features() -> list[str]:
@@ -22,6 +31,10 @@ def cpu_features() -> list[str]:
 
 
 def host_bytes() -> int:
+    if sys.platform == "win32":
+        kibibytes = ctypes.c_uint64()
+        ctypes.windll.kernel32.GetPhysicallyInstalledSystemMemory(ctypes.pointer(kibibytes))
+        return kibibytes.value << 10
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
@@ -35,8 +48,19 @@ def architecture(kind: str, index: int = 0) -> str:
     """The target name of a "cuda" or "rocm" GPU."""
     try:
         return _cuda_architecture(index) if kind == "cuda" else _rocm_architecture(index)
-    except (ImportError, OSError, RuntimeError, LookupError) as error:
+    except _NO_GPU as error:
         raise DeviceError(f"no usable {kind} GPU: {first_line(error)}") from error
+
+
+@functools.cache
+def processors(kind: str, target: str) -> int | None:
+    """The SMs or CUs of the first GPU here that has this target name, if any has."""
+    with contextlib.suppress(*_NO_GPU):
+        for index, count in enumerate(_cuda_processors() if kind == "cuda" else _rocm_processors()):
+            with contextlib.suppress(DeviceError):  # It is too old to have a target.
+                if architecture(kind, index) == target:
+                    return count
+    return None
 
 
 def named_gpu(kind: str) -> str:
@@ -93,3 +117,19 @@ def _rocm_architecture(index: int) -> str:
     from ckiree.runtime import hip
 
     return hip.architecture(index)
+
+
+def _cuda_processors() -> list[int]:
+    from ckiree.runtime.cuda import checked, driver
+
+    checked(driver.cuInit(0), "start")
+    attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+    indices = range(checked(driver.cuDeviceGetCount(), "count the GPUs"))
+    gpus = (checked(driver.cuDeviceGet(index), f"find GPU {index}") for index in indices)
+    return [checked(driver.cuDeviceGetAttribute(attribute, gpu), "query the GPU") for gpu in gpus]
+
+
+def _rocm_processors() -> list[int]:
+    from ckiree.runtime import hip
+
+    return hip.compute_units()

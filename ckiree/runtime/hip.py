@@ -45,9 +45,21 @@ def _device_id(index: int) -> int:
     return int(driver().query_available_devices()[index]["device_id"])
 
 
+def _detail(index: int, pattern: str) -> str:
+    return re.findall(pattern, driver().dump_device_info(_device_id(index)))[0]
+
+
 def architecture(index: int) -> str:
     # The library's path comes first in the details, and may name a family of chips too.
-    return re.findall(r"gpu-arch-name: (gfx[0-9a-f]+)", driver().dump_device_info(_device_id(index)))[0]
+    return _detail(index, r"gpu-arch-name: (gfx[0-9a-f]+)")
+
+
+def compute_units() -> list[int]:
+    """Those of each GPU. On RDNA, HIP counts pairs of them."""
+    return [
+        int(_detail(index, r"gpu-compute-unit-count: (\d+)")) * (2 if architecture(index).startswith("gfx1") else 1)
+        for index in range(len(driver().query_available_devices()))
+    ]
 
 
 def device_on(stream: Stream) -> Any:

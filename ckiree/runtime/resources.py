@@ -29,11 +29,12 @@ class _Processor:
 _CDNA = _Processor(registers=512, register_unit=8, waves=8, lds_bytes=64 << 10, lds_unit=512)
 _RDNA = _Processor(registers=1536, register_unit=24, waves=16, lds_bytes=128 << 10, lds_unit=1024)
 _PROCESSORS = {
+    # Its accumulation registers are a second file, and a kernel's count is that of the fuller one.
+    "gfx908": replace(_CDNA, registers=256, register_unit=4, waves=10),
     "gfx90a": _CDNA,
     "gfx942": _CDNA,
     "gfx950": replace(_CDNA, lds_bytes=160 << 10, lds_unit=1280),
-    "gfx1100": _RDNA,
-    "gfx1201": _RDNA,
+    **dict.fromkeys(("gfx1100", "gfx1101", "gfx1151", "gfx1200", "gfx1201"), _RDNA),
 }
 
 

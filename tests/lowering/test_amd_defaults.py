@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from ckiree.lowering.targets import TARGETS
 from ckiree.tools.bench.cases import Settings, cases
 from ckiree.tools.problems import conv_problem, gemm_problem
 from ckiree.tuning import representative
@@ -36,6 +37,7 @@ IN_TURN = [
 ]  # fmt: skip
 SAMPLE = [(name, target) for name in ON_EVERY_TARGET for target in AMD] + list(zip(IN_TURN, AMD * 2))
 UNALIGNED = ("resnet_stem", "unaligned_32", "odd_columns", "rgb_mean")
+EVERY = [(name, target.name) for name in PROBLEMS for target in TARGETS.values() if target.driver == "hip"]
 WIDE = {"dwordx4", "b128"}
 
 
@@ -43,7 +45,7 @@ def widths(verb, code):
     return set(re.findall(rf"global_{verb}_(\w+)", code))
 
 
-@pytest.mark.parametrize("name, target", [(name, target) for name in PROBLEMS for target in AMD] if EFFORT else SAMPLE)
+@pytest.mark.parametrize("name, target", EVERY if EFFORT else [*SAMPLE, ("gemm_ragged/qwen3_up", "gfx908")])
 def test_default_schedule(name, target):
     manifest, (text,) = compiled(representative(PROBLEMS[name]), target)
     assert not any(facts(text, "private_segment_fixed_size"))

@@ -90,6 +90,7 @@ TYPES = {
 }
 # How the 16 x 16 instruction for each of those types ends. B comes first in it, and "-" is plain arithmetic.
 ENDINGS = {
+    "gfx908": "16f16 4f32 4f32 4f32 - 16i8 4f32 4f32",
     "gfx90a": "4f32 16bf16_1k 4f32 4f32 4f64 16i8 16bf16_1k 16bf16_1k",
     "gfx942": "16_f16 16_bf16 4_f32 8_xf32 4_f64 32_i8 16_f16 32_fp8_bf8",
     "gfx950": "32_f16 32_bf16 4_f32 4_f32 4_f64 64_i8 32_bf8_fp8 32_f16",
@@ -110,7 +111,8 @@ def test_a_matrix_instruction_is_chosen_wherever_there_is_one(name):
     spec = spec_of(typed(name), DEEP)
     for target in ENDINGS:
         found, ending = find_target(target), INSTRUCTIONS[name, target]
-        ending = "16" if (name, target) == ("f16", "gfx90a") else ending  # Four f32 instructions stand for one.
+        if ending == "4f32" and "32" not in name:
+            ending = "16"  # Four f32 instructions stand for one.
         wanted = "fma" if ending == "-" else f"{found.matrix_unit} 16x16x{re.match('[0-9]+', ending)[0]} "
         assert choice.plan_for(spec, found).schedules[0].instruction.startswith(wanted), target
 

@@ -10,8 +10,9 @@ from ckiree.lowering.module import backend, driver
 from ckiree.lowering.planning.families import families_of
 from ckiree.lowering.targets import TARGETS
 from ckiree.tools.problems import conv_problem, gemm_problem
+from tests.lowering.drawing import EFFORT
 from tests.lowering.linalg_text import Function
-from tests.lowering.test_targets import assemble
+from tests.lowering.test_targets import IN_TURN, assemble
 
 
 def conv(direction, width, **options):
@@ -49,12 +50,16 @@ HOPPER_FEATURES = {
     "pairs": (conv("bwd_weight", 64, split_k=1), "HaloWeights", {"cluster": 2}),
     "reduce in a cluster": (ck.Reduce(x=(4, 1 << 16), axis=1), "GpuReduce", {"in_cluster": True}),
 }
-GPUS = [name for name, target in TARGETS.items() if not target.is_cpu]
+PAIRS = [
+    (feature, name)
+    for number, feature in enumerate(FEATURES)
+    for name, target in TARGETS.items()
+    if not target.is_cpu and (EFFORT or name not in IN_TURN or IN_TURN.index(name) == number)
+]
 
 
 @pytest.mark.parametrize(
-    "feature, name",
-    [(feature, name) for feature in FEATURES for name in GPUS] + [(each, "sm_90a") for each in HOPPER_FEATURES],
+    "feature, name", [*PAIRS, *((each, "sm_90a") for each in HOPPER_FEATURES), ("reduce in a cluster", "sm_100")]
 )
 def test_it_compiles(feature, name, tmp_path):
     (problem, schedule, wanted), target = (FEATURES | HOPPER_FEATURES)[feature], TARGETS[name]

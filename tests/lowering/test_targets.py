@@ -26,6 +26,9 @@ MATRIX_INSTRUCTIONS = {
     "wmma": "v_wmma",
     "": "fma|fmla|mulps",
 }
+# These have only instructions that another target has too, so they share the cases out.
+IN_TURN = ["sm_100", "sm_103", "sm_121", "gfx908", "gfx1101", "gfx1151", "gfx1200"]
+USUAL = [name for name, target in TARGETS.items() if name == "cpu" or not target.is_cpu and name not in IN_TURN]
 EXAMPLES = {
     "gemm": gemm_problem(mnk=examples.GEMM_SHAPES),
     "conv": conv_problem(direction="bwd_weight", layout="GNDHWC", **examples.CONV_SIZES),
@@ -66,7 +69,7 @@ def test_example(name, with_tile, target, tmp_path):
             assert set(re.findall(r"\.vgpr_spill_count: (\d+)", text)) == {"0"}
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", USUAL + (IN_TURN if EFFORT else ["sm_100", "gfx908"]))
 def test_every_target_gives_right_results(target):
     verify(gemm_problem(mnk=[(70, 40, 72), (9, 24, 8)]), target)
 
@@ -85,16 +88,16 @@ ARITHMETIC = {
 }
 # What each family of instructions does differently; the rest of the pairs are dealt out in turn.
 _ALWAYS = {
-    "int8": TARGETS.keys() - {"sm_86", "sm_89", "cpu"},
-    "bf16 swiglu": {"gfx90a", "gfx950", "gfx1100", "gfx1201"},
+    "int8": set(USUAL) - {"sm_86", "sm_89", "cpu"},
+    "bf16 swiglu": {"gfx908", "gfx90a", "gfx950", "gfx1100", "gfx1201"},
     "fnuz": {"gfx942"},
     "e4m3": {"sm_90a"},
 }
 PAIRS = [
     (name, target)
     for row, name in enumerate(ARITHMETIC)
-    for column, target in enumerate(TARGETS)
-    if (row + column) % 5 == 0 or target in _ALWAYS.get(name, ()) or EFFORT
+    for column, target in enumerate(USUAL + IN_TURN)
+    if (row + column) % 5 == 0 and target in USUAL or target in _ALWAYS.get(name, ()) or EFFORT
 ]
 
 

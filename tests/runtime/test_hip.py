@@ -23,6 +23,7 @@ from ckiree.runtime.spaces import HOST, Gpu
 from ckiree.tools.emulators import cdna
 
 DETAILS = "\n- amdhip64_dylib_path: /rocm-gfx94X/libamdhip64.so\n- gpu-arch-name: gfx942:sramecc+:xnack-"
+DETAILS += "\n- gpu-compute-unit-count: 228"
 X = np.arange(24, dtype=np.float32).reshape(4, 6)
 
 
@@ -41,6 +42,7 @@ def driver(monkeypatch):
     monkeypatch.setattr(iree.runtime, "get_device", mock.Mock(side_effect=cpu_device))
     monkeypatch.setattr(devices, "_cuda_architecture", mock.Mock(side_effect=OSError("no driver")))
     monkeypatch.setattr(devices, "architecture", devices.architecture.__wrapped__)
+    monkeypatch.setattr(devices, "processors", devices.processors.__wrapped__)
     monkeypatch.setattr(vm, "_open_device", functools.cache(vm._open_device.__wrapped__))
     with mock.patch.dict(os.environ):
         os.environ.pop("IREE_HIP_DYLIB_PATH", None)
@@ -64,6 +66,12 @@ def second_gpu():
 @pytest.mark.parametrize("name", ["rocm", "cuda"])
 def test_the_gpu_is_found(name):
     assert find_target(name).name == devices.best_target() == "gfx942"
+
+
+def test_a_target_has_the_compute_units_of_the_first_such_gpu(driver):
+    second = "- gpu-compute-unit-count: 42\n- gpu-arch-name: gfx1100"
+    driver.dump_device_info = {1: DETAILS, 2: second}.get
+    assert [find_target(name).processors for name in ("rocm", "mi300x", "gfx1100", "gfx950")] == [228, 228, 84, 256]
 
 
 @pytest.mark.parametrize("source", ["wheel", "sdk", "user", "system"])

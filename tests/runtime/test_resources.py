@@ -8,6 +8,8 @@ from ckiree.runtime.resources import Resources
 @pytest.mark.parametrize(
     "target, threads, vector_registers, scalar_registers, lds_bytes, waves",
     [
+        ("gfx908", 256, 24, 32, 0, 10),
+        ("gfx908", 256, 65, 32, 0, 3),
         ("gfx90a", 256, 64, 96, 8192, 8),
         ("gfx90a", 256, 65, 96, 0, 7),
         ("gfx942", 256, 64, 97, 0, 7),

@@ -34,6 +34,12 @@ _RDNA3 = Family(dtypes=(), elements=16, rate=1, sides=(16,), run=1, copies=2)
 _RDNA4 = Family(dtypes=(), elements=8, rate=1, sides=(16,), run=8)
 
 FAMILIES: dict[str, list[Family]] = {
+    # Its bf16 instruction has half the depth, in a layout that no later chip has. There is none for f64.
+    "cdna1": [
+        *_each(_HALF, F16, I8),
+        replace(_HALF, dtypes=(BF16,), rate=1 / 4, as_f32=True),
+        replace(_F32, rate=1 / 4),
+    ],
     # Its f16 instruction takes subnormal factors for zero, and small gradients are such.
     "cdna2": [
         replace(_HALF, dtypes=(F16,), rate=1 / 4, as_f32=True),

@@ -32,12 +32,21 @@ def cuda_device_attribute(target: Target) -> ir.Attribute:
     }}>]> : !hal.device]""")
 
 
+def _cpu_flags(target: Target) -> list[str]:
+    if target.name == "cpu":
+        return ["--iree-llvmcpu-target-cpu=host"]
+    return [
+        f"--iree-llvmcpu-target-triple={target.machine}-unknown-unknown-eabi-elf",
+        f"--iree-llvmcpu-target-cpu={'generic' if target.name == target.machine else target.name}",
+    ]
+
+
 def _flags(target: Target) -> list[str]:
     if target.is_cpu:
         return [
             "--iree-hal-target-device=local",
             "--iree-hal-local-target-device-backends=llvm-cpu",
-            "--iree-llvmcpu-target-cpu=host",
+            *_cpu_flags(target),
         ]
     if target.is_cuda:
         # Linking would give every kernel the largest one's shared memory.
@@ -55,7 +64,7 @@ def compile_vmfb(lowered: str | bytes, target: Target, *flags: str) -> bytes:
     if not target.is_cpu:
         return _compile(module, target, *flags)
     half_done = _compile(module, target, "--compile-to=executable-targets", "--emit-mlir-bytecode")
-    return _compile(keeping_subnormals(half_done), target, "--compile-from=executable-targets", *flags)
+    return _compile(keeping_subnormals(half_done, target), target, "--compile-from=executable-targets", *flags)
 
 
 def _compile(module: bytes, target: Target, *flags: str) -> bytes:

@@ -1,7 +1,6 @@
 """Keeps IREE's backends from changing special values: NaN in a GPU's extremes, and a CPU's subnormal numbers."""
 
 import io
-import platform
 from collections.abc import Iterator
 
 from iree.compiler import ir, passmanager
@@ -9,6 +8,7 @@ from iree.compiler.dialects import arith, llvm
 
 from ckiree.dialects import attributes
 from ckiree.lowering.reading.operations import walk
+from ckiree.lowering.targets import Target
 
 _DROPPING_NAN = {"arith.maximumf": arith.maxnumf, "arith.minimumf": arith.minnumf}
 # For each processor: code that stops flushing and gives the old mode, code that restores it, and what both change.
@@ -39,9 +39,9 @@ def _extremes(module: ir.Module) -> list[ir.Operation]:
     return [op for each in functions for op in walk(each) if op.name in _DROPPING_NAN]
 
 
-def keeping_subnormals(compiled: bytes) -> bytes:
+def keeping_subnormals(compiled: bytes, target: Target) -> bytes:
     """IREE's threads flush them to zero. This has each entry point of a half-compiled module turn that off."""
-    enter, leave, changes = _ARM if platform.machine() in ("aarch64", "arm64") else _X86
+    enter, leave, changes = _ARM if target.machine == "aarch64" else _X86
     with attributes.new_context(), ir.Location.unknown():
         module, text = ir.Module.parse(compiled), io.BytesIO()
         for executable in (each for each in module.body if each.operation.name == "hal.executable"):
