@@ -81,6 +81,7 @@ class Algorithm:
     specialization: str | None = None
     pipeline: str | None = None
     scheduler: str | None = None
+    split_k: int | None = None
     num_prefetch: int | None = None
     direct_load: int | None = None
     num_groups_to_merge: int | None = None
@@ -109,6 +110,7 @@ class Algorithm:
         padding = named.replace("Padding", "_Padding") if named in GEMM_SPECIALIZATIONS else "Default"
         specialization = "DEFAULT" if named in GEMM_SPECIALIZATIONS else _CONV_SPECIALIZATIONS.get(named, named)
         extras = {
+            "Parts of K": self.split_k,
             "Prefetch stages": self.num_prefetch,
             "Direct load": self.direct_load,
             "Groups merged": self.num_groups_to_merge,

@@ -9,12 +9,12 @@ from typing import Any, Self
 from ckiree.dialects.tile_text import fields_of
 from ckiree.errors import TileError
 
-CK_WAVE = 64
+CK_WAVE, _RDNA_WAVE = 64, 32
 GEMM_SPECIALIZATIONS = ("Default", *(f"{axes}Padding" for axes in ("M", "N", "K", "MN", "MK", "NK", "MNK")))
 CONV_SPECIALIZATIONS = ("Default", "Filter1x1Pad0", "Filter1x1Stride1Pad0", "Filter3x3", "OddC")
 _CHOICES = {
     "specialization": GEMM_SPECIALIZATIONS + CONV_SPECIALIZATIONS[1:],
-    "pipeline": ("v1", "v2", "v3", "v4", "v5"),
+    "pipeline": ("v1", "v2", "v3", "v4", "v5", "v6"),
     "scheduler": ("Default", "Intrawave", "Interwave"),
 }
 _LARGEST = 1 << 16
@@ -97,6 +97,7 @@ class WarpGemm:
 class Tile(_Fields, WarpGemm, ThreadBlock):
     """The tiling of a GEMM or convolution. docs/tiles.md explains each field."""
 
+    split_k: int | None = None
     num_prefetch: int | None = None
     direct_load: int | None = None
     a_cluster_lengths: tuple[int, ...] | None = None
@@ -131,12 +132,12 @@ class Tile(_Fields, WarpGemm, ThreadBlock):
                 f"tile k_per_block ({self.k_step}) must be k0_per_block x k1 ({self.k0_per_block} x {self.k1})"
             )
         if self.block_size:
-            _quotient(self.block_size, CK_WAVE, "block_size", "wave size")
+            _quotient(self.block_size, _RDNA_WAVE, "block_size", "wave size")
         m_waves, n_waves = self.waves("m"), self.waves("n")
-        if m_waves and n_waves and self.block_size not in (None, threads := m_waves * n_waves * CK_WAVE):
+        if m_waves and n_waves and self.block_size not in (None, threads := m_waves * n_waves * CK_WAVE, threads // 2):
             raise TileError(
-                f"tile block_size={self.block_size} must be {threads}: with {m_waves}x{n_waves} waves of {CK_WAVE}, it "
-                f"implies {threads} threads and declares {self.block_size}, "
+                f"tile block_size={self.block_size} must be {threads}, or {threads // 2} for WMMA: with "
+                f"{m_waves}x{n_waves} waves of {CK_WAVE}, it implies {threads} threads and declares {self.block_size}, "
                 "so change block_size, m_xdl_per_wave or n_xdl_per_wave"
             )
         self._check_copy("a", self.m_per_block)
@@ -148,7 +149,7 @@ class Tile(_Fields, WarpGemm, ThreadBlock):
         return self.k_per_block or (self.k0_per_block and self.k0_per_block * (self.k1 or 8))
 
     def waves(self, axis: str) -> int | None:
-        """CK's 64-thread waves along "m" or "n", if the given fields settle it."""
+        """CK's waves along "m" or "n", if the given fields settle it."""
         block, xdl, repeats = (getattr(self, f"{axis}_{name}") for name in ("per_block", "per_xdl", "xdl_per_wave"))
         instructions = _quotient(block, xdl, f"{axis}_per_block", f"{axis}_per_xdl")
         return _quotient(instructions, repeats, f"{axis}_per_block / {axis}_per_xdl", f"{axis}_xdl_per_wave")
@@ -176,7 +177,7 @@ class Tile(_Fields, WarpGemm, ThreadBlock):
         if axis is not None and axis >= len(slices):
             raise TileError(f"tile {side}_src_vector_dim={axis} must be an axis of {side}_cluster_lengths={lengths}")
         for name, along in ((f"{side}_src_scalar_per_vector", axis), (f"{side}_dst_scalar_per_vector", -1)):
-            if along is not None:
+            if along is not None and not self.direct_load:  # A direct load's slices and widths are unrelated.
                 _quotient(slices[along], getattr(self, name), "each thread's slice", name)
 
     def _check_store(self) -> None:

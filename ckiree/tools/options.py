@@ -20,6 +20,7 @@ class _Integers(click.ParamType):  # type: ignore[type-arg, unused-ignore]
 
 
 INTEGERS, SWITCH = _Integers(), click.IntRange(0, 1)
+LEVEL = click.IntRange(0)  # A switch of CK's or MIOpen's, which take any other number for 1.
 WARMUPS, LAUNCHES = click.IntRange(0, MOST_LAUNCHES), click.IntRange(1, MOST_LAUNCHES)
 SECONDS = click.FloatRange(0, 1e6, min_open=True)
 only_option = click.option(
@@ -27,7 +28,7 @@ only_option = click.option(
 )
 tile_option = click.option(
     "--tile",
-    help="'ck' (that of CK's example), 'auto', a JSON file, or CK's type string or template arguments.",
+    help="'ck' (that of CK's example), 'auto', a JSON file, or CK's or MIOpen's text for an instance.",
 )
 target_option = click.option(
     "--target", help="Such as cpu, h100 or gfx942. By default the GPU that is present, else cpu."

@@ -6,7 +6,7 @@ import pytest
 
 import ckiree as ck
 from ckiree.tools import running
-from ckiree.tools.ck import fills, profiling, tolerances
+from ckiree.tools.ck import clamping, fills, profiling, tolerances
 from ckiree.tools.problems import conv_problem, gemm_problem
 
 CONV = "2  2 3 8 16  3 2  7 9  2 1  1 2  1 0  0 3"
@@ -115,6 +115,13 @@ def test_the_profiler_on_a_reduction(ckiree):
         (f"grouped_conv_bwd_data 3 1 0 1 0 0 {CONV} 4", {"layout": "NHWGC", "compute_dtype": "tf32", "split_k": 4}),
         (f"grouped_conv_bwd_weight 2 1 0 1 0 0 {CONV} -1", {"layout": "GNHWC", "out_dtype": "float32"}),
         (f"grouped_conv_bwd_weight 5 4 0 1 0 0 {CONV} 1", {"layout": "NCHW", "padding": ((1, 0), (0, 3))}),
+        (f"grouped_conv_fwd_tile 2 1 0 2 1 0 10 {CONV} --instance 0", {"layout": "NHWGC", "dtype": "bfloat16"}),
+        (f"grouped_conv_bwd_data_tile 1 1 0 1 0 0 {CONV} 2", {"direction": "bwd_data", "split_k": 2}),
+        (f"grouped_conv_bwd_weight_tile 5 2 2 1 0 0 {CONV} -1", {"direction": "bwd_weight", "layout": "NHWGC"}),
+        ("grouped_gemm_fixed_nk 0 1 0 1 0 0 8 8 8 8 8 8 2", {"out_dtype": "bfloat16", "split_k": 2}),
+        ("grouped_gemm_two_stage 2 0 0 1 0 0 8 8 8 8 8 8", {"dtype": "bfloat16"}),
+        ("grouped_gemm_tile_loop 0 0 0 1 0 0 8 8 8 8 8 8 3 5", {"dtype": "float16", "split_k": None}),
+        ("grouped_gemm_fastgelu 1 0 0 1 0 0 8 8 8 8 8 8", {"activation": "gelu"}),
         ("reduce -D 4,5 -R 1 -O 5 -S 2,-1 --int8 -C 2 1 0", {"op": "mean", "beta": -1, "out_dtype": "int8"}),
         ("reduce --inLengths 4,5 --reduceDims 0 -O 2 1 0", {"op": "min", "nan": "skip", "dtype": "float32"}),
     ],
@@ -131,6 +138,25 @@ def test_defaults_and_sweeps(ckiree, asked):
     assert [problem.split_k for problem in asked] == [1, 2, 4, 8, 16, 32, 64, 128]
     ckiree("ck profiler grouped_gemm 1 0 0 1 0 0 8 8 8 8 8 8 -1")
     assert [problem.split_k for problem in asked[8:]] == [1, 2, 4, 8, 12, 16, 20, 24, 32, 48, 64]
+    ckiree("ck profiler grouped_gemm 1 0 0 1 0 0 8 8 8 8 8 8 1,2,5")
+    assert [problem.split_k for problem in asked[19:]] == [1, 2, 5]
+
+
+def test_the_profiler_fuses_a_bias_and_a_clamp(ckiree):
+    lines = ckiree(f"ck profiler grouped_conv_fwd_bias_clamp 1 1 0 1 1 1 0 {CONV}").splitlines()
+    result = np.array(lines[3].removeprefix("result: ").split(","), float)
+    assert (result.min(), result.max(), lines[0][-20:]) == (0, 256, "ckiree<cpu, CpuConv>")
+    problem, x = ck.Reduce(x=(3, 1), axis=1), np.float16([[-7], [5], [300]])
+    results = ([0, 5, 256], [0, 0, 256], [0, 5, 300], [256, 5, 256])
+    assert [not clamping.clamped_mismatch(problem, np.float16(each), x) for each in results] == [1, 0, 0, 0]
+
+
+def test_ck_tiles_grouped_gemm(ckiree, tmp_path):
+    line = "ck grouped-gemm -Ms=30,2 -Ns=16,8 -Ks=24,40 -stride_As=30,2 -a_layout=C -kbatch=2 -repeat=2 -json=1"
+    first, _, perf, verdict, _ = ckiree(line).splitlines()
+    assert first.startswith("gemm[0] a_m_k: dim 2, lengths {30, 24}, strides {1, 30}")
+    assert "CpuGemm" in perf and verdict.endswith(":correct")
+    assert json.loads((tmp_path / "grouped_gemm.json").read_text())["group_count"] == 2
 
 
 @pytest.mark.parametrize(
@@ -142,6 +168,9 @@ def test_defaults_and_sweeps(ckiree, asked):
         ("conv-bwd-weight 1 1 0 1 0 1 1 1 1 1 1 1 0 0", "G N K C are 0 1 1 1"),
         ("grouped-gemm 1 1", "NREPEAT"),
         ("grouped-gemm 1 1 999999999", "100000"),
+        ("tile-grouped-gemm -Ms=8 -Ks=8", "give all of -Ms, -Ns and -Ks"),
+        ("tile-grouped-gemm -Ms=8 -Ns=8 -Ks=8 -group_count=2", "each of the 2 groups"),
+        ("profiler softmax 1 1", "lacks ckProfiler's operation 'softmax'"),
         ("reduce -prec=bf16", "only fp16"),
         ("reduce -q=1", "-q"),
         (f"profiler grouped_conv_bwd_weight 1 0 1 1 0 0 {CONV} 1", "LAYOUT"),

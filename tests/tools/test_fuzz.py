@@ -24,7 +24,7 @@ from ckiree.tools.miopen import grammar, problems
 from ckiree.tools.reading import read_json, read_tile, read_tile_fields
 from tests.conftest import ROOT
 from tests.lowering.drawing import EFFORT
-from tests.tools.test_tile_text import GEMM
+from tests.tools.test_tile_text import GEMM, TEXTS
 
 NUMBERS = [0, 1, 2, 3, 4, 7, 64, -1, -7, 65537, 2**31, 2**63, 10**400]
 WORDS = [
@@ -53,11 +53,13 @@ TILE_TEXTS = [
     "DeviceGroupedConvFwdMultipleABD_Xdl_CShuffle_V3<256, 128, 128, 64, Default, 32, 32, 2, 2, 8, 8, 8, 1, 1, "
     "BlkGemmPipelineScheduler: Intrawave, BlkGemmPipelineVersion: v4>",
     "Reduce2dShape<sequence<4, 1>, sequence<128, 128>, sequence<32, 128>, sequence<8, 8>>",
+    *TEXTS,
 ]
 LOGS = [
     "MIOpen(HIP): Command [LogCmdConvolution] ./bin/MIOpenDriver convfp16 -n 8 -c 64 -k 64 -g 2 -F 1 -t 1\n# a note",
     "convbfp16 -n 2 -c 4 -_ 3 -! 5 -H 6 -@ 2 -# 2 -I NDHWC -z same -b 1\nMIOpenDriver bnorm -n 2",
     "convint8 -m trans -u 2 -v 2 -Y 1 -p 1 -l 2 -I CHWN -O NHWC --out_channels=8",
+    "loss 3\nMIOpenDriver conv -n 2 \\\n -M 0 -g 0 --conv_stride_d 0 -I NWHC > out; pool -n 1",
 ]
 GEMM_PROBLEM = ck.GroupedGemm(a=[(8, 8)], b=[(8, 8)])
 PROBLEMS = [GEMM_PROBLEM, ck.Reduce(x=(4, 6)), ck.Conv(x=(1, 4, 4, 8), dy=(1, 4, 4, 8), filter_size=1)]
@@ -147,7 +149,7 @@ def test_text_that_makes_patterns_backtrack(fuzz):
     def repeated(piece, rng):
         return GEMM.replace("GemmDefault", piece * (19_000 // len(piece)) + "!")
 
-    fuzz(ck.Tile.parse, repeated, ["GemmFilter1x", "Pipeline", "a::", "S<1>"], 12)
+    fuzz(ck.Tile.parse, repeated, ["GemmFilter1x", "Pipeline", "a::", "S<1>", "Device", "BlkSize", "> ", "Seq(1"], 16)
 
 
 def test_miopen_logs(fuzz):

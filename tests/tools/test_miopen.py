@@ -74,6 +74,45 @@ def test_a_file_as_people_have_it(command, tmp_path):
     assert table.splitlines()[1].split()[:3] == ["2", "2", "fwd"]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "conv -n 2 -c 8 -M 1 --gpubuffer_check 2 -N 1 -& 3 --use_hip_graph 1 -g 0 --conv_stride_d 0 --dilation_d 0",
+        " 50%|##   | step #3MIOpen(HIP): Command [Log] ./bin/MIOpenDriver conv -n 2 -c 8MIOpen(HIP): Info [Find] 3",
+        "\x1b[36m[rank 0]\x1b[0m MIOpenDriver conv -n 2 -c 8\x1b[0m",
+        "HIP_VISIBLE_DEVICES=0 /opt/rocm/bin/MIOpenDriver conv \\\n  -n 2 \\\n  -c 8 2>&1 | tee out.txt",
+        'MIOpenDriver conv -n 2 -c 8; echo "done"',
+        '{"command": "MIOpenDriver conv -n 2 -c 8", "ms": 3},',
+        "Run `MIOpenDriver conv -n 2 -c 8` to see it.",
+    ],
+    ids=range(7),
+)
+def test_a_command_among_other_text(text):
+    assert problem_of(parsed(text), "fwd") == problem_of(parsed("conv -n 2 -c 8"), "fwd")
+
+
+def test_what_is_skipped_is_counted(command, tmp_path):
+    lines = [
+        b"Epoch 1: 20 \xb0C",
+        b"conv layer 1 -> 2",
+        b"MIOpenDriver bnorm -n 1",
+        b"layernorm --input 2x4",
+        b"pool -n 1",
+    ]
+    (tmp_path / "log").write_bytes(b"\n".join([*lines, lines[2], f"{SMALL} -F 1".encode()]))
+    status, table, notes = command("miopen --commands-file log")
+    assert (status, table.splitlines()[1].split()[0]) == (0, "7")
+    assert notes.splitlines() == [
+        "ckiree: skipping 4 other operations (2 bnorm, 1 layernorm, 1 pool), the first on line 3",
+        "ckiree: skipping 2 lines that hold no command, the first on line 1",
+    ]
+
+
+def test_the_default_math_type_allows_tf32():
+    lines = ("conv -M 0", "conv -M 1", "convfp16 -M 0")
+    assert [problem_of(parsed(line), "fwd").compute_dtype for line in lines] == ["tf32", None, None]
+
+
 def test_a_transposed_command_with_mixed_layouts(ckiree):
     (row,) = json.loads(ckiree(f"miopen {SMALL} -m trans -u 2 -Y 1 -b 1 -O NHWC -F 1 --json -"))
     assert (row["direction"], row["status"], row["ms"]) == ("fwd", "correct", None)
@@ -89,6 +128,10 @@ def test_a_wrong_result_fails(ckiree, monkeypatch):
     [
         ("", "either a DRIVER"),
         ("convfp64", "convfp64"),
+        ("bnormfp16 -m 1 -n 8", "lacks MIOpenDriver's operation 'bnormfp16'"),
+        ("./bin/MIOpenDriver conv -_ 3 -# 0", "--conv_stride_d"),
+        ("conv -I NCHWc", "an order of NCHW"),
+        ("--commands-file typo", "typo, line 1: Invalid value for 'DRIVER'"),
         ("conv -F 8", "--forw"),
         ("conv -I NDHWC", "--spatial_dim 2"),
         ("conv -Z 1", "--tensor_vect"),
@@ -102,6 +145,7 @@ def test_a_wrong_result_fails(ckiree, monkeypatch):
     ],
 )
 def test_a_mistake_is_one_line(ckiree, tmp_path, line, words):
-    for name, text in {"number": "conv\n\nconv -n x", "quote": "conv -n '1", "empty": "# conv"}.items():
+    files = {"number": "conv\n\nconv -n x", "quote": "conv -n '1", "empty": "# conv", "typo": "convfp61 -n 1"}
+    for name, text in files.items():
         (tmp_path / name).write_text(text)
     assert words in ckiree(f"miopen {line}", status=2)

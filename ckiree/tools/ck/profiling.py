@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import click
 import numpy as np
 
+from ckiree import compilation
 from ckiree.dialects.dtypes import BY_NAME
 from ckiree.errors import ArgumentError
 from ckiree.ops import GroupedGemm, Reduce
 from ckiree.ops.problem import Contraction, Problem
 from ckiree.ops.reduce.problem import EXTREMES
 from ckiree.ops.reference import mismatch
+from ckiree.ops.samples import sample_out
 from ckiree.tools import running
 from ckiree.tools.ck import fills, lines
 from ckiree.tools.clock import mean_clock
@@ -32,17 +34,20 @@ def grouped_gemm(operands: dict[str, Any], lists: Sequence[Sequence[int]], **set
         counts = ", ".join(str(len(each)) for each in lists)
         raise ArgumentError(f"the six lists have {counts} entries; each needs one for every group")
     problem = gemm_problem(mnk=list(zip(*lists[:3])), **operands)
-    _check_strides(problem, lists[3:])
-    best = _fastest(problem, "KBatch", **settings)
-    click.echo(f"Best {lines.perf(best.record)}, {best.name}")
+    check_strides(problem, lists[3:])
+    if best := _fastest(problem, "KBatch", **settings):
+        click.echo(f"Best {lines.perf(best.record)}, {best.name}")
 
 
-def conv(direction: str, sizes: dict[str, Any], dtype: dict[str, Any], layout: str, **settings: Any) -> None:
-    problem = conv_problem(direction=direction, layout=layout, **sizes, **dtype)
-    best = _fastest(problem, "SplitK", **settings)
-    figures = zip(("avg_time", "tflops", "GB/s"), lines.figures(best.record))
-    click.echo(f"Best configuration parameters:\nname: {best.name}")
-    click.echo("\n".join(f"{label}: {value:g}" for label, value in figures))
+def conv(
+    direction: str, sizes: dict[str, Any], dtype: dict[str, Any], layout: str, beta: int = 0, **settings: Any
+) -> None:
+    """CK's bias is as large as the output, so it is that of `beta`: the output's old values."""
+    problem = conv_problem(direction=direction, layout=layout, beta=beta, **sizes, **dtype)
+    if best := _fastest(problem, "SplitK", **settings):
+        figures = zip(("avg_time", "tflops", "GB/s"), lines.figures(best.record))
+        click.echo(f"Best configuration parameters:\nname: {best.name}")
+        click.echo("\n".join(f"{label}: {value:g}" for label, value in figures))
 
 
 def reduce(
@@ -83,7 +88,7 @@ def reduce(
     click.echo(f"Best {lines.perf(outcome.record, tflops=False)}, {name}")
 
 
-def _check_strides(problem: GroupedGemm, strides: Sequence[Sequence[int]]) -> None:
+def check_strides(problem: GroupedGemm, strides: Sequence[Sequence[int]]) -> None:
     """The runner packs a list's matrices, so a stride has only to be possible. 0 or less means packed."""
     for name, arrays, given in zip("ABC", (problem.a, problem.b, problem.outputs()), strides):
         for group, (array, stride) in enumerate(zip(arrays, given)):
@@ -92,9 +97,19 @@ def _check_strides(problem: GroupedGemm, strides: Sequence[Sequence[int]]) -> No
 
 
 def _fastest(
-    problem: Contraction, label: str, splits: Sequence[int | None], init: int, log: int, **settings: Any
-) -> _Instance:
+    problem: Contraction,
+    label: str,
+    splits: Sequence[int | None],
+    init: int,
+    log: int,
+    lists_only: bool,
+    **settings: Any,
+) -> _Instance | None:
     """Prints a line for each number of parts of K."""
+    if lists_only:
+        tile, target = read_tile(settings["tile"], problem), running.chosen_target(settings["target"])
+        click.echo(f"[0] {lines.kernel_name(compilation.compile(problem, tile, target))}")
+        return None
     instances = []
     for split in splits:
         outcome = _trial(replace(problem, split_k=split), fills.pair_fill(init), **settings)
@@ -118,9 +133,17 @@ def _trial(
     target: str | None,
     warmup: int = 5,
     iters: int = 50,
+    clamps: bool = False,
 ) -> running.Outcome:
-    check, clock = mismatch if verify else None, mean_clock(warmup, iters) if time else None
-    return running.trial(problem, read_tile(tile, problem), target, fill=fill, check=check, clock=clock)
+    chosen, clock = read_tile(tile, problem), mean_clock(warmup, iters) if time else None
+    if not clamps:
+        return running.trial(problem, chosen, target, fill=fill, check=mismatch if verify else None, clock=clock)
+    from ckiree.tools.ck.clamping import clamped_mismatch, clamped_module
+
+    running.require_memory(problem, checked=bool(verify))
+    kernel = compilation.compile(clamped_module(problem), chosen, running.chosen_target(target))
+    check = clamped_mismatch if verify else None
+    return running._execute(kernel, problem, fill(problem), sample_out(problem), check, clock)
 
 
 def _tensors(problem: Problem, outcome: running.Outcome) -> Iterator[str]:

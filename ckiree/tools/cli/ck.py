@@ -1,5 +1,6 @@
-"""`ckiree ck`, and the arguments of CK's three examples."""
+"""`ckiree ck`, and the arguments of CK's examples."""
 
+import re
 from typing import Any
 
 import click
@@ -7,16 +8,26 @@ import click
 from ckiree.errors import ArgumentError
 from ckiree.tools.ck.grammar import INIT, POSITIONAL, conv_sizes
 from ckiree.tools.cli.ck_profiler import profiler
-from ckiree.tools.options import LAUNCHES, SWITCH, WARMUPS, target_option, tile_option
+from ckiree.tools.options import INTEGERS, LAUNCHES, LEVEL, SWITCH, WARMUPS, target_option, tile_option
 
-_SIZE = click.IntRange(1)
+_SIZE, _MAJOR = click.IntRange(1), {"R": "row", "C": "column"}
+# Each of CK Tile's precisions, as the operands' type and the result's.
+_PRECISIONS = {"fp16": "f16 f16", "bf16": "bf16 bf16", "fp8": "fp8 f16", "bf8": "bf8 f16", "int8": "int8 int32"}
+_KEY_VALUES = {"help_option_names": ["-?", "--help"], "show_default": True}
 
 
-@click.group(commands=[profiler])
+class _Examples(click.Group):
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        # CK has two grouped GEMM examples, and their arguments tell them apart.
+        is_tiles = args[0] == "grouped-gemm" and any(re.match(r"-\w+=", each) for each in args)
+        return super().resolve_command(ctx, ["tile-grouped-gemm", *args[1:]] if is_tiles else args)
+
+
+@click.group(cls=_Examples, commands=[profiler])
 def ck() -> None:
-    """Takes the arguments of CK's three examples and of ckProfiler.
+    """Takes the arguments of CK's examples and of ckProfiler.
 
-    An example uses CK's own tile, unless --tile gives another.
+    All examples but tile-grouped-gemm use CK's own tile, unless --tile gives another.
 
     \b
       ckiree ck grouped-gemm 1 2 10
@@ -80,7 +91,42 @@ class _KeyValues(click.Command):
         return super().parse_args(ctx, [word for words in split for word in words])
 
 
-@ck.command(cls=_KeyValues, context_settings={"help_option_names": ["-?", "--help"], "show_default": True})
+@ck.command(cls=_KeyValues, context_settings=_KEY_VALUES)
+@click.option("-Ms", "ms", type=INTEGERS, help="Each group's M; by default 256 + 256 i.")
+@click.option("-Ns", "ns", type=INTEGERS, help="Each group's N; by default 256 + 512 i.")
+@click.option("-Ks", "ks", type=INTEGERS, help="Each group's K; by default 512 + 384 i.")
+@click.option("-stride_As", "stride_a", type=INTEGERS, help="Checked, as are the next two. The matrices are packed.")
+@click.option("-stride_Bs", "stride_b", type=INTEGERS)
+@click.option("-stride_Cs", "stride_c", type=INTEGERS)
+@click.option("-a_layout", type=click.Choice(list(_MAJOR)), default="R", help="Row-major or column-major.")
+@click.option("-b_layout", type=click.Choice(list(_MAJOR)), default="C")
+@click.option("-c_layout", type=click.Choice(["R"]), default="R", expose_value=False)
+@click.option("-prec", type=click.Choice(list(_PRECISIONS)), default="fp16", help="The operands' type.")
+@click.option("-group_count", type=_SIZE, help="By default the length of the lists, or 8.")
+@click.option("-kbatch", type=_SIZE, help="The parts of K.")
+@click.option("-validate", type=LEVEL, default=1, help="Checks the result.")
+@click.option("-warmup", type=WARMUPS, default=10, help="Launches before the timing.")
+@click.option("-repeat", type=LAUNCHES, default=100, help="Timed launches.")
+@click.option("-json", type=SWITCH, default=0, help="Writes the result as JSON.")
+@click.option("-jsonfile", default="grouped_gemm.json", help="Where to write it.")
+@tile_option
+@target_option
+def tile_grouped_gemm(json: int, jsonfile: str, prec: str, kbatch: int | None, **options: Any) -> None:
+    """CK Tile's grouped GEMM example.
+
+    \b
+      ckiree ck tile-grouped-gemm -Ms=300,20 -Ns=128,256 -Ks=64,96 -prec=bf16
+    """
+    from ckiree.tools.ck import examples
+
+    operands: dict[str, Any] = {name: _MAJOR[options.pop(name)] for name in ("a_layout", "b_layout")}
+    operands |= dict(zip(("dtype", "out_dtype"), _PRECISIONS[prec].split()), split_k=kbatch)
+    sizes, strides = [options.pop(f"{axis}s") for axis in "mnk"], [options.pop(f"stride_{each}") for each in "abc"]
+    path = jsonfile if json else None
+    examples.tile_grouped_gemm(sizes=sizes, strides=strides, operands=operands, path=path, **options)
+
+
+@ck.command(cls=_KeyValues, context_settings=_KEY_VALUES)
 @click.option("-n", type=_SIZE, default=32, help="Images.")
 @click.option("-h", type=_SIZE, default=7, help="Height.")
 @click.option("-w", type=_SIZE, default=7, help="Width.")

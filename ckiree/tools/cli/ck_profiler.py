@@ -1,4 +1,4 @@
-"""`ckiree ck profiler`: the arguments of ckProfiler's five commands."""
+"""`ckiree ck profiler`: the arguments of ckProfiler's operations for grouped GEMM, convolution and reduce."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import click
 
 from ckiree.errors import ArgumentError
 from ckiree.tools.ck.grammar import INIT, POSITIONAL, Codes, conv_count, conv_sizes
-from ckiree.tools.options import INTEGERS, LAUNCHES, SWITCH, WARMUPS, target_option, tile_option
+from ckiree.tools.options import INTEGERS, LAUNCHES, LEVEL, SWITCH, WARMUPS, target_option, tile_option
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -17,15 +17,30 @@ def _types(first: str, second: str | None = None, out: str | None = None, comput
 
 
 _F32, _F16, _BF16, _INT8, _TF32 = *map(_types, ("f32", "f16", "bf16", "int8")), _types("f32", compute="tf32")
-_GEMM_TYPES = [_F32, _F16, _BF16, _INT8, _types("fp8", "f16", "f16"), _types("f16", "fp8")]
+_BY_FP8, _BY_INT8 = {"f16 x fp8": _types("f16", "fp8")}, {"bf16 x int8": _types("bf16", "int8")}
+# Each of these lists its types in the order of their codes.
+_PLAIN_TYPES = {"f32": _F32, "f16": _F16, "bf16": _BF16}
+_GEMM_TYPES = _PLAIN_TYPES | {"int8": _INT8, "fp8 x f16": _types("fp8", "f16", "f16")} | _BY_FP8
+_FIXED_NK_TYPES = _BY_INT8 | {"f16": _F16} | _BY_FP8 | {"f16 x int8": _types("f16", "int8")}
+_TWO_STAGE_TYPES = {"f16": _F16} | _BY_INT8 | {"bf16": _BF16}
+_DATA_TYPES = _PLAIN_TYPES | {"tf32": _TF32}
 # CK's bf8 x fp8 is the output's gradient times the input, and ours are in the other order.
-_WEIGHT_TYPES = [_F32, _F16, _types("bf16", out="f32"), _types("f16", compute=("fp8", "bf8")), _INT8, _BF16, _TF32]
+_WEIGHT_TYPES = {
+    "f32": _F32,
+    "f16": _F16,
+    "bf16 with f32 weights": _types("bf16", out="f32"),
+    "f16 computed as bf8 x fp8": _types("f16", compute=("fp8", "bf8")),
+    "int8": _INT8,
+    "bf16": _BF16,
+    "tf32": _TF32,
+}
 _FP8_PAIRS = [("fp8", "fp8"), ("bf8", "bf8"), ("fp8", "bf8"), ("bf8", "fp8")]
 _FORWARD_TYPES = [_F32, _F16, _BF16, _INT8, *(_types(*pair, "fp8") for pair in _FP8_PAIRS), _TF32]
 _GEMM_LAYOUTS = [{"a_layout": a, "b_layout": b} for a in ("row", "column") for b in ("row", "column")]
 _CONV_LAYOUTS = ["GN*C", "N*GC", "NGC*", "NC*"]  # In memory, NGCHW with GKCYX weights is plain NCHW.
 _REDUCE_OPS = ["sum", "prod", "min", "max", "absmax", "mean", "norm1", "norm2"]
 _REDUCE_TYPES = Codes({0: "float16", 1: "float32", 2: "int32", 3: "int8", 5: "bfloat16", 6: "float64"})
+_EXAMPLE_CONV = "2 4 8 32 16  3 3  28 28  1 1  1 1  1 1  1 1"
 _KBATCH_SWEEP, _SPLIT_K_SWEEP = (1, 2, 4, 8, 12, 16, 20, 24, 32, 48, 64), (1, 2, 4, 8, 16, 32, 64, 128)
 
 
@@ -37,19 +52,38 @@ def _contraction(name: str, **leading: Any) -> Decorator:
     """A command whose arguments start with `leading` and the four that all but reduce share."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        function = tile_option(target_option(function))
-        for argument, kind in reversed((leading | dict(verify=SWITCH, init=INIT, log=SWITCH, time=SWITCH)).items()):
+        for option in (target_option, tile_option, _list_option, _instance_option):
+            function = option(function)
+        for argument, kind in reversed((leading | dict(verify=LEVEL, init=INIT, log=LEVEL, time=LEVEL)).items()):
             function = click.argument(argument, type=kind)(function)
         return profiler.command(name, context_settings=POSITIONAL)(function)
 
     return decorate
 
 
-@click.group()
+def _note_instance(context: click.Context, option: click.Parameter, number: int | None) -> None:
+    if number is not None and number > 0:
+        click.echo(f"ckiree: CK's instance {number} is not known here; to run it, give its name as --tile", err=True)
+
+
+_instance_option = click.option(
+    "--instance", type=int, callback=_note_instance, expose_value=False, help="Has no effect: there is only one."
+)
+_list_option = click.option("--list-instances", "lists_only", is_flag=True, help="Names the kernel, and runs nothing.")
+
+
+class _Operations(click.Group):
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        if args[0] not in self.commands and not args[0].startswith("-"):
+            raise ArgumentError(f"ckiree lacks ckProfiler's operation {args[0]!r}; it has {', '.join(self.commands)}")
+        return super().resolve_command(ctx, args)
+
+
+@click.group(cls=_Operations)
 def profiler() -> None:
     """Takes ckProfiler's commands. It runs the compiler's choice of kernel, or that of --tile.
 
-    VERIFY, LOG (which prints the tensors) and TIME are 0 or 1. Except in reduce, INIT is 0 for zeros, 1 for integers
+    VERIFY, LOG (which prints the tensors) and TIME are 0 for no. Except in reduce, INIT is 0 for zeros, 1 for integers
     or 2 for reals. CONV is nd G N K C, then nd numbers for each of filter, input, stride, dilation, pad_left and
     pad_right.
 
@@ -58,75 +92,78 @@ def profiler() -> None:
     """
 
 
-@_contraction("grouped_gemm", dtype=_codes(_GEMM_TYPES), layout=_codes(_GEMM_LAYOUTS))
-@click.argument("lists", metavar="MS NS KS STRIDE_AS STRIDE_BS STRIDE_CS", type=INTEGERS, nargs=6)
-@click.argument("kbatch", type=int, default=1)
-@click.argument("warmup", type=WARMUPS, default=1)
-@click.argument("iters", type=LAUNCHES, default=10)
-def grouped_gemm(dtype: dict[str, Any], layout: dict[str, str], kbatch: int, **settings: Any) -> None:
-    """A list of GEMMs. Each size is a list joined by commas.
-
-    \b
-    DTYPE   0 f32, 1 f16, 2 bf16, 3 int8, 4 fp8 x f16, 5 f16 x fp8
-    LAYOUT  0 A[m,k] B[k,n], 1 A[m,k] B[n,k], 2 A[k,m] B[k,n], 3 A[k,m] B[n,k]
-    KBATCH  the parts of K; 0 or less tries 1 to 64
-
-    \b
-      ckiree ck profiler grouped_gemm 1 1 1 2 0 1 256,512 128,128 64,96 64,96 64,96 128,128
-    """
-    from ckiree.tools.ck import profiling
-
-    profiling.grouped_gemm(dtype | layout, splits=[kbatch] if kbatch > 0 else _KBATCH_SWEEP, **settings)
+def _help(summary: str, example: str, *table: str) -> str:
+    return "\n".join([summary, "", "\b", *table, "", "\b", f"  ckiree ck profiler {example}"])
 
 
-@_contraction("grouped_conv_fwd", dtype=_codes(_FORWARD_TYPES), layout=_codes(_CONV_LAYOUTS), index=SWITCH)
-@click.argument("conv", type=int, nargs=-1, required=True)
-def grouped_conv_fwd(index: int, conv: Sequence[int], **settings: Any) -> None:
-    """A forward convolution.
+def _gemm_command(name: str, summary: str, types: dict[str, Any], *, has_kbatch: bool, **fused: Any) -> None:
+    def command(dtype: Any, layout: Any, kbatch: Sequence[int] | None = None, **settings: Any) -> None:
+        from ckiree.tools.ck import profiling
 
-    \b
-    DTYPE   0 f32, 1 f16, 2 bf16, 3 int8, 4 fp8, 5 bf8, 6 fp8 x bf8, 7 bf8 x fp8, 8 tf32
-    LAYOUT  0 GNHWC, 1 NHWGC, 2 NGCHW with GKYXC weights, 3 NGCHW with GKCYX weights
-    INDEX   0 or 1, and has no effect
+        splits: Sequence[int | None] = _KBATCH_SWEEP if kbatch and min(kbatch) < 1 else kbatch or [None]
+        profiling.grouped_gemm(dtype | layout | fused, splits=splits, **settings)
 
-    \b
-      ckiree ck profiler grouped_conv_fwd 1 1 0 1 2 0 1  2 4 8 32 16  3 3  28 28  1 1  1 1  1 1  1 1
-    """
-    from ckiree.tools.ck import profiling
-
-    profiling.conv("fwd", conv_sizes(conv), splits=[None], **settings)
-
-
-@_contraction("grouped_conv_bwd_data", dtype=_codes([_F32, _F16, _BF16, _TF32]), layout=_codes(_CONV_LAYOUTS))
-@click.argument("words", metavar="CONV... [SPLIT_K]", nargs=-1, required=True)
-def grouped_conv_bwd_data(words: Sequence[str], **settings: Any) -> None:
-    """The gradient of a convolution's input.
-
-    \b
-    DTYPE    0 f32, 1 f16, 2 bf16, 3 tf32
-    LAYOUT   0 GNHWC, 1 NHWGC, 2 NGCHW with GKYXC weights, 3 NGCHW with GKCYX weights
-    SPLIT_K  the parts of K; -1 leaves it to the compiler; 0 or all tries 1 to 128
-
-    \b
-      ckiree ck profiler grouped_conv_bwd_data 1 1 1 2 0 1  2 4 8 32 16  3 3  28 28  1 1  1 1  1 1  1 1
-    """
-    _backward("bwd_data", words, settings)
+    command.__doc__ = _help(
+        f"{summary} Each size is a list joined by commas.",
+        f"{name} {list(types).index('f16')} 1 1 2 0 1 256,512 128,128 64,64 64,64 64,64 128,128",
+        f"DTYPE   {', '.join(f'{code} {meaning}' for code, meaning in enumerate(types))}",
+        "LAYOUT  0 A[m,k] B[k,n], 1 A[m,k] B[n,k], 2 A[k,m] B[k,n], 3 A[k,m] B[n,k]",
+        *["KBATCH  the parts of K, or a list of those to try; 0 or less tries 1 to 64"] * has_kbatch,
+    )
+    for decorate in (
+        click.argument("iters", type=LAUNCHES, default=10),
+        click.argument("warmup", type=WARMUPS, default=1),
+        *[click.argument("kbatch", type=INTEGERS, required=False)] * has_kbatch,
+        click.argument("lists", metavar="MS NS KS STRIDE_AS STRIDE_BS STRIDE_CS", type=INTEGERS, nargs=6),
+    ):
+        decorate(command)
+    _contraction(name, dtype=_codes(list(types.values())), layout=_codes(_GEMM_LAYOUTS))(command)
 
 
-@_contraction("grouped_conv_bwd_weight", dtype=_codes(_WEIGHT_TYPES), layout=_codes(_CONV_LAYOUTS, first=1))
-@click.argument("words", metavar="CONV... [SPLIT_K]", nargs=-1, required=True)
-def grouped_conv_bwd_weight(words: Sequence[str], **settings: Any) -> None:
-    """The gradient of a convolution's weights.
+def _forward_command(name: str, summary: str, **fused: Any) -> None:
+    def command(index: int, conv: Sequence[int], dtype: dict[str, Any], **settings: Any) -> None:
+        from ckiree.tools.ck import profiling
 
-    \b
-    DTYPE    0 f32, 1 f16, 2 bf16 with f32 weights, 3 f16 computed as bf8 x fp8, 4 int8, 5 bf16, 6 tf32
-    LAYOUT   1 GNHWC, 2 NHWGC, 3 NGCHW with GKYXC weights, 4 NGCHW with GKCYX weights
-    SPLIT_K  the parts of K; -1 leaves it to the compiler; 0 or all tries 1 to 128
+        profiling.conv("fwd", conv_sizes(conv), dtype, splits=[None], **fused, **settings)
 
-    \b
-      ckiree ck profiler grouped_conv_bwd_weight 1 2 1 2 0 1  2 4 8 32 16  3 3  28 28  1 1  1 1  1 1  1 1  -1
-    """
-    _backward("bwd_weight", words, settings)
+    command.__doc__ = _help(
+        summary,
+        f"{name} 1 1 0 1 2 0 1  {_EXAMPLE_CONV}",
+        "DTYPE   0 f32, 1 f16, 2 bf16, 3 int8, 4 fp8, 5 bf8, 6 fp8 x bf8, 7 bf8 x fp8, 8 tf32",
+        "LAYOUT  0 GNHWC, 1 NHWGC, 2 NGCHW with GKYXC weights, 3 NGCHW with GKCYX weights",
+        "INDEX   0 or 1, and has no effect",
+    )
+    click.argument("conv", type=int, nargs=-1, required=True)(command)
+    _contraction(name, dtype=_codes(_FORWARD_TYPES), layout=_codes(_CONV_LAYOUTS), index=SWITCH)(command)
+
+
+def _backward_command(name: str, summary: str, types: dict[str, Any], first_layout: int) -> None:
+    def command(words: Sequence[str], **settings: Any) -> None:
+        _backward(name.removeprefix("grouped_conv_").removesuffix("_tile"), words, settings)
+
+    layouts = ("GNHWC", "NHWGC", "NGCHW with GKYXC weights", "NGCHW with GKCYX weights")
+    command.__doc__ = _help(
+        summary,
+        f"{name} 1 {first_layout + 1} 1 2 0 1  {_EXAMPLE_CONV}  -1",
+        f"DTYPE    {', '.join(f'{code} {meaning}' for code, meaning in enumerate(types))}",
+        f"LAYOUT   {', '.join(f'{code} {meaning}' for code, meaning in enumerate(layouts, first_layout))}",
+        "SPLIT_K  the parts of K; -1 leaves it to the compiler; 0 or all tries 1 to 128",
+    )
+    click.argument("words", metavar="CONV... [SPLIT_K]", nargs=-1, required=True)(command)
+    _contraction(name, dtype=_codes(list(types.values())), layout=_codes(_CONV_LAYOUTS, first_layout))(command)
+
+
+_gemm_command("grouped_gemm", "A list of GEMMs.", _GEMM_TYPES, has_kbatch=True)
+_gemm_command("grouped_gemm_fixed_nk", "The same, with other codes.", _FIXED_NK_TYPES, has_kbatch=True)
+_gemm_command("grouped_gemm_two_stage", "The same, with other codes.", _TWO_STAGE_TYPES, has_kbatch=True)
+_gemm_command("grouped_gemm_tile_loop", "The same, with other codes.", {"f16": _F16}, has_kbatch=False)
+_gemm_command("grouped_gemm_fastgelu", "A list of GEMMs, and GELU.", _GEMM_TYPES, has_kbatch=False, activation="gelu")
+_forward_command("grouped_conv_fwd_clamp", "A forward convolution, clamped to 0 to 256.", clamps=True)
+_forward_command("grouped_conv_fwd_bias_clamp", "The same, with a tensor added first.", clamps=True, beta=1)
+for _end in ("", "_tile"):
+    _forward_command(f"grouped_conv_fwd{_end}", "A forward convolution.")
+    _backward_command(f"grouped_conv_bwd_data{_end}", "The gradient of a convolution's input.", _DATA_TYPES, 0)
+    _backward_command(f"grouped_conv_bwd_weight{_end}", "The gradient of a convolution's weights.", _WEIGHT_TYPES, 1)
 
 
 def _backward(direction: str, words: Sequence[str], settings: dict[str, Any]) -> None:
@@ -140,7 +177,7 @@ def _backward(direction: str, words: Sequence[str], settings: dict[str, Any]) ->
 
 @profiler.command()
 @click.argument("init", type=INIT)
-@click.argument("time", type=SWITCH)
+@click.argument("time", type=LEVEL)
 @click.option("-D", "--inLengths", "x", type=INTEGERS, required=True, help="The input's shape.")
 @click.option("-R", "--reduceDims", "axis", type=INTEGERS, required=True, help="The axes to reduce.")
 @click.option("-O", "--reduceOp", "op", type=_codes(_REDUCE_OPS), default=0, help="What to compute.")
@@ -149,7 +186,7 @@ def _backward(direction: str, words: Sequence[str], settings: dict[str, Any]) ->
 @click.option("-N", "--nanOpt", "nan", type=SWITCH, default=0, help="Makes an extreme propagate NaN.")
 @click.option("-I", "--indicesOpt", "indices", type=SWITCH, default=0, help="Also finds where each extreme is.")
 @click.option("-S", "--scales", metavar="ALPHA,BETA", default="1,0", help="alpha * result + beta * old output.")
-@click.option("-v", "--verify", type=SWITCH, default=0, help="Checks the result.")
+@click.option("-v", "--verify", type=LEVEL, default=0, help="Checks the result.")
 @click.option("-o", "--dumpout", "dump", type=SWITCH, default=0, help="Writes the tensors to dump_*.npy.")
 @click.option("--half", "dtype", flag_value="f16", help="The input's type, in place of f32; so are the next three.")
 @click.option("--double", "dtype", flag_value="f64")

@@ -4,24 +4,26 @@ import re
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
 from ckiree.errors import ArgumentError
-from ckiree.tools.options import LAUNCHES, SWITCH
+from ckiree.tools.miopen.logs import entries
+from ckiree.tools.options import LAUNCHES, LEVEL, SWITCH
 
 DRIVERS = {
     "conv": "f32",
+    "convfp32": "f32",
     "convfp16": "f16",
     "convbfp16": "bf16",
     "convint8": "int8",
     "convfp8": "fp8",
     "convbfp8": "bf8",
 }
-MOST_LINES, LONGEST_LINE = 1_000_000, 10_000
+LONGEST_LINE = 10_000
+_OPERATION = re.compile(r"[A-Za-z]\w*(?= --?[A-Za-z_!@#$%^&~])")
 _SIZE, _PAD = click.IntRange(1), click.IntRange(0)
-_LAYOUT = click.Choice(["NCHW", "NHWC", "CHWN", "NCDHW", "NDHWC"])
 # Flags that would change the data or its format: each one's letter, and the value at which it changes nothing.
 UNSUPPORTED = {
     "pad_val": ("r", "0"),
@@ -37,12 +39,16 @@ UNSUPPORTED = {
     "wei_cast_type": ("R", "-1"),
 }
 # Flags that steer only MIOpen's own machinery.
-_IGNORED = {"wall": "w", "search": "s", "solution": "S", "verification_cache": "C", "printconv": "P", "gpualloc": "G"}
+_IGNORED = {
+    "wall": "w", "search": "s", "solution": "S", "verification_cache": "C", "printconv": "P", "gpualloc": "G",
+    "gpubuffer_check": "~", "init_output_nan": "N", "tuning_policy": "&", "use_hip_graph": "JQ",
+}  # fmt: skip
 
 
 def _per_axis(name: str, letters: str, default: int, kind: Any, text: str) -> dict[str, tuple[str, Any, Any, str]]:
-    axes = zip(("depth", "height", "width"), letters)
-    return {f"{name}_{axis[0]}": (letter, default, kind, f"{text}, in {axis}.") for axis, letter in axes}
+    """A 2-D command may have 0 for all of its depth."""
+    axes = zip(("depth", "height", "width"), letters, (_PAD, kind, kind))
+    return {f"{name}_{axis[0]}": (letter, default, its_kind, f"{text}, in {axis}.") for axis, letter, its_kind in axes}
 
 
 # Each flag's letter, default, type and help.
@@ -50,7 +56,7 @@ _FLAGS: dict[str, tuple[str, Any, Any, str]] = {
     "batchsize": ("n", 100, _SIZE, "Images."),
     "in_channels": ("c", 3, _SIZE, "Input channels of all groups."),
     "out_channels": ("k", 32, _SIZE, "Output channels of all groups."),
-    "group_count": ("g", 1, _SIZE, "Groups."),
+    "group_count": ("g", 1, _PAD, "Groups; 0 is 1."),
     "spatial_dim": ("_", 2, click.IntRange(2, 3), "Spatial axes."),
     **_per_axis("in", "!HW", 32, _SIZE, "The input's size"),
     **_per_axis("fil", "@yx", 3, _SIZE, "The filter's size"),
@@ -59,14 +65,15 @@ _FLAGS: dict[str, tuple[str, Any, Any, str]] = {
     **_per_axis("dilation", "^lj", 1, _SIZE, "The dilation"),
     **_per_axis("trans_output_pad", "%YX", 0, _PAD, "Extra outputs of -m trans"),
     "forw": ("F", 0, click.IntRange(0, 7), "A sum of 1 forward, 2 backward data and 4 backward weight; 0 is all."),
-    "in_layout": ("I", None, _LAYOUT, "Channels first by default, as are the next two."),
-    "fil_layout": ("f", None, _LAYOUT, "The weights' layout."),
-    "out_layout": ("O", None, _LAYOUT, "The output's layout."),
+    "in_layout": ("I", None, str, "Such as NHWC. Channels first by default, as are the next two."),
+    "fil_layout": ("f", None, str, "The weights' layout."),
+    "out_layout": ("O", None, str, "The output's layout."),
     "mode": ("m", "conv", click.Choice(["conv", "trans"]), "trans is a transposed convolution."),
     "pad_mode": ("z", "default", click.Choice(["default", "same", "valid"]), "Replaces the paddings."),
-    "bias": ("b", 0, SWITCH, "Adds a bias in the forward direction."),
-    "verify": ("V", 1, SWITCH, "Checks every element."),
-    "time": ("t", 0, SWITCH, "Times the kernels."),
+    "bias": ("b", 0, LEVEL, "Adds a bias in the forward direction."),
+    "math_type": ("M", 1, SWITCH, "0 lets f32 be multiplied as tf32."),
+    "verify": ("V", 1, LEVEL, "Checks every element."),
+    "time": ("t", 0, LEVEL, "Times the kernels."),
     "iter": ("i", 10, LAUNCHES, "Timed launches."),
 }
 
@@ -87,47 +94,44 @@ def driver_flags(command: Callable[..., Any]) -> Callable[..., Any]:
         command = click.option(f"-{letter}", f"--{name}", metavar=metavar, **settings)(command)
     for name, (letter, neutral) in UNSUPPORTED.items():
         command = click.option(f"-{letter}", f"--{name}", default=neutral, hidden=True)(command)
-    for name, letter in _IGNORED.items():
-        command = click.option(f"-{letter}", f"--{name}", hidden=True, expose_value=False)(command)
+    for name, letters in _IGNORED.items():
+        spellings = (f"-{letter}" for letter in letters)
+        command = click.option(*spellings, f"--{name}", hidden=True, expose_value=False)(command)
     return command
+
+
+class Contents(NamedTuple):
+    commands: list[Command]  # The distinct convolutions.
+    other_operations: list[tuple[int, str]]  # Each one's line and name.
+    other_lines: list[int]  # Those that are no command, comment or message of MIOpen's.
 
 
 @click.command(add_help_option=False)
 @click.argument("driver", metavar="DRIVER", type=click.Choice(list(DRIVERS)))
 @driver_flags
 def _line() -> None:
-    """The grammar of one line of a file."""
+    """The grammar of one command."""
 
 
-def parse_file(text: str, source: str, overrides: dict[str, Any]) -> tuple[list[Command], list[int]]:
-    """The distinct convolutions, and the numbers of the lines that hold MIOpenDriver's other operations."""
-    text = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n")
-    if (count := text.count("\n") + 1) > MOST_LINES:
-        raise ArgumentError(f"{source} has {count} lines; the most is {MOST_LINES}")
+def parse_file(text: str, source: str, overrides: dict[str, Any]) -> Contents:
     by_text: dict[str, Command] = {}  # A training log repeats a few lines very many times.
     by_meaning: dict[Any, Command] = {}
-    others = []
-    for number, line in enumerate(text.split("\n"), 1):
-        words = _without_prefix(line)
-        if words and "MIOpenDriver" in line and re.match(r"(?!conv)[A-Za-z]\w* -", words):
-            others.append(number)
-        elif words:
+    found = Contents([], [], [])
+    for number, words in entries(text, source):
+        operation = _OPERATION.match(words)
+        if words in DRIVERS or operation and words.startswith("conv"):
             if words not in by_text:
                 flags = _parse(words, f"{source}, line {number}") | overrides
                 meaning = tuple(sorted(flags.items()))
                 by_text[words] = by_meaning.setdefault(meaning, Command(words, flags.pop("driver"), flags, number, 0))
             by_text[words].count += 1
+        elif operation:
+            found.other_operations.append((number, operation[0]))
+        else:
+            found.other_lines.append(number)
     if not by_meaning:
-        raise ArgumentError(f"{source} holds no convolution command")
-    return list(by_meaning.values()), others
-
-
-def _without_prefix(line: str) -> str:
-    """A line's arguments, or nothing if it is a comment or another message of MIOpen's log."""
-    # A comment's # starts a word, unlike that of the flag -#.
-    line = re.split(r"(?:^|\s)#", line, maxsplit=1)[0]
-    parts = re.split(r"MIOpenDriver(?:\.exe)?\"?\s", line, maxsplit=1)
-    return "" if len(parts) == 1 and re.search(r"MIOpen(?:\(\w+\))?:", line) else " ".join(parts[-1].split())
+        raise ArgumentError(f"{source} holds no convolution command, such as convfp16 -n 8, in UTF-8")
+    return found._replace(commands=list(by_meaning.values()))
 
 
 def _parse(words: str, place: str) -> dict[str, Any]:

@@ -23,7 +23,7 @@ def problem_of(command: Command, direction: str) -> Conv:
     for name, (letter, neutral) in UNSUPPORTED.items():
         if flags[name] != neutral:
             raise ArgumentError(f"-{letter} (--{name}) is not supported")
-    groups, c, k = flags["group_count"], flags["in_channels"], flags["out_channels"]
+    groups, c, k = flags["group_count"] or 1, flags["in_channels"], flags["out_channels"]
     if c % groups or k % groups:
         raise ArgumentError(f"-g {groups} must divide both -c {c} and -k {k}")
     layouts, window = _layouts(flags), _window(flags)
@@ -41,6 +41,7 @@ def problem_of(command: Command, direction: str) -> Conv:
         layout=layout,
         dtype=dtype,
         out_dtype="int32" if dtype == "int8" else dtype,
+        compute_dtype="tf32" if dtype == "f32" and not flags["math_type"] else None,
         bias=bias,
         **window,
     )
@@ -54,10 +55,11 @@ def problem_of(command: Command, direction: str) -> Conv:
 
 def _layouts(flags: dict[str, Any]) -> dict[str, str]:
     rank, layouts = flags["spatial_dim"], {}
+    axes = f"NC{'DHW'[-rank:]}"
     for tensor, name in {"x": "in_layout", "w": "fil_layout", "y": "out_layout"}.items():
-        layouts[tensor] = flags[name] or f"NC{'DHW'[-rank:]}"
-        if len(layouts[tensor]) != rank + 2:
-            raise ArgumentError(f"--{name} {layouts[tensor]} does not suit --spatial_dim {rank}")
+        layouts[tensor] = flags[name] or axes
+        if sorted(layouts[tensor]) != sorted(axes):
+            raise ArgumentError(f"--{name} {layouts[tensor]} must be an order of {axes}, with --spatial_dim {rank}")
     return layouts
 
 
@@ -67,6 +69,10 @@ def _window(flags: dict[str, Any]) -> dict[str, Any]:
         [flags[f"{name}_{axis}"] for axis in "dhw"[-flags["spatial_dim"] :]]
         for name in ("in", "fil", "pad", "conv_stride", "dilation", "trans_output_pad")
     )
+    if 0 in (sizes[0], taps[0], strides[0], gaps[0]):
+        raise ArgumentError(
+            "with --spatial_dim 3, --in_d, --fil_d, --conv_stride_d and --dilation_d must be at least 1"
+        )
     if flags["mode"] == "trans":
         if any(extra >= stride for extra, stride in zip(extras, strides)):
             raise ArgumentError(f"the output padding {extras} must be less than the stride {strides}")

@@ -25,6 +25,7 @@ def account(kernel: TiledKernel, tile: Tile) -> dict[str, Any]:
         "n_per_xdl": engine.columns,
         "m_xdl_per_wave": schedule.rows // schedule.teams_m // engine.rows,
         "n_xdl_per_wave": schedule.columns // schedule.teams_n // engine.columns,
+        "split_k": schedule.splits,
         "num_prefetch": kernel.prefetch,
         "direct_load": _direct_load(kernel, tile),
         "c_shuffle_m_xdl": rows // schedule.teams_m // engine.rows,
