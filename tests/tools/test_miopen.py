@@ -103,8 +103,8 @@ def test_what_is_skipped_is_counted(command, tmp_path):
     status, table, notes = command("miopen --commands-file log")
     assert (status, table.splitlines()[1].split()[0]) == (0, "7")
     assert notes.splitlines() == [
-        "ckiree: skipping 4 other operations (2 bnorm, 1 layernorm, 1 pool), the first on line 3",
-        "ckiree: skipping 2 lines that hold no command, the first on line 1",
+        "ckiree: other operations skipped: 4 (2 bnorm, 1 layernorm, 1 pool), the first on line 3",
+        "ckiree: lines with no command skipped: 2, the first on line 1",
     ]
 
 

@@ -154,12 +154,12 @@ def _backward_command(name: str, summary: str, types: dict[str, Any], first_layo
 
 
 _gemm_command("grouped_gemm", "A list of GEMMs.", _GEMM_TYPES, has_kbatch=True)
-_gemm_command("grouped_gemm_fixed_nk", "The same, with other codes.", _FIXED_NK_TYPES, has_kbatch=True)
-_gemm_command("grouped_gemm_two_stage", "The same, with other codes.", _TWO_STAGE_TYPES, has_kbatch=True)
-_gemm_command("grouped_gemm_tile_loop", "The same, with other codes.", {"f16": _F16}, has_kbatch=False)
+_gemm_command("grouped_gemm_fixed_nk", "A list of GEMMs.", _FIXED_NK_TYPES, has_kbatch=True)
+_gemm_command("grouped_gemm_two_stage", "A list of GEMMs.", _TWO_STAGE_TYPES, has_kbatch=True)
+_gemm_command("grouped_gemm_tile_loop", "A list of GEMMs.", {"f16": _F16}, has_kbatch=False)
 _gemm_command("grouped_gemm_fastgelu", "A list of GEMMs, and GELU.", _GEMM_TYPES, has_kbatch=False, activation="gelu")
 _forward_command("grouped_conv_fwd_clamp", "A forward convolution, clamped to 0 to 256.", clamps=True)
-_forward_command("grouped_conv_fwd_bias_clamp", "The same, with a tensor added first.", clamps=True, beta=1)
+_forward_command("grouped_conv_fwd_bias_clamp", "A forward convolution plus a tensor, clamped.", clamps=True, beta=1)
 for _end in ("", "_tile"):
     _forward_command(f"grouped_conv_fwd{_end}", "A forward convolution.")
     _backward_command(f"grouped_conv_bwd_data{_end}", "The gradient of a convolution's input.", _DATA_TYPES, 0)

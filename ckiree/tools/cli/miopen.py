@@ -72,6 +72,6 @@ def _note_skipped(contents: Contents) -> None:
         counts = Counter(name for _, name in operations).most_common(_MOST_NAMED)
         names = ", ".join(f"{count} {name[:40]}" for name, count in counts)
         place = f"the first on line {operations[0][0]}"
-        click.echo(f"ckiree: skipping {len(operations)} other operations ({names}), {place}", err=True)
+        click.echo(f"ckiree: other operations skipped: {len(operations)} ({names}), {place}", err=True)
     if lines := contents.other_lines:
-        click.echo(f"ckiree: skipping {len(lines)} lines that hold no command, the first on line {lines[0]}", err=True)
+        click.echo(f"ckiree: lines with no command skipped: {len(lines)}, the first on line {lines[0]}", err=True)
