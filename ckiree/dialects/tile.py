@@ -1,6 +1,7 @@
 """Composable Kernel's tile parameters and the rules between them. A field left as None is chosen by the compiler."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from numbers import Integral
@@ -59,6 +60,8 @@ class _Fields:
 
 def _count(name: str, value: Any) -> int:
     least = 0 if name.endswith(("_order", "_extra", "direct_load")) else 1
+    if isinstance(value, float | str) and (whole := re.fullmatch(r"(\d{1,9})(\.0)?", str(value))):
+        value = int(whole[1])  # As a table that is saved as JSON has it.
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= _LARGEST:
         raise TileError(f"tile {name} holds {value!r}; it takes integers from {least} to {_LARGEST}")
     return int(value)

@@ -72,6 +72,8 @@ def fields_of(text: str) -> dict[str, Any]:
     if kernel.startswith("GroupedConvolution"):
         return _from_ck_tile(_arguments(rest)) | split
     fields = _from_arguments(kernel, _arguments(rest)) if _SEQUENCE.search(text) else _from_type_string(kernel, rest)
+    if "Conv" in kernel and fields.get("specialization", "").endswith("Padding"):
+        del fields["specialization"]  # It is that of the convolution's GEMM, all of whose edges are masked.
     return fields | ({"direct_load": 1} if "DirectLoad" in kernel else {}) | split
 
 
@@ -117,8 +119,8 @@ def _from_type_string(kernel: str, text: str) -> dict[str, Any]:
             fields |= zip(labelled.split(), map(_value, match["numbers"].split("x")))
     arguments = _arguments(text.rpartition(">")[0])
     numbers, least = [each for each in arguments if isinstance(each, int)], len(names.split())
-    if not names and "block_size" in fields:  # It holds a GEMM's type string, whose padding is no convolution's.
-        return fields | {name: value for name, value in _named(arguments).items() if name != "specialization"}
+    if not names and "block_size" in fields:  # An explicit kernel's holds a GEMM's type string.
+        return fields | _named(arguments)
     if not names or not least <= len(numbers) < least + (len(_ENDINGS) if "Conv" in kernel else 1):
         raise TileError(f"{kernel} has {least or 'labelled'} fields that are numbers, and this one has {len(numbers)}")
     for word in arguments:

@@ -28,6 +28,12 @@ def test_the_examples_as_they_stand_in_source(ckiree):
     assert "valid:y" in ckiree("run reduce --tile", shape)
 
 
+def test_whole_numbers_as_a_table_saves_them():
+    assert ck.Tile(block_size=256.0, a_cluster_order=["1", 0.0]) == ck.Tile(block_size=256, a_cluster_order=(1, 0))
+    with pytest.raises(ck.TileError, match="holds 256.5"):
+        ck.Tile(block_size=256.5)
+
+
 def test_every_instance_of_the_catalogue():
     columns, *rows = data("tile_instances")
     entries = [dict(zip(columns, row)) for row in rows]
@@ -90,6 +96,7 @@ TEXTS = {
     f"GemmMultipleDXdlCShuffleTileLoop<R,C,R,64, 32, 32, 64, 8, 4, 16, 16, 2, 2, 8, 4, 1, 1, MNKPadding, {V3}>": (
         "bk1=4 specialization='MNKPadding'"
     ),
+    f"ConvFwd_Xdl<Spec, GemmMNKPadding, 1, {PRINTED}>": "specialization=None num_prefetch=1",
     f"ConvBwdData_Wmma_CShuffle<128, 64, 64, 4, 8, 16, 16, 2, 2, {WMMA}, {WMMA}, 1, 1, S<1, 32, 1, 4>, S<4, 1>>": (
         "k0_per_block=4 k_per_block=None c_scalar_per_vector=4"
     ),
