@@ -41,13 +41,13 @@ import iree.runtime
 from ckiree.lowering.targets import find_target
 from ckiree.runtime import cores
 {}
-before = os.sched_getaffinity(0)
+folder = pathlib.Path("/proc/self/task")
+before, older = os.sched_getaffinity(0), set(folder.iterdir())
 with cores.starting_workers():
     device = iree.runtime.get_device("local-task")
-tasks = [*pathlib.Path("/proc/self/task").iterdir()]
-while len(set((each / "comm").read_text() for each in tasks)) < 3:  # Each thread names itself.
+tasks = set(folder.iterdir()) - older
+while not all("iree" in (each / "comm").read_text() for each in tasks):  # Each thread names itself.
     time.sleep(0.01)
-time.sleep(0.05)
 workers = [int(each.name) for each in tasks if "iree-worker" in (each / "comm").read_text()]
 assert os.sched_getaffinity(0) == before
 print(find_target("cpu").cores, len(workers), len(set().union(*map(os.sched_getaffinity, workers))))
