@@ -146,3 +146,9 @@ def test_a_wmma_tile_is_honoured_on_rdna():
 def test_a_mistake_is_named(text, words):
     with pytest.raises(ck.TileError, match=words):
         ck.Tile.parse(text)
+
+
+def test_miopens_suffix_splits_k():
+    tile = "DeviceGroupedConvBwdWeight_Xdl_CShuffle<64, 32, 32, 4, Default, 8, 1, 1, 1, 4, 1, 4, 1, 1, 1>+3"
+    problem = conv_problem(direction="bwd_weight", groups=1, batch=2, k=8, c=4, filter=(1, 1), input=(9, 9))
+    assert verify(problem, "gfx1201", ck.Tile.parse(tile)).manifest.tile_notes["split_k"] == "honoured"

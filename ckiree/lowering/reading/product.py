@@ -104,9 +104,11 @@ class Product:
 
     def options(self) -> Options:
         split_k, precision = (attributes.read(self.op.attributes, name) for name in ("ck.split_k", "ck.precision"))
+        tile = tile_on(self.op, Tile)
+        split_k = tile.split_k if tile and split_k is None else split_k
         if split_k is not None and not (isinstance(split_k, int) and 1 <= split_k <= MOST_SPLITS):
             raise ArgumentError(f"ck.split_k is {split_k!r}; it must be an integer from 1 to {MOST_SPLITS}")
         if precision not in (None, "tf32"):
             raise ArgumentError(f'ck.precision is {precision!r}; it must be "tf32"')
         tf32 = precision == "tf32" and self.sum_type == F32
-        return Options(tile=tile_on(self.op, Tile), split_k=split_k, tf32=tf32)
+        return Options(tile=tile, split_k=split_k, tf32=tf32)

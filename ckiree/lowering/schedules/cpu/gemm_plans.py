@@ -84,7 +84,11 @@ def _packed_plan(gemm: Gemm, multiplier: Multiplier) -> Plan:
         raise TileError(f"{shape} must have a width that the {gemm.parts} parts of a result share evenly")
     dispatch = dispatch_of("gemm", kernel.emit, schedule.tasks, kernel.scratch_bytes)
     kept = {name: getattr(tile, name) for name in ("m_per_block", "n_per_block", "k_per_block", "k0_per_block")}
-    notes = dict.fromkeys(tile.given(), "a CPU task has one thread and no matrix unit") | kept
+    notes = (
+        dict.fromkeys(tile.given(), "a CPU task has one thread and no matrix unit")
+        | kept
+        | {"split_k": schedule.splits}
+    )
     return finish_splits(Plan(schedules=(schedule,), dispatches=(dispatch,), tile=notes), gemm, schedule.splits, target)
 
 
