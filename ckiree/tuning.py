@@ -23,6 +23,7 @@ from ckiree.runtime.files import read_bytes, write_atomically
 VERSION = 1
 VARIABLE = "CKIREE_TUNING_FILE"
 _LOCK_SECONDS = 30
+_EARLIER_TARGETS = {"sm_100": "sm_89", "sm_103": "sm_89", "sm_121": "sm_120"}  # What files of 0.1 call these GPUs.
 
 Schedules = list[dict[str, Any]]
 
@@ -45,7 +46,8 @@ def schedules_for(problem: Problem, target: Target) -> Schedules | None:
         return None
     if not known or not target.is_cpu and target.name != devices.best_target():
         return None
-    schedules = known.get(_device(target), {}).get(_key(problem), {}).get("schedules")
+    entries = known.get(_device(target)) or known.get(_device(target, _EARLIER_TARGETS.get(target.name)), {})
+    schedules = entries.get(_key(problem), {}).get("schedules")
     # Files of the first release list CK's specialization among them.
     return schedules and [each for each in schedules if not (isinstance(each, dict) and "specialization" in each)]
 
@@ -81,8 +83,8 @@ def _locked() -> Iterator[None]:
         raise CkireeError(f"cannot lock the tuning file {path()}: {error.strerror or error}") from error
 
 
-def _device(target: Target) -> str:
-    return f"{devices.model(target.driver)} ({target.name})"
+def _device(target: Target, name: str | None = None) -> str:
+    return f"{devices.model(target.driver)} ({name or target.name})"
 
 
 def _key(problem: Problem) -> str:

@@ -104,6 +104,7 @@ def test_every_entry_of_a_released_file_still_gives_its_schedules(monkeypatch):
     monkeypatch.setenv(tuning.VARIABLE, str(stored))
     monkeypatch.setattr(devices, "best_target", lambda: "sm_90a")
     monkeypatch.setattr(devices, "model", lambda driver: "NVIDIA H100 80GB HBM3")
+    monkeypatch.setattr(devices, "processors", lambda kind, target: 114)  # They were tuned for 132.
     (entries,) = json.loads(stored.read_text())["devices"].values()
     for entry in entries.values():
         schedules = compilation.lowered(

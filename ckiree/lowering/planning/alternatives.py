@@ -10,7 +10,7 @@ from ckiree.lowering.planning.choice import plan_for
 from ckiree.lowering.planning.families import families_of
 from ckiree.lowering.schedules.plan import Plan
 from ckiree.lowering.spec.specs import Spec
-from ckiree.lowering.targets import Target
+from ckiree.lowering.targets import TARGETS, Target
 
 _BREADTH = 96
 _DOUBT = 0.25  # What each rank adds to an estimate, so that families which look slower still get their turns.
@@ -29,7 +29,9 @@ def alternatives(spec: Spec, target: Target, favourite: Any = None) -> Iterator[
 def plan_with(records: Any, spec: Spec, target: Target) -> Plan:
     """The plan that has these records, or the cost model's if there is none."""
     wanted = _name(records)
-    found = next((plan for plan in alternatives(spec, target) if _name(plan.records) == wanted), None)
+    # They may have been tuned for the usual count of processors. Such a plan is right on any other.
+    plans = (plan for each in dict.fromkeys([target, TARGETS[target.name]]) for plan in alternatives(spec, each))
+    found = next((plan for plan in plans if _name(plan.records) == wanted), None)
     return found or plan_for(spec, target)
 
 
