@@ -17,10 +17,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from ckiree.errors import INSTALL_ADVICE, DeviceError, one_line
+from ckiree.runtime.cores import cpu_cores
 
 Result = TypeVar("Result")
 
-MOST_PROCESSES = min(os.cpu_count() or 1, 16)  # On a GPU, each may hold a context.
+MOST_PROCESSES = min(cpu_cores(), 16)  # On a GPU, each may hold a context.
 _HEALTH_SECONDS = 20
 _MAIN = """
 import pickle, sys

@@ -65,7 +65,8 @@ def _open_device(uri: str | hip.Stream) -> tuple[Any, Any]:
     if uri == HOST.driver:
         # By default a worker gets the size of its L2 cache, which may be less than where the kernel was compiled.
         rt.flags.parse_flags(f"--task_worker_local_memory={2 * CPU_SCRATCH_BYTES}")
-    device = hip.device_on(uri) if isinstance(uri, hip.Stream) else rt.get_device(uri)
+    with devices.starting_workers() if uri == HOST.driver else contextlib.nullcontext():
+        device = hip.device_on(uri) if isinstance(uri, hip.Stream) else rt.get_device(uri)
     os.register_at_fork(after_in_child=functools.partial(_abandon, device))
     return device, rt.create_hal_module(_instance, device)
 
