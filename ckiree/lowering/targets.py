@@ -73,6 +73,12 @@ def _second_cache_bytes() -> int:
 
 _LEAST_CACHE_BYTES = 128 << 10
 _CPU = cpu_with(devices.cpu_features(), os.cpu_count() or 1, _second_cache_bytes())
+_X86_V3 = [
+    *("SSE", "SSE2", "SSE3", "SSSE3", "SSE41", "SSE42", "POPCNT", "CX16", "LAHF"),
+    *("AVX", "AVX2", "BMI", "BMI2", "F16C", "FMA3", "LZCNT", "MOVBE"),
+]
+_X86_V4 = [*_X86_V3, "AVX512F", "AVX512BW", "AVX512CD", "AVX512DQ", "AVX512VL"]
+_OTHER_CORES = 16  # Planning for too many costs less than planning for too few.
 _A100 = Target(
     name="sm_80", driver="cuda", lanes=32, processors=108, shared_bytes=166912, clock_ghz=1.41, memory_gb_per_s=1800,
     matrix_flops_per_clock=2048, matrix_unit="mma.sync", ptx=76,
@@ -105,6 +111,9 @@ TARGETS = {
     target.name: target
     for target in (
         _CPU,
+        cpu_with(_X86_V3, _OTHER_CORES, 256 << 10, "x86-64-v3"),
+        cpu_with(_X86_V4, _OTHER_CORES, 1 << 20, "x86-64-v4"),
+        cpu_with(["NEON", "ASIMD"], _OTHER_CORES, 512 << 10, "aarch64"),
         _A100,
         _A10,
         replace(_A10, name="sm_89", processors=128, clock_ghz=2.5, memory_gb_per_s=850, ptx=84),
@@ -130,6 +139,7 @@ TARGETS = {
     )
 }  # fmt: skip
 PRODUCTS = {
+    "arm64": "aarch64",
     "a100": "sm_80", "a10": "sm_86", "rtx3090": "sm_86", "l4": "sm_89", "l40s": "sm_89", "rtx4090": "sm_89",
     "sm_90": "sm_90a", "h100": "sm_90a", "h200": "sm_90a", "gh200": "sm_90a", "b200": "sm_100", "b300": "sm_103",
     "rtx5090": "sm_120", "gb10": "sm_121", "mi100": "gfx908", "mi210": "gfx90a", "mi250": "gfx90a",

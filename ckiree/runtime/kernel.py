@@ -42,10 +42,14 @@ class Kernel:
 
     @staticmethod
     def from_bytes(binary: bytes, source: str = "the artifact") -> "Kernel":
-        manifest = read_manifest(binary, source)
-        if manifest.driver == HOST.driver and (missing := devices.missing_cpu_features(manifest.cpu_features)):
+        kernel = Kernel(read_manifest(binary, source), binary)
+        if kernel.manifest.target == "cpu":  # One that was built for another machine may be saved and described here.
+            kernel._require_cpu_features(source)
+        return kernel
+
+    def _require_cpu_features(self, source: str) -> None:
+        if missing := devices.missing_cpu_features(self.manifest.cpu_features):
             raise DeviceError(f"{source} needs {', '.join(missing)}, which this CPU lacks; compile it on this machine")
-        return Kernel(manifest, binary)
 
     def __call__(self, *inputs: Any, out: Any = None, **named: Any) -> Any:
         if named or len(inputs) != len(self.input_names):
@@ -66,6 +70,8 @@ class Kernel:
             raise ArgumentError(f"the arrays are on {space}, and the kernel's target is {manifest.target}")
         if self.reads_out and not arguments.outs:
             raise ArgumentError("beta is not 0, so out must be given, holding the values to add to")
+        if manifest.driver == HOST.driver:
+            self._require_cpu_features(f"this {manifest.target} kernel")
         if manifest.driver == "cuda" and self._executor in (None, self._vm):
             devices.require_cuda_driver(manifest.target, space.index)
         executor: Executor = self._executor or self._vm

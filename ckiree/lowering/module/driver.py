@@ -22,7 +22,6 @@ from ckiree.lowering.reading.operations import Unsupported, walk
 from ckiree.lowering.spec.specs import Convolution, Spec, tile_of
 from ckiree.lowering.targets import Target
 from ckiree.ops import problem_from_dict
-from ckiree.runtime import devices
 from ckiree.runtime.manifest import REFLECTION_KEY, LeftOp, Manifest
 
 
@@ -82,7 +81,7 @@ def _signature(module: ir.Module, entry: Any, target: Target) -> Manifest:
     return Manifest(
         target=target.name,
         driver=target.driver,
-        cpu_features=devices.cpu_features() if target.is_cpu else [],
+        cpu_features=list(target.cpu_features),
         function=entry.name.value,
         inputs=inputs_of(entry),
         outputs=outputs_of(entry),
