@@ -1,7 +1,6 @@
 """Compiles kernels ahead of their first call, on all cores."""
 
 import functools
-import os
 import threading
 from concurrent import futures
 
@@ -10,6 +9,7 @@ from tqdm import tqdm
 from ckiree import compilation
 from ckiree.ops.problem import Problem
 from ckiree.processes import Pool, Worker
+from ckiree.runtime.devices import at_fork
 from ckiree.runtime.kernel import Kernel
 from ckiree.runtime.spaces import Space
 
@@ -65,5 +65,5 @@ class _Queue:
 
 
 queue = _Queue()
-os.register_at_fork(after_in_child=queue.reset)  # A fork has none of the threads.
+at_fork(after_in_child=queue.reset)  # A fork has none of the threads.
 threading._register_atexit(queue.cancel)  # type: ignore[attr-defined]  # `atexit` would run after every job had.

@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import re
+import sys
 import time
 import warnings
 from collections.abc import Callable
@@ -23,6 +24,7 @@ from ckiree.runtime.kernel import Kernel
 LARGEST_BYTES = 1 << 30
 _KERNEL = re.compile(r"[0-9a-f]{64}\.vmfb")
 _TEMPORARY = re.compile(rf"{re.escape(TEMPORARY_PREFIX)}[0-9a-f]+\.tmp")
+_PLAIN_FILE = 0 if sys.platform == "win32" else os.O_NOFOLLOW | os.O_NONBLOCK
 _ABANDONED_SECONDS = 3600  # A temporary file this old was left by a process that died.
 
 
@@ -74,6 +76,8 @@ def _toolchain() -> list[Any]:
 
 def _is_private(status: os.stat_result) -> bool:
     """Root can change any file anyway, so a cache that it installed is trusted."""
+    if sys.platform == "win32":  # It has access lists in place of these, and a user's own folders are private.
+        return True
     return status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o022
 
 
@@ -95,11 +99,11 @@ def _is_usable(place: Path) -> bool:
 
 def _read(path: Path) -> bytes:
     # The open file is what is checked: whoever can write to a folder further up could swap the path's.
-    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | _PLAIN_FILE)) as file:
         if not _is_private(os.fstat(file.fileno())):
             raise PermissionError(path)
         with contextlib.suppress(OSError):  # A read-only cache still serves.
-            os.utime(file.fileno())
+            os.utime(file.fileno() if os.utime in os.supports_fd else path)
         return file.read()
 
 

@@ -7,7 +7,7 @@ import os
 import platform
 import sys
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found, unused-ignore]
 
@@ -24,6 +24,11 @@ LEAST_CUDA_DRIVERS = {
     "sm_100": (12, 8), "sm_103": (12, 9), "sm_120": (12, 8), "sm_121": (12, 9),
 }  # fmt: skip
 _NO_GPU = (ImportError, OSError, RuntimeError, LookupError)
+
+
+def at_fork(**hooks: Callable[[], object]) -> None:
+    if sys.platform != "win32":  # It has no fork.
+        os.register_at_fork(**hooks)
 
 
 def cpu_features() -> list[str]:

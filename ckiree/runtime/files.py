@@ -30,13 +30,13 @@ def replace_file(target: Path, data: bytes, mode: int | None) -> None:
     temporary = target.parent / f"{TEMPORARY_PREFIX}{os.urandom(8).hex()}.tmp"
     try:
         # It starts out private, since whoever opened it could go on using it after a change of mode.
-        descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if mode is None else 0o600)
-        with open(descriptor, "wb") as file:
+        first_mode = 0o666 if mode is None else 0o600
+        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, first_mode)) as file:
             file.write(data)
             file.flush()
             if mode is not None:
-                os.fchmod(descriptor, mode)
-            os.fsync(descriptor)  # Or a crash could keep the rename and lose the data.
+                os.chmod(file.fileno() if os.chmod in os.supports_fd else temporary, mode)
+            os.fsync(file.fileno())  # Or a crash could keep the rename and lose the data.
         temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)

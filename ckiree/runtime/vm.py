@@ -36,7 +36,7 @@ Invoker = Callable[[Callable[[], None]], object]
 _instance = rt.VmInstance()
 _opening = threading.Lock()
 # A fork waits for the lock, which no thread of the child could release.
-os.register_at_fork(before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_opening.release)
+devices.at_fork(before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_opening.release)
 disable_leak_checker()  # PyTorch's dispatcher keeps kernels until the process ends, and a fork keeps its devices.
 
 
@@ -67,7 +67,7 @@ def _open_device(uri: str | hip.Stream) -> tuple[Any, Any]:
         rt.flags.parse_flags(f"--task_worker_local_memory={2 * CPU_SCRATCH_BYTES}")
     with devices.starting_workers() if uri == HOST.driver else contextlib.nullcontext():
         device = hip.device_on(uri) if isinstance(uri, hip.Stream) else rt.get_device(uri)
-    os.register_at_fork(after_in_child=functools.partial(_abandon, device))
+    devices.at_fork(after_in_child=functools.partial(_abandon, device))
     return device, rt.create_hal_module(_instance, device)
 
 
