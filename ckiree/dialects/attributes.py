@@ -36,6 +36,11 @@ def read(attributes: Any, name: str, default: Any = None) -> Any:
     return from_attribute(attributes[name]) if name in attributes else default
 
 
+def raw(attributes: Any, name: str, default: Any) -> Any:
+    """One of an op's attributes as it is."""
+    return attributes[name] if name in attributes else default  # noqa: SIM401
+
+
 def new_context() -> ir.Context:
     context = ir.Context()
     context.enable_multithreading(False)  # With threads, verifying invalid IR can hang Python.

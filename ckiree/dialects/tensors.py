@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 from iree.compiler import ir
@@ -37,6 +38,14 @@ def _split(sizes: Sequence[Size]) -> tuple[list[ir.Value], list[int]]:
 
 def index(number: Size) -> ir.Value:
     return arith.constant(ir.IndexType.get(), number) if isinstance(number, int) else number
+
+
+def added(size: Size, number: int) -> Size:
+    return size + number if isinstance(size, int) else arith.addi(size, index(number)) if number else size
+
+
+def divided(size: Size, divisor: int) -> Size:
+    return size // divisor if isinstance(size, int) else arith.floordivsi(size, index(divisor)) if divisor > 1 else size
 
 
 def as_index(integer: ir.Value) -> ir.Value:
@@ -145,9 +154,9 @@ def _reassociation(groups: Sequence[Sequence[str]]) -> list[list[int]]:
 
 
 def expand(value: ir.Value, groups: Sequence[Sequence[str]], sizes: Mapping[str, Size]) -> Tensor:
-    """Splits each axis of `value` into a group of named axes."""
+    """Splits each axis of `value` into a group of named axes. This also states a tensor's run-time sizes."""
     axes = {name: sizes[name] for group in groups for name in group}
-    if len(axes) > len(groups):
+    if len(axes) > len(groups) or not value.type.has_static_shape:
         type_ = tensor_type(list(axes.values()), Tensor(value, {}).dtype)
         value = tensor.expand_shape(type_, value, _reassociation(groups), *_split(list(axes.values())))
     return Tensor(value, axes)
@@ -157,6 +166,26 @@ def collapse(source: Tensor, groups: Sequence[Sequence[str]], type_: ir.Type) ->
     if len(source.axes) == len(groups):
         return source.ir
     return tensor.collapse_shape(type_, source.ir, _reassociation(groups))
+
+
+def _around(axes: Mapping[str, Size], kept: Mapping[str, Size]) -> list[list[str]]:
+    """A group of the `axes` for each that is kept, with those that follow it."""
+    starts = [0, *[number for number, name in enumerate(axes) if name in kept][1:], len(axes)]
+    return [list(axes)[start:end] for start, end in pairwise(starts)]
+
+
+def with_ones(source: Tensor, axes: Mapping[str, Size]) -> ir.Value:
+    """The same elements with more axes, of size 1."""
+    if source.ir.type.has_static_shape or len(axes) == len(source.axes):
+        return reshape(source.ir, tensor_type(list(axes.values()), source.dtype))
+    return expand(source.ir, _around(axes, source.axes), axes).ir
+
+
+def without_ones(source: Tensor, axes: Mapping[str, Size]) -> Tensor:
+    type_ = tensor_type(list(axes.values()), source.dtype)
+    if source.ir.type.has_static_shape:
+        return Tensor(reshape(source.ir, type_), axes)
+    return Tensor(collapse(source, _around(source.axes, axes), type_), axes)
 
 
 def reshape(value: ir.Value, type_: ir.Type) -> ir.Value:
@@ -169,11 +198,11 @@ def reshape(value: ir.Value, type_: ir.Type) -> ir.Value:
 
 
 def pad(source: Tensor, padding: Mapping[str, tuple[int, int]]) -> Tensor:
-    """Zeros before and after some static axes."""
+    """Zeros before and after some axes."""
     before, after = zip(*(padding.get(name, (0, 0)) for name in source.axes))
     if not any(before + after):
         return source
-    axes = {name: low + size + high for (name, size), low, high in zip(source.axes.items(), before, after)}
+    axes = {name: added(size, low + high) for (name, size), low, high in zip(source.axes.items(), before, after)}
     op = tensor.PadOp(tensor_type(list(axes.values()), source.dtype), source.ir, [], [], before, after)
     with ir.InsertionPoint(op.regions[0].blocks.append(*[ir.IndexType.get()] * len(axes))):
         tensor.YieldOp(scalar(0, source.dtype))

@@ -1,12 +1,13 @@
 """SSA values with Python's operators.
 
-Python numbers mix freely with values and fold away, so one formula serves static and run-time sizes.
+Python numbers and the host's sizes mix freely with values, so one formula serves static and run-time sizes.
 `//`, `%` and `>>` are unsigned, and comparisons are signed.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -22,17 +23,60 @@ Int: TypeAlias = Any
 Bool: TypeAlias = Any
 
 
+class HostSize:
+    """An integer that the host computes for each call. Arithmetic among these and numbers stays on the host.
+
+    One that meets a value, or is compared, becomes an argument of the kernel that is being built.
+    """
+
+    def applied(self, function: str, *others: Any) -> HostSize:
+        """One of `runtime.formulas.FUNCTIONS`."""
+        raise NotImplementedError
+
+    def __lt__(self, other: Any) -> Bool:
+        return on_device(self) < on_device(other)
+
+    def __le__(self, other: Any) -> Bool:
+        return on_device(self) <= on_device(other)
+
+    def __gt__(self, other: Any) -> Bool:
+        return on_device(self) > on_device(other)
+
+    def __ge__(self, other: Any) -> Bool:
+        return on_device(self) >= on_device(other)
+
+
+ARGUMENT: ContextVar[Callable[[Any, DType], Int]] = ContextVar("argument")  # Gives a host's size as I32 or I64.
+
+
+def on_device(number: Any, dtype: DType | None = None) -> Any:
+    """A host's size as a number or a value. All else stays as it is."""
+    return ARGUMENT.get()(number, I64 if dtype == I64 else I32) if isinstance(number, HostSize) else number
+
+
 def ir_type(dtype: DType, lanes: int = 1) -> ir.Type:
     return ir.Type.parse(dtype.storage if lanes == 1 else f"vector<{lanes}x{dtype.storage}>")
 
 
 def _operator(integer: str, floating: str = "", *, flip: bool = False) -> Callable[[Value, Any], Any]:
     def apply(self: Value, other: Any) -> Any:
-        if not isinstance(other, Value | int | float):
+        if not isinstance(other, Value | int | float | HostSize):
             return NotImplemented
+        size, other = other, on_device(other, self.dtype)
+        if integer in ("divui", "remui") and size is not other and isinstance(other, Value) and not flip:
+            quotient = _quotient(self, size)
+            return quotient if integer == "divui" else self - quotient * other
         return _binary(integer, floating, *((other, self) if flip else (self, other)))
 
     return apply
+
+
+def _quotient(dividend: Value, divisor: HostSize) -> Value:
+    """No GPU has an instruction that divides. As for a constant, a product and a shift do, up to 2^31."""
+    if dividend.dtype != I32:
+        return dividend // on_device(divisor.applied("max", 1), I64)
+    reciprocal, shift = (value_of(divisor.applied(each)).resize(I64, signed=False) for each in ("reciprocal", "shift"))
+    return (dividend.resize(I64, signed=False) * reciprocal >> shift).resize(I32)
 
 
 def _comparison(integer: str, floating: str = "") -> Callable[[Value, Any], Value]:
@@ -125,6 +169,7 @@ def constant(number: float, dtype: DType, lanes: int = 1) -> Value:
 
 def value_of(number: Any, dtype: DType | None = None) -> Value:
     """A value for a number or a value. Integers are resized to `dtype`."""
+    number = on_device(number, dtype)
     if isinstance(number, Value):
         return number.resize(dtype) if dtype and not dtype.is_float else number
     if dtype is None:
@@ -198,16 +243,21 @@ def look_up(index: Int, table: Sequence[int]) -> Int:
 
 
 def minimum(left: Int, right: Int) -> Int:
-    return select(left < right, left, right)
+    return _on_host("min", left, right) or select(left < right, left, right)
 
 
 def maximum(left: Int, right: Int) -> Int:
-    return select(left > right, left, right)
+    return _on_host("max", left, right) or select(left > right, left, right)
+
+
+def _on_host(function: str, left: Int, right: Int) -> HostSize | None:
+    size, other = (left, right) if isinstance(left, HostSize) else (right, left)
+    return size.applied(function, other) if isinstance(size, HostSize) and not isinstance(other, Value) else None
 
 
 def within(index: Int, size: Int) -> Bool:
     """Whether 0 <= index < size."""
-    if isinstance(index, Value) or isinstance(size, Value):
+    if isinstance(index, Value | HostSize) or isinstance(size, Value | HostSize):
         return value_of(index).below(size)
     return 0 <= index < size
 

@@ -43,7 +43,7 @@ class Matrix:
         )
 
     def moved(self, offset_bytes: Int) -> "Matrix":
-        return replace(self, start=self.start + (offset_bytes >> 4))
+        return replace(self, start=self.start + offset_bytes // 16)
 
     def opaque(self) -> "Matrix":
         """LLVM would keep every descriptor that it sees twice in a register."""
@@ -51,7 +51,7 @@ class Matrix:
 
     def descriptor(self) -> Value:
         high = _SWIZZLE_MODES[self.row_bytes] << 62 | 8 * self.row_bytes >> 4 << 32
-        return (self.start + (self.next_run_bytes >> 4 << 16)).resize(I64, signed=False) | high
+        return (self.start + self.next_run_bytes // 16 * (1 << 16)).resize(I64, signed=False) | high
 
 
 def zeros(dtype: DType, columns: int) -> Value:

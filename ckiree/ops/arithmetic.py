@@ -13,7 +13,8 @@ from ckiree.dialects.tensors import Size, Tensor, as_index, cast, elementwise, f
 from ckiree.dialects.tile import Tile
 from ckiree.dialects.values import Value, select
 from ckiree.limits import MOST_INT32_PRODUCTS
-from ckiree.ops.problem import Contraction, Problem
+from ckiree.ops.problem import RUN_TIME, Contraction, Problem
+from ckiree.ops.signature import scalar_argument
 
 
 def _total_type(problem: Contraction, operands: Sequence[Tensor]) -> DType:
@@ -44,6 +45,7 @@ def contract(
     *,
     windows: Mapping[str, Mapping[str, int]] | None = None,
     typical: Sequence[int] | None = None,
+    most_pixels: int | None = None,
 ) -> Tensor:
     """The sum of the two operands' products over the loops that the result lacks."""
     total = _total_type(problem, operands)
@@ -60,6 +62,7 @@ def contract(
         "ck.split_k": problem.split_k,
         "ck.precision": "tf32" if problem.compute_dtype == "tf32" else None,
         "ck.typical": typical,
+        "ck.most_pixels": most_pixels,
     }
     zeros = filled(result_axes, total, 0)
     return generic(loops, operands, [zeros], multiply_add, windows=windows, attributes=attributes)[0]
@@ -75,12 +78,13 @@ def scale(problem: Problem, sums: Tensor, scales: Sequence[Tensor] = (), bias: T
     """alpha * scales * sums + bias."""
     if problem.alpha == 1 and not scales and not bias:
         return sums
-    real = _real_type(problem, sums.dtype)
+    real, is_input = _real_type(problem, sums.dtype), problem.alpha == RUN_TIME
+    scales = [*scales, scalar_argument("alpha")] if is_input else scales
 
     def body(*elements: ir.Value) -> ir.Value:
         value, *others = (Value(cast(element, real), real) for element in elements)
         value = math.prod(others[: len(scales)], start=value)
-        if problem.alpha != 1:
+        if problem.alpha != 1 and not is_input:
             value = value * problem.alpha
         return (value + others[-1] if bias else value).ir
 
@@ -136,12 +140,14 @@ def finish(problem: Problem, values: Tensor, old: Tensor | None, axes: Sequence[
     def body(element: ir.Value, *previous: ir.Value) -> ir.Value:
         value = Value(cast(element, real), real)
         if previous:
-            value = value + Value(widened(previous[0], dtype, real), real) * problem.beta
+            beta = Value(cast(previous[1], real), real) if previous[1:] else problem.beta
+            value = value + Value(widened(previous[0], dtype, real), real) * beta
         if dtype.is_float:
             return cast(value.ir, dtype)
         return cast(cast(_saturate(value, dtype), I32 if dtype.is_unsigned else dtype), dtype)
 
-    return elementwise({name: values.axes[name] for name in order}, dtype, [values, *filter(None, [old])], body)
+    inputs = [values, old, scalar_argument("beta") if old and problem.beta == RUN_TIME else None]
+    return elementwise({name: values.axes[name] for name in order}, dtype, list(filter(None, inputs)), body)
 
 
 def widened(element: ir.Value, dtype: DType, wide: DType) -> ir.Value:

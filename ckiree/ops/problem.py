@@ -1,7 +1,7 @@
 """What the problem classes share: array types, option checks and their JSON form."""
 
 import math
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -19,6 +19,7 @@ WIDE_FLOATS = ("float16", "bfloat16", "float32", "float64")
 FLOATS = (*WIDE_FLOATS, *FP8)
 INDICES = ("int32", "int64")
 ACTIVATIONS = ("relu", "gelu", "silu")
+RUN_TIME = "?"  # As alpha or beta, which is then an input.
 _ALIASES = {"fp16": "f16", "fp32": "f32", "fp64": "f64", "fp8": "f8E4M3FN", "bf8": "f8E5M2"}
 
 
@@ -32,7 +33,7 @@ def dtype_name(dtype: Any, argument: str, allowed: Collection[str] = BY_NAME) ->
 
 
 def integer(value: Any, argument: str, least: int = 1, most: int = LARGEST_SIZE) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
         raise DTypeError(f"{argument} holds {value!r}; it takes integers")
     if not least <= int(value) <= most:
         raise ArgumentError(f"{argument} holds {value}; it must be from {least} to {most}")
@@ -57,13 +58,13 @@ class ArrayType:
     `order` lists the axes from the outermost in memory; "column" swaps the last two, as `b.T` does.
     """
 
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]  # None is a run-time size.
     dtype: Any = None
     order: Any = None
 
     @staticmethod
-    def of(given: Any, argument: str, dtype: Any, allowed: Collection[str]) -> "ArrayType":
-        """`given`, checked and with its defaults filled in."""
+    def of(given: Any, argument: str, dtype: Any, allowed: Collection[str], *, varies: bool = False) -> "ArrayType":
+        """`given`, checked and with its defaults filled in. If it `varies`, it may have run-time sizes."""
         if isinstance(given, dict) and given.keys() - {"dtype", "order"} == {"shape"}:
             given = ArrayType(**given)
         array = given if isinstance(given, ArrayType) else ArrayType(given)
@@ -71,7 +72,10 @@ class ArrayType:
             raise DTypeError(f"{argument} is {array.shape!r}; it must be a shape or an ArrayType")
         if len(array.shape) > MOST_AXES:
             raise ArgumentError(f"{argument} has {len(array.shape)} axes; the most is {MOST_AXES}")
-        shape = tuple(integer(size, f"the shape of {argument}", 0, MOST_ELEMENTS) for size in array.shape)
+        shape = tuple(
+            None if varies and size is None else integer(size, f"the shape of {argument}", 0, MOST_ELEMENTS)
+            for size in array.shape
+        )
         if math.prod(filter(None, shape)) > MOST_ELEMENTS:
             raise ArgumentError(f"{argument} has shape {shape}; an array has at most {MOST_ELEMENTS} elements")
         axes = tuple(range(len(shape)))
@@ -96,11 +100,35 @@ class ArrayType:
         return math.prod(self.shape) * self.element.bytes
 
 
+@dataclass(frozen=True)
+class SizeClass:
+    """What is known of the run-time sizes, for each axis of the array that settles them."""
+
+    typical: tuple[int, ...]  # To plan for.
+    multiples: tuple[int, ...]  # What a call's sizes must be multiples of.
+    most: int  # A convolution's padded pixels, or the elements behind each of a reduction's results.
+
+    @staticmethod
+    def of(given: Any, rank: int) -> "SizeClass":
+        fields = given if isinstance(given, dict) else vars(given)
+        typical, multiples = (tuple(integer(n, name) for n in fields[name]) for name in ("typical", "multiples"))
+        if len(typical) != rank or len(multiples) != rank:
+            raise ArgumentError(f"size_class={given!r} must have an entry for each of {rank} axes")
+        return SizeClass(typical, multiples, integer(fields["most"], "most"))
+
+
+def product(sizes: Iterable[int | None]) -> Any:
+    """None if it is known only at run time."""
+    factors: list[Any] = list(sizes)
+    return None if None in factors else math.prod(factors)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Problem:
     """result = alpha * op + beta * out.
 
     `dtype` is given for the operands that name no type of their own. It then holds the first operand's.
+    If `alpha` or `beta` is None, the kernel takes it as an input.
     """
 
     kind: ClassVar[str]
@@ -108,13 +136,16 @@ class Problem:
 
     dtype: Any = "float16"
     out_dtype: Any = None
-    alpha: float = 1.0
-    beta: float = 0.0
+    alpha: Any = 1.0
+    beta: Any = 0.0
 
     def __post_init__(self) -> None:
         self._set(dtype=dtype_name(self.dtype, "dtype"))
         for name in ("alpha", "beta"):
             value = getattr(self, name)
+            if value is None or isinstance(value, str) and value == RUN_TIME:
+                self._set(**{name: RUN_TIME})
+                continue
             if not isinstance(value, Real):
                 raise DTypeError(f"{name} is a {type(value).__name__}; it must be a number")
             try:
@@ -130,6 +161,17 @@ class Problem:
     def _set_out_dtype(self, default: str, *more: str) -> None:
         given = default if self.out_dtype is None else self.out_dtype
         self._set(out_dtype=dtype_name(given, "out_dtype", dict.fromkeys((*FLOATS, "int8", *INDICES, *more))))
+
+    @property
+    def has_run_time_sizes(self) -> bool:
+        return any(isinstance(each, ArrayType) and None in each.shape for each in self.inputs().values())
+
+    def scalars(self) -> dict[str, ArrayType]:
+        """The types of alpha and beta, where they are inputs. They follow the others."""
+        first = next(iter(self.inputs().values()))
+        types = {(first[0] if isinstance(first, tuple) else first).dtype, self.out_dtype}
+        dtype = "float32" if types <= set(FLOATS) - {"float64"} else "float64"
+        return {name: ArrayType((), dtype, ()) for name in ("alpha", "beta") if getattr(self, name) == RUN_TIME}
 
     def to_dict(self) -> dict[str, Any]:
         return {"kind": self.kind} | {name: value for name, value in asdict(self).items() if value is not None}

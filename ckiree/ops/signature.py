@@ -2,21 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from iree.compiler import ir
 from iree.compiler.dialects import func
 
-from ckiree.dialects.attributes import to_attribute
-from ckiree.dialects.tensors import tensor_type
-from ckiree.ops.problem import ArrayType, Problem
+from ckiree.dialects.attributes import read, to_attribute
+from ckiree.dialects.tensors import Tensor, tensor_type
+from ckiree.ops.problem import ArrayType, Problem, SizeClass
 
 
 @dataclass(frozen=True)
 class Slot:
-    """An argument or a result. A string in the array's shape names a run-time size."""
+    """An argument or a result. A string in the array's shape names a run-time size, and None is one of its own."""
 
     name: str
     array: ArrayType
+    size_class: SizeClass | None = None
+    by_value: bool = False
 
     @property
     def type(self) -> ir.Type:
@@ -27,8 +30,26 @@ class Slot:
         return [per_axis[axis] for axis in self.array.order]
 
     def attribute(self) -> ir.Attribute:
-        fields = {"ck.name": self.name, "ck.shape": self.array.shape, "ck.order": self.array.order}
+        shape = [f"{self.name}.{axis}" if size is None else size for axis, size in enumerate(self.array.shape)]
+        fields: dict[str, Any] = {"ck.name": self.name, "ck.shape": shape, "ck.order": self.array.order}
+        if known := self.size_class:
+            fields |= {"ck.typical": self.stored(known.typical), "ck.multiples": self.stored(known.multiples)}
+        if self.by_value:
+            fields["ck.by_value"] = 1
         return to_attribute(fields | ({"ck.unsigned": 1} if self.array.dtype == "uint8" else {}))
+
+
+def scalar_slots(problem: Problem) -> list[Slot]:
+    return [Slot(name, array, by_value=True) for name, array in problem.scalars().items()]
+
+
+def scalar_argument(name: str) -> Tensor:
+    """Alpha or beta, from the function that is being built."""
+    function = ir.InsertionPoint.current.block.owner.operation
+    while function.name != "func.func":
+        function = function.parent.operation
+    names = [read(each, "ck.name") for each in function.attributes["arg_attrs"]]
+    return Tensor(function.regions[0].blocks[0].arguments[names.index(name)], {})
 
 
 def old_output(problem: Problem, result: Slot) -> list[Slot]:

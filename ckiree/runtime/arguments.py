@@ -11,11 +11,12 @@ import numpy as np
 from ckiree.errors import ArgumentError, DTypeError, first_line
 from ckiree.limits import MOST_LISTED, require_at_most
 from ckiree.runtime import dlpack
-from ckiree.runtime.spaces import ALIGNMENT, HOST, Array, Layout, Space, torch_internals
+from ckiree.runtime.spaces import ALIGNMENT, HOST, Array, Layout, Space, gpu, torch_internals
 
 _DLPACK_HOST_DEVICES = (1, 3, 11)  # Plain memory, and memory pinned by CUDA or ROCm.
 # Inputs that may be Python numbers, or stay on the host when the rest is on a GPU.
 _SMALL_INPUTS = ("offsets", "gather", "scale_a", "scale_b")
+_SCALARS = ("alpha", "beta")
 TENSOR_TYPES: set[type] = set()  # PyTorch's, as they are met, since it may not be imported.
 
 
@@ -26,7 +27,7 @@ class Arguments:
     their type from `declared`, or else are float32, or float64 beside such an operand.
     """
 
-    __slots__ = ("inputs", "outs", "key", "listed", "model", "misaligned", "_given_outs")
+    __slots__ = ("inputs", "outs", "key", "listed", "model", "misaligned", "scalars", "result_shape", "_given_outs")
 
     def __init__(
         self, inputs: dict[str, Any], out: Any, listed: bool = False, declared: Mapping[str, str] | None = None
@@ -35,8 +36,13 @@ class Arguments:
         self.model: Any = next(iter(inputs.values()), None)
         key: list[Any] = [listed]
         self.inputs: dict[str, Any] = {}
+        self.scalars: dict[str, float] = {}
+        self.result_shape: tuple[int, ...] | None = None  # For a kernel that would take it from `out`.
         for name, value in inputs.items():
             key.append(name)
+            if name in _SCALARS and isinstance(value, Real):
+                key.append(self.scalars.setdefault(name, float(value)).hex())
+                continue
             real = (declared or {}).get(name) or self._real_type() if name.startswith("scale") else ""
             if not listed:
                 self.inputs[name] = _adopt(value, name, key, real)
@@ -71,11 +77,11 @@ class Arguments:
         yield from (("out", array) for array in self.outs)
 
     def addresses(self) -> list[int]:
-        return [Layout.of(array).space.address(array) for _, array in self._named()]
+        return [space_of(array).address(array) for _, array in self._named()]
 
     def space(self) -> Space:
         """Where the arrays are, once they are known to agree on that."""
-        spaces = [(name, Layout.of(array).space) for name, array in self._named()]
+        spaces = [(name, space_of(array)) for name, array in self._named()]
         first, space = spaces[0] if spaces else ("", HOST)
         for name, other in spaces:
             if other is not space and not (other is HOST and name in _SMALL_INPUTS):
@@ -88,6 +94,10 @@ class Arguments:
             results = [_like(self.model, result) for result in results]
         results[: len(self._given_outs)] = self._given_outs
         return results if self.listed else results[0] if len(results) == 1 else tuple(results)
+
+
+def space_of(array: Array) -> Space:
+    return HOST if isinstance(array, np.ndarray) else gpu(array.get_device())
 
 
 def has_memory(tensor: Any) -> bool:

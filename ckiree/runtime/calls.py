@@ -1,5 +1,6 @@
 """Checks a call's arrays against a manifest once, and then gets each like call to an executor with little work."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
@@ -10,7 +11,8 @@ from ckiree.errors import ArgumentError, DTypeError
 from ckiree.limits import LARGEST_SIZE, MOST_INT32_PRODUCTS, require_at_most
 from ckiree.runtime.arguments import Arguments
 from ckiree.runtime.launcher import Executor, Launcher, Run, Start
-from ckiree.runtime.manifest import Argument, Manifest, evaluate
+from ckiree.runtime.manifest import Argument, Manifest
+from ckiree.runtime.scalars import with_scalars
 from ckiree.runtime.spaces import ALIGNMENT, Array, Layout, Space, overlap
 
 # Takes the addresses of a call's arrays, and its values as `Caller.run` does. It returns what the caller gets, or None
@@ -55,6 +57,18 @@ def _match(name: str, layout: Layout, argument: Argument, sizes: dict[str, int])
         raise ArgumentError(f"{name} has shape {list(layout.shape)}; it must be [{', '.join(map(str, expected))}]")
 
 
+def _settle_by_result(old_values: Argument, arguments: Arguments, sizes: dict[str, int]) -> None:
+    """Adds the run-time sizes that only the input "out" has."""
+    shape = arguments.result_shape or (tuple(arguments.outs[0].shape) if arguments.outs else None)
+    if shape is None:
+        raise ArgumentError("under a stride, dy does not settle the input's size, so this kernel needs out to tell it")
+    if len(shape) != len(old_values.shape):
+        raise ArgumentError(f"out has shape {list(shape)}; it must have {len(old_values.shape)} axes")
+    for size, declared in zip(shape, old_values.shape):
+        if isinstance(declared, str):
+            sizes.setdefault(declared, size)
+
+
 def _resolved(argument: Argument, sizes: dict[str, int]) -> list[int | str]:
     return [sizes.get(size, size) if isinstance(size, str) else size for size in argument.shape]
 
@@ -74,27 +88,38 @@ def _check_offsets(offsets: Any, rows: int) -> None:
         last = end
 
 
+def _with_old_values(start: Start, place: int, first_output: int) -> Start:
+    def start_in_place(addresses: list[int]) -> None:
+        addresses.insert(place, addresses[first_output])
+        start(addresses)
+
+    return start_in_place
+
+
 class DenseCall:
     """A call with one array for each of the manifest's inputs."""
 
     def __init__(self, manifest: Manifest, executor: Executor, space: Space, arguments: Arguments) -> None:
         self._space, self._outputs = space, manifest.outputs
         self._has_host_offsets = bool(manifest.problem) and isinstance(arguments.inputs.get("offsets"), np.ndarray)
-        names = [argument.name for argument in manifest.inputs]
+        arrays, executor = with_scalars(manifest, executor, arguments.scalars)
+        names = [argument.name for argument in arrays]
         self._old_values_at = names.index("out") if "out" in names else None
         if len(arguments.outs) > len(manifest.outputs):
             raise ArgumentError(f"out holds {len(arguments.outs)} arrays, for {len(manifest.outputs)} results")
 
         sizes: dict[str, int] = {}
-        declared = [argument for argument in manifest.inputs if argument.name != "out"]
+        declared = [argument for argument in arrays if argument.name != "out"]
         self._inputs = self._matched(declared, list(arguments.inputs.values()), sizes)
-        for name, formula in manifest.direct.derived.items() if manifest.direct else ():
-            sizes[name] = evaluate(formula, sizes)
+        if self._old_values_at is not None:
+            _settle_by_result(arrays[self._old_values_at], arguments, sizes)
+        for name, size in sizes.items():
+            require_at_most(LARGEST_SIZE, size, f"the run-time size {name}")
+        if manifest.direct:
+            manifest.direct.derive(sizes)
         self._outs = self._matched(manifest.outputs, arguments.outs, sizes, written=True)
         if (manifest.problem or {}).get("kind") == "grouped_gemm":
             check_depth(manifest, arguments.inputs["a"].shape[1])
-        for name, size in sizes.items():
-            require_at_most(LARGEST_SIZE, size, f"the run-time size {name}")
 
         shapes = [_resolved(output, sizes) for output in manifest.outputs]
         self._allocators: list[Callable[[], Array]] = [
@@ -106,8 +131,14 @@ class DenseCall:
         if not manifest.direct and not is_empty:
             self._allocators = []
         self._launcher = executor if isinstance(executor, Launcher) and not is_empty else None
-        self._sizes = sizes
-        self._run: Run = (lambda inputs, outputs: outputs) if is_empty else executor.bind(space, sizes)
+        self._sizes, self._shapes, self._executor = sizes, shapes, None if is_empty else executor
+        if not self._launcher:
+            _ = self._run  # It says so now if there is no such device.
+
+    @functools.cached_property
+    def _run(self) -> Run:
+        """A call that has a shortcut never needs it."""
+        return self._executor.bind(self._space, self._sizes) if self._executor else lambda inputs, outputs: outputs
 
     def _matched(
         self, declared: Sequence[Argument], arrays: list[Array], sizes: dict[str, int], *, written: bool = False
@@ -133,7 +164,10 @@ class DenseCall:
         ]
         if arguments.outs:
             return self._run_into(inputs, arguments.outs)
-        return self._run(inputs, [allocate() for allocate in self._allocators])
+        outputs = [allocate() for allocate in self._allocators]
+        if self._old_values_at is not None:  # Only its shape is read.
+            inputs.insert(self._old_values_at, outputs[0])
+        return self._run(inputs, outputs)
 
     def _run_into(self, inputs: list[Array], outs: list[Array]) -> list[Array]:
         space = self._space
@@ -161,6 +195,8 @@ class DenseCall:
         if not self._launcher or not all_serve or math.gcd(*arguments.addresses()) % ALIGNMENT:
             return None
         start = self._launcher.bind_addresses(self._space, self._sizes)
+        if (place := self._old_values_at) is not None:
+            start = _with_old_values(start, place, len(self._inputs))
         if not self._outs:
             run = self._allocating(start, results)
         elif len(self._outputs) == 1:
@@ -178,7 +214,9 @@ class DenseCall:
         return checked
 
     def _allocating(self, start: Start, results: Space) -> Shortcut:
-        allocators = [results.allocator(_resolved(each, self._sizes), each.dtype, each.order) for each in self._outputs]  # type: ignore[arg-type]
+        allocators, outputs = self._allocators, zip(self._shapes, self._outputs)
+        if results is not self._space:
+            allocators = [results.allocator(shape, each.dtype, each.order) for shape, each in outputs]  # type: ignore[arg-type]
         allocate, address = allocators[0], results.address
 
         def one(addresses: list[int], values: Sequence[Any]) -> Array:
@@ -202,8 +240,6 @@ class DenseCall:
             for address, size in zip(addresses, input_bytes):
                 if address - out_bytes < out < address + size:
                     return None
-            if self._old_values_at is not None:
-                addresses.insert(self._old_values_at, out)
             start(addresses)
             return values[-1]
 

@@ -20,7 +20,7 @@ class CpuLauncher(Launcher):
     def __init__(self, binary: bytes, manifest: Manifest) -> None:
         assert manifest.direct
         self._binary, self._manifest = binary, manifest
-        self._has_one_task = all(launch.blocks <= 1 for launch in manifest.direct.launches)
+        self._has_one_task = all(launch.blocks in (0, 1) for launch in manifest.direct.launches)
         self._modules: dict[tuple[int, str], Module] = {}
 
     def _module(self, uri: str) -> Module:

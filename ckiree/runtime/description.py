@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ckiree.runtime.manifest import Argument, Formula, Manifest
+from ckiree.runtime.formulas import Formula
+from ckiree.runtime.manifest import Argument, Manifest
 from ckiree.runtime.resources import Resources, read_resources
 
 _LISTED_GROUPS = 4
@@ -25,10 +26,14 @@ def describe(manifest: Manifest, binary: bytes = b"") -> str:
     }
     if direct := manifest.direct:
         sections["Dispatches"] = [
-            f"{launch.name}: {launch.blocks} blocks of {launch.threads} threads, {launch.shared_bytes} shared bytes"
-            for launch in direct.launches
+            f"{each.name}: {_formula(each.blocks)} blocks of {each.threads} threads, {each.shared_bytes} shared bytes"
+            for each in direct.launches
         ]
         sections["Scratch"] = [f"{_formula(each)} bytes" for each in direct.scratch]
+        sections["Derived sizes"] = [f"{name} = {_formula(each)}" for name, each in direct.derived.items()]
+        sections["Bounds"] = [
+            f"{each.what}: from {_formula(each.least)} to {_formula(each.most)}" for each in direct.bounds
+        ]
     if manifest.driver == "hip":
         sections["Resources"] = [_resources(each, manifest.target) for each in read_resources(binary)]
     lines = [f"{problem.get('kind', manifest.function)} for {manifest.target} (artifact format {manifest.format})"]
@@ -41,14 +46,13 @@ def _formula(formula: Formula) -> str:
     if not isinstance(formula, list):
         return str(formula)
     function, *arguments = formula[0], *map(_formula, formula[1:])
-    return (
-        f"max({', '.join(arguments)})" if function == "max" else (" + " if function == "sum" else " x ").join(arguments)
-    )
+    operator = {"sum": " + ", "product": " x "}.get(function)
+    return operator.join(arguments) if operator else f"{function}({', '.join(arguments)})"
 
 
 def _array(dtype: str, shape: Any, order: Any) -> str:
     stored = "" if list(order) == sorted(order) else f", stored in axis order {list(order)}"
-    return f"{dtype} [{', '.join(map(str, shape))}]{stored}"
+    return f"{dtype} [{', '.join('?' if size is None else str(size) for size in shape)}]{stored}"
 
 
 def _argument(argument: Argument) -> str:
@@ -56,7 +60,7 @@ def _argument(argument: Argument) -> str:
 
 
 def _value(value: Any) -> str:
-    if isinstance(value, dict):
+    if isinstance(value, dict) and "shape" in value:
         return _array(**value)
     if isinstance(value, list | tuple) and value and isinstance(value[0], dict):
         more = [f"and {len(value) - _LISTED_GROUPS} more"] * (len(value) > _LISTED_GROUPS)

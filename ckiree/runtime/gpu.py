@@ -59,23 +59,20 @@ class GpuLauncher(Launcher):
     def load(self, index: int) -> list[Loaded]:
         """The values are the arrays' addresses, the scratch's, the constants', and the sizes."""
         if index not in self._kernels:
-            direct, names = self._direct, self._direct.size_names
+            direct = self._direct
             constants, buffers = (
                 self._arrays + len(direct.scratch),
                 self._arrays + len(direct.scratch) + len(direct.constants),
             )
             numbers = [*range(self._arrays), *range(constants, buffers), *range(self._arrays, constants)]
+            words = itertools.count(buffers)
             self._kernels[index] = [
                 (
-                    self._api.load(index, self._binary, each),
+                    each.blocks and self._api.load(index, self._binary, each),
                     each,
-                    [
-                        *(numbers[buffer] for buffer in each.buffers),
-                        *(buffers + names.index(name) for name in each.sizes),
-                    ],
+                    [*(numbers[buffer] for buffer in each.buffers), *itertools.islice(words, len(each.sizes))],
                 )
                 for each in direct.launches
-                if each.blocks
             ]
         return self._kernels[index]
 
@@ -83,8 +80,13 @@ class GpuLauncher(Launcher):
         assert isinstance(space, Gpu)
         stream_now, by_stream = space.stream, threading.local()
         fixed = [each.data_ptr() for each in self._uploaded(space)]
-        fixed += [min(sizes[name], 2**31 - 1) for name in self._direct.size_names]
-        scratch, kernels = self._direct.scratch_bytes(sizes), self.load(space.index)
+        fixed += [word & 0xFFFFFFFF for word in self._direct.words(sizes)]
+        scratch = self._direct.scratch_bytes(sizes)
+        kernels = [
+            (function, launch.with_blocks(blocks), numbers)
+            for (function, launch, numbers), blocks in zip(self.load(space.index), self._direct.blocks(sizes))
+            if blocks
+        ]
 
         def start(addresses: list[int]) -> None:
             stream = stream_now()

@@ -16,6 +16,7 @@ from ckiree.runtime.arguments import Arguments
 from ckiree.runtime.calls import Shortcut, check_depth, check_dtype, check_writable
 from ckiree.runtime.launcher import Executor, Launcher
 from ckiree.runtime.manifest import Argument, Manifest
+from ckiree.runtime.scalars import with_scalars
 from ckiree.runtime.spaces import ALIGNMENT, HOST, Array, Gpu, Layout, Space, dense_strides, overlap
 
 Column = tuple[int, ...]
@@ -103,7 +104,8 @@ class ListCall:
 
     def __init__(self, manifest: Manifest, executor: Executor, space: Space, arguments: Arguments) -> None:
         assert manifest.problem
-        problem, declared = manifest.problem, manifest.inputs[:-1]
+        arrays, executor = with_scalars(manifest, executor, arguments.scalars)
+        problem, declared = manifest.problem, arrays[:-1]
         sizes = _matrix_sizes(arguments.inputs["a"], arguments.inputs["b"])
         multiples = manifest.table_multiples or [1] * (3 + 2 * len(declared))
         halves = 2 if problem.get("activation") == "swiglu" else 1
@@ -134,6 +136,8 @@ class ListCall:
             self._anchors = [space.anchor] * len(declared)
         extents = [*(operand.size for operand in operands), len(sizes)]
         self._sizes = {str(argument.shape[0]): extent for argument, extent in zip(manifest.inputs, extents)}
+        if manifest.direct:
+            manifest.direct.derive(self._sizes)
         self._run = executor.bind(space, self._sizes) if self._out.size else None
 
     def __call__(self, arguments: Arguments) -> list[Array]:

@@ -2,25 +2,17 @@
 
 import builtins
 import json
-import math
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any
 
 from ckiree.errors import ArgumentError
+from ckiree.runtime.formulas import Formula, evaluator
 
 FORMAT = 2
 TAG_BYTES = 16
 REFLECTION_KEY = "ckiree.manifest"
-
-Formula = int | str | list[Any]  # A number, the name of a run-time size, or a function's name and its arguments.
-_FUNCTIONS: dict[str, Any] = {"sum": sum, "product": math.prod, "max": max}
-
-
-def evaluate(formula: Formula, sizes: Mapping[str, int]) -> int:
-    if isinstance(formula, list):
-        return _FUNCTIONS[formula[0]]([evaluate(each, sizes) for each in formula[1:]])
-    return sizes[formula] if isinstance(formula, str) else formula
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +26,7 @@ class Argument:
     dtype: str
     shape: list[int | str]
     order: list[int]
+    by_value: bool = False  # A number, which a GPU's kernels take as an argument. Such inputs come last.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,11 +46,24 @@ class Launch:
     """A kernel that takes a pointer to each of its `buffers`, and then its `sizes` as 32-bit integers."""
 
     name: str
-    blocks: int
+    blocks: Formula
     threads: int
     shared_bytes: int
     buffers: list[int]
-    sizes: list[str]
+    sizes: list[Formula]  # A scalar's bits are the sizes "alpha.0" and, if it has 64, "alpha.1".
+
+    def with_blocks(self, blocks: int) -> "Launch":
+        return self if blocks == self.blocks else Launch(**vars(self) | {"blocks": blocks})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bound:
+    """The kernels rely on `size` being from `least` to `most`."""
+
+    what: str
+    size: Formula
+    least: Formula
+    most: Formula
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,17 +75,37 @@ class LaunchList:
     """
 
     into: str
-    derived: dict[str, Formula]  # The outputs' run-time sizes that no input has.
+    derived: dict[str, Formula]  # The run-time sizes that no input has. Each may use those before it.
+    bounds: list[Bound] = field(default_factory=list)
     constants: list[Constant]
     scratch: list[Formula]  # The bytes of each buffer. None needs initial contents.
     launches: list[Launch]
 
-    @property
-    def size_names(self) -> list[str]:
-        return list(dict.fromkeys(name for each in self.launches for name in each.sizes))
+    def derive(self, sizes: dict[str, int]) -> None:
+        """Adds the derived sizes to those of a call's arrays, and checks the bounds."""
+        values = iter(self._derive(sizes))
+        for bound, size, least, most in zip(self.bounds, values, values, values):
+            if not least <= size <= most:
+                allowed = least if least == most else f"from {least} to {most}"
+                raise ArgumentError(f"{bound.what} is {size}; for this kernel it must be {allowed}")
 
-    def scratch_bytes(self, sizes: Mapping[str, int]) -> list[int]:
-        return [evaluate(each, sizes) for each in self.scratch]
+    @cached_property
+    def _derive(self) -> Callable[[dict[str, int]], list[int]]:
+        return evaluator(self.derived, [part for each in self.bounds for part in (each.size, each.least, each.most)])
+
+    @cached_property
+    def scratch_bytes(self) -> Callable[[dict[str, int]], list[int]]:
+        """This and the next two take the derived sizes too."""
+        return evaluator({}, self.scratch)
+
+    @cached_property
+    def blocks(self) -> Callable[[dict[str, int]], list[int]]:
+        return evaluator({}, [each.blocks for each in self.launches])
+
+    @cached_property
+    def words(self) -> Callable[[dict[str, int]], list[int]]:
+        """The sizes of one launch after another."""
+        return evaluator({}, [size for each in self.launches for size in each.sizes])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,7 +151,8 @@ class Manifest:
         if direct := data["direct"]:
             constants = [Constant(**each) for each in direct["constants"]]
             launches = [Launch(**each) for each in direct["launches"]]
-            data["direct"] = LaunchList(**direct | {"constants": constants, "launches": launches})
+            bounds = [Bound(**each) for each in direct.get("bounds", ())]
+            data["direct"] = LaunchList(**direct | {"constants": constants, "launches": launches, "bounds": bounds})
         return Manifest(**data)
 
 

@@ -25,14 +25,13 @@ class Block:
     warp: Int
     shared: Pointer
     buffers: Mapping[str, Pointer]
-    dimensions: Mapping[str, Value]
 
     def buffer(self, name: str, dtype: DType) -> Pointer:
         return self.buffers[name].cast(dtype)
 
     @cached_property
     def scope(self) -> Scope:
-        return Scope(self.target, self.buffer, self.dimensions)
+        return Scope(self.target, self.buffer, {})
 
     def sync(self) -> None:
         """Waits for all threads of the block, and for their writes to shared memory."""

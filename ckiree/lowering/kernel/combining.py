@@ -10,7 +10,8 @@ from ckiree.dialects.control import fold
 from ckiree.dialects.dtypes import BOOL, I64, DType
 from ckiree.dialects.values import Bool, Int, Value, constant, minimum, pack, select
 from ckiree.lowering.kernel.scope import Scope
-from ckiree.lowering.spec.expressions import Load, Poly, step
+from ckiree.lowering.spec.expressions import Extent, Load, Poly, step
+from ckiree.lowering.spec.sizes import typical
 from ckiree.lowering.spec.specs import Reduction
 from ckiree.lowering.targets import Target
 
@@ -19,6 +20,11 @@ Partial = tuple[Value, ...]
 Item = TypeVar("Item")
 
 _LONGEST_CHAIN = 32  # Of additions into one sum. Rounding errors grow with it.
+_GROWTH = 2  # Of a run-time size in its class, over the typical one.
+
+
+def _stride(position: Poly, name: str) -> int:
+    return typical(stride) if (stride := position.stride(name)).is_size else 0
 
 
 def combined(target: Target, op: str, left: Value, right: Value) -> Value:
@@ -34,7 +40,7 @@ class Combiner:
 
     @staticmethod
     def of(spec: Reduction, dtypes: tuple[DType, ...], target: Target) -> "Combiner":
-        strides = [spec.position.stride(name).static or 0 for name in spec.reduced] if spec.position else []
+        strides = [_stride(spec.position, name) for name in spec.reduced] if spec.position else []
         in_order = all(outer > inner for outer, inner in pairwise([*strides, 0]))
         return Combiner(target, spec.combiners, dtypes, in_order)
 
@@ -69,13 +75,13 @@ class Combiner:
         return partial
 
     def accumulate(
-        self, start: Int, stop: Int, most: int, lanes: Sequence[int], batch: Callable[[Value], list[Partial]]
+        self, start: Int, stop: Int, most: Extent, lanes: Sequence[int], batch: Callable[[Value], list[Partial]]
     ) -> list[Partial]:
         """Combines `batch(i)`, partials of `lanes`, for at most `most` values of i from `start` to `stop`.
 
         A long sum is taken as sums of sums, so that it is about as accurate as a pairwise one.
         """
-        stride = 1
+        stride, most = 1, most if isinstance(most, int) else _GROWTH * typical(most)
         while "arith.addf" in self.ops and stride * _LONGEST_CHAIN < most:
             stride *= _LONGEST_CHAIN
 

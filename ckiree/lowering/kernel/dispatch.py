@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ckiree.lowering.kernel.block import Block
+from ckiree.lowering.spec.expressions import Extent
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,7 +13,7 @@ class Dispatch:
 
     name: str
     body: Callable[[Block], None]
-    blocks: int
+    blocks: Extent
     threads: int = 1
     shared_bytes: int = 0
     shared_alignment: int = 16

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,12 +17,13 @@ from ckiree.dialects.convert import convert
 from ckiree.dialects.dtypes import F16, F32, F64, I32, I64, DType
 from ckiree.dialects.erf import erf
 from ckiree.dialects.memory import Pointer
-from ckiree.dialects.values import Bool, Int, Value, constant, ir_type, pack, select, value_of, within
+from ckiree.dialects.values import Bool, Int, Value, constant, ir_type, on_device, pack, select, value_of, within
 from ckiree.lowering.spec.expressions import (
     Apply,
     Const,
     Digit,
     Expr,
+    Extent,
     Load,
     Multiple,
     Name,
@@ -31,6 +33,7 @@ from ckiree.lowering.spec.expressions import (
     Sum,
     step,
 )
+from ckiree.lowering.spec.sizes import extent
 from ckiree.lowering.targets import Target
 
 
@@ -45,17 +48,22 @@ class Scope:
 
     def bind(self, **names: Int) -> Scope:
         assert not any(names.keys() & node.names for node in self.hoisted), "a hoisted value would go stale"
-        return replace(self, names={**self.names, **names})
+        return replace(self, names={**self.names, **{name: on_device(each) for name, each in names.items()}})
 
     def hoist(self, *roots: Node) -> Scope:
         """Reads now, once, the table entries and other indices under `roots` that need no further names."""
         factors = {factor: None for root in roots for poly in root.find(Poly) for factor in poly.children}
-        ready = [factor for factor in factors if not isinstance(factor, Name) and factor.names <= self.names.keys()]
+        ready = [each for each in factors if not isinstance(each, Name) and self._knows(each)]
         evaluation = _Evaluation(self)
         return replace(self, hoisted={**self.hoisted, **{factor: evaluation.run(factor) for factor in ready}})
 
+    def _knows(self, item: Node) -> bool:
+        return all(name in self.names or Name(name).is_size for name in item.names)
+
     def size(self, poly: Poly) -> Int:
-        """A 32-bit size or index; a Python integer if it is static."""
+        """A 32-bit size or index. It stays an `Extent` if the host knows it."""
+        if poly.is_size:
+            return extent(poly)
         result = _Evaluation(self).polynomial(poly, wide=False)
         return result.resize(I32) if isinstance(result, Value) else result
 
@@ -106,8 +114,11 @@ class _Evaluation:
             case Multiple():
                 return self.polynomial(item.index, wide=True)
             case Digit():
-                index, unit, size = (self.polynomial(part, wide=False) for part in (item.index, item.unit, item.size))
-                return index // unit if item.size.static == 0 else index // unit % size
+                index, unit, size = (
+                    extent(part) if part.is_size else self.polynomial(part, wide=False)
+                    for part in (item.index, item.unit, item.size)
+                )
+                return on_device(index // unit if item.size.static == 0 else index // unit % size)
             case Poly():
                 return self.polynomial(item, wide=True) if self._step(item) == 0 else self._lane_by_lane(item)
             case Load():
@@ -131,9 +142,10 @@ class _Evaluation:
         if self.lanes > 1:
             return _Evaluation(self.scope, where=self.where).polynomial(poly, wide=wide)
         total: Int = 0
-        for factors, scale in sorted(poly.terms, key=lambda term: not term[0]):  # A constant comes last, to fold.
+        for factors, scale in _by_indices(poly):
             values = [self.run(factor) for factor in factors]
-            total += math.prod((v.resize(I64) if wide and isinstance(v, Value) else v for v in values), start=scale)
+            product = math.prod(v.resize(I64) if wide and isinstance(v, Value) else v for v in values)
+            total += product * on_device(scale, I64 if wide else I32)
         return total
 
     def pointer(self, place: Load, where: Bool) -> Pointer:
@@ -169,6 +181,18 @@ class _Evaluation:
         first = self.scope.names[self.along]
         scopes = (replace(self.scope, names={**self.scope.names, self.along: first + i}) for i in range(self.lanes))
         return pack([scope.evaluate(expr, where=self.where) for scope in scopes])
+
+
+@functools.lru_cache(maxsize=1024)
+def _by_indices(poly: Poly) -> list[tuple[tuple[Node, ...], Extent]]:
+    """The terms, with all their run-time sizes as one scale for the host to compute. A constant comes last, to fold."""
+    scales: dict[tuple[Node, ...], Extent] = {}
+    for factors, scale in poly.terms:
+        if factors:
+            indices = tuple(each for each in factors if not each.is_size)
+            sizes = (Poly.of(each) for each in factors if each.is_size)
+            scales[indices] = scales.get(indices, 0) + math.prod(sizes, start=scale)
+    return [*scales.items(), ((), dict(poly.terms).get((), 0))]
 
 
 def _logistic_exponent(quotient: Apply) -> Expr | None:

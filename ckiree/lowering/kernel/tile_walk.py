@@ -11,7 +11,8 @@ from ckiree.dialects.values import Int, Value, ceil_div, maximum, minimum, selec
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.epilogue.stores import store_sums
 from ckiree.lowering.kernel.scope import Scope
-from ckiree.lowering.spec.expressions import Load, vector_width
+from ckiree.lowering.spec.expressions import Extent, Load, vector_width
+from ckiree.lowering.spec.sizes import extent
 from ckiree.lowering.spec.specs import Gemm
 
 
@@ -23,11 +24,11 @@ class Grid:
     columns: int
     depth: int
     splits: int = 1
-    blocks: int
+    blocks: Extent
     band: int = 8  # Row tiles that are walked side by side, so that blocks share their operands in L2.
     numbered: bool = False  # Whether to bind "first", the number of output elements in the groups before.
     row_unit: int = 0  # If given, a group's rows are spread evenly over its tiles, in units of this.
-    tail: int = 0  # If given, the last split has only so many steps, and the blocks without another split share it.
+    tail: Extent = 0  # If given, the last split has only so many steps, and the blocks without another split share it.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,10 +50,11 @@ def sizes_vary(gemm: Gemm) -> bool:
     return gemm.ragged is not None or any("g" in size.names for size in (gemm.m, gemm.n))
 
 
-def most_tiles(gemm: Gemm, rows: int, columns: int) -> int | None:
-    """The number of tiles, if it is known now."""
-    groups, m, n = gemm.groups.static, gemm.m.static, gemm.n.static
-    return None if groups is None or m is None or n is None else groups * ceil_div(m, rows) * ceil_div(n, columns)
+def most_tiles(gemm: Gemm, rows: int, columns: int) -> Extent | None:
+    """The number of tiles, if the host knows it."""
+    if not all(size.is_size for size in (gemm.groups, gemm.m, gemm.n)):
+        return None
+    return extent(gemm.groups * ceil_div(gemm.m, rows) * ceil_div(gemm.n, columns))
 
 
 def walk(block: Block, gemm: Gemm, grid: Grid, body: Callable[[Work, Any], Any], state: Any = ()) -> Int:
@@ -172,7 +174,7 @@ def share(total: Int, parts: Int, part: Int) -> tuple[Int, Int]:
     return each * part + minimum(part, extra), each + select(part < extra, 1, 0)
 
 
-def fill_spare_rows(block: Block, gemm: Gemm, start: Int, blocks: int, thread: Int, threads: int) -> None:
+def fill_spare_rows(block: Block, gemm: Gemm, start: Int, blocks: Int, thread: Int, threads: int) -> None:
     """Writes the rows after the last ragged group."""
     if not gemm.ragged or not (spare := gemm.ragged.spare):
         return

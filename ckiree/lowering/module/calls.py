@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ckiree.lowering.module.executables import Executable, build_executable
+from ckiree.lowering.module.signature import scalars_of
 from ckiree.lowering.planning.steps import Step
 from ckiree.lowering.reading.fusion import Match
 from ckiree.lowering.spec.expressions import Poly
@@ -25,7 +27,14 @@ class Calls:
         return Calls(
             match=self.match,
             launches=[
-                replace(each, reads=each_of(each.reads), writes=each_of(each.writes), sizes=each_of(each.sizes))
+                replace(
+                    each,
+                    reads=each_of(each.reads),
+                    writes=each_of(each.writes),
+                    blocks=each.blocks.rewrite(sizes),
+                    sizes=[size.rewrite(sizes) for size in each.sizes],
+                    scalars=[(names.get(name, name), word) for name, word in each.scalars],
+                )
                 for each in self.launches
             ],
             scratch={names.get(name, name): size.rewrite(sizes) for name, size in self.scratch.items()},
@@ -38,19 +47,20 @@ class Executables:
 
     def __init__(self, target: Target) -> None:
         self._target, self._steps = target, 0
-        self._built: dict[int, list[Executable]] = {}
+        self._built: dict[Any, list[Executable]] = {}
 
     def calls(self, step: Step) -> Calls:
         plan, number = step.plan, len(self._built)
-        if id(plan) not in self._built:
+        by_value = {} if self._target.is_cpu else scalars_of(step.match.root.parent.opview)
+        scalars = {new: by_value[old] for new, old in step.names.items() if old in by_value}
+        if (key := (id(plan), *scalars)) not in self._built:
             inputs = [new for new, old in step.names.items() if old in step.match.reads]
-            sizes = [name for name in step.names if "." in name]
-            self._built[id(plan)] = [
-                build_executable(f"{each.name}_{number}_{position}", each, inputs, sizes, self._target)
+            self._built[key] = [
+                build_executable(f"{each.name}_{number}_{position}", each, inputs, scalars, self._target)
                 for position, each in enumerate(plan.dispatches)
             ]
         self._steps += 1
-        launches = self._built[id(plan)]
+        launches = self._built[key]
         scratch = {name: size for name, size in plan.scratch.items() if any(name in each.writes for each in launches)}
         own = step.names | {name: f"{name}_{self._steps}" for name in scratch}
         return replace(

@@ -1,46 +1,95 @@
 """Wraps a dispatch's body as an executable that IREE compiles without retiling it."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, func, gpu, hal, memref
 
 from ckiree.dialects.attributes import to_attribute
-from ckiree.dialects.dtypes import I32, I64
+from ckiree.dialects.control import when
+from ckiree.dialects.dtypes import I32, I64, DType
 from ckiree.dialects.memory import GENERIC, GLOBAL, SHARED, VECTOR_BYTES, Pointer, address_of
-from ckiree.dialects.values import Value, ir_type, round_up
+from ckiree.dialects.tensors import index
+from ckiree.dialects.values import ARGUMENT, Int, Value, ir_type, pack, round_up
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.dispatch import Dispatch
+from ckiree.lowering.spec.expressions import Poly
+from ckiree.lowering.spec.sizes import unplanned
 from ckiree.lowering.targets import Target
 
 
 @dataclass(frozen=True, kw_only=True)
 class Executable:
-    """A compiled dispatch. It takes the buffers that it only reads, the others, and then 32-bit run-time sizes."""
+    """A compiled dispatch. It takes the buffers that it only reads, the others, and then words of 32 bits."""
 
     name: str
     dispatch: Dispatch
     reads: list[str]
     writes: list[str]
-    sizes: Sequence[str]
+    blocks: Poly
+    sizes: list[Poly]
+    scalars: list[tuple[str, int]]  # These follow the sizes: an input, and which of its words.
 
 
-class _Bindings(dict[str, Pointer]):
-    """A buffer is bound when a kernel first asks for it, so that each takes only those that it uses."""
+@dataclass(frozen=True, eq=False)
+class _Scalar:
+    """Stands in for the pointer to an input that is passed by value."""
 
-    def __init__(self, entry: ir.Block, inputs: Collection[str], sizes: int, target: Target) -> None:
-        self._entry, self._inputs, self._sizes = entry, inputs, sizes
+    words: Value
+
+    def cast(self, dtype: DType) -> "_Scalar":
+        return replace(self, words=self.words.bitcast(dtype))
+
+    def __add__(self, offset: Int) -> "_Scalar":
+        return self
+
+    def load(self) -> Value:
+        return self.words
+
+
+class _Bindings(dict[str, Any]):
+    """A buffer or a word is bound when a kernel first asks for it, so that each takes only those that it uses."""
+
+    def __init__(self, entry: ir.Block, inputs: Collection[str], scalars: Mapping[str, DType], target: Target) -> None:
+        self._entry, self._inputs, self._scalars = entry, inputs, scalars
+        self._words: dict[Any, Value] = {}
         self._space = GENERIC if target.is_cpu else GLOBAL
         self._subspans: dict[str, Any] = {}
 
-    def __missing__(self, name: str) -> Pointer:
+    def __missing__(self, name: str) -> Any:
+        if name in self._scalars:
+            return _Scalar(pack([self._word((name, number)) for number in range(self._scalars[name].bits // 32)]))
         with ir.InsertionPoint.at_block_begin(self._entry):
             binding = hal.interface_binding_subspan(ir.Type.parse("memref<1xi8>"), self.layout(), _ordinal(0), [])
             self[name] = Pointer.at(address_of(binding, I64), self._space, constant=name in self._inputs)
         self._subspans[name] = binding.owner
         return self[name]
+
+    def size(self, size: Poly, dtype: DType) -> Int:
+        assert size.is_size, size
+        if size.static is not None:
+            return size.static
+        size = unplanned(size)
+        if dtype == I32 or size.name:
+            return self._word(size).resize(dtype)
+        low, high = (self._word(size.applied(half)).resize(I64, signed=False) for half in ("low", "high"))
+        return low | high << 32
+
+    def _word(self, key: Any) -> Value:
+        if key not in self._words:
+            with ir.InsertionPoint.at_block_begin(self._entry):
+                self._words[key] = Value(hal.interface_constant_load(ir_type(I32), self.layout(), _ordinal(0)), I32)
+        return self._words[key]
+
+    def numbered_words(self) -> tuple[list[Poly], list[tuple[str, int]]]:
+        """Gives each word its final place. Returns the sizes and the scalars."""
+        sizes, scalars = ([key for key in self._words if isinstance(key, kind)] for kind in (Poly, tuple))
+        for number, key in enumerate(sizes + scalars):
+            load = self._words[key].ir.owner
+            load.attributes["ordinal"], load.attributes["layout"] = _ordinal(number), self.layout()
+        return sizes, scalars  # type: ignore[return-value]
 
     def numbered(self) -> tuple[list[str], list[str]]:
         """Gives each binding its final place. Returns the inputs and the others."""
@@ -54,7 +103,7 @@ class _Bindings(dict[str, Pointer]):
         reads = len(self.keys() & set(self._inputs))
         kinds = ["storage_buffer, ReadOnly"] * reads + ["storage_buffer"] * max(len(self) - reads, not reads)
         bindings = ", ".join(f"#hal.pipeline.binding<{kind}>" for kind in kinds)
-        return ir.Attribute.parse(f"#hal.pipeline.layout<constants = {self._sizes}, bindings = [{bindings}]>")
+        return ir.Attribute.parse(f"#hal.pipeline.layout<constants = {len(self._words)}, bindings = [{bindings}]>")
 
 
 def _ordinal(number: int) -> ir.Attribute:
@@ -67,9 +116,9 @@ def allocated_shared_bytes(dispatch: Dispatch) -> int:
 
 
 def build_executable(
-    name: str, dispatch: Dispatch, inputs: Collection[str], sizes: Sequence[str], target: Target
+    name: str, dispatch: Dispatch, inputs: Collection[str], scalars: Mapping[str, DType], target: Target
 ) -> Executable:
-    """`inputs` names the buffers that no dispatch of the plan writes."""
+    """`inputs` names the buffers that no dispatch of the plan writes, and `scalars` those to pass by value."""
     source = hal.ExecutableSourceOp(name, sym_visibility="private")
     with ir.InsertionPoint(source.regions[0].blocks.append()):
         inner = ir.Operation.create("builtin.module", regions=1)
@@ -81,22 +130,27 @@ def build_executable(
     # IREE would merge equal executables, and a direct launch looks for each by its name.
     function.attributes["ck.symbol"] = to_attribute(name)
 
-    bindings = _Bindings(function.add_entry_block(), inputs, len(sizes), target)
-    with ir.InsertionPoint(function.entry_block):
-        loads = [hal.interface_constant_load(ir_type(I32), bindings.layout(), _ordinal(n)) for n in range(len(sizes))]
-        dispatch.body(
-            _enter_block(dispatch, bindings, {name: Value(each, I32) for name, each in zip(sizes, loads)}, target)
-        )
-        func.ReturnOp([])
-    reads, writes = bindings.numbered()
-    for each in loads:
-        each.owner.attributes["layout"] = bindings.layout()
+    bindings = _Bindings(function.add_entry_block(), inputs, scalars, target)
+    blocks, outer = Poly.of(dispatch.blocks), ARGUMENT.set(bindings.size)
+    try:
+        with ir.InsertionPoint(function.entry_block):
+            block = _enter_block(dispatch, bindings, target)
+            # IREE cannot launch an empty grid, so it is given one cluster at least.
+            with when(blocks.static is not None or block.index < blocks):
+                dispatch.body(block)
+            func.ReturnOp([])
+    finally:
+        ARGUMENT.reset(outer)
+    (reads, writes), (sizes, words) = bindings.numbered(), bindings.numbered_words()
 
     with ir.InsertionPoint(inner):
         export = hal.ExecutableExportOp(name, bindings.layout(), ordinal=_ordinal(0))
-    with ir.InsertionPoint(export.regions[0].blocks.append(ir.Type.parse("!hal.device"))):
-        hal.ReturnOp([arith.constant(ir.IndexType.get(), count) for count in (dispatch.blocks, 1, 1)])
-    return Executable(name=name, dispatch=dispatch, reads=reads, writes=writes, sizes=sizes)
+    grid = export.regions[0].blocks.append(ir.Type.parse("!hal.device"), *[ir.IndexType.get()] * bool(blocks.names))
+    with ir.InsertionPoint(grid):
+        hal.ReturnOp([grid.arguments[1] if blocks.static is None else index(blocks.static), index(1), index(1)])
+    return Executable(
+        name=name, dispatch=dispatch, reads=reads, writes=writes, blocks=blocks, sizes=sizes, scalars=words
+    )
 
 
 def _launch_attributes(dispatch: Dispatch, target: Target) -> dict[str, ir.Attribute]:
@@ -116,7 +170,7 @@ def _launch_attributes(dispatch: Dispatch, target: Target) -> dict[str, ir.Attri
     return attributes
 
 
-def _enter_block(dispatch: Dispatch, buffers: _Bindings, dimensions: dict[str, Value], target: Target) -> Block:
+def _enter_block(dispatch: Dispatch, buffers: _Bindings, target: Target) -> Block:
     def narrow(value: ir.Value) -> Value:
         return Value(arith.index_castui(ir_type(I32), value), I32)
 
@@ -129,7 +183,6 @@ def _enter_block(dispatch: Dispatch, buffers: _Bindings, dimensions: dict[str, V
         warp=thread // target.lanes,
         shared=_shared_memory(dispatch, target),
         buffers=buffers,
-        dimensions=dimensions,
     )
 
 

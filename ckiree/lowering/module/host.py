@@ -1,21 +1,24 @@
 """The host side of a lowered module: calls of executables in place of linalg ops."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, flow, func, tensor
+from iree.compiler.dialects import arith, cf, flow, func, tensor
 
 from ckiree.dialects import tensors
-from ckiree.dialects.dtypes import I8, I32
+from ckiree.dialects.dtypes import BY_MLIR, I8, I32, INTEGERS
 from ckiree.dialects.tensors import DYNAMIC
-from ckiree.dialects.values import ir_type
+from ckiree.dialects.values import Value, value_of
 from ckiree.lowering.module import source
 from ckiree.lowering.module.calls import Calls
+from ckiree.lowering.module.host_sizes import HostSizes
 from ckiree.lowering.module.launches import Program
 from ckiree.lowering.reading import Reading
 from ckiree.lowering.reading.operations import in_order_of_need, inputs_of, producer
 from ckiree.lowering.spec.expressions import Poly
+from ckiree.lowering.spec.sizes import Limit
+from ckiree.lowering.spec.specs import limits_of
 
 Tensors = dict[str, ir.Value]
 
@@ -83,13 +86,16 @@ def _run(program: Program, values: Tensors, outputs: Sequence[ir.Value]) -> None
 def _call(calls: Calls, values: Tensors) -> None:
     """Replaces the written buffers' `values` by their new contents."""
     values |= {name: _bytes(size, values) for name, size in calls.scratch.items()}
+    host = HostSizes(values)
+    _check(limits_of(calls.match.spec), host)
     for each in calls.launches:
         reads, writes = ([values[name] for name in names] for names in (each.reads, each.writes))
-        sizes = [arith.index_cast(ir_type(I32), _size(Poly.of(name), values)) for name in each.sizes]
+        words = [*map(host.value, each.sizes), *(_word(values[name], number) for name, number in each.scalars)]
+        sizes = [value_of(word).resize(I32).ir for word in words]
         write_sizes = _dynamic_sizes(writes)
         dispatch = flow.DispatchOp(
             [value.type for value in writes],
-            [],
+            [host.index(each.blocks.applied("max", each.dispatch.cluster))] if each.blocks.names else [],
             ir.ArrayAttr.get([ir.SymbolRefAttr.get([each.name, each.name])]),
             [*reads, *writes, *sizes],
             _dynamic_sizes(reads) + write_sizes,
@@ -106,21 +112,21 @@ def _dynamic_sizes(values: Sequence[ir.Value]) -> list[ir.Value]:
     return [tensor.dim(value, tensors.index(axis)) for value, axis in axes]
 
 
-def _size(size: Poly, inputs: Mapping[str, ir.Value]) -> ir.Value:
-    total = tensors.index(0)
-    for factors, scale in size.terms:
-        product = tensors.index(scale)
-        for factor in factors:
-            buffer, axis = repr(factor).split(".")
-            product = arith.muli(product, tensor.dim(inputs[buffer], tensors.index(int(axis))))
-        total = arith.addi(total, product)
-    return total
+def _check(limits: Iterable[Limit], host: HostSizes) -> None:
+    for limit in limits:
+        size, least, most = (host.value(Poly.of(each)) for each in (limit.size, limit.least, limit.most))
+        cf.assert_(((size >= least) & (size <= most)).ir, f"{limit.what} is out of this kernel's bounds")
+
+
+def _word(scalar: ir.Value, number: int) -> Value:
+    dtype = BY_MLIR[str(scalar.type.element_type)]
+    return Value(tensor.extract(scalar, []), dtype).bitcast(INTEGERS[dtype.bits]) >> 32 * number
 
 
 def _new(type_: ir.Type, shape: Sequence[Poly], inputs: Mapping[str, ir.Value]) -> ir.Value:
     # IREE would merge equal `flow.tensor.empty` ops into one buffer.
     return flow.tensor_alloca(
-        type_, [_size(size, inputs) for size, fixed in zip(shape, type_.shape) if fixed == DYNAMIC]
+        type_, [HostSizes(inputs).index(size) for size, fixed in zip(shape, type_.shape) if fixed == DYNAMIC]
     )
 
 
@@ -129,4 +135,4 @@ def _copy_of(value: ir.Value) -> ir.Value:
 
 
 def _bytes(size: Poly, inputs: Mapping[str, ir.Value]) -> ir.Value:
-    return _new(tensors.tensor_type([None], I8), [size], inputs)
+    return _new(tensors.tensor_type([None], I8), [size.applied("max", 1)], inputs)

@@ -1,7 +1,7 @@
 """A function whose every op has a schedule, as a list of launches over planned buffers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ckiree.lowering.module.calls import Calls
@@ -9,11 +9,13 @@ from ckiree.lowering.module.constants import tagged_bytes
 from ckiree.lowering.module.executables import Executable, allocated_shared_bytes
 from ckiree.lowering.module.signature import size_name
 from ckiree.lowering.reading import Reading, is_data
-from ckiree.lowering.reading.operations import Unsupported, dtype_of, producer
+from ckiree.lowering.reading.operations import Unsupported, dtype_of, producer, reassociation
 from ckiree.lowering.reading.tracer import Tracer
-from ckiree.lowering.spec.expressions import Name, Poly
-from ckiree.lowering.spec.specs import typical
-from ckiree.runtime.manifest import TAG_BYTES, Argument, Constant, Formula, Launch, LaunchList
+from ckiree.lowering.spec.expressions import Derived, Extent, Node, Poly
+from ckiree.lowering.spec.sizes import Limit, typical, unplanned
+from ckiree.lowering.spec.specs import limits_of
+from ckiree.runtime.formulas import Formula
+from ckiree.runtime.manifest import TAG_BYTES, Argument, Bound, Constant, Launch, LaunchList
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +28,7 @@ class Program:
     updated: str | None  # The argument that the first output starts as.
     constants: dict[str, bytes]
     sizes: dict[str, Poly]  # The bytes of all that the steps write.
+    limits: list[Limit]
 
 
 def program_of(reading: Reading, steps: Sequence[Calls], inputs: Sequence[Argument]) -> Program:
@@ -44,13 +47,16 @@ def program_of(reading: Reading, steps: Sequence[Calls], inputs: Sequence[Argume
     read = dict.fromkeys(name for calls in steps for each in calls.launches for name in each.reads)
     outside = [name for name in read if name not in arguments and name not in sizes]
     shapes = [Tracer(buffers).shape(value) for value in reading.returned]
+    limits = [*(each for calls in steps for each in limits_of(calls.match.spec)), *_split_axes(reading, arguments)]
     needed_sizes = [
         *sizes.values(),
         *(size for shape in shapes for size in shape),
-        *(Poly.of(name) for calls in steps for each in calls.launches for name in each.sizes),
+        *(size for calls in steps for each in calls.launches for size in (each.blocks, *each.sizes)),
+        *(size for each in limits for size in each.children),
     ]
-    factors = [factor for size in needed_sizes for factor in size.children]
-    if not all(isinstance(each, Name) and each.text.partition(".")[0] in arguments for each in factors):
+    if not all(
+        size.is_size and all(name.partition(".")[0] in arguments for name in size.names) for size in needed_sizes
+    ):
         raise Unsupported("sizes that the arguments' shapes do not give")
     if not all(is_data(producer(tensors[name])) for name in outside):
         raise Unsupported("data that is not in the module")
@@ -61,7 +67,19 @@ def program_of(reading: Reading, steps: Sequence[Calls], inputs: Sequence[Argume
         updated=next((old_values for calls in steps if old_values and calls.match.initial == old_values), None),
         constants={name: tagged_bytes(tensors[name]) for name in outside},
         sizes=sizes,
+        limits=list(dict.fromkeys(limits)),
     )
+
+
+def _split_axes(reading: Reading, arguments: Mapping[str, Argument]) -> Iterator[Limit]:
+    """Kernels index an argument by the sizes that it is expanded to, so it must have those."""
+    tracer = Tracer(reading.buffers)
+    for op in (each.operation for each in reading.buffers.body if each.operation.name == "tensor.expand_shape"):
+        if argument := arguments.get(reading.buffers.names.get(op.operands[0], "")):
+            parts = tracer.shape(op.result)
+            for axis, size, group in zip(argument.order, tracer.shape(op.operands[0]), reassociation(op)):
+                if size != (whole := math.prod((parts[each] for each in group), start=Poly.of(1))):
+                    yield Limit(f"axis {axis} of {argument.name}", size, whole, whole)
 
 
 def _in_place(steps: Sequence[Calls], outputs: list[str], old_values: str | None) -> list[Calls]:
@@ -101,35 +119,41 @@ def launch_list(
     slots = _slots(launches, {name: size for name, size in sizes.items() if name not in given})
     numbers = {name: number for number, name in enumerate(given)}
     numbers |= {name: len(given) + number for number, slot in enumerate(slots) for name in slot}
-    derived: dict[str, Formula] = {}
+    formulas = _Formulas(inputs)
+    known = {size for each in inputs for size in each.shape}
 
-    def named(size: Poly, name: str) -> int | str:
-        formula = _formula(size, inputs)
-        if isinstance(formula, list):
-            derived[name] = formula
-        return name if isinstance(formula, list) else formula
+    def with_sizes(output: Argument, stored: list[Poly]) -> Argument:
+        shape = list(output.shape)
+        for axis, size in zip(output.order, stored):
+            if isinstance(shape[axis], str) and shape[axis] not in known:
+                shape[axis] = formulas.named(size, f"{output.name}.{axis}")
+        return replace(output, shape=shape)
 
-    outputs = [
-        replace(output, shape=[named(size, f"{output.name}.{axis}") for axis, size in enumerate(shape)])
-        if "?" in output.shape
-        else output
-        for output, shape in zip(outputs, program.output_shapes)
-    ]
+    outputs = list(map(with_sizes, outputs, program.output_shapes))
     return LaunchList(
         into=into,
-        derived=derived,
+        derived=formulas.derived,
+        bounds=[
+            Bound(
+                what=each.what, size=formulas.of(each.size), least=formulas.of(each.least), most=formulas.of(each.most)
+            )
+            for each in program.limits
+        ],
         constants=[
             Constant(bytes=len(data) - TAG_BYTES, tag=data[-TAG_BYTES:].hex()) for data in program.constants.values()
         ],
-        scratch=[_largest([sizes[name] for name in slot], inputs) for slot in slots],
+        scratch=[_largest([sizes[name] for name in slot], formulas) for slot in slots],
         launches=[
             Launch(
                 name=each.name,
-                blocks=each.dispatch.blocks,
+                blocks=formulas.of(each.blocks),
                 threads=each.dispatch.threads,
                 shared_bytes=allocated_shared_bytes(each.dispatch),
                 buffers=[numbers[name] for name in each.reads + each.writes],
-                sizes=[size_name(name, inputs) for name in each.sizes],
+                sizes=[
+                    *map(formulas.of, each.sizes),
+                    *(f"{inputs[given.index(name)].name}.{word}" for name, word in each.scalars),
+                ],
             )
             for each in launches
         ],
@@ -153,20 +177,42 @@ def _slots(launches: Sequence[Executable], sizes: dict[str, Poly]) -> list[list[
     return slots
 
 
-def _largest(sizes: list[Poly], inputs: Sequence[Argument]) -> Formula:
+def _largest(sizes: list[Poly], formulas: "_Formulas") -> Formula:
     fixed = [size.static for size in sizes if size.static is not None]
     varying = dict.fromkeys(size for size in sizes if size.static is None)
-    return _applied("max", [*sorted(fixed)[-1:], *(_formula(size, inputs) for size in varying)])
+    return _applied("max", [*sorted(fixed)[-1:], *map(formulas.of, varying)])
 
 
-def _formula(size: Poly, inputs: Sequence[Argument]) -> Formula:
-    terms = [
-        _applied(
-            "product", [*[scale] * (scale != 1 or not factors), *(size_name(repr(each), inputs) for each in factors)]
-        )
-        for factors, scale in size.terms
-    ]
-    return _applied("sum", terms or [0])
+class _Formulas:
+    """Sizes as the manifest has them. What is no sum or product gets a name, so that it is computed once."""
+
+    def __init__(self, inputs: Sequence[Argument]) -> None:
+        self._inputs = inputs
+        self._names: dict[Node, str] = {}
+        self.derived: dict[str, Formula] = {}
+
+    def of(self, size: Extent) -> Formula:
+        return self._polynomial(unplanned(Poly.of(size)))
+
+    def _polynomial(self, size: Poly) -> Formula:
+        terms = [
+            _applied("product", [*[scale] * (scale != 1 or not factors), *map(self._factor, factors)])
+            for factors, scale in size.terms
+        ]
+        return _applied("sum", terms or [0])
+
+    def named(self, size: Poly, name: str) -> int | str:
+        if isinstance(formula := self.of(size), list):
+            self.derived[name] = formula
+        return name if isinstance(formula, list) else formula
+
+    def _factor(self, factor: Node) -> Formula:
+        if not isinstance(factor, Derived):
+            return size_name(repr(factor), self._inputs)
+        if factor not in self._names:
+            formula = [factor.function, *map(self._polynomial, factor.arguments)]
+            self.derived[self._names.setdefault(factor, f"size{len(self._names)}")] = formula
+        return self._names[factor]
 
 
 def _applied(function: str, arguments: list[Formula]) -> Formula:

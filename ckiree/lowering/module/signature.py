@@ -7,7 +7,7 @@ from typing import Any
 from iree.compiler import ir
 
 from ckiree.dialects import attributes
-from ckiree.dialects.dtypes import ALL
+from ckiree.dialects.dtypes import ALL, BY_MLIR, DType
 from ckiree.dialects.tensors import DYNAMIC
 from ckiree.errors import CompileError
 from ckiree.lowering.reading.operations import Unsupported, subscripts
@@ -23,6 +23,16 @@ def inputs_of(function: Any) -> list[Argument]:
 
 def outputs_of(function: Any) -> list[Argument]:
     return _arguments(function, "res", function.type.results, {})
+
+
+def scalars_of(function: Any) -> dict[str, DType]:
+    """The arguments that are passed by value, as specs call them."""
+    described = attributes.raw(function.attributes, "arg_attrs", ())
+    marked = [number for number, entry in enumerate(described) if "ck.by_value" in entry]
+    types = [str(function.type.inputs[number]) for number in marked]
+    if not set(types) <= {"tensor<f32>", "tensor<f64>"} or marked and marked[0] != len(described) - len(marked):
+        raise CompileError("ck.by_value belongs on the last arguments, which must be f32 or f64 without axes")
+    return {f"in{number}": BY_MLIR[str(function.type.inputs[number].element_type)] for number in marked}
 
 
 def size_name(name: str, inputs: Sequence[Argument]) -> str:
@@ -50,7 +60,7 @@ def _equal_sizes(function: Any) -> dict[str, str]:
 
 
 def _arguments(function: Any, side: str, types: Sequence[ir.Type], names: Mapping[str, str]) -> list[Argument]:
-    key, arguments = f"{side}_attrs", []
+    key, arguments, scalars = f"{side}_attrs", [], scalars_of(function)
     described = function.attributes[key] if key in function.attributes else [{}] * len(types)
     for number, (type_, entry) in enumerate(zip(types, described)):
         if not isinstance(type_, ir.RankedTensorType) or str(type_.element_type) not in _TYPES:
@@ -69,6 +79,7 @@ def _arguments(function: Any, side: str, types: Sequence[ir.Type], names: Mappin
             dtype="uint8" if element == "int8" and "ck.unsigned" in entry else element,
             shape=attributes.read(entry, "ck.shape", unnamed),
             order=attributes.read(entry, "ck.order", list(range(type_.rank))),
+            by_value=side == "arg" and f"in{number}" in scalars,
         )
         if not _describes(argument, type_.shape):
             raise CompileError(f"the ck.name, ck.shape and ck.order of {argument.name} do not describe a {type_}")

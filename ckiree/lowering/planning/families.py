@@ -65,7 +65,7 @@ def workspace_bytes(conv: Convolution) -> int:
     sizes = {name: value.dtype.bytes for name, value in conv.inputs.items()} | {
         conv.direction: conv.epilogue.stored_bytes
     }
-    return max(WORKSPACE_BYTES, sum(conv.elements(name) * size for name, size in sizes.items()))
+    return max(WORKSPACE_BYTES, sum(conv.typical.elements(name) * size for name, size in sizes.items()))
 
 
 def _in_place(spec: Spec, target: Target, breadth: int) -> Iterator[Iterable[Plan]]:
@@ -102,7 +102,7 @@ def _convolutions(conv: Convolution, target: Target, breadth: int) -> Iterator[I
 def _filled(spec: Elementwise, target: Target) -> Plan:
     if spec.elements.static == 0:
         return NOTHING
-    is_plain = spec.elements.static and not spec.store.find(Span) and not target.is_cpu
+    is_plain = (spec.elements.static or spec.most_elements) and not spec.store.find(Span) and not target.is_cpu
     return fastest((copy if is_plain else vectors).candidates(spec, target))
 
 
@@ -127,12 +127,13 @@ def _repacked(conv: Convolution, target: Target, breadth: int, workspace: int, h
     """If the copies need too much scratch, the batch is run in halves."""
     crowded = []
     for detour in repack.repackings(conv):
-        read = sum(detour.main.elements(name) * value.dtype.bytes for name, value in detour.main.inputs.items())
+        main = detour.main.typical
+        read = sum(main.elements(name) * value.dtype.bytes for name, value in main.inputs.items())
         least = _LAUNCH_US + _UNCACHED_SHARE * read / (target.memory_gb_per_s * 1e3)
         yield from _by_way_of(detour, target, breadth, workspace, least)
         if workspace - _bytes(detour.scratch) < workspace // _LEAST_ROOM:
             crowded.append(least + 2 * _bytes(detour.scratch) / (target.memory_gb_per_s * 1e3))
-    if crowded and halvings and conv.batch > 1 and not conv.epilogue.totals:
+    if crowded and halvings and typical(conv.batch) > 1 and not conv.epilogue.totals:
         yield Family(_in_halves(conv, target, workspace, halvings), min(crowded))
 
 

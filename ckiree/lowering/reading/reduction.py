@@ -1,32 +1,41 @@
 """Reads a linalg op that combines elements as a reduction."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
+from ckiree.dialects import attributes
 from ckiree.dialects.combiners import COMBINERS, identity, takeover_tests
-from ckiree.dialects.dtypes import BOOL, sum_type
+from ckiree.dialects.dtypes import BOOL, I32, sum_type
 from ckiree.dialects.tile import ReduceTile
+from ckiree.errors import ArgumentError
+from ckiree.limits import LARGEST_SIZE
 from ckiree.lowering.reading.fusion import Match, Term, fusions
 from ckiree.lowering.reading.operations import Unsupported, dtype_of, flat_index, subscripts
 from ckiree.lowering.reading.product import loop_sizes, tile_on
+from ckiree.lowering.reading.run_time import planned
 from ckiree.lowering.reading.tracer import Tracer
 from ckiree.lowering.spec.epilogues import Epilogue
 from ckiree.lowering.spec.expressions import Apply, Const, Expr, Poly, Sum, converted
+from ckiree.lowering.spec.sizes import Limit, extent
 from ckiree.lowering.spec.specs import Elements, Reduction
+from ckiree.lowering.spec.strides import count, index_type
 
 _MOST_COMBINERS = 4
+_TYPICAL_ELEMENTS, _LEAST_TYPICAL = 1 << 24, 16  # Of all axes and of one, unless the module says otherwise.
 
 
 def read_reduction(tracer: Tracer, op: Any) -> Match:
     maps, sizes = subscripts(op) or [], loop_sizes(tracer, op)
     first_result = len(maps) - len(op.results)
-    static = {name: size.static or 0 for name, size in sizes.items() if size.static is not None}
-    if not maps or len(static) < len(sizes) or len(op.results) > _MOST_COMBINERS:
-        raise Unsupported("an op that is no reduction of static shape")
+    if not maps or len(op.results) > _MOST_COMBINERS:
+        raise Unsupported("an op that is no reduction")
+    if not all(size.is_size for size in sizes.values()):
+        raise Unsupported("a reduction whose sizes are read from memory")
     if not all(index.name for index in maps[-1]) or any(each != maps[-1] for each in maps[first_result:]):
         raise Unsupported("results with computed or different subscripts")
-    kept = {index.name: static[index.name] for index in maps[-1]}
-    reduced = {name: size for name, size in static.items() if name not in kept}
+    kept = {index.name: extent(sizes[index.name]) for index in maps[-1]}
+    reduced = {name: extent(size) for name, size in sizes.items() if name not in kept}
 
     so_far = [Sum(-1 - slot, dtype_of(result)) for slot, result in enumerate(op.results)]
     yielded = tracer.yielded(op, {name: Poly.of(name) for name in sizes}, dict(enumerate(so_far, first_result)))
@@ -34,7 +43,7 @@ def read_reduction(tracer: Tracer, op: Any) -> Match:
     has_position = len(yielded) == 2 and isinstance(yielded[1], Apply) and yielded[1].op == "arith.select"
     combiners, elements = zip(*map(_combining, yielded[: len(yielded) - has_position], so_far))
 
-    at, is_empty = tuple(map(Poly.of, kept)), not math.prod(reduced.values())
+    at, is_empty = tuple(map(Poly.of, kept)), not Poly.of(count(reduced)).static
     values = [
         _total(Sum(slot, sum_type(each.dtype), at), combiner, start, is_empty=is_empty)
         for slot, (combiner, each, start) in enumerate(zip(combiners, elements, initial))
@@ -65,8 +74,30 @@ def read_reduction(tracer: Tracer, op: Any) -> Match:
                 epilogue=epilogue.rewrite({each: Sum(each.slot, each.dtype) for each in epilogue.find(Sum)}),
                 tile=tile_on(op, ReduceTile),
             )
-            return Match.of(tracer, op, reduction, needed)
+            return Match.of(tracer, op, _bounded(tracer, op, reduction), needed)
     raise Unsupported("a result of a type that no kernel can store")
+
+
+def _bounded(tracer: Tracer, op: Any, reduction: Reduction) -> Reduction:
+    """With run-time sizes: their typical values and their limits."""
+    sizes = (reduction.kept | reduction.reduced).values()
+    if not (varying := sum(isinstance(size, Poly) for size in sizes)):
+        return reduction
+    fixed = math.prod(size or 1 for size in sizes if isinstance(size, int))
+    results, length = count(reduction.kept), count(reduction.reduced)
+    if index_type(results) != I32 or index_type(length) != I32:
+        raise Unsupported("a reduction of run-time size with so large a static one")
+    match lengths := attributes.read(op.attributes, "ck.length", [0, LARGEST_SIZE]):
+        case [int(least), int(most)] if 0 <= least <= most <= LARGEST_SIZE:
+            limits = [
+                Limit("the number of results", Poly.of(results), 0, LARGEST_SIZE),
+                Limit("the number of elements behind each result", Poly.of(length), least, most),
+            ]
+        case _:
+            raise ArgumentError(f"ck.length is {lengths!r}; it must be the least and the most, up to {LARGEST_SIZE}")
+    guess = max(_LEAST_TYPICAL, 2 ** round(math.log2(_TYPICAL_ELEMENTS / fixed) / varying))
+    reduction, multiples = planned(tracer, reduction, {}, guess)
+    return replace(reduction, limits=(*multiples, *(each for each in limits if each.names)))
 
 
 def _combining(combined: Expr, so_far: Sum) -> tuple[str, Expr]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckiree.lowering.spec.expressions import Load, Operand, Poly, all_of, digits, flatten, in_range
+from ckiree.lowering.spec.sizes import typical
 from ckiree.lowering.spec.specs import Convolution, Gemm
 
 Sizes = dict[str, int | Poly]
@@ -41,7 +42,7 @@ def _weight_table(conv: Convolution) -> tuple[int, int] | None:
 
 def _backward_data(conv: Convolution) -> Gemm:
     """Each phase of the strides is a group with only the taps that reach it, so no zeros are multiplied."""
-    phases = {f"p{n}": min(axis.stride, axis.input) for n, axis in enumerate(conv.axes)}
+    phases = {f"p{n}": axis.phases_met for n, axis in enumerate(conv.axes)}
     places = digits("g", {"g": conv.groups, **phases})
     pixels: Sizes = {"n": conv.batch}
     taps: Sizes = {}
@@ -71,8 +72,8 @@ def _gemm(
         )
 
     m, n, k = (math.prod(map(Poly.of, sizes.values()), start=Poly.of(1)) for sizes in axes.values())
-    typical_m = conv.elements("x") // (conv.groups * conv.c * phases) if m.static is None else m.static
-    typical_k = max(conv.taps // phases, 1) * conv.k if k.static is None else k.static
+    typical_m = typical(m) if m.is_size else typical(conv.elements("x")) // (conv.groups * conv.c * phases)
+    typical_k = typical(k) if k.is_size else max(conv.taps // phases, 1) * conv.k
     return Gemm(
         groups=Poly.of(conv.groups * phases),
         m=m,
@@ -84,6 +85,7 @@ def _gemm(
         epilogue=conv.epilogue.rewrite(places).mapped(flattened),
         finishes=conv.finishes,
         elements=Poly.of(conv.elements(conv.direction)),
+        most_elements=conv.most_elements(conv.direction),
         typical=(conv.groups * phases, typical_m, n.static or 0, typical_k),
         options=conv.options,
     )

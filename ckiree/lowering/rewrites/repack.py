@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ckiree.dialects.dtypes import I64, DType, common_type
 from ckiree.dialects.memory import VECTOR_BYTES
-from ckiree.dialects.values import ceil_div, round_up
+from ckiree.dialects.values import ceil_div, maximum, round_up
 from ckiree.lowering.rewrites.detour import Detour, copy_of, dense
 from ckiree.lowering.spec.axes import Axis
 from ckiree.lowering.spec.epilogues import Epilogue, Store
@@ -14,6 +14,7 @@ from ckiree.lowering.spec.expressions import (
     Apply,
     Const,
     Expr,
+    Extent,
     Load,
     Operand,
     Poly,
@@ -24,6 +25,7 @@ from ckiree.lowering.spec.expressions import (
     digits,
     in_range,
 )
+from ckiree.lowering.spec.sizes import is_one, typical
 from ckiree.lowering.spec.specs import Convolution, Elementwise
 from ckiree.lowering.spec.terms import with_terms
 
@@ -51,8 +53,8 @@ def repackings(conv: Convolution) -> Iterator[Repacked]:
     yield from (each for each in found if (each.before or each.after) and not (each.after and conv.epilogue.totals))
 
 
-def _is_channels_last(value: Expr, sizes: dict[str, int]) -> bool:
-    innermost = next((name for name in reversed(sizes) if sizes[name] > 1), None)
+def _is_channels_last(value: Expr, sizes: dict[str, Extent]) -> bool:
+    innermost = next((name for name in reversed(sizes) if not is_one(sizes[name])), None)
     return isinstance(value, Load) and (innermost is None or value.offset.stride(innermost).static == 1)
 
 
@@ -64,7 +66,7 @@ def has_channels_last(conv: Convolution) -> bool:
     )
 
 
-def _within(old: dict[str, int], new: dict[str, int]) -> Expr | None:
+def _within(old: dict[str, Extent], new: dict[str, Extent]) -> Expr | None:
     return all_of([in_range(Poly.of(name), old[name]) for name in old if old[name] != new[name]])
 
 
@@ -108,11 +110,12 @@ def _with_folded_strides(conv: Convolution, padded: Convolution, dtype: DType) -
     lanes = {f"p{n}": axis.stride for n, axis in enumerate(conv.axes)} | {"c": padded.c}
     taps = [ceil_div(axis.filter, axis.stride) for axis in conv.axes]
     # The data gradient also needs a place for the inputs that no window reaches.
-    whole = [ceil_div(axis.input + axis.padding, axis.stride) * (conv.direction == "x") for axis in conv.axes]
-    axes = tuple(
-        Axis(input=max(axis.output + f - 1, size), output=axis.output, filter=f)
-        for axis, f, size in zip(conv.axes, taps, whole)
-    )
+    inputs = [axis.output + f - 1 for axis, f in zip(conv.axes, taps)]
+    if conv.direction == "x":
+        inputs = [
+            maximum(size, ceil_div(each.input + each.padding, each.stride)) for each, size in zip(conv.axes, inputs)
+        ]
+    axes = tuple(Axis(input=size, output=axis.output, filter=f) for axis, f, size in zip(conv.axes, taps, inputs))
     shape = replace(padded, axes=axes, c=math.prod(lanes.values()))
 
     def unfolded(tensor: str) -> tuple[dict[str, Poly], Expr | None]:
@@ -153,7 +156,7 @@ def _with_folded_strides(conv: Convolution, padded: Convolution, dtype: DType) -
 def _assemble(
     conv: Convolution,
     shape: Convolution,
-    sources: dict[str, tuple[Operand, dict[str, int]]],
+    sources: dict[str, tuple[Operand, dict[str, Extent]]],
     result_at: dict,
     dtype: DType,
 ) -> Repacked:
@@ -164,8 +167,9 @@ def _assemble(
         if in_place or name == "w" and math.prod(sizes.values()) <= _SMALL_WEIGHTS:
             inputs[name] = _masked(source)
         else:
-            inputs[name] = dense(f"repacked_{name}", dtype, shape.sizes(name))
-            before.append(copy_of(source, sizes, dense(f"repacked_{name}", dtype, sizes)))
+            most = shape.most_elements(name)
+            inputs[name] = dense(f"repacked_{name}", dtype, shape.sizes(name), most)
+            before.append(copy_of(source, sizes, dense(f"repacked_{name}", dtype, sizes, most), most))
     scratch = {each.store.place.buffer: each.elements * dtype.bytes for each in before}
     epilogue, after = _copied_results(conv, shape, result_at)
     if after:
@@ -183,15 +187,13 @@ def _copied_results(conv: Convolution, shape: Convolution, result_at: dict) -> t
         return conv.epilogue, ()
     # The stores' indices are those of the copy, which drops the surplus.
     finishes_later = others or has_surplus and first.value.names
-    results = dense(
-        "repacked_result", total.dtype if finishes_later else first.place.dtype, shape.sizes(conv.direction)
-    )
+    dtype, most = total.dtype if finishes_later else first.place.dtype, shape.most_elements(conv.direction)
+    results = dense("repacked_result", dtype, shape.sizes(conv.direction), most)
     stored, copies = results.rewrite(result_at), []
     for each in [*others, first]:  # The first may overwrite what the others read.
-        in_memory = dict(sorted(sizes.items(), key=lambda axis: -(each.place.offset.stride(axis[0]).static or 0)))
-        copies.append(
-            copy_of(Operand(each.value.rewrite({total: stored}) if finishes_later else stored), in_memory, each.place)
-        )
+        in_memory = dict(sorted(sizes.items(), key=lambda axis: -typical(each.place.offset.stride(axis[0]))))
+        value = each.value.rewrite({total: stored}) if finishes_later else stored
+        copies.append(copy_of(Operand(value), in_memory, each.place, most))
     return replace(conv.epilogue, stores=(Store(results, total if finishes_later else first.value),)), tuple(copies)
 
 
@@ -204,7 +206,7 @@ def halves(conv: Convolution) -> tuple[Convolution, Convolution, dict[str, Poly]
     second = replace(conv, batch=conv.batch - count, inputs=inputs, epilogue=conv.epilogue.rewrite(shift))
     if conv.direction != "w":
         return first, second, {}
-    total, carried = Sum(0, conv.sum_type), dense(f"carried_{conv.batch}", conv.sum_type, conv.sizes("w"))
+    total, carried = Sum(0, conv.sum_type), dense(f"carried_{typical(conv.batch)}", conv.sum_type, conv.sizes("w"))
     return (
         with_terms(replace(first, epilogue=Epilogue.storing(carried))),
         with_terms(replace(second, epilogue=conv.epilogue.rewrite({total: added(total, carried)}))),

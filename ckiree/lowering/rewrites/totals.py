@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from ckiree.lowering.spec.epilogues import LINE, Store, Total
 from ckiree.lowering.spec.expressions import Load, Poly
-from ckiree.lowering.spec.specs import Convolution, Elements, Gemm, Reduction, Spec
+from ckiree.lowering.spec.specs import Convolution, Elements, Gemm, Reduction, Spec, sizes_of
 from ckiree.lowering.spec.strides import count, row_major, static_strides
 
 Runs = dict[tuple[int, int], dict[str, int]]  # Names that step through memory as one axis, by its stride and length.
@@ -16,6 +17,8 @@ _MOST_TOTALS = 4
 def with_totals(spec: Spec, reduction: Reduction) -> Gemm | Convolution | None:
     """None unless the reduction runs over all the rows of one stored result, or over all its columns."""
     if not isinstance(spec, Gemm | Convolution) or (spec.options.split_k or 1) > 1:
+        return None
+    if sizes_of(spec) or sizes_of(reduction):
         return None
     if reduction.position or reduction.tile or len(spec.epilogue.totals) + len(reduction.combiners) > _MOST_TOTALS:
         return None
@@ -40,7 +43,7 @@ def _cuts(spec: Gemm | Convolution) -> list[tuple[bool, dict[str, int], dict[str
     return [(True, {"g": groups, "n": n}, {"m": m}), (False, {"g": groups, "m": m}, {"n": n})]
 
 
-def _runs(load: Load, *groups: Mapping[str, int]) -> list[Runs] | None:
+def _runs(load: Load, *groups: Mapping[str, Any]) -> list[Runs] | None:
     """For each group of names, from the outermost in memory."""
     sizes = {name: size for group in groups for name, size in group.items()}
     if not count(sizes) or not (linear := static_strides(load.offset, sizes)) or linear[0]:

@@ -11,6 +11,7 @@ from functools import partial
 from itertools import product
 
 from ckiree.dialects.control import when
+from ckiree.dialects.dtypes import DType
 from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.dialects.values import Bool, Int, Value, ceil_div, minimum, pack, select, unravel, value_of
 from ckiree.lowering.kernel.block import Block
@@ -21,6 +22,7 @@ from ckiree.lowering.schedules.plan import Plan
 from ckiree.lowering.spec.expressions import (
     Apply,
     Expr,
+    Extent,
     Load,
     Operand,
     Poly,
@@ -30,6 +32,7 @@ from ckiree.lowering.spec.expressions import (
     step,
     vector_width,
 )
+from ckiree.lowering.spec.sizes import divides, extent, typical
 from ckiree.lowering.spec.specs import Elementwise
 from ckiree.lowering.spec.strides import count, distance, index_type, main_load
 from ckiree.lowering.targets import Target
@@ -55,27 +58,28 @@ class Copy:
 
 @dataclass(frozen=True)
 class _Task:
-    sizes: dict[str, int]
+    sizes: dict[str, Extent]
     source: Operand
     destination: Load
     load: Load | None
 
 
 def candidates(spec: Elementwise, target: Target, breadth: int = 0) -> Iterator[Plan]:
-    """For static sizes, none of them 0."""
-    sizes, destination = {name: size.static or 0 for name, size in spec.sizes.items()}, spec.store.place
+    """For sizes that are static and not 0, or bounded."""
+    sizes, destination = {name: extent(size) for name, size in spec.sizes.items()}, spec.store.place
+    dtype = index_type(spec.elements.static or spec.most_elements or 0)
     task = _merged(sizes, Operand(spec.store.value, spec.guard), destination)
     schedule = _schedule(task, target)
     blocks = ceil_div(math.prod(_grid(task, schedule)), _THREADS * schedule.repeats)
     patch_bytes = count(dict(schedule.patch)) * (task.load or destination).dtype.bytes
     dispatch = Dispatch(
         name="copy",
-        body=lambda block: _emit(task, schedule, block),
+        body=lambda block: _emit(task, schedule, dtype, block),
         blocks=blocks,
         threads=_THREADS,
         blocks_per_processor=4 if patch_bytes <= 128 else 2,  # Leaves registers for a patch and its transpose.
     )
-    moved_bytes = count(sizes) * (destination.dtype.bytes + (task.load.dtype.bytes if task.load else 0))
+    moved_bytes = typical(count(sizes)) * (destination.dtype.bytes + (task.load.dtype.bytes if task.load else 0))
     yield Plan(schedules=(schedule,), dispatches=(dispatch,), estimates=(partial(microseconds, moved_bytes, target),))
 
 
@@ -90,10 +94,11 @@ def microseconds(moved_bytes: int, target: Target, costs: Costs) -> float:
     return costs[CopyCosts].launch_us + moved_bytes / (target.memory_gb_per_s * 1e3)
 
 
-def _merged(sizes: Mapping[str, int], source: Operand, destination: Load) -> _Task:
+def _merged(sizes: Mapping[str, Extent], source: Operand, destination: Load) -> _Task:
     """Neighbouring names that every index treats as one axis become the innermost of them."""
     coordinates = flatten("flat", sizes, source, destination)
-    merged, size = {}, 1
+    merged: dict[str, Extent] = {}
+    size: Extent = 1
     for name in sizes:
         size *= sizes[name]
         if coordinates[name].children:
@@ -107,8 +112,8 @@ def _schedule(task: _Task, target: Target) -> Copy:
     sizes, load, element_bytes = task.sizes, task.load, task.destination.dtype.bytes
     patch, room = dict.fromkeys(sizes, 1), VECTOR_BYTES // element_bytes
     for name in reversed(sizes):
-        patch[name] = math.gcd(sizes[name], room // count(patch))
-        if patch[name] < sizes[name]:
+        patch[name] = math.gcd(Poly.of(sizes[name]).multiple(), room // count(patch))
+        if patch[name] != sizes[name]:
             break
     store_vector = count(patch)
 
@@ -121,12 +126,13 @@ def _schedule(task: _Task, target: Target) -> Copy:
     patch[across] = max(patch[across], load_vector)
 
     # Bands are narrow, so that loads stay long, unless their stores would then split sectors.
-    inside = math.prod(sizes[name] // patch[name] for name in _after(sizes, across))
+    patches = math.prod(sizes[name] // patch[name] for name in _after(sizes, across))
+    inside = typical(patches)
     store_bytes = store_vector * element_bytes
     lanes = 2 * _SECTOR_BYTES // store_bytes
-    if inside * store_bytes % _SECTOR_BYTES or inside < lanes:
+    if not divides(_SECTOR_BYTES, patches * store_bytes) or inside < lanes:
         lanes = ceil_div(inside, ceil_div(inside, _WIDEST_BAND))
-    spare = count(sizes) // count(patch) // (target.processors * _THREADS * 2)
+    spare = typical(count(sizes)) // count(patch) // (target.processors * _THREADS * 2)
     return Copy(
         patch=tuple(patch.items()),
         load_vector=load_vector,
@@ -153,22 +159,22 @@ def _guarded_width(guard: Expr | None, name: str, most: int) -> int:
     return most
 
 
-def _after(sizes: Mapping[str, int], name: str) -> list[str]:
+def _after(sizes: Mapping[str, Extent], name: str) -> list[str]:
     return list(sizes)[list(sizes).index(name) + 1 :]
 
 
-def _grid(task: _Task, schedule: Copy) -> list[int]:
+def _grid(task: _Task, schedule: Copy) -> list[Extent]:
     """The patches, in the order of the threads: outer names, bands of the inner names, `across`, and a band's lanes."""
     patches = [task.sizes[name] // size for name, size in schedule.patch]
     axis = list(task.sizes).index(schedule.across)
     return [*patches[:axis], ceil_div(math.prod(patches[axis + 1 :]), schedule.lanes), patches[axis], schedule.lanes]
 
 
-def _emit(task: _Task, schedule: Copy, block: Block) -> None:
+def _emit(task: _Task, schedule: Copy, dtype: DType, block: Block) -> None:
     grid, patch = _grid(task, schedule), dict(schedule.patch)
     inner = [task.sizes[name] // patch[name] for name in _after(task.sizes, schedule.across)]
     total = math.prod(grid)
-    first = value_of(block.index, index_type(count(task.sizes))) * (_THREADS * schedule.repeats) + block.thread
+    first = value_of(block.index, dtype) * (_THREADS * schedule.repeats) + block.thread
 
     # Spare threads load another thread's patch, so that no branch separates the loads.
     pending = []
@@ -187,8 +193,8 @@ def _emit(task: _Task, schedule: Copy, block: Block) -> None:
                     scope.pointer(task.destination).store(pack(values[start : start + schedule.store_vector]))
 
 
-def _clamped(index: Int, size: int, multiple: int) -> tuple[Int, Bool]:
-    return (minimum(index, size - 1), index < size) if size % multiple else (index, True)
+def _clamped(index: Int, size: Extent, multiple: int) -> tuple[Int, Bool]:
+    return (index, True) if divides(multiple, size) else (minimum(index, size - 1), index < size)
 
 
 def _elements(

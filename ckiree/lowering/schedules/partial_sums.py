@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 
 from ckiree.dialects.control import fold, loop, when
-from ckiree.dialects.dtypes import I64, DType
+from ckiree.dialects.dtypes import DType
 from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.dialects.values import Int, Value, constant, unravel
 from ckiree.lowering.kernel.block import Block
@@ -17,22 +17,24 @@ from ckiree.lowering.schedules import reductions
 from ckiree.lowering.schedules.costs import Costs
 from ckiree.lowering.schedules.plan import Plan, scratch_for
 from ckiree.lowering.spec.epilogues import Epilogue
-from ckiree.lowering.spec.expressions import Load, Poly, Sum, adder, converted
+from ckiree.lowering.spec.expressions import Extent, Load, Poly, Sum, adder, converted
+from ckiree.lowering.spec.sizes import extent, typical
 from ckiree.lowering.spec.specs import Convolution, Elements, Gemm, Reduction
-from ckiree.lowering.spec.strides import count, index_type, row_major
+from ckiree.lowering.spec.strides import count, is_wide, row_major
 from ckiree.lowering.targets import Target
 
 PARTIALS = "partials"
 WORKSPACE_BYTES = 64 << 20  # The most that a split chosen for the user may take.
+_MOST_GROWTH = 64  # A result that may outgrow its typical size by more is not split.
 _FINISH_ROWS, _FINISH_COLUMNS = 8, 128
 _SPLITS_IN_FLIGHT = 16
 
 
 @dataclass(frozen=True)
 class Partials:
-    """A static result's sums in `splits` shares, each stored under the name "split", in the order of `sizes`."""
+    """A result's sums in `splits` shares, each stored under the name "split", in the order of `sizes`."""
 
-    sizes: dict[str, int]
+    sizes: dict[str, Extent]
     splits: int
     dtype: DType
     final: Epilogue
@@ -43,7 +45,7 @@ class Partials:
 
     @property
     def _place(self) -> Load:
-        wide = index_type(self.splits * count(self.sizes)) == I64
+        wide = is_wide(self.splits * count(self.sizes))
         return Load(PARTIALS, self.dtype, _offset(tuple(self.sizes.items())), wide)
 
     @property
@@ -73,7 +75,7 @@ def _total_type(epilogue: Epilogue, partial: DType) -> DType:
 
 
 @lru_cache(maxsize=16)  # A cost model asks for thousands of candidates.
-def _offset(sizes: tuple[tuple[str, int], ...]) -> Poly:
+def _offset(sizes: tuple[tuple[str, Extent], ...]) -> Poly:
     return row_major({"split": 0, **dict(sizes)})
 
 
@@ -94,7 +96,7 @@ class Results:
 
 def _partials(gemm: Gemm) -> list[Load]:
     """The place of each part's sum in split number "split"."""
-    first = Poly.of("first") if gemm.m.static is None or gemm.n.static is None else Poly.of("g") * gemm.m * gemm.n
+    first = Poly.of("g") * gemm.m * gemm.n if gemm.m.is_size and gemm.n.is_size else Poly.of("first")
     place = first + Poly.of("m") * gemm.n + Poly.of("n")
     shares = (Poly.of("split") * gemm.parts + part for part in range(gemm.parts))
     return [Load(PARTIALS, gemm.sum_type, _share_elements(gemm) * share + place, wide=True) for share in shares]
@@ -102,14 +104,16 @@ def _partials(gemm: Gemm) -> list[Load]:
 
 def _share_elements(gemm: Gemm) -> Poly:
     exact = gemm.groups * gemm.m * gemm.n
-    return gemm.elements if exact.static is None else exact
+    return exact if exact.is_size else gemm.elements
 
 
 def split_choices(gemm: Gemm, tiles: int, steps: int, capacity: int) -> list[int]:
     """The given split-K, or the few that might fill `capacity` blocks with `tiles` tiles."""
     choices = {gemm.options.split_k or 1}
-    if gemm.elements.static and tiles < capacity and not gemm.options.split_k and not gemm.epilogue.totals:
-        room = WORKSPACE_BYTES // (gemm.elements.static * gemm.parts * gemm.sum_type.bytes)
+    elements = typical(gemm.elements)
+    is_bounded = gemm.elements.static or 0 < (gemm.most_elements or 0) <= _MOST_GROWTH * elements
+    if is_bounded and tiles < capacity and not gemm.options.split_k and not gemm.epilogue.totals:
+        room = WORKSPACE_BYTES // (elements * gemm.parts * gemm.sum_type.bytes)
         choices |= {min(capacity // share // tiles, steps // 2, room) for share in (1, 2, 4)}
     return sorted({max(each, gemm.least_splits) for each in choices})
 
@@ -135,7 +139,7 @@ def finish_splits(plan: Plan, gemm: Gemm, splits: int, target: Target) -> Plan:
     """`plan`, followed by whatever turns its partial sums into the results."""
     if splits == 1:
         return plan
-    sizes = {name: size.static for name, size in zip("gmn", (gemm.groups, gemm.m, gemm.n)) if size.static is not None}
+    sizes = {name: extent(size) for name, size in zip("gmn", (gemm.groups, gemm.m, gemm.n)) if size.is_size}
     if len(sizes) == 3 and gemm.parts == 1 and not gemm.epilogue.names & {"start", "count"}:
         return Partials(sizes, splits, gemm.sum_type, gemm.epilogue).added_up(plan, target)
     plan = plan.then(scratch_for(_partials(gemm)[0], _share_elements(gemm) * (splits * gemm.parts)))

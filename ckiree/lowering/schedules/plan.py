@@ -10,6 +10,7 @@ from typing import Any
 from ckiree.lowering.kernel.dispatch import Dispatch
 from ckiree.lowering.schedules.costs import FITTED, Costs
 from ckiree.lowering.spec.expressions import Load, Poly
+from ckiree.lowering.spec.sizes import typical
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,8 +36,8 @@ class Plan:
 
     @property
     def scratch_bytes(self) -> int:
-        """Of the buffers whose sizes are static."""
-        return sum(size.static or 0 for size in self.scratch.values())
+        """At typical sizes."""
+        return sum(map(typical, self.scratch.values()))
 
     def then(self, other: Plan) -> Plan:
         """This plan's dispatches, then the other's. Scratch buffers of one name are the same buffer."""
@@ -48,9 +49,7 @@ class Plan:
             estimates=self.estimates + other.estimates,
             scratch=self.scratch
             | other.scratch
-            | {
-                name: max(self.scratch[name], other.scratch[name], key=lambda size: size.static or 0) for name in reused
-            },
+            | {name: self.scratch[name].applied("max", other.scratch[name]) for name in reused},
             tile=self.tile | other.tile,
         )
 

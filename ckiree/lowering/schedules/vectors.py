@@ -7,7 +7,7 @@ from functools import partial
 
 from ckiree.dialects.control import loop
 from ckiree.dialects.dtypes import I32, I64
-from ckiree.dialects.values import Value, ceil_div, minimum, select, unravel, value_of
+from ckiree.dialects.values import ceil_div, minimum, select, unravel, value_of
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.dispatch import Dispatch
 from ckiree.lowering.kernel.tile_walk import share
@@ -51,7 +51,7 @@ def candidates(spec: Elementwise, target: Target, breadth: int = 0) -> Iterator[
 def _emit(spec: Elementwise, schedule: Vectors, block: Block) -> None:
     last, counts = next(reversed(spec.sizes)), [block.scope.size(size) for size in spec.sizes.values()]
     counts[-1] //= schedule.lanes
-    rows, *inner = (each.resize(I64) if isinstance(each, Value) else each for each in counts)
+    rows, *inner = (each if isinstance(each, int) else value_of(each, I64) for each in counts)
     per_row = math.prod(inner)
     total = value_of(rows * per_row, I64)
     first, turns = share(ceil_div(total, schedule.threads), schedule.blocks, block.index.resize(I64))

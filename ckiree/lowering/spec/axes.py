@@ -4,10 +4,11 @@ The inputs with one remainder of the stride are a phase. Only some taps reach ea
 """
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
-from ckiree.lowering.spec.expressions import Poly
+from ckiree.lowering.spec.expressions import Extent, Poly
+from ckiree.lowering.spec.sizes import is_below, typical
 
 Index = Any  # An integer, a polynomial or a kernel's value.
 
@@ -16,8 +17,8 @@ Index = Any  # An integer, a polynomial or a kernel's value.
 class Axis:
     """A spatial axis: output o and filter tap f meet at input i = o * stride + f * dilation - padding."""
 
-    input: int
-    output: int
+    input: Extent
+    output: Extent
     filter: int
     stride: int = 1
     dilation: int = 1
@@ -25,7 +26,12 @@ class Axis:
 
     @property
     def reads_padding(self) -> bool:
-        return self.padding > 0 or (self.output - 1) * self.stride + (self.filter - 1) * self.dilation >= self.input
+        last = (self.output - 1) * self.stride + (self.filter - 1) * self.dilation
+        return self.padding > 0 or not is_below(last, self.input)
+
+    @property
+    def typical(self) -> Self:
+        return replace(self, input=typical(self.input), output=typical(self.output))
 
     @property
     def windows_tile(self) -> bool:
@@ -42,6 +48,11 @@ class Axis:
         Kernels divide without signs, so `lift` more outputs can keep it from being negative.
         """
         return input + (self.padding + lift * self.stride) - tap * self.dilation
+
+    @property
+    def phases_met(self) -> int:
+        """Those that may have an input."""
+        return min(self.stride, self.input) if isinstance(self.input, int) else self.stride
 
     def phase_of(self, tap: int) -> int:
         return self.input_at(0, tap) % self.stride

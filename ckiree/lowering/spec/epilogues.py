@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ckiree.lowering.spec.expressions import Expr, Load, Node, Operand, Poly, Sum, both, node
+from ckiree.lowering.spec.expressions import Expr, Extent, Load, Node, Operand, Poly, Sum, both, node
 
 TERM, LINE = "term", "line"
 
@@ -40,8 +40,8 @@ class Terms(Node):
     here, so such a sum is taken again from its terms.
     """
 
-    count: int
-    first: int  # Most results have this one.
+    count: Extent
+    first: Extent  # Most results have this one.
     product: Operand
     image: Expr | None  # The factor that the results of one pixel and `group` share.
     group: Poly

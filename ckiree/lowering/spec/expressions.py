@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -10,6 +11,8 @@ from functools import cached_property, reduce
 from typing import Any, TypeVar, dataclass_transform
 
 from ckiree.dialects.dtypes import BOOL, I64, DType
+from ckiree.dialects.values import HostSize, Value
+from ckiree.runtime.formulas import FUNCTIONS
 
 Same = TypeVar("Same")
 
@@ -28,6 +31,11 @@ class Node:
     @cached_property
     def names(self) -> frozenset[str]:
         return frozenset().union(*(child.names for child in self.children))
+
+    @cached_property
+    def is_size(self) -> bool:
+        """Whether the host can compute it from the run-time sizes, whose names are "buffer.axis"."""
+        return False
 
     @cached_property
     def _hash(self) -> int:
@@ -103,13 +111,51 @@ class Name(Node):
     def names(self) -> frozenset[str]:
         return frozenset([self.text])
 
+    @cached_property
+    def is_size(self) -> bool:
+        return "." in self.text
+
     def __repr__(self) -> str:
         return self.text
 
 
 @node
-class Poly(Node):
-    """An integer polynomial, such as an offset or a size. Its factors are names, digits or integer expressions."""
+class Derived(Name):
+    """A run-time size that follows from others: by one of `FUNCTIONS`, or as "planned" for the second argument."""
+
+    function: str
+    arguments: tuple[Poly, ...]
+    is_size = True
+
+    @staticmethod
+    def of(function: str, *arguments: int | Poly) -> Poly:
+        polys = tuple(map(Poly.of, arguments))
+        if any(each.static is None for each in polys):
+            return Poly.of(Derived("", function, polys))
+        return polys[0] if function == "planned" else Poly.of(FUNCTIONS[function](*(each.static for each in polys)))
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        return frozenset().union(*(each.names for each in self.arguments))
+
+    def _rebuilt(self, visit: Callable[[Any], Any]) -> Node:
+        return Derived.of(self.function, *map(visit, self.arguments))
+
+    @cached_property
+    def _text(self) -> str:
+        """Short, since arguments that share their parts would print those again and again."""
+        return f"{self.function}_{hashlib.sha256(repr(self.arguments).encode()).hexdigest()[:12]}"
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+@node
+class Poly(Node, HostSize):
+    """An integer polynomial, such as an offset or a size. Its factors are names, digits or integer expressions.
+
+    One that `is_size` also mixes with a kernel's values.
+    """
 
     terms: tuple[tuple[tuple[Node, ...], int], ...] = ()
     dtype = I64
@@ -122,6 +168,10 @@ class Poly(Node):
             item = int(item.number)
         if isinstance(item, int):
             return Poly._collect({(): item})
+        if isinstance(item, Apply) and item.op in _SIZE_ARITHMETIC and item.dtype == I64:
+            arguments = [Poly.of(each) for each in item.arguments]
+            if all(each.is_size for each in arguments):
+                return _SIZE_ARITHMETIC[item.op](*arguments)
         return Poly((((Name(item) if isinstance(item, str) else item,), 1),))
 
     @staticmethod
@@ -129,11 +179,15 @@ class Poly(Node):
         return Poly(tuple(sorted(((factors, scale) for factors, scale in terms.items() if scale), key=repr)))
 
     def __add__(self, other: int | Poly) -> Poly:
+        if isinstance(other, Value):
+            return NotImplemented
         total = Counter(dict(self.terms))
         total.update(dict(Poly.of(other).terms))
         return Poly._collect(total)
 
     def __mul__(self, other: int | Poly) -> Poly:
+        if isinstance(other, Value):
+            return NotImplemented
         total: Counter[tuple[Node, ...]] = Counter()
         for factors, scale in self.terms:
             for other_factors, other_scale in Poly.of(other).terms:
@@ -141,20 +195,44 @@ class Poly(Node):
         return Poly._collect(total)
 
     def __sub__(self, other: int | Poly) -> Poly:
-        return self + Poly.of(other) * -1
+        return NotImplemented if isinstance(other, Value) else self + Poly.of(other) * -1
 
-    def __floordiv__(self, divisor: int) -> Poly:
-        """This and `%` are for values that are not negative."""
-        if self.static is not None:
-            return Poly.of(self.static // divisor)
-        return self if divisor == 1 else Poly.of(Digit(self, Poly.of(divisor), Poly()))
+    def __rsub__(self, other: int) -> Poly:
+        return self * -1 + other
 
-    def __mod__(self, divisor: int) -> Poly:
-        if self.static is not None or divisor == 1:
-            return Poly.of((self.static or 0) % divisor)
+    def __floordiv__(self, divisor: int | Poly) -> Poly:
+        """This and `%` are for sizes, and for indices that are not negative."""
+        if isinstance(divisor, Value):
+            return NotImplemented
+        unit = Poly.of(divisor).static
+        if not (self.is_size and Poly.of(divisor).is_size):
+            return self if unit == 1 else Poly.of(Digit(self, Poly.of(divisor), Poly()))
+        if not unit:
+            return Derived.of("quotient", self, divisor)
+        whole = Poly._collect({each: scale // unit for each, scale in self.terms if scale % unit == 0 or not each})
+        return whole + Derived.of("quotient", self - whole * unit, unit)
+
+    def __rfloordiv__(self, dividend: int) -> Poly:
+        return Poly.of(dividend) // self
+
+    def __mod__(self, divisor: int | Poly) -> Poly:
+        if isinstance(divisor, Value):
+            return NotImplemented
+        if divisor == 1 or self.is_size and Poly.of(divisor).is_size:
+            return self - self // divisor * divisor
         return Poly.of(Digit(self, Poly.of(1), Poly.of(divisor)))
 
+    def __rmod__(self, dividend: int) -> Poly:
+        return Poly.of(dividend) % self
+
     __radd__, __rmul__ = __add__, __mul__
+
+    def applied(self, function: str, *others: Any) -> Poly:
+        return Derived.of(function, self, *others)
+
+    @cached_property
+    def is_size(self) -> bool:
+        return all(each.is_size for each in self.children)
 
     @property
     def static(self) -> int | None:
@@ -203,6 +281,21 @@ class Poly(Node):
 
     def __repr__(self) -> str:
         return " + ".join("*".join([str(scale), *map(repr, factors)]) for factors, scale in self.terms) or "0"
+
+
+Extent = int | Poly  # A size, which is a polynomial only if it is not static.
+
+_SIZE_ARITHMETIC: dict[str, Callable[[Poly, Poly], Poly]] = {
+    "arith.addi": Poly.__add__,
+    "arith.subi": Poly.__sub__,
+    "arith.muli": Poly.__mul__,
+    "arith.divsi": lambda size, unit: size.applied("max", 0) // unit - (0 - size).applied("max", 0) // unit,
+    "arith.remui": Poly.__mod__,
+    **dict.fromkeys(("arith.divui", "arith.floordivsi"), Poly.__floordiv__),
+    **dict.fromkeys(("arith.ceildivui", "arith.ceildivsi"), lambda size, unit: (size + unit - 1) // unit),
+    **dict.fromkeys(("arith.maxui", "arith.maxsi"), lambda size, other: size.applied("max", other)),
+    **dict.fromkeys(("arith.minui", "arith.minsi"), lambda size, other: size.applied("min", other)),
+}
 
 
 @node

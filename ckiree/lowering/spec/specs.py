@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any
 
 from ckiree.dialects.dtypes import DType
 from ckiree.dialects.tile import ReduceTile, Tile
 from ckiree.lowering.spec.axes import Axis
 from ckiree.lowering.spec.epilogues import Epilogue, Store
-from ckiree.lowering.spec.expressions import Expr, Load, Name, Node, Operand, Poly, Same, node
-
-UNKNOWN_SIZE = 1024
+from ckiree.lowering.spec.expressions import Expr, Extent, Load, Name, Node, Operand, Poly, Same, node
+from ckiree.lowering.spec.sizes import UNKNOWN_SIZE as UNKNOWN_SIZE
+from ckiree.lowering.spec.sizes import Limit, extent
+from ckiree.lowering.spec.sizes import typical as typical
 
 
 @node
@@ -56,6 +58,7 @@ class Gemm:
     least_splits: int = 1  # With fewer, a share could overflow `sum_type`.
     ragged: Ragged | None = None
     elements: Poly  # A bound on the number of output elements.
+    most_elements: int | None = None  # One that holds for all run-time sizes.
     typical: tuple[int, int, int, int]  # Groups, m, n and k to choose a schedule by.
     options: Options
 
@@ -78,7 +81,7 @@ class Convolution:
 
     direction: str  # "y" is forward, "x" backward-data and "w" backward-weight.
     groups: int
-    batch: int
+    batch: Extent
     k: int
     c: int
     axes: tuple[Axis, ...]
@@ -87,21 +90,39 @@ class Convolution:
     epilogue: Epilogue
     finishes: tuple[Reduction, ...] = ()  # Of the epilogue's totals.
     options: Options
+    most_pixels: int = 0  # With run-time sizes, a bound on the batch's outputs, with a filter's reach on each axis.
+    limits: tuple[Limit, ...] = ()
+
+    @cached_property
+    def typical(self) -> Convolution:
+        """For cost models, with the sizes to plan for. Its expressions still have the run-time ones."""
+        return replace(self, batch=typical(self.batch), axes=tuple(axis.typical for axis in self.axes))
 
     @property
     def taps(self) -> int:
         return math.prod(axis.filter for axis in self.axes)
 
-    def sizes(self, tensor: str) -> dict[str, int]:
+    def sizes(self, tensor: str) -> dict[str, Any]:
         """The names that index "x", "w" or "y" and their extents, in channels-last order."""
-        letter, extent = {"x": ("i", "input"), "w": ("f", "filter"), "y": ("o", "output")}[tensor]
-        spatial = {f"{letter}{index}": getattr(axis, extent) for index, axis in enumerate(self.axes)}
+        letter, side = {"x": ("i", "input"), "w": ("f", "filter"), "y": ("o", "output")}[tensor]
+        spatial = {f"{letter}{index}": getattr(axis, side) for index, axis in enumerate(self.axes)}
         if tensor == "w":
             return {"g": self.groups, "k": self.k, **spatial, "c": self.c}
         return {"n": self.batch, **spatial, "g": self.groups, **({"c": self.c} if tensor == "x" else {"k": self.k})}
 
-    def elements(self, tensor: str) -> int:
-        return math.prod(self.sizes(tensor).values())
+    def elements(self, tensor: str) -> Any:
+        return extent(math.prod(self.sizes(tensor).values()))
+
+    def most_elements(self, tensor: str) -> int:
+        if isinstance(elements := self.elements(tensor), int):
+            return elements
+        channels = self.k if tensor == "y" else self.c * math.prod(axis.stride for axis in self.axes)
+        return self.most_pixels * self.groups * channels
+
+    def fills(self, tensor: str, load: Load) -> bool:
+        """Whether the load ends where a dense tensor would, so that `most_elements` bounds its offsets."""
+        last = load.offset.rewrite({name: size - 1 for name, size in self.sizes(tensor).items()})
+        return last + 1 == Poly.of(self.elements(tensor))
 
     def for_kernel(self, *, adds_zeros: bool = False) -> Convolution:
         """Without its terms, if no zero is multiplied. A kernel may add some to those of the padding."""
@@ -128,13 +149,14 @@ class Reduction:
     With one combiner and a `position`, Sum(1) is the position of the first element that gave the result.
     """
 
-    kept: dict[str, int]
-    reduced: dict[str, int]
+    kept: dict[str, Extent]
+    reduced: dict[str, Extent]
     elements: Elements
     combiners: tuple[str, ...]  # Out of `combiners.COMBINERS`.
     position: Poly | None = None
     epilogue: Epilogue
     tile: ReduceTile | None = None
+    limits: tuple[Limit, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,6 +166,7 @@ class Elementwise:
     sizes: dict[str, Poly]
     store: Store
     guard: Expr | None = None
+    most_elements: int | None = None  # A bound that holds for all run-time sizes.
 
     @property
     def elements(self) -> Poly:
@@ -153,12 +176,19 @@ class Elementwise:
 Spec = Gemm | Convolution | Reduction | Elementwise
 
 
+_RECORD = Spec | Axis
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    return record if isinstance(record, dict) else {each.name: getattr(record, each.name) for each in fields(record)}
+
+
 def trees_of(spec: Any) -> Iterator[Node]:
     """All the expressions in a spec."""
     if isinstance(spec, Node):
         yield spec
-    elif isinstance(spec, dict | tuple | Spec):
-        for part in spec if isinstance(spec, tuple) else (spec if isinstance(spec, dict) else vars(spec)).values():
+    elif isinstance(spec, dict | tuple | _RECORD):
+        for part in spec if isinstance(spec, tuple) else _fields(spec).values():
             yield from trees_of(part)
 
 
@@ -166,8 +196,8 @@ def with_trees(spec: Same, change: Callable[[Any], Any]) -> Same:
     """The spec with each of its expressions changed."""
 
     def visit(item: Any) -> Any:
-        if isinstance(item, Spec):
-            return replace(item, **visit(vars(item)))
+        if isinstance(item, _RECORD):
+            return replace(item, **visit(_fields(item)))
         if isinstance(item, dict):
             return {name: visit(part) for name, part in item.items()}
         return change(item) if isinstance(item, Node) else tuple(map(visit, item)) if isinstance(item, tuple) else item
@@ -178,7 +208,7 @@ def with_trees(spec: Same, change: Callable[[Any], Any]) -> Same:
 def frozen(spec: Any) -> Any:
     """A key that is equal for equal specs."""
     if isinstance(spec, dict | Spec):
-        return tuple((name, frozen(part)) for name, part in (spec if isinstance(spec, dict) else vars(spec)).items())
+        return tuple((name, frozen(part)) for name, part in _fields(spec).items())
     return tuple(map(frozen, spec)) if isinstance(spec, tuple) else spec
 
 
@@ -197,6 +227,5 @@ def tile_of(spec: Spec) -> Tile | ReduceTile | None:
     return spec.tile if isinstance(spec, Reduction) else spec.options.tile
 
 
-def typical(size: Poly) -> int:
-    """The value to plan for."""
-    return size.rewrite({factor: UNKNOWN_SIZE for factor in size.children}).static or 0
+def limits_of(spec: Spec) -> tuple[Limit, ...]:
+    return spec.limits if isinstance(spec, Convolution | Reduction) else ()

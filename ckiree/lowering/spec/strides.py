@@ -2,19 +2,27 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 from ckiree.dialects.dtypes import I32, I64, DType
-from ckiree.lowering.spec.expressions import Digit, Load, Multiple, Name, Node, Poly
+from ckiree.lowering.spec.expressions import Digit, Extent, Load, Multiple, Name, Node, Poly
+from ckiree.lowering.spec.sizes import extent, is_one, typical
 
 _LARGEST_NARROW = 2**30  # Leaves room for a walk to overshoot in 32 bits.
 
 
-def count(sizes: Mapping[str, int]) -> int:
-    return math.prod(sizes.values())
+def count(sizes: Mapping[str, Extent]) -> Any:
+    return extent(math.prod(sizes.values()))
 
 
-def index_type(size: int) -> DType:
-    return I32 if size < _LARGEST_NARROW else I64
+def index_type(size: Extent) -> DType:
+    """A run-time count is an argument of 32 bits."""
+    return I32 if isinstance(size, Poly) or size < _LARGEST_NARROW else I64
+
+
+def is_wide(elements: Extent) -> bool:
+    """Whether an array may need 64-bit offsets."""
+    return isinstance(elements, Poly) or index_type(elements) == I64
 
 
 def row_major(sizes: Mapping[str, int | Poly]) -> Poly:
@@ -24,22 +32,27 @@ def row_major(sizes: Mapping[str, int | Poly]) -> Poly:
     return offset
 
 
-def static_strides(offset: Poly, sizes: Mapping[str, int]) -> tuple[int, dict[str, int]] | None:
-    """The first offset, and the stride of each name that takes several values, if all these are numbers."""
-    fixed = {name: 0 for name, size in sizes.items() if size <= 1}
+def strides_of(offset: Poly, sizes: Mapping[str, Extent]) -> tuple[Any, dict[str, Any]] | None:
+    """The first offset, and the stride of each name that takes several values, if all these are sizes."""
+    fixed = {name: 0 for name, size in sizes.items() if is_one(size)}
     if not (linear := offset.rewrite(fixed).linear_in([name for name in sizes if name not in fixed])):
         return None
     first, strides = linear
-    if any(each.static is None for each in (first, *strides.values())):
+    if not all(each.is_size for each in (first, *strides.values())):
         return None
-    return first.static or 0, {name: stride.static or 0 for name, stride in strides.items()}
+    return extent(first), {name: extent(stride) for name, stride in strides.items()}
 
 
-def main_load(value: Node, sizes: Mapping[str, int]) -> Load | None:
+def static_strides(offset: Poly, sizes: Mapping[str, Extent]) -> tuple[int, dict[str, int]] | None:
+    linear = strides_of(offset, sizes)
+    return linear if linear and all(isinstance(each, int) for each in (linear[0], *linear[1].values())) else None
+
+
+def main_load(value: Node, sizes: Mapping[str, Extent]) -> Load | None:
     """The load that reads the most bytes, and so sets the order of a walk."""
 
     def size_bytes(load: Load) -> int:
-        return load.dtype.bytes * math.prod(sizes.get(name, 1) for name in load.names)
+        return load.dtype.bytes * math.prod(typical(sizes.get(name, 1)) for name in load.names)
 
     indices = {load for poly in value.find(Poly) for load in poly.find(Load)}
     return max((load for load in value.find(Load) if load not in indices), key=size_bytes, default=None)
@@ -52,31 +65,34 @@ def distance(load: Load | None, name: str) -> float:
     return abs(_value_at(load.offset, name) - _value_at(load.offset, "")) or math.inf
 
 
-def in_memory_order(sizes: Mapping[str, int], load: Load | None) -> dict[str, int]:
+def in_memory_order(sizes: Mapping[str, Extent], load: Load | None) -> dict[str, Extent]:
     """The names that take several values, outermost first."""
     moving = [name for name, size in sizes.items() if size != 1]
     return {name: sizes[name] for name in sorted(moving, key=lambda name: -distance(load, name))}
 
 
-def innermost_run(sizes: Mapping[str, int], load: Load | None) -> dict[str, int]:
+def innermost_run(sizes: Mapping[str, Extent], load: Load | None) -> dict[str, Extent]:
     """The last names of `sizes` that step evenly through memory, as one axis would."""
-    run: dict[str, int] = {}
+    run: dict[str, Extent] = {}
     for name in reversed(list(sizes)):
-        if run and distance(load, name) != distance(load, next(reversed(run))) * count(run):
+        if run and distance(load, name) != distance(load, next(reversed(run))) * typical(count(run)):
             break
         run = {name: sizes[name], **run}
     return run
 
 
 def _value_at(item: Node, name: str) -> int:
-    """An index when `name` is 1 and all else that varies is 0."""
+    """An index when `name` is 1, run-time sizes are typical, and all else that varies is 0."""
     match item:
+        case Name() if item.is_size:
+            return typical(Poly.of(item))
         case Name():
             return int(item.text == name)
         case Poly():
             return sum(scale * math.prod(_value_at(each, name) for each in factors) for factors, scale in item.terms)
         case Digit():
-            quotient, size = _value_at(item.index, name) // (item.unit.static or 1), item.size.static
+            unit, size = (typical(each) if each.is_size else 0 for each in (item.unit, item.size))
+            quotient = _value_at(item.index, name) // (unit or 1)
             return quotient % size if size else quotient
         case Multiple():
             return _value_at(item.index, name)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from ckiree.dialects.dtypes import F64
 from ckiree.dialects.values import ceil_div
 from ckiree.lowering.spec.epilogues import TERM, Terms
-from ckiree.lowering.spec.expressions import Apply, Expr, Operand, Poly, all_of, converted, digits, in_range
+from ckiree.lowering.spec.expressions import Apply, Expr, Extent, Operand, Poly, all_of, converted, digits, in_range
 from ckiree.lowering.spec.specs import Convolution
 
 
@@ -17,7 +17,8 @@ def with_terms(conv: Convolution) -> Convolution:
     factors = {name: value.rewrite(places) for name, value in conv.inputs.items()}
     guard = all_of(checks)
 
-    count, middle = 1, 0
+    count: Extent = 1
+    middle: Extent = 0
     for size in sizes.values():
         count, middle = count * size, middle * size + (size - 1) // 2
     # So long a sum, taken in order, would lose too much in 32 bits.
@@ -33,7 +34,7 @@ def with_terms(conv: Convolution) -> Convolution:
     return replace(conv, epilogue=replace(conv.epilogue, terms=terms))
 
 
-def _swept(conv: Convolution) -> tuple[dict[str, int], dict[str, Poly], list[Expr]]:
+def _swept(conv: Convolution) -> tuple[dict[str, Extent], dict[str, Poly], list[Expr]]:
     """The summed names, the other indices in terms of them, and the checks of those: forward and backward-weight."""
     places = {f"i{n}": axis.input_at(Poly.of(f"o{n}"), Poly.of(f"f{n}")) for n, axis in enumerate(conv.axes)}
     checks = [in_range(place, axis.input) for place, axis in zip(places.values(), conv.axes) if axis.reads_padding]
@@ -42,9 +43,9 @@ def _swept(conv: Convolution) -> tuple[dict[str, int], dict[str, Poly], list[Exp
     return {"n": conv.batch} | {f"o{n}": axis.output for n, axis in enumerate(conv.axes)}, places, checks
 
 
-def _gathered(conv: Convolution) -> tuple[dict[str, int], dict[str, Poly], list[Expr]]:
+def _gathered(conv: Convolution) -> tuple[dict[str, Extent], dict[str, Poly], list[Expr]]:
     """The same for backward-data, where u counts the taps of an input's phase."""
-    sizes, places, checks = {"k": conv.k}, dict[str, Poly](), []
+    sizes, places, checks = dict[str, Extent](k=conv.k), dict[str, Poly](), []
     for n, axis in enumerate(conv.axes):
         input, step = Poly.of(f"i{n}"), Poly.of(f"u{n}")
         first, count = axis.taps_of(input % axis.stride)

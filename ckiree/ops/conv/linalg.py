@@ -1,21 +1,24 @@
 """A convolution in linalg. The three directions are one contraction, with a different tensor as its result."""
 
 from iree.compiler import ir
-from iree.compiler.dialects import func
+from iree.compiler.dialects import arith, func
 
 from ckiree.dialects import tensors
-from ckiree.dialects.tensors import Tensor
+from ckiree.dialects.tensors import Size, Tensor, added, divided
 from ckiree.dialects.tile import Tile
 from ckiree.ops import arithmetic
 from ckiree.ops.conv.problem import ARGUMENTS, RESULTS, Conv
-from ckiree.ops.signature import Slot, begin_function, old_output
+from ckiree.ops.signature import Slot, begin_function, scalar_slots
 
 
 def build(problem: Conv, tile: Tile | None) -> None:
-    sizes, result_tensor = problem.sizes(), RESULTS[problem.direction]
-    result = Slot("out", problem.outputs()[0])
-    slots = {name: Slot(name, array) for name, array in problem.inputs().items()}
-    block, arguments = begin_function([*slots.values(), *old_output(problem, result)], [result])
+    result_tensor, result = RESULTS[problem.direction], Slot("out", problem.outputs()[0])
+    arrays = problem.inputs() | ({"out": result.array} if problem.beta or problem.sized_by == "out" else {})
+    slots = {
+        name: Slot(name, each, problem.size_class if name == problem.sized_by else None)
+        for name, each in arrays.items()
+    }
+    block, arguments = begin_function([*slots.values(), *scalar_slots(problem)], [result])
 
     axes = range(problem.rank)
     padding = {f"i{axis}": problem.padding[axis] for axis in axes}
@@ -27,9 +30,11 @@ def build(problem: Conv, tile: Tile | None) -> None:
         return tensors.expand(arguments[slot.name], slot.stored(problem.axes(tensor)), sizes)
 
     with ir.InsertionPoint(block):
+        sizes = _sizes(problem, slots[problem.sized_by], arguments[problem.sized_by])
         operands = [tensors.pad(grouped(slots[name], t), padding) for t, name in ARGUMENTS[problem.direction].items()]
-        padded = {name: sizes[name] + sum(padding.get(name, ())) for group in result_groups for name in group}
-        sums = arithmetic.contract(problem, tile, loops, operands, padded, windows=windows)
+        padded = {name: added(sizes[name], sum(padding.get(name, ()))) for group in result_groups for name in group}
+        most_pixels = problem.size_class and problem.size_class.most
+        sums = arithmetic.contract(problem, tile, loops, operands, padded, windows=windows, most_pixels=most_pixels)
         sums = tensors.part(sums, **{name: (before, sizes[name]) for name, (before, _) in padding.items()})
 
         bias = None
@@ -39,3 +44,17 @@ def build(problem: Conv, tile: Tile | None) -> None:
         values = arithmetic.activate(problem, arithmetic.scale(problem, sums, bias=bias))
         values = arithmetic.finish(problem, values, grouped(result, result_tensor) if problem.beta else None)
         func.ReturnOp([tensors.collapse(values, result_groups, result.type)])
+
+
+def _sizes(problem: Conv, slot: Slot, argument: ir.Value) -> dict[str, Size]:
+    """The extent of every index. Those of run time follow from the shape of one argument."""
+    names = [axis[-1] for axis in slot.stored(problem.axes("y" if slot.name == "dy" else "x"))]
+    given = tensors.named(argument, names).axes
+    sizes = {name: given.get(name) if size is None else size for name, size in problem.sizes().items()}
+    extras = problem.output_padding or [0] * problem.rank
+    for axis, (loss, stride, extra) in enumerate(zip(problem.losses, problem.stride, extras)):
+        if sizes[f"i{axis}"] is None:
+            sizes[f"i{axis}"] = added(arith.muli(sizes[f"o{axis}"], tensors.index(stride)), loss + extra)
+        elif sizes[f"o{axis}"] is None:
+            sizes[f"o{axis}"] = divided(added(sizes[f"i{axis}"], -loss), stride)
+    return sizes

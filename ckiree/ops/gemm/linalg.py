@@ -13,7 +13,7 @@ from ckiree.ops import arithmetic
 from ckiree.ops.gemm.classes import typical
 from ckiree.ops.gemm.problem import GroupedGemm
 from ckiree.ops.problem import ArrayType
-from ckiree.ops.signature import Slot, begin_function, old_output
+from ckiree.ops.signature import Slot, begin_function, old_output, scalar_slots
 
 _LIST_AXES = {"a": "mk", "b": "kn", "bias": "n", "scale_a": "m", "scale_b": "n", "out": "mn"}
 
@@ -50,11 +50,11 @@ def _build_ragged(problem: GroupedGemm, tile: Tile | None) -> None:
     def slot(name: str, array: ArrayType) -> Slot:
         run_time = {ragged: "rows", "t": "tokens"}
         shape = tuple(run_time.get(axis, size) for axis, size in zip(axes_of(name, array), array.shape))
-        return Slot(name, replace(array, shape=shape))  # type: ignore[arg-type]
+        return Slot(name, replace(array, shape=shape))
 
     result = slot("out", problem.outputs()[0])
     slots = [slot(name, array) for name, array in problem.inputs().items()] + old_output(problem, result)
-    block, arguments = begin_function(slots, [result])
+    block, arguments = begin_function([*slots, *scalar_slots(problem)], [result])
     with ir.InsertionPoint(block):
         inputs = {s.name: tensors.named(arguments[s.name], s.stored(axes_of(s.name, s.array))) for s in slots}
         offsets, old = inputs.pop("offsets"), inputs.pop("out", None)
@@ -85,9 +85,9 @@ def _build_list(problem: GroupedGemm, tile: Tile | None) -> None:
     for array in arrays.values():
         multiples += [16 // array.element.bytes if problem.aligned and len(array.shape) == 2 else 1] * 2
 
-    slots = [Slot(name, ArrayType((f"{name}_elements",), array.dtype, (0,))) for name, array in arrays.items()]  # type: ignore[arg-type]
-    table_slot = Slot("table", ArrayType(("groups", len(multiples)), "int64", (0, 1)))  # type: ignore[arg-type]
-    block, arguments = begin_function([*slots, table_slot], slots[-1:])
+    slots = [Slot(name, ArrayType((f"{name}_elements",), array.dtype, (0,))) for name, array in arrays.items()]
+    table_slot = Slot("table", ArrayType(("groups", len(multiples)), "int64", (0, 1)))
+    block, arguments = begin_function([*slots, table_slot, *scalar_slots(problem)], slots[-1:])
     block.owner.attributes["ck.table_multiples"] = to_attribute(multiples)
     with ir.InsertionPoint(block):
         buffers = {name: tensors.named(arguments[name], ["all"]) for name in arrays}

@@ -1,6 +1,9 @@
 """A reduction in linalg: one generic that combines the elements, then the elementwise steps that finish it."""
 
+import functools
 import math
+from collections.abc import Sequence
+from typing import Any
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, func, linalg
@@ -9,20 +12,20 @@ from iree.compiler.dialects import math as math_ops
 from ckiree.dialects import tensors
 from ckiree.dialects.combiners import identity, takes_over
 from ckiree.dialects.dtypes import BY_NAME, F64, I64, DType
-from ckiree.dialects.tensors import Tensor, cast
+from ckiree.dialects.tensors import Size, Tensor, cast
 from ckiree.dialects.tile import ReduceTile
 from ckiree.dialects.values import Value, constant, select
 from ckiree.ops import arithmetic
 from ckiree.ops.reduce.problem import EXTREMES, Reduce
-from ckiree.ops.signature import Slot, begin_function, old_output
+from ckiree.ops.signature import Slot, begin_function, old_output, scalar_slots
 
 
 def build(problem: Reduce, tile: ReduceTile | None) -> None:
-    source = Slot("x", problem.x)
+    source = Slot("x", problem.x, problem.size_class)
     results = [Slot(name, array) for name, array in zip(("out", "indices"), problem.outputs())]
-    block, arguments = begin_function([source, *old_output(problem, results[0])], results)
+    block, arguments = begin_function([source, *old_output(problem, results[0]), *scalar_slots(problem)], results)
     loops = [f"d{axis}" for axis in range(len(problem.x.shape))]
-    kept = {loops[axis]: size for axis, size in enumerate(problem.x.shape) if axis not in problem.axis}
+    reduced = [loops[axis] for axis in problem.axis]
     total = BY_NAME[problem.sum_dtype]
     combiner = _combiner(problem, total)
 
@@ -31,12 +34,20 @@ def build(problem: Reduce, tile: ReduceTile | None) -> None:
         if problem.may_overflow:
             return [combined, _combined(problem, F64, x, second[0])[1]]
         if second:
-            return [combined, arith.select(takes_over(combiner, element, so_far), _flat_index(problem), second[0])]
+            position = _flat_index(problem.axis, lengths)
+            return [combined, arith.select(takes_over(combiner, element, so_far), position, second[0])]
         return [combined]
 
-    marks = {"ck.tile": tile and tile.given(), "ck.reduction": None if problem.axis else 1}
+    marks: dict[str, Any] = {"ck.tile": tile and tile.given(), "ck.reduction": None if problem.axis else 1}
+    if any(problem.x.shape[axis] is None for axis in problem.axis):
+        marks["ck.length"] = [int(problem.op in EXTREMES), problem.length]
     with ir.InsertionPoint(block):
         x = tensors.named(arguments["x"], source.stored(loops))
+        kept, lengths = (
+            {name: x.axes[name] for name in loops if name not in reduced},
+            [x.axes[name] for name in reduced],
+        )
+        shape = {name: kept.get(name, 1) for name in loops} if problem.keepdims else kept
         initial = [tensors.filled(kept, total, identity(combiner, total))]
         initial += [tensors.filled(kept, I64, 0) for _ in results[1:]]
         initial += [tensors.filled(kept, F64, problem.op == "prod")] if problem.may_overflow else []
@@ -45,10 +56,9 @@ def build(problem: Reduce, tile: ReduceTile | None) -> None:
             values = _unwrapped(problem, values, indices.pop())
         old = None
         if problem.beta:
-            kept_type = tensors.tensor_type(list(kept.values()), results[0].array.element)
-            old = Tensor(tensors.reshape(arguments["out"], kept_type), kept)
-        values = arithmetic.finish(problem, arithmetic.scale(problem, _complete(problem, values)), old)
-        func.ReturnOp([tensors.reshape(each.ir, slot.type) for each, slot in zip([values, *indices], results)])
+            old = tensors.without_ones(tensors.expand(arguments["out"], [[name] for name in shape], shape), kept)
+        values = arithmetic.finish(problem, arithmetic.scale(problem, _complete(problem, values, lengths)), old)
+        func.ReturnOp([tensors.with_ones(each, shape) for each in (values, *indices)])
 
 
 def _combiner(problem: Reduce, dtype: DType) -> str:
@@ -83,14 +93,14 @@ def _unwrapped(problem: Reduce, wrapped: Tensor, rough: Tensor) -> Tensor:
     return tensors.elementwise(wrapped.axes, I64 if stays_whole else F64, [wrapped, rough], body)
 
 
-def _flat_index(problem: Reduce) -> ir.Value:
+def _flat_index(axes: Sequence[int], lengths: Sequence[Size]) -> ir.Value:
     flat = tensors.index(0)
-    for axis in problem.axis:
-        flat = arith.addi(arith.muli(flat, tensors.index(problem.x.shape[axis])), linalg.IndexOp(axis).result)
+    for axis, length in zip(axes, lengths):
+        flat = arith.addi(arith.muli(flat, tensors.index(length)), linalg.IndexOp(axis).result)
     return arith.index_cast(ir.Type.parse(I64.mlir), flat)
 
 
-def _complete(problem: Reduce, sums: Tensor) -> Tensor:
+def _complete(problem: Reduce, sums: Tensor, lengths: Sequence[Size]) -> Tensor:
     """The mean's division and the norm's root."""
     if problem.op not in ("mean", "norm2"):
         return sums
@@ -99,6 +109,9 @@ def _complete(problem: Reduce, sums: Tensor) -> Tensor:
     def body(total: ir.Value) -> ir.Value:
         if problem.op == "norm2":
             return math_ops.sqrt(total)
-        return (Value(cast(total, real), real) / (float(problem.length) or math.nan)).ir
+        if all(isinstance(each, int) for each in lengths):
+            return (Value(cast(total, real), real) / (float(problem.length) or math.nan)).ir
+        length = arith.index_cast(ir.Type.parse(I64.mlir), functools.reduce(arith.muli, map(tensors.index, lengths)))
+        return arith.divf(cast(total, real), cast(length, real))
 
     return tensors.elementwise(sums.axes, real, [sums], body)

@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 from ckiree.dialects.dtypes import sum_type
 from ckiree.dialects.tile import ReduceTile
 from ckiree.errors import ArgumentError
-from ckiree.ops.problem import FLOATS, ArrayType, Problem, choice, integer, switch
+from ckiree.limits import LARGEST_SIZE
+from ckiree.ops.problem import FLOATS, ArrayType, Problem, SizeClass, choice, integer, product, switch
 
 EXTREMES = ("min", "max", "absmax")
 OPS = ("sum", "mean", "prod", *EXTREMES, "norm1", "norm2", "sum_squares")
@@ -16,7 +17,7 @@ _INTEGERS = ("bool", "uint8", "int8", "int16", "int32", "int64")
 
 @dataclass(frozen=True, kw_only=True)
 class Reduce(Problem):
-    """Reduces `x` over `axis`: one axis, several, or all of them if it is None."""
+    """Reduces `x` over `axis`: one axis, several, or all of them if it is None. A size of None takes any value."""
 
     kind: ClassVar[str] = "reduce"
     tile_class: ClassVar[type[ReduceTile]] = ReduceTile
@@ -27,12 +28,15 @@ class Reduce(Problem):
     keepdims: bool = False
     return_indices: bool = False
     nan: str = "propagate"
+    size_class: Any = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         choice(self.op, "op", OPS)
         choice(self.nan, "nan", ("propagate", "skip"))
-        self._set(x=ArrayType.of(self.x, "x", self.dtype, (*FLOATS, *_INTEGERS)))
+        self._set(x=ArrayType.of(self.x, "x", self.dtype, (*FLOATS, *_INTEGERS), varies=True))
+        if self.size_class is not None:
+            self._set(size_class=SizeClass.of(self.size_class, len(self.x.shape)))
         self._set(**{name: switch(getattr(self, name), name) for name in ("keepdims", "return_indices")})
         self._set(dtype=self.x.dtype)
         self._check_axes()
@@ -60,6 +64,12 @@ class Reduce(Problem):
             return element.name
         return self.sum_dtype if element.name == "int8" or self.op == "absmax" else "int64"
 
+    def resized(self, shape: tuple[Any, ...]) -> "Reduce":
+        """The same reduction of another shape, which is not checked. `replace` takes ten times as long."""
+        problem = object.__new__(Reduce)
+        vars(problem).update(vars(self), x=ArrayType(shape, self.x.dtype, self.x.order))
+        return problem
+
     @property
     def sum_dtype(self) -> str:
         """The type in which elements are combined."""
@@ -85,8 +95,9 @@ class Reduce(Problem):
 
     @property
     def length(self) -> int:
-        """The number of elements behind each result."""
-        return math.prod(self.x.shape[axis] for axis in self.axis)
+        """The number of elements behind each result; with run-time sizes, the most."""
+        length = product(self.x.shape[axis] for axis in self.axis)
+        return length if length is not None else self.size_class.most if self.size_class else LARGEST_SIZE
 
     @property
     def flops(self) -> int:

@@ -1,7 +1,8 @@
 """Kernels for a GPU target that run in an emulator, on NumPy arrays."""
 
 from collections.abc import Callable
-from itertools import takewhile
+from itertools import islice, takewhile
+from typing import cast
 
 import numpy as np
 
@@ -34,7 +35,7 @@ def emulated(
     program = Program(module.text)
 
     def run(launch: Launch, buffers: list[Array], sizes: list[int]) -> None:
-        program.run(launch.name, buffers, sizes, lockstep=lockstep)
+        program.run(launch.name, buffers, sizes, blocks=cast(int, launch.blocks), lockstep=lockstep)
 
     return Kernel(module.manifest, executor=_Emulator(run, module))
 
@@ -44,7 +45,7 @@ def emulated_assembly(problem: Problem | str, tile: AnyTile | None = None, targe
     found = find_target(target)
     if found.name not in cdna.TARGETS:
         raise ArgumentError(f"assembly is emulated for {', '.join(cdna.TARGETS)}, not for {found.name}")
-    if isinstance(problem, Problem):
+    if isinstance(problem, Problem) and not problem.has_run_time_sizes:
         _require_small(problem)
     module = lowered(problem, tile, found)
     _require_direct(module.manifest)
@@ -96,8 +97,10 @@ class _Emulator:
             for output, order in zip(outputs, self._orders[len(inputs) :]):
                 if not any(output is array for array in inputs):
                     output.transpose(order).reshape(-1).view(np.uint8).fill(0xFF)
-            for each in self._direct.launches:
-                self._run(each, [buffers[number] for number in each.buffers], [sizes[name] for name in each.sizes])
+            words = (word & 0xFFFFFFFF for word in self._direct.words(sizes))
+            for each, blocks in zip(self._direct.launches, self._direct.blocks(sizes)):
+                arrays = [buffers[number] for number in each.buffers]
+                self._run(each.with_blocks(blocks), arrays, list(islice(words, len(each.sizes))))
             return outputs
 
         return run

@@ -19,9 +19,10 @@ from ckiree.lowering.schedules.cpu.moves import Index, Region, ScratchPanel, cle
 from ckiree.lowering.schedules.cpu.products import Sums
 from ckiree.lowering.schedules.cpu.views import View
 from ckiree.lowering.spec.expressions import Poly, in_range
+from ckiree.lowering.spec.sizes import is_below
 
 Shifts = tuple[tuple[str, int], ...]  # Steps of some names.
-Ranges = Mapping[str, tuple[int, int]]  # The least and the most that some names can be.
+Ranges = Mapping[str, tuple[int, Int]]  # The least and the most that some names can be.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +54,7 @@ class CpuConvKernel(ABC):
         return dict(zip(self.view.sizes, (*schedule.box, schedule.bundles, schedule.columns, schedule.depth)))
 
     @cached_property
-    def counts(self) -> dict[str, int]:
+    def counts(self) -> dict[str, Int]:
         return {name: ceil_div(total, self.sizes[name]) for name, total in self.view.sizes.items()}
 
     @cached_property
@@ -70,7 +71,7 @@ class CpuConvKernel(ABC):
         return math.prod(self.counts[name] for name in self.slab_names)
 
     @property
-    def boxes(self) -> int:
+    def boxes(self) -> Int:
         return math.prod(self.counts[name] for name in self.pixel_names)
 
     @property
@@ -126,7 +127,7 @@ class CpuConvKernel(ABC):
         """Builds the loop over a task's blocks, and gives the origin of each."""
         names = [name for name in self.sizes if name not in slab]
         first, count = share(self.boxes, self.schedule.shares, part)
-        steps = math.prod(self.counts[name] for name in names) // self.boxes
+        steps = math.prod(self.counts[name] for name in names if name not in self.pixel_names)
         for number in loop(first * steps, (first + count) * steps):
             yield {**slab, **self._origin(number, names)}
 
@@ -194,7 +195,7 @@ class CpuConvKernel(ABC):
         def read(shifts: Shifts) -> Value:
             factor = view.tensors[tensor]
             for name, shift in shifts:
-                if name in ranges and not 0 <= ranges[name][0] + shift <= ranges[name][1] + shift < inputs[name]:
+                if name in ranges and not _is_inside(ranges[name][0] + shift, ranges[name][1] + shift, inputs[name]):
                     factor = factor.given(Poly.of(name), inputs[name])
             factor = factor.shifted(shifts)
             lanes = region.lanes({}, channel, view.multiplier.lanes).where(*factor.conditions)
@@ -209,6 +210,10 @@ class CpuConvKernel(ABC):
             return words
         members = (min(lane // view.k, view.side_by_side - 1) for lane in range(view.multiplier.lanes))
         return simd.shuffle(words, words, [member * view.words("c", view.c) for member in members])
+
+
+def _is_inside(least: int, most: Int, size: Int) -> bool:
+    return least >= 0 and not is_below(most, least) and is_below(most, size)
 
 
 def grid(sizes: Sequence[int]) -> list[tuple[int, ...]]:

@@ -20,6 +20,7 @@ from ckiree.lowering.schedules.cpu.lanes import Lanes, is_contiguous
 from ckiree.lowering.schedules.cpu.moves import Index, Region, allocate, nested, pack, unpack
 from ckiree.lowering.schedules.cpu.products import Sums, Term
 from ckiree.lowering.spec.epilogues import Terms
+from ckiree.lowering.spec.sizes import extent, is_below
 
 _FEW_PRODUCTS = 9
 
@@ -164,7 +165,8 @@ class _Tile:
                 taps = [tap] if isinstance(tap, int) else range(axis.filter - count + 1)
                 phases = range(axis.phases // axis.phases_at_once(count))
                 places = [axis.lowest + axis.place(phase, tap) for phase in phases for tap in taps]
-                ranges[f"i{number}"] = min(places), max(places) + (axis.steps - 1) // pixels * pixels * axis.pace
+                last = (axis.steps - 1) // pixels * pixels * axis.pace
+                ranges[f"i{number}"] = min(places), max(places) + last
         return self.kernel.in_place(self.scope, "x", corner, ranges)
 
     def _terms(self, runs: Runs) -> list[Term]:
@@ -176,7 +178,8 @@ class _Tile:
             for number, (axis, tap) in enumerate(zip(self.kernel.view.axes, taps)):
                 step, phase = divmod(pixel[number], axis.phases)
                 shift = step * axis.pace + axis.place(phase, tap) - axis.place(0, 0)
-                is_padding = isinstance(firsts[number], int) and not within(firsts[number] + shift, axis.input)
+                place = firsts[number] + shift if isinstance(firsts[number], int) else None
+                is_padding = place is not None and (place < 0 or is_below(axis.input - 1, place))
                 if is_padding or runs[number][1] > 1 and not axis.meets(phase, tap):
                     break
                 shifts.append((f"i{number}", shift))
@@ -241,6 +244,7 @@ class _Tile:
         always = column <= (self.kernel.view.sizes["k"] - 1) % self.kernel.strip
         exists: Bool = always or corner["k"] + column < results.extents["k"]
         for number, (axis, steps) in enumerate(zip(self.kernel.view.axes, self.kernel.schedule.pixels)):
-            if pixel[number] // axis.phases * axis.phases + axis.phases - 1 > (axis.output - 1) % (steps * axis.phases):
+            last = extent((axis.output - 1) % (steps * axis.phases))
+            if not is_below(pixel[number] // axis.phases * axis.phases + axis.phases - 2, last):
                 exists = exists & (corner[f"o{number}"] + pixel[number] < results.extents[f"o{number}"])
         return exists

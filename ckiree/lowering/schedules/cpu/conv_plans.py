@@ -38,15 +38,15 @@ def candidates(conv: Convolution, target: Target, breadth: int = 0) -> Iterator[
         and (conv.options.split_k or 1) > 1
     ):
         return
-    if conv.direction == "x" and any(axis.stride > axis.input for axis in conv.axes):
+    if conv.direction == "x" and any(axis.stride > axis.input for axis in conv.typical.axes):
         return  # The kernel would visit every phase, though most have no pixels.
     conv = conv.for_kernel(adds_zeros=conv.direction == "w" and conv.taps > 1)
     view = view_of(conv, target)
     if _is_plain_gemm(conv, view):
         return
-    for cycles, tile in register_tiles(view)[: breadth or 1]:
-        if kernel := _best_blocks(view, tile, Cost(view, cycles), _share_limits(conv)):
-            yield _plan(conv, kernel, target)
+    for cycles, tile in register_tiles(view.typical)[: breadth or 1]:
+        if kernel := _best_blocks(view.typical, tile, Cost(view.typical, cycles), _share_limits(conv)):
+            yield _plan(conv, replace(kernel, view=view), target)
 
 
 def _is_plain_gemm(conv: Convolution, view: View) -> bool:

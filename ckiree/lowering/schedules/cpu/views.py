@@ -12,7 +12,8 @@ from ckiree.lowering.schedules.cpu.moves import source_of
 from ckiree.lowering.schedules.cpu.products import Multiplier
 from ckiree.lowering.spec.axes import Axis
 from ckiree.lowering.spec.epilogues import Epilogue
-from ckiree.lowering.spec.expressions import Digit, Expr, Load, Node, Poly, digits, flatten, in_range, node
+from ckiree.lowering.spec.expressions import Digit, Expr, Extent, Load, Node, Poly, digits, flatten, in_range, node
+from ckiree.lowering.spec.sizes import is_below
 from ckiree.lowering.spec.specs import Convolution
 from ckiree.lowering.targets import Target
 
@@ -42,7 +43,7 @@ class ViewAxis(Axis):
         return 1 if self.transposed else self.stride
 
     @property
-    def steps(self) -> int:
+    def steps(self) -> Int:
         return ceil_div(self.output, self.phases)
 
     @property
@@ -63,7 +64,7 @@ class ViewAxis(Axis):
 
     @property
     def overhangs(self) -> bool:
-        return self.lowest < 0 or self.lowest + self.span(self.steps) > self.input
+        return self.lowest < 0 or not is_below(self.lowest + self.span(self.steps) - 1, self.input)
 
     @property
     def is_pointwise(self) -> bool:
@@ -89,7 +90,7 @@ class ViewTensor(Node):
         """As part of the expressions, static steps of names become immediates."""
         return self.rewrite({name: Poly.of(name) + shift for name, shift in shifts})
 
-    def given(self, index: Poly, size: int) -> "ViewTensor":
+    def given(self, index: Poly, size: Extent) -> "ViewTensor":
         return replace(self, conditions=(*self.conditions, in_range(index, size)))
 
 
@@ -113,6 +114,11 @@ class View:
     uneven_axis: int | None = None  # Along this, the second image of each pair lacks the last output.
 
     @cached_property
+    def typical(self) -> "View":
+        """For planning."""
+        return replace(self, axes=tuple(axis.typical for axis in self.axes))
+
+    @cached_property
     def as_dots(self) -> bool:
         """Whether vectors run along c, since too few columns would fill them."""
         lanes = self.multiplier.lanes
@@ -124,7 +130,7 @@ class View:
         return math.prod(axis.filter for axis in self.axes)
 
     @cached_property
-    def sizes(self) -> dict[str, int]:
+    def sizes(self) -> dict[str, Int]:
         """What tasks divide among them."""
         steps = {f"o{number}": axis.steps for number, axis in enumerate(self.axes)}
         return {**steps, "g": self.bundles, "k": self.side_by_side * self.k, "c": self.c}
@@ -226,9 +232,10 @@ def _paired(view: View) -> View | None:
     batch = view.axes[0].output
     if view.result == "y":
         return None if view.c == 1 or view.c % 2 and _side_by_side(view, ceil_div(view.c, 2)) > 1 else view
-    if batch % 2 == 0 or batch > _WASTEFUL_BATCH:
+    if not isinstance(batch, int) or batch % 2 == 0 or batch > _WASTEFUL_BATCH:
         return view
-    lengths = {number: axis.output for number, axis in enumerate(view.axes) if number and axis.output > 1}
+    sides = enumerate(axis.output for axis in view.axes)
+    lengths = {number: side for number, side in sides if number and isinstance(side, int) and side > 1}
     if even := [number for number, length in lengths.items() if length % 2 == 0]:
         return _halved(view, even[0])
     if batch > 1:

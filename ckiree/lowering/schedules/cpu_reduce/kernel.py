@@ -6,8 +6,8 @@ from itertools import accumulate
 
 from ckiree.dialects import simd
 from ckiree.dialects.control import branch, loop, when
-from ckiree.dialects.dtypes import BOOL, I64
-from ckiree.dialects.values import Int, Value, ceil_div, constant, pack, select, value_of
+from ckiree.dialects.dtypes import I64
+from ckiree.dialects.values import Int, Value, ceil_div, pack, select, value_of
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.combining import Combiner, Partial, lanes_of, pairwise_tree
 from ckiree.lowering.kernel.epilogue import finish_vector
@@ -17,7 +17,8 @@ from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.schedules.reduce import forms
 from ckiree.lowering.schedules.reduce.forms import SPLIT, Form
 from ckiree.lowering.spec.epilogues import Terms
-from ckiree.lowering.spec.expressions import Apply, Digit, Load, Poly
+from ckiree.lowering.spec.expressions import Apply, Digit, Extent, Load, Poly
+from ckiree.lowering.spec.sizes import divides, extent, is_one, typical
 from ckiree.lowering.spec.specs import Reduction
 from ckiree.lowering.spec.strides import count, innermost_run
 
@@ -46,7 +47,7 @@ def emit(form: Form, schedule: CpuReduce, block: Block) -> None:
     (_Columns if schedule.along_kept else _Rows)(form, schedule, block).emit()
 
 
-def outer_and_run(spec: Reduction, sizes: Mapping[str, int]) -> tuple[dict[str, int], dict[str, int]]:
+def outer_and_run(spec: Reduction, sizes: Mapping[str, Extent]) -> tuple[dict[str, Extent], dict[str, Extent]]:
     run = innermost_run(sizes, forms.source(spec))
     return {name: size for name, size in sizes.items() if name not in run}, run
 
@@ -68,7 +69,7 @@ class _Task:
         self.split: Int = block.index // schedule.tasks if schedule.splits > 1 else 0
         self.scope = block.scope.bind(**{SPLIT: self.split})
 
-    def pieces(self, total: int) -> tuple[Value, Value]:
+    def pieces(self, total: Extent) -> tuple[Value, Value]:
         """This task's range of the results' panels or tiles."""
         return _share(total, self.task, self.schedule.tasks)
 
@@ -76,7 +77,7 @@ class _Task:
         finish_vector(scope, flat.epilogue, "m", self.combiner.sums(total))
 
     def sweep(
-        self, combiner: Combiner, steps: int, lanes: Sequence[int], batch: Callable[[Value], list[Partial]]
+        self, combiner: Combiner, steps: Extent, lanes: Sequence[int], batch: Callable[[Value], list[Partial]]
     ) -> list[Partial]:
         """Combines this split's share of the steps."""
         splits = self.schedule.splits
@@ -90,17 +91,28 @@ class _Columns(_Task):
         spec = self.form.bulk
         outer, run = outer_and_run(spec, spec.kept)
         width = self.schedule.vector * self.schedule.vectors
-        whole, rest = divmod(count(run), width)
-        panels = whole + (rest > 0)
+        whole, rest, panels = count(run) // width, extent(count(run) % width), ceil_div(count(run), width)
         # The hardware does not foresee the jump to a panel's next row.
-        prefetch = panels > 1 and count(spec.reduced) > 4 * _ROWS_AHEAD and forms.is_kept_innermost(spec)
+        prefetch = (
+            not is_one(panels) and typical(count(spec.reduced)) > 4 * _ROWS_AHEAD and forms.is_kept_innermost(spec)
+        )
         for index in loop(*self.pieces(count(outer) * panels)):
             row, panel = self.scope.bind(m_outer=index // panels), index % panels
             branch(
                 panel < whole if whole and rest else not rest,
                 lambda: self._panel(row, panel * width, width, prefetch=prefetch),
-                lambda: self._panel(row, whole * width, rest, prefetch=prefetch),
+                lambda: self._last_panel(row, whole * width, rest, prefetch=prefetch),
             )
+
+    def _last_panel(self, row: Scope, first: Extent, columns: Extent, *, prefetch: bool) -> None:
+        if isinstance(columns, int):
+            return self._panel(row, value_of(first, I64), columns, prefetch=prefetch)
+        vector = self.schedule.vector
+        for width in dict.fromkeys((vector, min(vector, 4), 1)):
+            end = first + columns // width * width
+            for column in loop(value_of(first, I64), end, width):
+                self._panel(row, column, width, prefetch=prefetch)
+            first, columns = end, columns % width
 
     def _flat(self, spec: Reduction) -> Reduction:
         outer, run = outer_and_run(self.form.bulk, self.form.bulk.kept)
@@ -165,11 +177,11 @@ class _Rows(_Task):
 
     def emit(self) -> None:
         rows, results = self.schedule.rows, self.flat.kept["m"]
-        is_short = 0 < self.flat.reduced["r"] < self.schedule.vector
+        is_short = self.flat.reduced["r"] in range(1, self.schedule.vector)
         for tile in loop(*self.pieces(results // rows)):
             totals = self._short_rows(tile * rows, rows) if is_short else self._tile(tile * rows, rows)
             self.write(self.flat, self.scope.bind(m=tile * rows), totals)
-        if results % rows:
+        if not divides(rows, results):
             with when(value_of(self.task).eq(0)):
                 for m in loop(value_of(results - results % rows, I64), results):
                     total = self._short_rows(m, 1) if is_short else self._tile(m, 1)
@@ -177,7 +189,7 @@ class _Rows(_Task):
 
     def _short_rows(self, first: Value, rows: int) -> Partial:
         """A vector holds several rows, so the tile is read as one run."""
-        spec, length = joined(self.form.bulk), self.flat.reduced["r"]
+        spec, length = joined(self.form.bulk), typical(self.flat.reduced["r"])
         assert spec
         scopes = [self.scope.bind(j=first * length + index * rows) for index in range(length)]
         self._read_ahead(spec, scopes[0], rows * length)
@@ -204,7 +216,7 @@ class _Rows(_Task):
         """Its runs in steps of several vectors, and then the ends of the runs."""
         vector, vectors, run = self.schedule.vector, self.schedule.vectors, self.flat.reduced["r"]
         row, width = self.scope.bind(m=m), vector * vectors
-        whole, rest = divmod(run, width)
+        whole, rest = run // width, extent(run % width)
 
         def step(index: Value) -> list[Partial]:
             inside, start = row.bind(r_outer=index // whole), index % whole * width
@@ -213,6 +225,8 @@ class _Rows(_Task):
 
         def end(index: Value) -> list[Partial]:
             inside = row.bind(r_outer=index)
+            if not isinstance(rest, int) or not isinstance(run, int):
+                return [self._run_time_end(inside, whole * width)]
             self._read_ahead(self.flat, inside.bind(r=whole * width), rest)
             parts = [self._read(inside, start) for start in range(whole * width, run - vector + 1, vector)]
             return parts + ([self._read_last(inside)] if run % vector else [])
@@ -221,16 +235,37 @@ class _Rows(_Task):
         if whole:
             totals += self.sweep(self.combiner, runs * whole, [vector] * vectors, step)
         if rest:
-            totals += self.sweep(self.combiner, runs, [vector] * ceil_div(rest, vector), end)
+            totals += self.sweep(
+                self.combiner, runs, [vector] * (ceil_div(rest, vector) if isinstance(run, int) else 1), end
+            )
         return pairwise_tree(self.combiner.merge, totals or [self.combiner.neutral(vector)])
+
+    def _run_time_end(self, run: Scope, first: Extent) -> Partial:
+        """Whole vectors from `first`, and then the last elements of a run, which may be shorter than a vector."""
+        vector, length, combiner = self.schedule.vector, self.flat.reduced["r"], self.combiner
+
+        def read_lanes() -> Partial:
+            return _packed([combiner.read(self.flat, run.bind(r=r), "r", 1, length > r) for r in range(vector)])
+
+        (total,) = combiner.accumulate(
+            first // vector, length // vector, 1, [vector], lambda number: [self._read(run, number * vector)]
+        )
+        if divides(vector, length):
+            return total
+        return combiner.merge(total, branch(length >= vector, lambda: self._read_last(run), read_lanes, total))
 
     def _read_ahead(self, spec: Reduction, scope: Scope, elements: int) -> None:
         """With several instructions for each line, a core alone does not look far enough ahead in uncached memory."""
         load, bulk = forms.source(self.form.bulk), self.form.bulk
         is_one_stream = self.flat.reduced["r_outer"] == 1
-        is_short = self.flat.reduced["r"] < 4 * self.schedule.vectors * self.schedule.vector
+        is_short = typical(self.flat.reduced["r"]) < 4 * self.schedule.vectors * self.schedule.vector
         is_busy = is_short or bulk.position or bulk.elements.find(Apply)
-        if load and is_one_stream and is_busy and count(bulk.kept | bulk.reduced) * load.dtype.bytes > _CACHED_BYTES:
+        if (
+            load
+            and is_one_stream
+            and is_busy
+            and typical(count(bulk.kept | bulk.reduced)) * load.dtype.bytes > _CACHED_BYTES
+        ):
             _prefetch(spec, scope, elements, _BYTES_AHEAD // load.dtype.bytes)
 
     def _read(self, run: Scope, start: Int) -> Partial:
@@ -240,7 +275,7 @@ class _Rows(_Task):
         """The vector that ends with the run, but neutral where it overlaps the one before."""
         vector, length = self.schedule.vector, self.flat.reduced["r"]
         shifted = forms.rewritten(self.flat, {"r": Poly.of("r") + (length - vector)})
-        is_new = pack([constant(lane >= vector - length % vector, BOOL) for lane in range(vector)])
+        is_new = simd.lane_numbers(vector) >= vector - length % vector
         parts = zip(self.combiner.read(shifted, run.bind(r=0), "r", vector), self.combiner.neutral(vector))
         return tuple(select(is_new, *each) for each in parts)
 
@@ -270,7 +305,7 @@ def _packed(partials: Sequence[Partial]) -> Partial:
     return tuple(map(pack, zip(*partials)))
 
 
-def _share(total: int, part: Int, parts: int) -> tuple[Value, Value]:
+def _share(total: Extent, part: Int, parts: int) -> tuple[Value, Value]:
     """The range of one of `parts` even shares."""
     part = value_of(part, I64)
     return value_of(part * total // parts, I64), value_of((part + 1) * total // parts, I64)

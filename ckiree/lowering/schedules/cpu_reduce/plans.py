@@ -12,6 +12,7 @@ from ckiree.lowering.schedules.plan import Plan
 from ckiree.lowering.schedules.reduce import forms
 from ckiree.lowering.schedules.reduce.forms import Form
 from ckiree.lowering.spec.expressions import Apply, Digit, Expr, Sum, converted
+from ckiree.lowering.spec.sizes import typical
 from ckiree.lowering.spec.specs import Elements, Reduction
 from ckiree.lowering.spec.strides import count, distance
 from ckiree.lowering.targets import Target
@@ -84,24 +85,26 @@ def _fold(form: Form, target: Target) -> int:
     if not size or not kept_run:
         return 1
     nearest_kept = distance(load, next(reversed(kept_run)))
-    if (distance(load, name), nearest_kept) == (1, size) and size < _SHORT_RUN * vector:
+    if isinstance(size, int) and (distance(load, name), nearest_kept) == (1, size) and size < _SHORT_RUN * vector:
         fold = size  # Short rows, as of small images with channels first.
     elif (nearest_kept, distance(load, name)) == (1, count(kept_run)) and count(kept_run) < 4 * vector:
         fold = _power_of_two_up_to(2 * _FOLDED_VECTORS * vector // count(kept_run))  # Few columns, as of RGB pixels.
-        while size % fold * _LEAST_SHRINKAGE**2 > size:  # What is left over is read slowly.
+        # What is left over is read slowly.
+        while (size % fold if isinstance(size, int) else fold - 1) * _LEAST_SHRINKAGE**2 > typical(size):
             fold //= 2
     else:
         return 1
-    is_small = count(spec.kept) * fold * sum(each.bytes for each in form.dtypes) <= _MOST_FOLDED_BYTES
-    return fold if is_small and count(spec.reduced) >= _LEAST_SHRINKAGE * fold else 1
+    is_small = typical(count(spec.kept)) * fold * sum(each.bytes for each in form.dtypes) <= _MOST_FOLDED_BYTES
+    return fold if is_small and typical(count(spec.reduced)) >= _LEAST_SHRINKAGE * fold else 1
 
 
 def _schedule(form: Form, target: Target, *, may_split: bool) -> CpuReduce:
     spec = form.bulk
-    results, length, vector = count(spec.kept), count(spec.reduced), _vector(spec, target)
-    kept_run, reduced_run = (count(outer_and_run(spec, sizes)[1]) for sizes in (spec.kept, spec.reduced))
+    results, length, vector = typical(count(spec.kept)), typical(count(spec.reduced)), _vector(spec, target)
+    kept_run, reduced_run = (typical(count(outer_and_run(spec, sizes)[1])) for sizes in (spec.kept, spec.reduced))
     is_kept_innermost, rows = forms.is_kept_innermost(spec), 1
-    if not is_kept_innermost and 0 < length < vector <= results and joined(spec):
+    is_short = 0 < length < vector and length == count(spec.reduced)
+    if not is_kept_innermost and is_short and vector <= results and joined(spec):
         along_kept, vectors, rows, used_lanes = False, length, vector, vector // 2
     elif is_kept_innermost or reduced_run < vector <= kept_run and length < 2 * vector:
         registers = 32 if target.vector_bytes == 64 else 16  # Half of them hold partial results.

@@ -7,10 +7,11 @@ the *source*, which is read with a halo. Offsets count from a thread's origin, a
 import math
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ckiree.dialects.values import ceil_div
+from ckiree.dialects.values import ceil_div, maximum, minimum
 from ckiree.lowering.spec.axes import Axis
+from ckiree.lowering.spec.expressions import Extent
 
 
 class Link(NamedTuple):
@@ -19,6 +20,15 @@ class Link(NamedTuple):
     source: int
     held: int
     tap: int
+
+
+class Steps(NamedTuple):
+    start: int
+    stop: Any
+
+    @property
+    def length(self) -> Any:
+        return self.stop - self.start
 
 
 @dataclass(frozen=True)
@@ -54,11 +64,11 @@ class ThreadAxis:
         return 1 if self.holds_x else self.axis.stride
 
     @property
-    def held_size(self) -> int:
+    def held_size(self) -> Extent:
         return self.axis.input if self.holds_x else self.axis.output
 
     @property
-    def source_size(self) -> int:
+    def source_size(self) -> Extent:
         return self.axis.output if self.holds_x else self.axis.input
 
     @property
@@ -93,7 +103,7 @@ class ThreadAxis:
         )
 
     @cached_property
-    def tiles(self) -> int:
+    def tiles(self) -> Any:
         """In each phase."""
         return ceil_div(self.held_size - self.owned[0], self.held_advance)
 
@@ -145,14 +155,23 @@ class ThreadAxis:
         return (max(link.held for link in self.links) - self.owned[0]) // self.held_advance
 
     @cached_property
-    def steps(self) -> range:
+    def steps(self) -> Steps:
         """The steps of a whole walk, less those at either end that would read only padding and may be left out."""
         shift = (self.parts - 1) * self.part_shift
         highest = self.sources[-1] + (self.phases - 1) * self.source_scale + max(shift, 0)
         lowest = self.sources[0] + min(shift, 0)
         start = min(0, max(-self.lead, ceil_div(-highest, self.source_advance)))
-        stop = min(self.tiles, ceil_div(self.source_size - lowest, self.source_advance))
-        return range(start, max(stop, self.tiles - self.lead, start + 1))
+        stop = minimum(self.tiles, ceil_div(self.source_size - lowest, self.source_advance))
+        return Steps(start, maximum(maximum(stop, self.tiles - self.lead), start + 1))
+
+    @property
+    def late_steps(self) -> int:
+        """The most that are left out at the end."""
+        return (
+            self.tiles - self.steps.stop
+            if isinstance(self.tiles, int) and isinstance(self.steps.stop, int)
+            else self.lead
+        )
 
 
 window = lru_cache(maxsize=1024)(ThreadAxis)

@@ -8,6 +8,7 @@ from ckiree.dialects.values import ceil_div, round_up
 from ckiree.lowering.schedules.costs import Costs
 from ckiree.lowering.schedules.direct.schedule import Division
 from ckiree.lowering.schedules.direct.traffic import SECTOR_BYTES, Storage, warp_sectors
+from ckiree.lowering.spec.sizes import divides
 from ckiree.lowering.targets import Target
 
 MOST_REGISTERS = 255
@@ -119,7 +120,7 @@ def latency_cover(work: Division, step: Step, target: Target, fit: DirectCosts) 
 def least_instructions(work: Division, step: Step, target: Target) -> float:
     """Roughly what the busiest scheduler issues, for a thread's shape in the grid that balances it best."""
     threads = work.tiles * work.columns * work.lanes
-    sharing, steps = threads / (target.lanes * _SCHEDULERS * target.processors), len(work.walk.steps) - work.overlap
+    sharing, steps = threads / (target.lanes * _SCHEDULERS * target.processors), work.walk.steps.length - work.overlap
     return min(
         max(2, math.ceil(sharing * segments))
         * ((ceil_div(steps, segments) + work.overlap) * step.instructions + _WALK_INSTRUCTIONS)
@@ -185,11 +186,11 @@ def _memory_nanoseconds(work: Division, step: Step, storage: Storages, target: T
         return 1 + fit.split_lines * (1 - image.line_use(schedule.groups)) + image.planar  # Planes have short runs.
 
     moved = sum(size * slowdown(storage[image]) for image, size in sizes.items()) - min(written, _UNWRITTEN_BYTES)
-    overlaps = (schedule.segments - 1) * work.overlap / len(work.walk.steps)
+    overlaps = (schedule.segments - 1) * work.overlap / work.walk.steps.length
     surplus = max(0, written - sizes[work.source])
     moved += (fit.reread * overlaps * sizes[work.source] + fit.scattered_writes * surplus) / waves
     moved *= fit.base_share + fit.narrow_loads / (work.source_channels * storage[work.source].element_bytes)
-    moved *= 1 + fit.partial_tile * (inner.held_size % inner.held_advance > 0 and not inner.walks)
+    moved *= 1 + fit.partial_tile * (not divides(inner.held_advance, inner.held_size) and not inner.walks)
     moved *= 1 + fit.over_reading * max(0, depth * latency_cover(work, step, target, fit) - fit.enough_reading)
 
     waiting = _steps(work, fit) * waves * fit.memory_latency / depth / target.clock_ghz

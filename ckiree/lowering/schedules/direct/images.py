@@ -18,12 +18,14 @@ from ckiree.lowering.kernel.epilogue.mending import exact_sum
 from ckiree.lowering.kernel.epilogue.stores import store_sums
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.schedules.direct.traffic import SECTOR_BYTES
-from ckiree.lowering.spec.expressions import Load, Poly, Same, step
+from ckiree.lowering.spec.expressions import Extent, Load, Poly, Same, step
+from ckiree.lowering.spec.sizes import is_below
 from ckiree.lowering.spec.specs import Convolution
 
 Offsets = tuple[int, ...]  # Along the batch and each spatial axis.
 Pixels = dict[Offsets, Value]
-Bounds = tuple[int | None, int | None]  # From and below which origin an offset is in range, where that may fail.
+# Where an offset may be out of range: the least origin for which it is not, and how far before the end that must be.
+Bounds = tuple[int | None, int | None]
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,12 @@ class Interval:
     """An index, and what is known about it while the kernel is built."""
 
     value: Int
-    low: int
-    high: int
+    low: Extent
+    high: Extent
     multiple: int = 1
 
     @staticmethod
-    def counting(value: Int, start: int, stop: int) -> Interval:
+    def counting(value: Int, start: int, stop: Extent) -> Interval:
         return Interval(start, start, start, start) if stop == start + 1 else Interval(value, start, stop - 1)
 
     def __add__(self, other: Interval) -> Interval:
@@ -44,17 +46,19 @@ class Interval:
         return Interval(self.value + other.value, self.low + other.low, self.high + other.high, multiple)
 
     def __mul__(self, scale: int) -> Interval:
-        low, high = sorted((self.low * scale, self.high * scale))
+        low, high = (self.low * scale, self.high * scale)[:: -1 if scale < 0 else 1]
         return Interval(self.value * scale, low, high, abs(self.multiple * scale))
 
-    def bounds(self, offset: int, size: int) -> Bounds | None:
+    def bounds(self, offset: int, size: Extent) -> Bounds | None:
         """Rounded so that neighbouring offsets share them; None if the offset is never in range."""
-        if self.high + offset < 0 or self.low + offset >= size:
+        if is_below(self.high + offset, 0) or is_below(size - 1, self.low + offset):
             return None
-        return (
-            round_up(-offset, self.multiple) if self.low + offset < 0 else None,
-            round_up(size - offset, self.multiple) if self.high + offset >= size else None,
-        )
+        least = None if is_below(-1, self.low + offset) else round_up(-offset, self.multiple)
+        if is_below(self.high + offset, size):
+            return least, None
+        if isinstance(size, int):
+            return least, size - round_up(size - offset, self.multiple)
+        return least, -round_up(-offset, math.gcd(self.multiple, size.multiple()))
 
 
 class ThreadImage:
@@ -135,12 +139,14 @@ class ThreadImage:
             found = (span.bounds(offset, size) for span, offset, size in zip(origin, pixel, self._sizes.values()))
             if len(bounds := tuple(each for each in found if each)) == len(pixel):
                 groups[bounds].append(pixel)
-        return [(_within(origin, bounds), alike) for bounds, alike in groups.items()]
+        return [(_within(origin, bounds, self._sizes.values()), alike) for bounds, alike in groups.items()]
 
 
-def _within(origin: Sequence[Interval], bounds: Sequence[Bounds]) -> Bool:
+def _within(origin: Sequence[Interval], bounds: Sequence[Bounds], sizes: Iterable[Extent]) -> Bool:
     conditions = [span.value >= low for span, (low, _) in zip(origin, bounds) if low is not None]
-    conditions += [span.value < high for span, (_, high) in zip(origin, bounds) if high is not None]
+    for span, (_, room), size in zip(origin, bounds, sizes):
+        if room is not None:  # With a run-time size, one register serves all offsets.
+            conditions.append(span.value < size - room if isinstance(size, int) else size - span.value > room)
     return reduce(and_, conditions, True)
 
 

@@ -39,7 +39,7 @@ def sum_image(work: Division, block: Block) -> None:
         weights = place.filters.read(work.part(0)) if work.parts == 1 else {}
         # A later segment's first steps lack the source rows before it. They belong to the segment before.
         complete_from = select(walk.segment > 0, walk.start + window.lead, 0)
-        is_last = walk.segment >= work.schedule.segments - 1
+        is_last = walk.segment >= work.segments - 1
         fast = functools.partial(_walk_image, walk, place.filters, weights, complete_from, is_last)
         exact = functools.partial(walk.write_from_terms, complete_from, select(is_last, window.tiles, walk.stop))
 
@@ -76,6 +76,9 @@ def _walk_image(walk: Walk, filters: Filters, weights: Weights, complete_from: I
     zero = constant(0, work.conv.sum_type, schedule.channels)
     zeros = dict.fromkeys([*carried, *owned, *walk.held_pixels(window.fresh)], zero)
 
+    start, stop = window.steps
+    last_step = max(0, stop - 1) if isinstance(stop, int) else window.tiles - 1
+
     def add_products(sums: Pixels, reads: Reads, weights: Weights, part: Sequence[Int]) -> Pixels:
         has_tap = functools.cache(functools.partial(filters.has_tap, part))
         for value, pixel, key in walk.products(reads[walk.source]):
@@ -98,15 +101,15 @@ def _walk_image(walk: Walk, filters: Filters, weights: Weights, complete_from: I
         sums = zeros | inherited
         sums = add_products(sums, reads, weights, first_part) if weights else add_parts(sums, step)
         with when(step >= complete_from if window.lead else True):
-            walk.write_held(Interval(step, 0, max(0, window.steps.stop - 1)), {pixel: sums[pixel] for pixel in owned})
+            walk.write_held(Interval(step, 0, last_step), {pixel: sums[pixel] for pixel in owned})
         # Each sum moves to its next register with its first multiply-add, so this costs no instructions.
         return {pixel: sums[walk.earlier(pixel, 1)] for pixel in carried}
 
     # The last rows would meet only padding from here on, so they are complete as they are.
     with when(is_last):
-        stop = window.steps.stop
-        last = [walk.earlier(pixel, later) for later in range(window.tiles - stop) for pixel in owned]
-        walk.write_held(Interval.counting(stop, stop, stop + 1), {pixel: unfinished.get(pixel, zero) for pixel in last})
+        last = [walk.earlier(pixel, later) for later in range(window.late_steps) for pixel in owned]
+        after = Interval(stop, stop, stop, stop) if isinstance(stop, int) else Interval(stop, start + 1, window.tiles)
+        walk.write_held(after, {pixel: unfinished.get(pixel, zero) for pixel in last})
 
 
 def sum_weights(work: Division, epilogue: Epilogue, block: Block) -> None:

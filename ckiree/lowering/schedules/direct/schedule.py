@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from ckiree.dialects.values import Int, ceil_div, unravel
+from ckiree.dialects.values import Int, ceil_div, maximum, unravel
 from ckiree.lowering.schedules.direct.axes import ThreadAxis, window
 from ckiree.lowering.spec.axes import Axis
+from ckiree.lowering.spec.expressions import Extent
 from ckiree.lowering.spec.specs import Convolution
 
 
@@ -20,7 +21,7 @@ class Direct:
     channels: int  # Of the held image, in one thread: a part of a group, or whole groups.
     threads: int = 128
     groups: int = 1  # In one block. Its other threads take other tiles.
-    segments: int = 1  # The pieces into which a walk is cut.
+    segments: int = 1  # The pieces into which a walk of typical size is cut.
     partials: int = 1  # In backward-weight, the blocks that share a filter.
     read_ahead: bool = False  # Whether a step's loads start in the step before, at a cost in registers.
     prefetch: int = 0  # How many steps before their loads L2 is asked for the operands.
@@ -42,8 +43,8 @@ def group_width(conv: Convolution, image: str) -> int:
 class Division:
     """How a schedule divides a convolution among blocks, threads and steps."""
 
-    def __init__(self, conv: Convolution, schedule: Direct) -> None:
-        self.conv, self.schedule = conv, schedule
+    def __init__(self, conv: Convolution, schedule: Direct, segments: Extent | None = None) -> None:
+        self.conv, self.schedule, self.segments = conv, schedule, segments or schedule.segments
         self.source, self.held = images_of(conv)
         self.source_width, self.held_width = group_width(conv, self.source), group_width(conv, self.held)
         self.sums_weights = conv.direction == "w"
@@ -75,23 +76,22 @@ class Division:
     def tiles_per_block(self) -> int:
         return self.schedule.threads // self.lanes
 
-    def segments_near(self, wanted: int) -> int:
+    def segments_near(self, wanted: Int) -> Int:
         """The most segments, up to `wanted`, of which none is empty."""
-        steps = max(1, len(self.walk.steps) - self.overlap)
+        steps = maximum(1, self.walk.steps.length - self.overlap)
         return ceil_div(steps, ceil_div(steps, wanted))
 
     @cached_property
-    def segment_steps(self) -> int:
-        segments = self.schedule.segments
-        return ceil_div(len(self.walk.steps) + self.overlap * (segments - 1), segments)
+    def segment_steps(self) -> Int:
+        return ceil_div(self.walk.steps.length + self.overlap * (self.segments - 1), self.segments)
 
     @cached_property
-    def counts(self) -> list[int]:
+    def counts(self) -> list[Int]:
         """The tiles, or segments, in each phase of each axis."""
-        return [self.schedule.segments if each.walks else each.tiles for each in self.windows]
+        return [self.segments if each.walks else each.tiles for each in self.windows]
 
     @cached_property
-    def tiles(self) -> int:
+    def tiles(self) -> Int:
         return math.prod(count * each.phases for count, each in zip(self.counts, self.windows))
 
     @cached_property
@@ -101,7 +101,7 @@ class Division:
         return divided[-1] if divided else self.schedule.walk
 
     @property
-    def blocks(self) -> int:
+    def blocks(self) -> Int:
         if self.sums_weights:
             return self.columns * self.schedule.partials
         return self.columns * ceil_div(self.tiles, self.tiles_per_block)

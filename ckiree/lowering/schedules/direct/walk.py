@@ -87,7 +87,8 @@ class Walk:
                 self.held.prefetch(self._held_origin(self._span(step)), [window.fresh for window in windows], lane)
 
     def _span(self, step: Int) -> Interval:
-        return Interval.counting(step, self.work.walk.steps.start, self.work.walk.steps.stop)
+        start, stop = self.work.walk.steps
+        return Interval.counting(step, start, stop if isinstance(stop, int) else self.work.walk.tiles)
 
     def _origin(self, step: Interval) -> list[Interval]:
         places = zip(self._tiles, self._phases, self.work.windows)

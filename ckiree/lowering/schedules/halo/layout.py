@@ -2,12 +2,14 @@
 
 A position counts through the batch, the outer spatial axes, the strips of a wide image, and the last one or two axes.
 Those have a few positions more than outputs, which hold the padding or the neighbouring strip's pixels.
+
+If the width is a run-time size, so are the strips and their pitch. Taps and planes are then planned for the widest.
 """
 
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,23 +17,38 @@ from ckiree.dialects import nvvm, wgmma
 from ckiree.dialects.control import when
 from ckiree.dialects.dtypes import I32, I64
 from ckiree.dialects.memory import VECTOR_BYTES, Pointer
-from ckiree.dialects.values import Bool, Int, Value, ceil_div, round_up, select, unravel, value_of, within
+from ckiree.dialects.values import (
+    Bool,
+    Int,
+    Value,
+    ceil_div,
+    maximum,
+    minimum,
+    round_up,
+    select,
+    unravel,
+    value_of,
+    within,
+)
+from ckiree.limits import MOST_RUN_TIME_PIXELS
 from ckiree.lowering.kernel.block import Block
-from ckiree.lowering.spec.expressions import Load
+from ckiree.lowering.spec.expressions import Extent, Load
+from ckiree.lowering.spec.sizes import divides, extent, is_below, typical
 from ckiree.lowering.spec.specs import Convolution
-from ckiree.lowering.spec.strides import static_strides
+from ckiree.lowering.spec.strides import strides_of
 
 VECTOR = VECTOR_BYTES // 2  # Channels in one copy.
 _WARPS = wgmma.THREADS // 32
 _STRIP_WIDTHS = (30, 62)
+_RUN_TIME_WIDTHS = (14, *_STRIP_WIDTHS, 126)
 
 
 @dataclass(frozen=True)
 class HaloAxis:
     """Along one axis, output o reads the source at o * stride + offset, for each of the offsets."""
 
-    outputs: int
-    sources: int
+    outputs: Extent
+    sources: Extent
     stride: int
     offsets: tuple[int, ...]
 
@@ -48,13 +65,14 @@ class HaloAxis:
         distance = offset // self.stride - self.first_shift
         return offset - distance * self.stride, distance
 
-    @property
+    @cached_property
     def shared_padding(self) -> int:
         """How many positions hold only zeros at both ends, so that one row's end can be the next one's start."""
         starts, length = {self.split(offset)[0] for offset in self.offsets}, self.outputs + self.reach
 
-        def is_padding(position: int) -> bool:
-            return not any(0 <= position * self.stride + start < self.sources for start in starts)
+        def is_padding(position: Extent) -> bool:
+            places = (position * self.stride + start for start in starts)
+            return all(is_below(place, 0) or is_below(self.sources - 1, place) for place in places)
 
         shared = itertools.takewhile(lambda n: is_padding(n) and is_padding(length - 1 - n), range(self.reach))
         return len(list(shared))
@@ -85,50 +103,84 @@ class Pixel(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Positions:
-    batch: int
+    batch: Extent
     windows: tuple[HaloAxis, ...]
     sliding: int  # The last so many axes have their taps as offsets. Each tap of the others needs a copy of its own.
-    strips: int
+    strips: Extent = 1
+    widest: int = 0  # The most that a pitch of run-time size can be.
 
     @staticmethod
-    def choices(batch: int, windows: tuple[HaloAxis, ...]) -> list["Positions"]:
-        found = [Positions(batch=batch, windows=windows, sliding=1, strips=1)]
+    def choices(conv: Convolution, windows: tuple[HaloAxis, ...]) -> list["Positions"]:
+        found, last = [Positions(batch=conv.batch, windows=windows, sliding=1)], windows[-1]
         if len(windows) > 1 and windows[-2].reach:
             # Narrow strips keep the rows above and below a tile, which it loads too, short.
-            strips = {1} | {ceil_div(windows[-1].outputs, width) for width in _STRIP_WIDTHS}
-            found += [Positions(batch=batch, windows=windows, sliding=2, strips=count) for count in sorted(strips)]
-        return [each for each in found if each.count < 2**31 - 2**16]
+            if isinstance(last.outputs, int):
+                strips = {1} | {ceil_div(last.outputs, width) for width in _STRIP_WIDTHS}
+                found += [replace(found[0], sliding=2, strips=count) for count in sorted(strips)]
+            else:
+                found += [found[0]._in_strips(width) for width in _RUN_TIME_WIDTHS if width > last.reach]
+        if conv.most_pixels > MOST_RUN_TIME_PIXELS:
+            return []
+        return [each for each in found if typical(each.count) < 2**31 - 2**16]
+
+    def _in_strips(self, width: int) -> "Positions":
+        """As few strips as fit. One alone is a little wider, since its ends share their padding."""
+        last = self.windows[-1]
+        widest = width + max(last.reach - 1, 0)
+        is_too_wide = minimum(maximum(last.outputs + last.reach - last.shared_padding - widest, 0), 1)
+        strips = maximum(is_too_wide * ceil_div(last.outputs, widest - last.reach), 1)
+        return replace(self, sliding=2, strips=strips, widest=widest)
+
+    @property
+    def record(self) -> dict[str, int]:
+        """A schedule's fields. Its "strips" are their number, or if that varies, the most positions across one."""
+        return {"sliding_axes": self.sliding, "strips": self.widest or typical(self.strips)}
 
     @property
     def outer(self) -> int:
         return len(self.windows) - self.sliding
 
-    @property
-    def strip_width(self) -> int:
+    @cached_property
+    def strip_width(self) -> Extent:
         return ceil_div(self.windows[-1].outputs, self.strips)
 
     @cached_property
-    def pitches(self) -> list[int]:
+    def pitches(self) -> list[Extent]:
         """Positions along each sliding axis."""
         pitches = [window.outputs + window.reach - window.shared_padding for window in self.windows[self.outer :]]
-        return pitches if self.strips == 1 else [*pitches[:-1], self.strip_width + self.windows[-1].reach]
+        last = self.windows[-1]
+        return [*pitches[:-1], self.strip_width + last.reach - last.shared_padding * maximum(2 - self.strips, 0)]
 
     @cached_property
-    def sizes(self) -> list[int]:
+    def sizes(self) -> list[Extent]:
         return [self.batch, *(window.outputs for window in self.windows[: self.outer]), self.strips, *self.pitches]
 
-    @property
-    def count(self) -> int:
+    @cached_property
+    def count(self) -> Extent:
         return math.prod(self.sizes)
+
+    @property
+    def varies(self) -> bool:
+        return not isinstance(self.count, int)
 
     def tap(self, offsets: Sequence[int]) -> tuple[tuple[int, ...], int]:
         """For the offsets of all axes: the start of the plane that the tap reads, and how far ahead in it."""
         starts, ahead = list(offsets[: self.outer]), 0
-        for window, pitch, offset in zip(self.windows[self.outer :], self.pitches, offsets[self.outer :]):
+        for window, offset in zip(self.windows[self.outer :], offsets[self.outer :]):
             start, distance = window.split(offset)
             starts.append(start)
-            ahead = ahead * pitch + distance
+            ahead = ahead * (self.widest or typical(self.pitches[-1])) + distance
         return tuple(starts), ahead
+
+    def actual(self, ahead: int) -> Extent:
+        """A distance that was planned for the widest pitch."""
+        return extent(ahead // self.widest * self.pitches[-1] + ahead % self.widest) if self.widest else ahead
+
+    def moved(self, pixels: wgmma.Matrix, ahead: int) -> wgmma.Matrix:
+        """Each row of taps has one run-time start, so that all else stays a constant."""
+        rows, columns = divmod(ahead, self.widest) if self.widest else (0, ahead)
+        start = pixels.start + (self.pitches[-1] * (rows * pixels.row_bytes // VECTOR_BYTES) if rows else 0)
+        return replace(pixels, start=start).moved(columns * pixels.row_bytes)
 
     def _coordinates(self, position: Value) -> tuple[Pixel, Int]:
         batch, *rest = unravel(position, self.sizes)
@@ -170,7 +222,7 @@ class HaloImage:
         if not isinstance(load, Load) or load.dtype.bits != 16 or not load.dtype.is_float:
             return None
         spatial, channel = ("i", "c") if tensor == "x" else ("o", "k")
-        if not (linear := static_strides(load.offset, sizes)):
+        if not (linear := strides_of(load.offset, sizes)):
             return None
         first, strides = linear
         width, group_stride = sizes[channel], strides.pop("g", None)
@@ -181,12 +233,14 @@ class HaloImage:
             *([] if adjacent else [group_stride]),
             *(s for name, s in strides.items() if name != channel),
         ]
-        last = sum((size - 1) * (strides.get(name) or 0) for name, size in sizes.items()) // VECTOR
+        last = extent(sum((size - 1) * strides.get(name, 0) for name, size in sizes.items()))
+        if not isinstance(last, int):
+            last = conv.most_elements(tensor) - 1 if conv.fills(tensor, load) else math.inf
         if (
             strides.get(channel, 1) != 1
             or not whole
-            or any(s is None or s < 0 or s % VECTOR for s in starts)
-            or last >= 2**31
+            or any(s is None or typical(s) < 0 or not divides(VECTOR, s) for s in starts)
+            or last >= 2**31 * VECTOR
         ):
             return None
         unit = VECTOR // math.gcd(width, VECTOR) if adjacent and conv.groups > 1 else 1
@@ -224,7 +278,8 @@ class HaloImage:
     def vectors_to(self, pixel: Pixel) -> Value:
         """How many vectors a pixel lies after the first, or -1 if it does not exist."""
         names = ["n", *(f"{self.spatial}{axis}" for axis in range(len(pixel.coordinates)))]
-        strides = ((self.load.offset.stride(name).static or 0) // VECTOR % 2**31 for name in names)
+        strides = [extent(self.load.offset.stride(name) // VECTOR) for name in names]
+        strides = [each % 2**31 if isinstance(each, int) else each for each in strides]
         offset = sum(coordinate * stride for coordinate, stride in zip([pixel.batch, *pixel.coordinates], strides))
         return select(pixel.exists, value_of(offset, I32), -1)
 
@@ -269,11 +324,12 @@ class Plane:
         return block.lane % self.lanes * VECTOR
 
     def copy(
-        self, block: Block, to: Pointer, source: Pointer, wanted: Bool, pixel_at: Callable[[Value], Value]
+        self, block: Block, to: Pointer, source: Pointer, wanted: Bool, pixel_at: Callable[[Value], Value], used: Int
     ) -> None:
         """A warpgroup starts to fill the plane from each thread's `source` channels, or with zeros unless `wanted`.
 
-        Each lane works out one row's pixel with `pixel_at`, and passes it to the lanes that copy that row.
+        Each lane works out one row's pixel with `pixel_at`, and passes it to the lanes that copy that row. Only the
+        `used` positions are loaded.
         """
         per_warp, per_copy = self.rows // _WARPS, 32 // self.lanes
         first_row, my_row, channel = block.warp % _WARPS * per_warp, block.lane // self.lanes, self.first_channel(block)
@@ -287,8 +343,8 @@ class Plane:
         for batch in range(0, per_warp, 32):
             row = first_row + batch + block.lane
             pixels = value_of(pixel_at(row))
-            if self.rows > self.positions:
-                pixels = select(row < self.positions, pixels, -1)
+            if used != self.rows:
+                pixels = select(row < used, pixels, -1)
             for row in range(batch, min(batch + 32, per_warp), per_copy):
                 pixel = block.from_lane(pixels, my_row + (row - batch))
                 place = places[row % period // per_copy] + row // period * period * self.row_bytes

@@ -21,6 +21,7 @@ from ckiree.lowering.kernel.ring import Ring, Turn
 from ckiree.lowering.schedules.halo.layout import VECTOR, Plane, Sets
 from ckiree.lowering.schedules.halo.sweep import Phase, Starts, Sweep
 from ckiree.lowering.spec.expressions import flatten
+from ckiree.lowering.spec.sizes import typical
 from ckiree.lowering.spec.specs import Convolution
 
 STEP_CHANNELS = wgmma.DEPTH_BYTES // 2
@@ -110,12 +111,13 @@ class ResidentKernel:
 
     @property
     def steps(self) -> int:
-        """Of all shares together."""
-        return ceil_div(self.sweep.positions.count, self.schedule.positions)
+        """Of all shares together, at typical sizes."""
+        return ceil_div(typical(self.sweep.positions.count), self.schedule.positions)
 
     @property
     def shares(self) -> int:
-        return max(1, min(self.processors // math.prod(self.item_sizes), self.steps))
+        most = self.processors // math.prod(self.item_sizes)
+        return max(1, most if self.sweep.positions.varies else min(most, self.steps))
 
     @property
     def blocks(self) -> int:
@@ -130,7 +132,7 @@ class ResidentKernel:
         share, group, tile = unravel(block.index, [self.shares, *self.item_sizes])
         group, first_out = group * (schedule.merged * schedule.sets), tile * schedule.out_width
         # Shares take steps in turn, so that all blocks read nearby pixels at one time, and meet in L2.
-        steps = ceil_div(self.steps - share, self.shares)
+        steps = ceil_div(ceil_div(self.sweep.positions.count, schedule.positions) - share, self.shares)
 
         def first_position(step: Value) -> Value:
             return (step * self.shares + share) * schedule.positions
@@ -141,7 +143,7 @@ class ResidentKernel:
 
             def copy(step: Value, to: Pointer) -> None:
                 for starts, plane in self.planes.items():
-                    self.sweep.copy(block, plane, to, channels, first_position(step), starts)
+                    self.sweep.copy(block, plane, to, channels, first_position(step), starts, schedule.positions)
                     to += plane.bytes
 
             self.ring.fill(block, producer, steps, copy)
@@ -224,9 +226,8 @@ class ResidentKernel:
                 plane = self.planes[starts]
                 for number in range(schedule.sets):
                     slab, channel = divmod(number * schedule.in_width + k, plane.width)
-                    a = pixels.moved(
-                        self.plane_starts[starts] + slab * plane.slab_bytes + tap.ahead * row_bytes + 2 * channel
-                    )
+                    a = self.sweep.positions.moved(pixels, tap.ahead)
+                    a = a.moved(self.plane_starts[starts] + slab * plane.slab_bytes + 2 * channel)
                     b = weights.moved((number * self.conv.taps + tap.number) * panel.bytes + panel.unswizzled(0, k))
                     sums[number] = wgmma.multiply(sums[number], a, b, add=count > 0)
         wgmma.wait(0)

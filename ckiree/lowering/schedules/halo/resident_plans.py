@@ -48,7 +48,7 @@ def kernels(conv: Convolution, target: Target) -> Iterator[ResidentKernel]:
     for sweep, merging in zip(Sweep.choices(conv.for_kernel()), Sweep.choices(conv.for_kernel(adds_zeros=True))):
         for shape, (consumers, producers), each in itertools.product(_channel_shapes(sweep), _ROLES, (1, 2)):
             schedule = HaloResident(
-                **shape, sliding_axes=sweep.positions.sliding, strips=sweep.positions.strips,
+                **shape, **sweep.positions.record,
                 positions=each * consumers * wgmma.ROWS, stages=2, consumers=consumers, producers=producers,
             )  # fmt: skip
             kernel = ResidentKernel(merging if schedule.merged > 1 else sweep, schedule, target.processors)

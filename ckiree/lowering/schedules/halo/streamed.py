@@ -21,6 +21,7 @@ from ckiree.lowering.schedules.halo.layout import Plane, Sets
 from ckiree.lowering.schedules.halo.sweep import Phase, Sweep
 from ckiree.lowering.schedules.hopper_gemm.kernel import DESCRIPTORS
 from ckiree.lowering.spec.expressions import Load
+from ckiree.lowering.spec.sizes import typical
 
 DEPTH = 64  # Source channels in one step.
 
@@ -81,16 +82,16 @@ class StreamedKernel:
 
     @property
     def tile_counts(self) -> list[int]:
+        """At typical sizes."""
+        return self._tile_counts(typical(self.sweep.positions.count))
+
+    def _tile_counts(self, positions: Int) -> list[Int]:
         sweep = self.sweep
-        return [
-            sweep.conv.groups,
-            ceil_div(sweep.positions.count, self.rows),
-            ceil_div(sweep.out_channels, self.schedule.columns),
-        ]
+        return [sweep.conv.groups, ceil_div(positions, self.rows), ceil_div(sweep.out_channels, self.schedule.columns)]
 
     @property
     def blocks(self) -> int:
-        return min(math.prod(self.tile_counts), self.processors)
+        return self.processors if self.sweep.positions.varies else min(math.prod(self.tile_counts), self.processors)
 
     def emit(self, block: Block) -> None:
         descriptor = block.buffer(DESCRIPTORS, I8) + block.index * tma.DESCRIPTOR_BYTES
@@ -103,10 +104,11 @@ class StreamedKernel:
 
     def _walk(self, block: Block, body: Callable[[StreamedTile, Phase, Any], Any]) -> None:
         """Runs `body` on each phase of this block's tiles, with the turns of the two rings as its state."""
+        counts = self._tile_counts(self.sweep.positions.count)
 
-        @fold(block.index, math.prod(self.tile_counts), (Turn(), Turn()), self.blocks)
+        @fold(block.index, math.prod(counts), (Turn(), Turn()), self.blocks)
         def _(number: Value, turns: Any) -> Any:
-            group, row, column = unravel(number, self.tile_counts)
+            group, row, column = unravel(number, counts)
             for phase in self.sweep.phases:
                 turns = body(StreamedTile(group, row * self.rows, column * self.schedule.columns), phase, turns)
             return turns
@@ -131,7 +133,7 @@ class StreamedKernel:
                     channels = sweep.source.channels(block, plane, Sets(1, DEPTH, 1), tile.group, channel)
                     # All planes' addresses would not fit in the registers, so they are worked out again each time.
                     first = nvvm.opaque(value_of(tile.position))
-                    sweep.copy(block, plane, self.planes.acquire(block, plane_turn), channels, first, starts)
+                    sweep.copy(block, plane, self.planes.acquire(block, plane_turn), channels, first, starts, self.rows)
                     nvvm.arrive_after_copies(self.planes.full(block, plane_turn))
                     plane_turn = self.planes.after(plane_turn)
                     for tap in taps:
@@ -171,7 +173,7 @@ class StreamedKernel:
                     plane = self.planes.wait(block, plane_turn).cast(panel.dtype) + warpgroup * (wgmma.ROWS * DEPTH)
                     previous = weight_turn
                     for tap in taps:
-                        pixels = wgmma.Matrix.at(plane, 2 * DEPTH).moved(tap.ahead * 2 * DEPTH)
+                        pixels = sweep.positions.moved(wgmma.Matrix.at(plane, 2 * DEPTH), tap.ahead)
                         sums = multiply(pixels, self.weights.wait(block, weight_turn), sums)
                         if tap is not taps[0]:
                             wgmma.wait(1)

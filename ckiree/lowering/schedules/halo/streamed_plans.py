@@ -75,8 +75,8 @@ def kernels(conv: Convolution, target: Target) -> Iterator[StreamedKernel]:
             # Planes that serve few taps are used up quickly, so more of them must be on their way.
             plane_stages = 2 if conv.taps >= 4 * sum(len(phase.taps) for phase in sweep.phases) else 4
             schedule = HaloStreamed(
-                consumers=consumers, columns=columns, sliding_axes=sweep.positions.sliding,
-                strips=sweep.positions.strips, plane_stages=plane_stages, weight_stages=1,
+                consumers=consumers, columns=columns, **sweep.positions.record,
+                plane_stages=plane_stages, weight_stages=1,
             )  # fmt: skip
             kernel = StreamedKernel(sweep, schedule, *layout, target.processors)
             room = room_bytes(target) - kernel.planes.bytes - consumers * STAGING_BYTES

@@ -20,6 +20,7 @@ from ckiree.lowering.kernel.epilogue.fragments import Destination, Row
 from ckiree.lowering.schedules.halo.layout import HaloAxis, HaloImage, Plane, Positions, forward_windows
 from ckiree.lowering.spec.axes import Axis
 from ckiree.lowering.spec.epilogues import Epilogue
+from ckiree.lowering.spec.sizes import divides
 from ckiree.lowering.spec.specs import Convolution
 
 _MOST_PHASES = 8
@@ -58,7 +59,7 @@ class Sweep:
         if math.prod(steps) > _MOST_PHASES or conv.taps > _MOST_TAPS or (conv.options.split_k or 1) > 1:
             return
         windows = forward_windows(conv) if forward else tuple(map(_backward_axis, conv.axes))
-        for positions in Positions.choices(conv.batch, windows):
+        for positions in Positions.choices(conv, windows):
             phases = {start: Phase(start, steps, {}) for start in itertools.product(*map(range, steps))}
             for number, tap in enumerate(itertools.product(*(range(axis.filter) for axis in conv.axes))):
                 starts, ahead = positions.tap([window.offsets[f] for window, f in zip(windows, tap)])
@@ -97,9 +98,20 @@ class Sweep:
         return positions // wgmma.ROWS * len(self.phases)
 
     def copy(
-        self, block: Block, plane: Plane, to: Pointer, channels: tuple[Pointer, Bool], first: Value, starts: Starts
+        self,
+        block: Block,
+        plane: Plane,
+        to: Pointer,
+        channels: tuple[Pointer, Bool],
+        first: Value,
+        starts: Starts,
+        results: int,
     ) -> None:
-        plane.copy(block, to, *channels, lambda row: self.source.vectors_to(self.positions.source(first + row, starts)))
+        """Starts to fill the plane for so many results from `first`."""
+        used = results + self.positions.actual(plane.positions - results)
+        plane.copy(
+            block, to, *channels, lambda row: self.source.vectors_to(self.positions.source(first + row, starts)), used
+        )
 
     def write(
         self,
@@ -119,7 +131,7 @@ class Sweep:
             exists, names = pixel.exists, {"n": pixel.batch}
             for (name, size), position, start, step in zip(sizes.items(), pixel.coordinates, phase.start, phase.steps):
                 names[name] = position * step + start
-                exists &= size % step == 0 or names[name] < size
+                exists &= divides(step, size) or names[name] < size
             scope = block.scope.bind(**{name: select(exists, value, 0) for name, value in names.items()})
             return Row(scope, exists, channels[0])
 
@@ -131,8 +143,8 @@ class Sweep:
 
     @property
     def moved_bytes(self) -> int:
-        results = self.conv.elements(self.conv.direction) * self.epilogue.stored_bytes
-        return results + self.conv.elements("x" if self.forward else "y") * self.source.load.dtype.bytes
+        results = self.conv.typical.elements(self.conv.direction) * self.epilogue.stored_bytes
+        return results + self.conv.typical.elements("x" if self.forward else "y") * self.source.load.dtype.bytes
 
 
 def _backward_axis(axis: Axis) -> HaloAxis:

@@ -20,6 +20,7 @@ from ckiree.lowering.kernel.ring import Ring, Turn
 from ckiree.lowering.schedules.halo.layout import HaloImage, Plane, Positions, Sets
 from ckiree.lowering.schedules.partial_sums import Partials
 from ckiree.lowering.spec.epilogues import Epilogue
+from ckiree.lowering.spec.sizes import typical
 from ckiree.lowering.spec.specs import Convolution
 
 STEP_POSITIONS = wgmma.DEPTH_BYTES // 2
@@ -184,8 +185,8 @@ class WeightsKernel:
 
     @property
     def steps(self) -> int:
-        """Of all shares together."""
-        return ceil_div(self.positions.count + self.lead, self.schedule.positions)
+        """Of all shares together, at typical sizes."""
+        return ceil_div(typical(self.positions.count) + self.lead, self.schedule.positions)
 
     @property
     def sum_registers(self) -> int:
@@ -222,7 +223,8 @@ class WeightsKernel:
             split * schedule.cluster + rank,
         )
         # Shares take steps in turn, so that all blocks read nearby pixels at one time, and meet in L2.
-        steps = ceil_div(self.steps - item.share, self.shares)
+        all_steps = ceil_div(self.positions.count + self.positions.actual(self.lead), schedule.positions)
+        steps = ceil_div(all_steps - item.share, self.shares)
         if schedule.cluster > 1:
             nvvm.arrive_in_cluster()
         self.ring.run(
@@ -241,15 +243,24 @@ class WeightsKernel:
         )
         outer_starts = [tap * axis.dilation - axis.padding for tap, axis in zip(item.outer_taps, self.conv.axes)]
 
+        def used(plane: Plane) -> Int:
+            return schedule.positions + positions.actual(plane.positions - schedule.positions)
+
         def copy(step: Value, to: Pointer) -> None:
-            first = (step * self.shares + item.share) * schedule.positions
+            first, lead = (step * self.shares + item.share) * schedule.positions, positions.actual(self.lead)
             self.dy_plane.copy(
-                block, to, *dy, lambda row: self.dy.vectors_to(positions.output(first + row - self.lead))
+                block,
+                to,
+                *dy,
+                lambda row: self.dy.vectors_to(positions.output(first + row - lead)),
+                used(self.dy_plane),
             )
             to += self.dy_plane.bytes
             for plane, sliding_starts in zip(self.x_planes, self.starts):
                 starts = [*outer_starts, *sliding_starts]
-                plane.copy(block, to, *x, lambda row: self.x.vectors_to(positions.source(first + row, starts)))
+                plane.copy(
+                    block, to, *x, lambda row: self.x.vectors_to(positions.source(first + row, starts)), used(plane)
+                )
                 to += plane.bytes
 
         self.ring.fill(block, producer, steps, copy)
@@ -278,7 +289,7 @@ class WeightsKernel:
             self._write(block, unit, is_own, item._replace(c=item.c + rank * width), split, taps)
 
     def _own_placement(self, warpgroup: Value, slot: list[Unit]) -> Placement:
-        def own(first: int, *others: int) -> Int:
+        def own(first: Int, *others: Int) -> Int:
             changes = (select(warpgroup.eq(n), each - first, 0) for n, each in enumerate(others, 1) if each != first)
             return first + sum(changes)
 
@@ -287,11 +298,12 @@ class WeightsKernel:
     def _placement(self, unit: Unit) -> Placement:
         patch, dy, x = unit.patch, self.dy_plane, self.x_planes[unit.patch.plane]
         before_x = dy.bytes + sum(plane.bytes for plane in self.x_planes[: patch.plane])
+        lead, down, ahead = map(self.positions.actual, (self.lead, patch.down, patch.ahead))
         return Placement(
             set=unit.set,
-            dy_start=unit.set * dy.slab_bytes + (self.lead - (len(patch.taps) - 1) * patch.down) * dy.row_bytes,
-            x_start=before_x + unit.set * x.slab_bytes + patch.ahead * x.row_bytes,
-            down=patch.down,
+            dy_start=unit.set * dy.slab_bytes + (lead - (len(patch.taps) - 1) * down) * dy.row_bytes,
+            x_start=before_x + unit.set * x.slab_bytes + ahead * x.row_bytes,
+            down=down,
             across=patch.across,
             rows=len(patch.taps),
             columns=len(patch.taps[0]),

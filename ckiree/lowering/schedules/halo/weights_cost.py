@@ -42,12 +42,14 @@ def step_clocks(kernel: WeightsKernel) -> float:
 
 
 def microseconds(kernel: WeightsKernel, target: Target, costs: Costs) -> float:
-    conv, schedule, fit = kernel.conv, kernel.schedule, costs[WeightsCosts]
+    conv, schedule, fit = kernel.conv.typical, kernel.schedule, costs[WeightsCosts]
     multiply = step_clocks(kernel) * schedule.positions / STEP_POSITIONS * fit.instruction_gaps + fit.batch
     load = sum(copy_clocks(plane, schedule.producers, costs) for plane in (kernel.dy_plane, *kernel.x_planes))
     exposed = fit.exposed_loading if schedule.stages > 3 else fit.exposed_loading_in_three_stages
     waves = ceil_div(kernel.blocks, target.processors)
-    steps = waves * ceil_div(kernel.steps, kernel.shares) * (overlapped(multiply, load, exposed) + fit.step)
+    # Over a class of sizes, the busiest share has half a step more than the mean.
+    turns = kernel.steps / kernel.shares + 0.5 if kernel.positions.varies else ceil_div(kernel.steps, kernel.shares)
+    steps = waves * turns * (overlapped(multiply, load, exposed) + fit.step)
 
     row_bytes = 2 * schedule.sets * min(schedule.c_width, schedule.merged * conv.c)
     apart = min(2 * conv.groups * conv.c // row_bytes - 1, _FURTHEST_ROWS)

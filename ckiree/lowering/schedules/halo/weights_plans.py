@@ -23,6 +23,7 @@ _WIDTHS = (16, 32, 64)
 _ROLES = ((3, 1), (2, 2), (3, 2), (2, 1), (1, 2))  # Consumers and producers.
 _OTHER_REGISTERS = 32  # Of a consumer, beside its sums.
 _MOST_INSTRUCTIONS = 96  # In one step; more would compile slowly.
+_STEP_LENGTHS = (64, 128, 192, 256, 384)
 _MOST_TAPS = 256
 _CANDIDATES = 2
 
@@ -57,13 +58,13 @@ def kernels(conv: Convolution, target: Target) -> Iterator[WeightsKernel]:
         return
     conv = conv.for_kernel(adds_zeros=conv.taps > 1)  # Positions between the rows have a gradient of zero.
     for positions, (k_width, c_width, merged) in itertools.product(
-        Positions.choices(conv.batch, forward_windows(conv)), _channel_shapes(conv, dy, x)
+        Positions.choices(conv, forward_windows(conv)), _channel_shapes(conv, dy, x)
     ):
         starts, patches = _patches(positions, wgmma.ROWS // k_width, 256 // c_width)
         for sets in _set_counts(conv, k_width, c_width, merged):
             schedule = HaloWeights(
-                k_width=k_width, c_width=c_width, merged=merged, sets=sets, sliding_axes=positions.sliding,
-                strips=positions.strips, positions=STEP_POSITIONS, stages=2, consumers=1, producers=1,
+                k_width=k_width, c_width=c_width, merged=merged, sets=sets, **positions.record,
+                positions=STEP_POSITIONS, stages=2, consumers=1, producers=1,
                 cluster=1, splits=1,
             )  # fmt: skip
             for kernel in _with_roles(WeightsKernel(conv, schedule, positions, dy, x, starts, patches)):
@@ -148,12 +149,12 @@ def _split_choices(kernel: WeightsKernel, target: Target) -> Iterator[tuple[int,
 
 
 def _with_stages(kernel: WeightsKernel, target: Target) -> Iterator[WeightsKernel]:
-    """A few step lengths that fit, each trimmed so that the shares come out even."""
-    per_share = ceil_div(kernel.positions.count + kernel.lead, kernel.shares)
+    """A few step lengths that fit, each trimmed so that static shares come out even."""
     most = _MOST_INSTRUCTIONS // len(kernel.slots) * STEP_POSITIONS
-    lengths = {
-        round_up(ceil_div(per_share, ceil_div(per_share, size)), STEP_POSITIONS) for size in (64, 128, 192, 256, 384)
-    }
+    lengths = set(_STEP_LENGTHS)
+    if not kernel.positions.varies:
+        per_share = ceil_div(kernel.positions.count + kernel.lead, kernel.shares)
+        lengths = {round_up(ceil_div(per_share, ceil_div(per_share, size)), STEP_POSITIONS) for size in lengths}
     for length in sorted(length for length in lengths if length <= most):
         trial = replace(kernel, schedule=replace(kernel.schedule, positions=length))
         stages = min(6, (room_bytes(target) - trial.beside_ring_bytes) // trial.ring.stage_bytes)

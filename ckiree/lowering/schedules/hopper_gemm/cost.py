@@ -98,7 +98,7 @@ def _write_clocks(kernel: HopperGemmKernel, strips: float, fit: HopperGemmCosts)
     slowness = 1 if results.along == "n" and results.lanes * out_bytes >= 8 else fit.narrow_stores
     stores = strips * wgmma.ROWS * kernel.grid.columns * out_bytes * slowness / fit.written_bytes_per_clock
     describes = any(not each.serves_all_groups for each in kernel.boxes.values())
-    locates = not gemm.m.static and not gemm.ragged and not gemm.m.find(Load)
+    locates = not gemm.m.is_size and not gemm.ragged and not gemm.m.find(Load)
     return fit.tile + fit.locate * locates + stores + fit.describe * describes
 
 

@@ -97,6 +97,14 @@ class HopperGemmKernel:
             tail=self.schedule.tail,
         )
 
+    @cached_property
+    def _own_grid(self) -> Grid:
+        """Of a sum whose length is a run-time size, the tail keeps its share."""
+        grid, depth = self.grid, self.gemm.k
+        if not grid.tail or depth.static is not None:
+            return grid
+        return replace(grid, tail=depth * grid.tail // self.gemm.typical[3])
+
     @property
     def descriptor_bytes(self) -> int:
         """For each block. A group's descriptors must outlive its loads, which a full lap of the ring ensures."""
@@ -129,7 +137,7 @@ class HopperGemmKernel:
         return walk(
             replace(block, index=block.index // cluster),
             self.gemm,
-            self.grid,
+            self._own_grid,
             own_strips if cluster > 1 else body,
             state,
         )

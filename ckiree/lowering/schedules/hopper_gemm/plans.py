@@ -66,7 +66,7 @@ def kernels(gemm: Gemm, target: Target) -> Iterator[HopperGemmKernel]:
 def _with_tail(kernel: HopperGemmKernel, target: Target) -> Iterator[HopperGemmKernel]:
     """If one wave of splits leaves processors idle, they take one more, short split of every tile."""
     gemm, schedule, idle = kernel.gemm, kernel.schedule, target.processors - kernel.blocks
-    is_one_matrix = gemm.groups.static == 1 and gemm.k.static and not gemm.ragged
+    is_one_matrix = gemm.groups.static == 1 and gemm.k.is_size and gemm.m.static and gemm.n.static and not gemm.ragged
     if (
         not (idle and is_one_matrix and schedule.splits > 1 and schedule.cluster == 1)
         or gemm.options.split_k
@@ -74,7 +74,7 @@ def _with_tail(kernel: HopperGemmKernel, target: Target) -> Iterator[HopperGemmK
     ):
         return
     rounds = ceil_div(kernel.blocks // schedule.splits, idle)
-    steps = ceil_div(gemm.k.static or 0, kernel.grid.depth) - schedule.splits * (rounds - 1) * _WRITE_STEPS
+    steps = ceil_div(gemm.typical[3], kernel.grid.depth) - schedule.splits * (rounds - 1) * _WRITE_STEPS
     if (tail := steps // (schedule.splits * rounds + 1)) > 0:
         yield replace(
             kernel, schedule=replace(schedule, splits=schedule.splits + 1, tail=tail), blocks=target.processors
@@ -153,8 +153,8 @@ def _build(
         boxes = boxes | {1: replace(boxes[1], height=columns // parts)}
     # A second producer leaves too few registers for the widest instruction, or for fp8's extra sums.
     producers = 2 if by_threads and columns <= 192 and not a.dtype.is_fp8 else 1
-    tiles = most_tiles(gemm, rows * cluster, columns // b.parts)
-    blocks = target.processors if tiles is None else min(target.processors, max(tiles, 1) * splits * cluster)
+    tiles = most_tiles(gemm, rows * cluster, columns // b.parts) if gemm.m.static is not None else None
+    blocks = min(target.processors, max(tiles, 1) * splits * cluster) if isinstance(tiles, int) else target.processors
     loads = tuple("tma" if number in boxes else "threads" for number in range(len(sides)))
     stages = min(MOST_STAGES, (room_bytes(target) - STAGING_BYTES) // sum(panel.bytes for panel in panels))
     schedule = HopperGemm(

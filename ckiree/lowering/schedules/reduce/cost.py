@@ -19,6 +19,7 @@ from ckiree.lowering.schedules.reduce.schedule import (
     GpuReduce,
 )
 from ckiree.lowering.spec.expressions import Apply, Digit, flatten, vector_width
+from ckiree.lowering.spec.sizes import typical
 from ckiree.lowering.spec.strides import count, distance, innermost_run
 from ckiree.lowering.targets import Target
 
@@ -80,7 +81,7 @@ class Workload:
     def of(form: Form) -> "Workload":
         spec, load = form.bulk, forms.source(form.bulk)
         contiguous, vector = KEPT if forms.is_kept_innermost(spec) else REDUCED, 1
-        names, sizes = (spec.kept, spec.reduced)[contiguous], (count(spec.kept), count(spec.reduced))
+        names, sizes = (spec.kept, spec.reduced)[contiguous], (typical(count(spec.kept)), typical(count(spec.reduced)))
         element_bytes = load.dtype.bytes if load else 1
         if load is not None:
             most = min(
@@ -94,9 +95,9 @@ class Workload:
         is_scratch = load is not None and not re.fullmatch(r"in\d+", load.buffer)
         return Workload(
             sizes=sizes,
-            rest=count(form.rest.reduced) if form.rest else 0,
+            rest=typical(count(form.rest.reduced)) if form.rest else 0,
             contiguous=contiguous,
-            run=max(1, count(innermost_run(names, load))),
+            run=max(1, typical(count(innermost_run(names, load)))),
             pitch=min((distance(load, name) for name in (spec.reduced, spec.kept)[contiguous]), default=0),
             vector=vector,
             element_bytes=element_bytes,

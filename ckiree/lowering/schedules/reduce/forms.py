@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from ckiree.dialects.dtypes import I64, DType
+from ckiree.dialects.values import maximum
 from ckiree.lowering.spec.epilogues import Epilogue, Store
-from ckiree.lowering.spec.expressions import Load, Multiple, Node, Poly, Sum, converted, flatten
+from ckiree.lowering.spec.expressions import Extent, Load, Multiple, Node, Poly, Sum, converted, flatten
+from ckiree.lowering.spec.sizes import divides, extent, typical
 from ckiree.lowering.spec.specs import Elements, Reduction
 from ckiree.lowering.spec.strides import (
     count,
@@ -15,6 +17,7 @@ from ckiree.lowering.spec.strides import (
     in_memory_order,
     index_type,
     innermost_run,
+    is_wide,
     main_load,
     row_major,
 )
@@ -37,8 +40,8 @@ class Form:
     def of(spec: Reduction) -> "Form":
         if spec.position is None:
             return Form(arranged(spec), None)
-        last = spec.position.rewrite({name: size - 1 for name, size in spec.reduced.items()}).static
-        return Form(arranged(spec), I64 if last is None else index_type(last))
+        last = spec.position.rewrite({name: size - 1 for name, size in spec.reduced.items()})
+        return Form(arranged(spec), index_type(extent(last)) if last.is_size else I64)
 
     @property
     def dtypes(self) -> tuple[DType, ...]:
@@ -74,7 +77,7 @@ def arranged(spec: Reduction) -> Reduction:
     return replace(spec, kept=in_memory_order(spec.kept, load), reduced=in_memory_order(spec.reduced, load))
 
 
-def flattened(spec: Reduction, **axes: Mapping[str, int]) -> Reduction:
+def flattened(spec: Reduction, **axes: Mapping[str, Extent]) -> Reduction:
     """The reduction over new names, kept if they start with "m", each of which counts through some old ones."""
 
     def flat(tree: AnyNode) -> AnyNode:
@@ -90,7 +93,7 @@ def flattened(spec: Reduction, **axes: Mapping[str, int]) -> Reduction:
     )
 
 
-def merged(spec: Reduction, run: Mapping[str, int]) -> Reduction:
+def merged(spec: Reduction, run: Mapping[str, Extent]) -> Reduction:
     """With one name in place of the last reduced ones."""
     outer = {name: size for name, size in spec.reduced.items() if name not in run}
     spec = rewritten(spec, flatten(_RUN, run, spec.elements, spec.position or Poly()))
@@ -109,8 +112,8 @@ def peeled(form: Form, vector: int) -> Form | None:
     index = Poly.of(_RUN)
     start = load.offset - index
     longest_head = vector - math.gcd(start.multiple(), vector)
-    middle = (count(run) - longest_head) // vector * vector
-    if _RUN in start.names or not 0 < middle < count(run):
+    middle = maximum(count(run) - longest_head, 0) // vector * vector
+    if _RUN in start.names or not typical(middle) or not longest_head and divides(vector, count(run)):
         return None
 
     head = start * -1 % vector if longest_head else Poly()
@@ -138,10 +141,10 @@ def folded(form: Form, fold: int) -> Form:
     return replace(form, bulk=arranged(bulk))
 
 
-def in_stages(form: Form, splits: int, fold: int = 1) -> Stages:
+def in_stages(form: Form, splits: Extent, fold: int = 1) -> Stages:
     spec, first = form.bulk, folded(form, fold)
     sizes = {SPLIT: splits, **first.bulk.kept}
-    wide = index_type(count(sizes)) == I64
+    wide = is_wide(count(sizes))
     places = [Load(f"reduce_part{n}", dtype, row_major(sizes), wide) for n, dtype in enumerate(form.dtypes)]
     values, positions = places[: len(spec.combiners)], places[len(spec.combiners) :]
     stores = Epilogue.storing(*values).stores + tuple(
@@ -160,7 +163,7 @@ def in_stages(form: Form, splits: int, fold: int = 1) -> Stages:
 
 def _left_over(spec: Reduction, fold: int) -> Reduction | None:
     name, size = next(reversed(spec.reduced.items()), ("", 0))
-    if size % fold == 0:
+    if divides(fold, size):
         return None
     rest = rewritten(spec, {name: Poly.of(name) + (size - size % fold)})
     return replace(rest, reduced=spec.reduced | {name: size % fold})

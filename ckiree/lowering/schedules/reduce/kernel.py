@@ -14,6 +14,7 @@ from ckiree.lowering.kernel.epilogue import finish_vector
 from ckiree.lowering.schedules.reduce.forms import SPLIT, Form, flattened
 from ckiree.lowering.schedules.reduce.rows import walk
 from ckiree.lowering.schedules.reduce.schedule import KEPT, REDUCED, REST_LOADS, GpuReduce, Pair
+from ckiree.lowering.spec.sizes import divides
 from ckiree.lowering.spec.strides import count, index_type
 
 
@@ -43,7 +44,7 @@ class ReduceKernel:
         if schedule.in_cluster or schedule.contiguous == REDUCED:
             tile_index, self.split = block.index // schedule.splits, block.index % schedule.splits
         else:
-            tile_index, self.split = block.index % tiles, block.index // tiles if schedule.splits > 1 else 0
+            tile_index, self.split = block.index % tiles, block.index // tiles if schedule.splits != 1 else 0
         self.first_result = value_of(tile_index, index_type(self.results)) * self.tile
         self.scope, self.tables = block.scope.bind(**{SPLIT: self.split}), self._tables()
 
@@ -81,7 +82,7 @@ class ReduceKernel:
     def _thread_partials(self) -> list[Partial]:
         schedule, form = self.schedule, self.form
         results = [self.first_result + column for column in self.columns]
-        if self.results % self.tile:  # Spare threads repeat the last result.
+        if not divides(self.tile, self.results):  # Spare threads repeat the last result.
             results = [minimum(m, self.results - schedule.width(KEPT)) for m in results]
         place = self.split * schedule.threads_along(REDUCED) + self._in_block(REDUCED)
         partials = walk(form.bulk, form.dtypes, schedule, self.scope, results, place)
@@ -138,7 +139,7 @@ class ReduceKernel:
 
     def _finish(self, column: Int, partial: Partial, where: Bool = True) -> None:
         m = self.first_result + column
-        if self.results % self.tile:
+        if not divides(self.tile, self.results):
             where = (m < self.results) & where
         with when(where):
             finish_vector(self.scope.bind(m=m), self.spec.epilogue, "m", self.combiner.sums(partial))

@@ -8,7 +8,7 @@ from functools import cache, partial
 
 from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.dialects.tile import ReduceTile
-from ckiree.dialects.values import ceil_div
+from ckiree.dialects.values import ceil_div, maximum
 from ckiree.errors import TileError
 from ckiree.lowering.kernel.dispatch import Dispatch
 from ckiree.lowering.schedules.costs import FITTED, Costs
@@ -18,6 +18,8 @@ from ckiree.lowering.schedules.reduce.cost import Workload, microseconds, reside
 from ckiree.lowering.schedules.reduce.forms import Form
 from ckiree.lowering.schedules.reduce.schedule import KEPT, MOST_THREADS, REDUCED, GpuReduce, Pair
 from ckiree.lowering.schedules.reduce.tiles import tile_fields, with_tile
+from ckiree.lowering.spec.expressions import Extent
+from ckiree.lowering.spec.sizes import typical
 from ckiree.lowering.spec.strides import count
 from ckiree.lowering.targets import Target
 
@@ -30,7 +32,7 @@ _MOST_BYTES_IN_A_STEP = 128  # Of one thread in a loop. With more, too few warps
 
 def candidates(form: Form, target: Target, breadth: int) -> Iterator[Plan]:
     @cache
-    def stages(is_peeled: bool, splits: int, fold: int) -> tuple[forms.Stages, Plan]:
+    def stages(is_peeled: bool, splits: Extent, fold: int) -> tuple[forms.Stages, Plan]:
         both = forms.in_stages(variants[is_peeled, 1], splits, fold)
         time, best = _ranked(both.second, target, finishing=True)[0]
         return both, _plan("reduce_finish", both.second, best, time)
@@ -41,8 +43,17 @@ def candidates(form: Form, target: Target, breadth: int) -> Iterator[Plan]:
             if schedule.finishes:
                 yield _plan("reduce", variant, schedule, time)
             else:
-                both, finish = stages(is_peeled, schedule.splits, fold)
-                yield replace(_plan("reduce", both.first, schedule, time), scratch=both.scratch).then(finish)
+                splits = _splits(variant, schedule)
+                both, finish = stages(is_peeled, splits, fold)
+                yield replace(_plan("reduce", both.first, schedule, time, splits), scratch=both.scratch).then(finish)
+
+
+def _splits(form: Form, schedule: GpuReduce) -> Extent:
+    """If the number of results varies, the host keeps that of the blocks as it is for the typical one."""
+    results = count(form.bulk.kept)
+    if isinstance(results, int) or schedule.splits == 1:
+        return schedule.splits
+    return maximum(schedule.blocks(typical(results)) // ceil_div(results, schedule.block_tile(KEPT)), 1)
 
 
 def _variants(form: Form) -> dict[tuple[bool, int], Form]:
@@ -55,17 +66,17 @@ def _variants(form: Form) -> dict[tuple[bool, int], Form]:
         variants[True, 1] = peeled
     *_, innermost = spec.reduced.values()
     fold = widest // math.gcd(work.run, widest) if work.contiguous == KEPT else innermost
-    if 1 < fold <= innermost and fold < work.sizes[REDUCED]:
+    if isinstance(fold, int) and 1 < fold <= typical(innermost) and fold < work.sizes[REDUCED]:
         variants[False, fold] = forms.folded(form, fold)
     return {key: each for key, each in variants.items() if each is form or Workload.of(each).vector > work.vector}
 
 
-def _plan(name: str, form: Form, schedule: GpuReduce, time: Callable[[Costs], float]) -> Plan:
-    roomy = max(1, _MENDING_THREADS // schedule.threads)
+def _plan(name: str, form: Form, schedule: GpuReduce, time: Callable[[Costs], float], splits: Extent = 0) -> Plan:
+    roomy, running = max(1, _MENDING_THREADS // schedule.threads), replace(schedule, splits=splits or schedule.splits)
     dispatch = Dispatch(
         name=name,
-        body=lambda block: kernel.ReduceKernel(form, schedule, block).emit(),
-        blocks=schedule.blocks(count(form.bulk.kept)),
+        body=lambda block: kernel.ReduceKernel(form, running, block).emit(),
+        blocks=running.blocks(count(form.bulk.kept)),
         threads=schedule.threads,
         shared_bytes=kernel.shared_bytes(form.dtypes, schedule),
         cluster=schedule.splits if schedule.in_cluster else 1,

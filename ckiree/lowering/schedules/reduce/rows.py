@@ -3,22 +3,24 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from ckiree.dialects.control import branch
 from ckiree.dialects.dtypes import I64, DType
-from ckiree.dialects.values import Bool, Int, Value, ceil_div, select, value_of
+from ckiree.dialects.values import Bool, Int, Value, ceil_div, on_device, select, value_of
 from ckiree.lowering.kernel.combining import Combiner, Partial, lanes_of, pairwise_tree
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.schedules.reduce.forms import flattened
 from ckiree.lowering.schedules.reduce.schedule import KEPT, REDUCED, GpuReduce
 from ckiree.lowering.spec.expressions import Digit
+from ckiree.lowering.spec.sizes import is_one, typical
 from ckiree.lowering.spec.specs import Reduction
 from ckiree.lowering.spec.strides import count, index_type
 
 Read = Callable[[Int, Value, Bool], Partial]  # Of one load, from m, r and whether r is in range.
 
 
-def reads_twice(schedule: GpuReduce, length: int) -> bool:
+def reads_twice(schedule: GpuReduce, length: Int) -> bool:
     """Whether to find the vector that holds an extreme first, and its lane later. That halves the instructions."""
-    loads = length // (schedule.threads_along(REDUCED) * schedule.splits * schedule.vector)
+    loads = typical(length) // (schedule.threads_along(REDUCED) * typical(schedule.splits) * schedule.vector)
     return schedule.width(REDUCED) >= 4 and loads >= 3
 
 
@@ -45,32 +47,35 @@ def walk(
     vectors = _sweep(
         read_vector, replace(combiner, dtypes=(dtypes[0], dtype)), schedule, results, first, length, address_type
     )
-    return [read(m, r, True) for m, (_, r) in zip(results, vectors)]
+    return [read(m, r, isinstance(length, int) or length > 0) for m, (_, r) in zip(results, vectors)]
 
 
 def _sweep(
-    read: Read, combiner: Combiner, schedule: GpuReduce, results: Sequence[Int], first: Value, length: int, dtype: DType
+    read: Read, combiner: Combiner, schedule: GpuReduce, results: Sequence[Int], first: Value, length: Int, dtype: DType
 ) -> list[Partial]:
     """The threads of all splits take turns, so they have equal work, and only a last patch can pass the end."""
     repeats, lanes = schedule.repeats[REDUCED], schedule.width(KEPT)
     stride = schedule.span(REDUCED) * schedule.splits
-    steps, rest = divmod(length, repeats * stride)
+    steps, rest, neutral = length // (repeats * stride), length % (repeats * stride), combiner.neutral(lanes)
 
-    def batch(start: Value, patches: int, safe: int) -> list[Partial]:
-        offsets, wide = schedule.offsets(REDUCED, patches, stride), start.resize(dtype)
-        places = [(wide + offset, offset < safe or start < length - offset) for offset in offsets]
+    def batch(start: Int, patches: int, safe: int) -> list[Partial]:
+        """Only the first patches are `safe` from the end."""
+        offsets, wide = schedule.offsets(REDUCED, patches, on_device(stride)), (first + start).resize(dtype)
+        left, unchecked = on_device(rest) - first, safe * len(offsets) // patches
+        places = [(wide + offset, number < unchecked or left > offset) for number, offset in enumerate(offsets)]
         return [pairwise_tree(combiner.follow, [read(m, r, where) for r, where in places]) for m in results]
 
     def whole_batch(step: Int) -> list[Partial]:
-        return batch(first + step * (repeats * stride), repeats, repeats * stride)
+        return batch(step * (repeats * stride), repeats, repeats)
 
     parts = []
-    if steps > 1:
+    if not is_one(steps):
         parts.append(combiner.accumulate(0, value_of(steps, first.dtype), steps, [lanes] * len(results), whole_batch))
     elif steps:
         parts.append(whole_batch(0))
-    if rest:
-        parts.append(batch(first + (length - rest), ceil_div(rest, stride), rest - rest % stride))
-    if not parts:
-        return [combiner.neutral(lanes)] * len(results)
-    return [pairwise_tree(combiner.follow, each) for each in zip(*parts)]
+    if not isinstance(rest, int):
+        none = [neutral] * len(results)
+        parts.append(branch(first < rest, lambda: batch(length - rest, repeats, 0), lambda: none, none))
+    elif rest:
+        parts.append(batch(length - rest, ceil_div(rest, stride), rest // stride))
+    return [pairwise_tree(combiner.follow, each) for each in zip(*parts)] or [neutral] * len(results)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ckiree.dialects.values import ceil_div
+from ckiree.dialects.values import Int, ceil_div
 
 KEPT, REDUCED = 0, 1
 MOST_THREADS, MOST_RESIDENT_THREADS, MOST_RESIDENT_BLOCKS = 1024, 2048, 32
@@ -25,7 +25,7 @@ class GpuReduce:
     lanes: Pair
     warps: Pair
     repeats: Pair = (1, 1)
-    splits: int = 1
+    splits: Int = 1
     in_cluster: bool = False
     peeled: bool = False  # Whether the unaligned ends of rows are read apart from their middles.
     fold: int = 1  # Odd runs that are joined into one of whole vectors, for a second dispatch to combine.
@@ -35,7 +35,7 @@ class GpuReduce:
     def threads(self) -> int:
         return math.prod(self.lanes + self.warps)
 
-    def blocks(self, results: int) -> int:
+    def blocks(self, results: Int) -> Int:
         return ceil_div(results, self.block_tile(KEPT)) * self.splits
 
     def threads_along(self, axis: int) -> int:

@@ -127,7 +127,7 @@ class TiledKernel:
     def shared_bytes(self) -> int:
         return max(self.schedule.stages * self.stage_bytes, self._shuffle_bytes(*self.shuffle))
 
-    def emit(self, blocks: int, block: Block) -> None:
+    def emit(self, blocks: Int, block: Block) -> None:
         schedule = self.schedule
         columns = schedule.columns // self.gemm.parts
         grid = Grid(rows=schedule.rows, columns=columns, depth=schedule.depth, splits=schedule.splits, blocks=blocks)

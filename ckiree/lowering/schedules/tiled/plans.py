@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from ckiree.dialects.tile import Tile
-from ckiree.dialects.values import ceil_div
+from ckiree.dialects.values import ceil_div, maximum, minimum
 from ckiree.errors import TileError
 from ckiree.lowering.kernel.copier import can_copy_async
 from ckiree.lowering.kernel.dispatch import Dispatch
@@ -47,7 +47,9 @@ def candidates(gemm: Gemm, target: Target, breadth: int = 0) -> Iterator[Plan]:
     for kernel in split[: breadth or _CANDIDATES]:
         schedule, resident = kernel.schedule, resident_blocks(kernel)
         tiles = most_tiles(gemm, schedule.rows, schedule.columns // gemm.parts)
-        blocks = target.processors * resident if tiles is None else min(max(tiles * schedule.splits, 1), 1 << 20)
+        blocks = (
+            target.processors * resident if tiles is None else minimum(maximum(tiles * schedule.splits, 1), 1 << 20)
+        )
         dispatch = Dispatch(
             name="gemm",
             body=partial(kernel.emit, blocks),

@@ -62,6 +62,7 @@ class Program:
             for number, buffer in enumerate(buffers)
         ]
         memory = GlobalMemory(regions)
+        assert isinstance(launch.blocks, int)
         for first in range(0, launch.blocks, _BLOCKS_AT_ONCE):
             with np.errstate(all="ignore"):
                 _run_blocks(code, launch, np.arange(first, min(first + _BLOCKS_AT_ONCE, launch.blocks)), memory)
@@ -72,6 +73,7 @@ def _run_blocks(code: Code, launch: Launch, blocks: np.ndarray, memory: GlobalMe
     settings = code.listing.settings
     shared = Region.poisoned("LDS", len(blocks), settings["group_segment_fixed_size"])
     # These blocks get only their share of the limit, so that a large grid is refused early.
+    assert isinstance(launch.blocks, int)
     allowance = _MOST_WORK // -(-launch.blocks // _BLOCKS_AT_ONCE) // (len(blocks) + _CALL_WORK)
 
     def spend(instructions: int) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 from iree.compiler import ir, passmanager
@@ -24,14 +25,20 @@ class Program:
             self._kernels = {each.name: each for each in kernels}
 
     def run(
-        self, name: str, buffers: Sequence[np.ndarray], constants: Sequence[int] = (), *, lockstep: bool = True
+        self,
+        name: str,
+        buffers: Sequence[np.ndarray],
+        constants: Sequence[int] = (),
+        *,
+        blocks: int | None = None,
+        lockstep: bool = True,
     ) -> None:
-        """Runs an executable on its bindings, which are updated in place.
+        """Runs an executable on its bindings, which are updated in place. A run-time grid needs its `blocks`.
 
         Warps that wait for the same things run in lockstep, which hides a missing barrier between them.
         Without `lockstep` each warp runs alone from one wait to the next, several times more slowly.
         """
-        kernel = self._kernels[name]
+        kernel = self._kernels[name] if blocks is None else replace(self._kernels[name], blocks=blocks)
         if not all(buffer.flags.c_contiguous for buffer in buffers):
             raise ArgumentError("the emulator's buffers must be C-contiguous")
         if (len(buffers), len(constants)) != (len(kernel.writable), kernel.constants):
@@ -69,7 +76,7 @@ def _kernel(source: ir.Operation) -> Executable:
     return Executable(
         name=name,
         code=Translation(function),
-        blocks=read(counts.operands[0].owner.attributes, "value"),
+        blocks=0 if isinstance(grid := counts.operands[0].owner, ir.Block) else read(grid.attributes, "value"),
         threads=int(launch[1]),
         lanes=int(launch[2]),
         cluster=read(function.attributes, "nvvm.cluster_dim", [1])[0],

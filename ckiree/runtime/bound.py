@@ -1,0 +1,30 @@
+"""A kernel, with the values for a call that its arrays do not give."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from ckiree.runtime.arguments import Arguments
+from ckiree.runtime.caller import Caller
+from ckiree.runtime.calls import Call
+from ckiree.runtime.kernel import Kernel
+
+
+class BoundKernel:
+    """It is called as a `Kernel` is, but without the `scalars`, and needs no `out` to tell its result's shape."""
+
+    def __init__(self, kernel: Kernel, scalars: dict[str, float], result_shape: tuple[int, ...] | None) -> None:
+        self.kernel, self._scalars, self._result_shape = kernel, scalars, result_shape
+        self.manifest, self.input_names = kernel.manifest, [name for name in kernel.input_names if name not in scalars]
+
+    def prepare(self, arguments: Arguments) -> Call:
+        arguments.scalars, arguments.result_shape = self._scalars, self._result_shape
+        return self.kernel.prepare(arguments)
+
+    def __call__(self, *inputs: Any, out: Any = None) -> Any:
+        return self._run((*inputs, out))
+
+    @functools.cached_property
+    def _run(self) -> Callable[..., Any]:
+        twin = BoundKernel(self.kernel, self._scalars, self._result_shape)  # A cycle would delay freeing the kernel.
+        return Caller(lambda _: twin, self.input_names, listed=self.kernel.takes_lists).run
