@@ -4,15 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ckiree import inference
+from ckiree import inference, tuning
 from ckiree.compilation import compile
 from ckiree.dialects.tile import ReduceTile, Tile
 from ckiree.errors import DTypeError
 from ckiree.ops.problem import Problem
 from ckiree.runtime.arguments import Arguments
-from ckiree.runtime.caller import Caller
+from ckiree.runtime.caller import Callee, Caller
 from ckiree.runtime.devices import GPU_KINDS
-from ckiree.runtime.kernel import Kernel
 
 _CONV_KEYWORDS = (
     "stride", "padding", "dilation", "groups", "layout", "activation", "out_dtype", "alpha", "beta", "compute_dtype",
@@ -91,19 +90,20 @@ def reduce(
 
 def _kernel(
     infer: Callable[..., Problem], arguments: Arguments, tile: Any = None, target: str | None = None, **options: Any
-) -> Kernel:
+) -> Callee:
     space = arguments.space()
     if target is None or target == GPU_KINDS.get(space.driver):
         target = space.target()
-    return compile(infer(arguments, **options), tile, target)
+    problem = infer(arguments, **options)
+    return tuning.bound(compile(tuning.general(problem), tile, target), problem)
 
 
-def _gemm_kernel(arguments: Arguments, *options: Any) -> Kernel:
+def _gemm_kernel(arguments: Arguments, *options: Any) -> Callee:
     names = ("activation", "out_dtype", "alpha", "beta", "compute_dtype", "split_k", "tile", "target")
     return _kernel(inference.gemm_problem, arguments, **dict(zip(names, options)))
 
 
-def _conv_kernel(direction: str, arguments: Arguments, size: Any, *options: tuple[str, Any]) -> Kernel:
+def _conv_kernel(direction: str, arguments: Arguments, size: Any, *options: tuple[str, Any]) -> Callee:
     for name, _ in options:
         if name not in _CONV_KEYWORDS:
             raise DTypeError(f"conv_{direction} has no keyword {name!r}; it has bias, out, {', '.join(_CONV_KEYWORDS)}")
@@ -111,7 +111,7 @@ def _conv_kernel(direction: str, arguments: Arguments, size: Any, *options: tupl
     return _kernel(inference.conv_problem, arguments, direction=direction, **sizes, **dict(options))
 
 
-def _reduce_kernel(arguments: Arguments, *options: Any) -> Kernel:
+def _reduce_kernel(arguments: Arguments, *options: Any) -> Callee:
     names = ("axis", "op", "keepdims", "return_indices", "nan", "out_dtype", "alpha", "beta", "tile", "target")
     return _kernel(inference.reduce_problem, arguments, **dict(zip(names, options)))
 

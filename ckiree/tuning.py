@@ -1,6 +1,7 @@
 """The tuning file: for each device and problem, the schedules that `ckiree tune` found fastest."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -14,11 +15,15 @@ import platformdirs
 from ckiree.errors import CkireeError
 from ckiree.limits import LARGEST_JSON_BYTES
 from ckiree.lowering.targets import Target
-from ckiree.ops import GroupedGemm
-from ckiree.ops.gemm import classes
-from ckiree.ops.problem import Problem
+from ckiree.ops import Conv, GroupedGemm, Reduce
+from ckiree.ops.conv import classes as conv_classes
+from ckiree.ops.gemm import classes as gemm_classes
+from ckiree.ops.problem import RUN_TIME, Problem
+from ckiree.ops.reduce import classes as reduce_classes
 from ckiree.runtime import devices
+from ckiree.runtime.bound import BoundKernel
 from ckiree.runtime.files import read_bytes, write_atomically
+from ckiree.runtime.kernel import Kernel
 
 VERSION = 1
 VARIABLE = "CKIREE_TUNING_FILE"
@@ -32,8 +37,61 @@ def path() -> Path:
 
 
 def representative(problem: Problem) -> Problem:
-    """The problem whose kernel the public functions use for this one."""
-    return classes.representative(problem) if isinstance(problem, GroupedGemm) else problem
+    """The problem that stands for this one's class of sizes. Its kernel needs only the arrays.
+
+    A convolution or a reduction that has been tuned is a class of its own.
+    """
+    if isinstance(problem, Conv | Reduce) and not _is_tuned(problem):
+        classes = conv_classes if isinstance(problem, Conv) else reduce_classes
+        return classes.representative(problem)  # type: ignore[arg-type]
+    return subject(problem)
+
+
+def general(problem: Problem) -> Problem:
+    """The problem whose kernel the public functions use for this one, once it is `bound`.
+
+    It is the representative, but that it takes alpha, beta and a strided data gradient's size at run time too.
+    """
+    scalars = {name: RUN_TIME for name, neutral in (("alpha", 1), ("beta", 0)) if getattr(problem, name) != neutral}
+    if isinstance(problem, GroupedGemm) and not scalars or _is_tuned(problem):
+        return subject(problem)
+    problem = problem.with_checked(**scalars) if scalars else problem
+    if isinstance(problem, Conv):
+        return conv_classes.representative(problem, sized_by_out=True)
+    return reduce_classes.representative(problem) if isinstance(problem, Reduce) else subject(problem)
+
+
+def bound(kernel: Kernel, problem: Problem) -> Kernel | BoundKernel:
+    """The kernel of `general(problem)`, as one that takes just the problem's arrays."""
+    scalars = {name: getattr(problem, name) for name in ("alpha", "beta") if name in kernel.input_names}
+    if isinstance(problem, Conv) and problem.direction == "bwd_data" and max(problem.stride) > 1:
+        return BoundKernel(kernel, scalars, problem.input_shape)
+    return BoundKernel(kernel, scalars, None) if scalars else kernel
+
+
+def subject(problem: Problem) -> Problem:
+    """What the tuner tunes for this problem: a GEMM's class, and else the problem itself."""
+    return gemm_classes.representative(problem) if isinstance(problem, GroupedGemm) else problem
+
+
+def _is_tuned(problem: Problem) -> bool:
+    """On any device. A shape that no entry has is told without the time that a key takes."""
+    shapes, keys = _index(os.environ.get(VARIABLE))
+    if isinstance(problem, Conv | Reduce) and (problem.x or problem.dy).shape not in shapes:  # type: ignore[union-attr]
+        return False
+    return bool(keys) and _key(problem) in keys
+
+
+@functools.lru_cache(maxsize=1)
+def _index(setting: str | None) -> tuple[set[tuple[int, ...]], set[str]]:
+    """The entries' first shapes, and their keys. `schedules_for` warns of a file that cannot be used."""
+    shapes, keys = set(), set()
+    with contextlib.suppress(CkireeError):
+        for key, entry in (each for known in _read()["devices"].values() for each in known.items()):
+            keys.add(key)
+            with contextlib.suppress(LookupError, TypeError, AttributeError):  # A GEMM, or an entry that was edited.
+                shapes.add(tuple((entry["problem"].get("x") or entry["problem"]["dy"])["shape"]))
+    return shapes, keys
 
 
 def schedules_for(problem: Problem, target: Target) -> Schedules | None:
@@ -65,9 +123,10 @@ def store(problem: Problem, target: Target, entry: dict[str, Any] | None) -> Non
         entries = data["devices"].setdefault(_device(target), {})
         old = entries.pop(_key(problem), None)
         if entry:
-            entries[_key(problem)] = entry | {"problem": representative(problem).to_dict()}
+            entries[_key(problem)] = entry | {"problem": subject(problem).to_dict()}
         if entry or old:
             write_atomically(path(), json.dumps(data).encode())
+            _index.cache_clear()
 
 
 @contextlib.contextmanager
@@ -87,7 +146,7 @@ def _device(target: Target) -> str:
 
 def _key(problem: Problem) -> str:
     # Each operand has its own type, so `dtype` only tells apart spellings of one problem.
-    fields = representative(problem).to_dict() | {"dtype": None}
+    fields = subject(problem).to_dict() | {"dtype": None}
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:24]
 
 

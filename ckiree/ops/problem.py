@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import ml_dtypes  # noqa: F401  (registers bfloat16 and fp8 with NumPy)
 import numpy as np
@@ -157,6 +157,12 @@ class Problem:
         """Stores arguments in their checked, canonical form."""
         for name, value in values.items():
             object.__setattr__(self, name, value)
+
+    def with_checked(self, **values: Any) -> Self:
+        """A copy with other fields, which are canonical and right. `replace` takes twenty times as long."""
+        problem = object.__new__(type(self))
+        vars(problem).update(vars(self), **values)
+        return problem
 
     def _set_out_dtype(self, default: str, *more: str) -> None:
         given = default if self.out_dtype is None else self.out_dtype

@@ -21,6 +21,9 @@ class BoundKernel:
         arguments.scalars, arguments.result_shape = self._scalars, self._result_shape
         return self.kernel.prepare(arguments)
 
+    def through_iree(self) -> "BoundKernel":
+        return BoundKernel(self.kernel.through_iree(), self._scalars, self._result_shape)
+
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
         return self._run((*inputs, out))
 

@@ -13,6 +13,7 @@ from ckiree.compilation import compile, linalg, lowered
 from ckiree.lowering.module import backend, driver
 from ckiree.lowering.planning import choice
 from ckiree.lowering.planning.families import families_of
+from ckiree.lowering.spec.sizes import typical
 from ckiree.lowering.targets import find_target
 from ckiree.ops.reference import check
 from ckiree.ops.samples import sample_inputs, sample_out
@@ -65,7 +66,7 @@ def forcing(schedule, random=None, *, also=None):
         fitting = [
             plan for plan in plans if {schedule, also or schedule} <= {type(each).__name__ for each in plan.schedules}
         ]
-        small = [plan for plan in fitting if max(each.blocks for each in plan.dispatches) < 300] or fitting
+        small = [plan for plan in fitting if max(typical(each.blocks) for each in plan.dispatches) < 300] or fitting
         if not small:
             return choice.plan_for(spec, target)
         # With no time, a plan that has totals beats the two that it replaces.

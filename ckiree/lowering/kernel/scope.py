@@ -53,12 +53,9 @@ class Scope:
     def hoist(self, *roots: Node) -> Scope:
         """Reads now, once, the table entries and other indices under `roots` that need no further names."""
         factors = {factor: None for root in roots for poly in root.find(Poly) for factor in poly.children}
-        ready = [each for each in factors if not isinstance(each, Name) and self._knows(each)]
+        ready = [each for each in factors if not isinstance(each, Name) and each.indices <= self.names.keys()]
         evaluation = _Evaluation(self)
         return replace(self, hoisted={**self.hoisted, **{factor: evaluation.run(factor) for factor in ready}})
-
-    def _knows(self, item: Node) -> bool:
-        return all(name in self.names or Name(name).is_size for name in item.names)
 
     def size(self, poly: Poly) -> Int:
         """A 32-bit size or index. It stays an `Extent` if the host knows it."""

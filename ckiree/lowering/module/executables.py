@@ -1,5 +1,6 @@
 """Wraps a dispatch's body as an executable that IREE compiles without retiling it."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,6 +19,8 @@ from ckiree.lowering.kernel.dispatch import Dispatch
 from ckiree.lowering.spec.expressions import Poly
 from ckiree.lowering.spec.sizes import unplanned
 from ckiree.lowering.targets import Target
+
+_ROOMY_WORDS = 36  # IREE passes at most 64. From here on, the kernel takes sums and products itself.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +75,9 @@ class _Bindings(dict[str, Any]):
         if size.static is not None:
             return size.static
         size = unplanned(size)
+        if len(self._words) >= _ROOMY_WORDS and size not in self._words and not size.factor:
+            terms = (([self._word(Poly.of(each)).resize(dtype) for each in factors], n) for factors, n in size.terms)
+            return sum(math.prod(factors, start=scale) for factors, scale in terms)
         if dtype == I32 or size.name:
             return self._word(size).resize(dtype)
         low, high = (self._word(size.applied(half)).resize(I64, signed=False) for half in ("low", "high"))

@@ -38,6 +38,11 @@ class Node:
         return False
 
     @cached_property
+    def indices(self) -> frozenset[str]:
+        """The names that are no run-time sizes."""
+        return frozenset(name for name in self.names if not Name(name).is_size)
+
+    @cached_property
     def _hash(self) -> int:
         return hash(self.parts)
 

@@ -29,10 +29,10 @@ def representative(problem: Conv, *, sized_by_out: bool = False) -> Conv:
 
     A strided data gradient has one for each remainder of the strides, unless it may be `sized_by_out`.
     """
-    if problem.has_run_time_sizes:
+    batch, sides = problem.batch, problem.input_size
+    if batch is None or None in sides:
         return problem
     layer = _layer_of(problem.without_sizes())
-    batch, sides = problem.batch, problem.input_size
     if not (found := layer.class_of(batch, sides)):
         return problem
     extras = None

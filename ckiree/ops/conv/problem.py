@@ -34,6 +34,16 @@ def spatial_rank(layout: str) -> int:
 
 
 @functools.cache
+def size_axes(layout: str) -> tuple[int, int]:
+    """An image's batch axis, and the first of its spatial ones."""
+    return layout.index("N"), layout.index("W") + 1 - spatial_rank(layout)
+
+
+def default_layout(axes: int) -> str:
+    return {3: "NWC", 5: "NDHWC"}.get(axes, "NHWC")
+
+
+@functools.cache
 def _axes(tensor: str, layout: str, rank: int) -> tuple[tuple[str, ...], ...]:
     pattern = LAYOUTS[layout]
     letters = {"x": pattern, "w": _PATTERNS[pattern], "y": pattern.replace("C", "K")}[tensor].lower()
@@ -101,8 +111,7 @@ class Conv(Contraction):
 
     def _check_layout(self) -> None:
         if self.layout is None:
-            rank = len((self.x or self.dy).shape)
-            self._set(layout={3: "NWC", 5: "NDHWC"}.get(rank, "NHWC"))
+            self._set(layout=default_layout(len((self.x or self.dy).shape)))
         choice(self.layout, "layout", list(LAYOUTS))
         for tensor, name in ARGUMENTS[self.direction].items():
             if len(getattr(self, name).shape) != len(self.axes(tensor)):
@@ -167,8 +176,7 @@ class Conv(Contraction):
             raise ArgumentError(
                 f"each of the {self.groups} groups needs channels, but has C={sizes['c']} and K={sizes['k']}"
             )
-        sides = ((size or 0) + sum(pair) for size, pair in zip(self.input_size, self.padding))
-        padded = (sizes["n"] or 0) * math.prod(sides)
+        padded = self.padded_pixels
         if max(padded, math.prod(self.filter_size) * max(sizes["c"], sizes["k"])) > LARGEST_SIZE:
             raise ArgumentError(
                 f"a batch's padded pixels ({padded}), and a filter's taps x channels, must be at most {LARGEST_SIZE}"
@@ -209,17 +217,31 @@ class Conv(Contraction):
     def batch(self) -> Any:
         return (self.x or self.dy).shape[str(self.layout).index("N")]
 
+    @property
+    def input_shape(self) -> tuple[Any, ...]:
+        """`shape("x")` of a data gradient, sooner."""
+        shape, layout = list(self.dy.shape), str(self.layout)
+        first, channels = size_axes(layout)[1], self.w.shape[1 if layout.startswith("NC") else -1]
+        shape[first : first + len(self.input_size)] = self.input_size
+        shape[layout.index("C")] = channels * (1 if "G" in layout else self.groups)
+        return tuple(shape)
+
+    @property
+    def padded_pixels(self) -> int:
+        sides = [(size or 0) + before + after for size, (before, after) in zip(self.input_size, self.padding)]
+        return (self.batch or 0) * math.prod(sides)
+
     def resized(self, batch: Any, input_size: tuple[Any, ...]) -> "Conv":
-        """The same layer at other sizes, which are not checked. `replace` takes ten times as long."""
-        problem, layout = object.__new__(Conv), str(self.layout)
-        fields = vars(problem)
-        fields.update(vars(self), input_size=input_size)
-        for name in ("x", "dy"):
-            if array := fields[name]:
-                shape, first = list(array.shape), layout.index("W") + 1 - len(input_size)
-                shape[layout.index("N")] = batch
-                shape[first : first + len(input_size)] = input_size if name == "x" else problem.output_size
-                fields[name] = ArrayType(tuple(shape), array.dtype, array.order)
+        """The same layer at other sizes, which are not checked."""
+        problem, (n, first) = self.with_checked(input_size=input_size), size_axes(str(self.layout))
+        for name, array in (("x", self.x), ("dy", self.dy)):
+            if array:
+                shape = list(array.shape)
+                shape[n], shape[first : first + len(input_size)] = (
+                    batch,
+                    input_size if name == "x" else problem.output_size,
+                )
+                vars(problem)[name] = ArrayType(tuple(shape), array.dtype, array.order)
         return problem
 
     def without_sizes(self) -> "Conv":
@@ -232,7 +254,7 @@ class Conv(Contraction):
     @property
     def output_size(self) -> tuple[Any, ...]:
         axes = zip(self.input_size, self.losses, self.stride)
-        return tuple(None if size is None else (size - loss) // stride for size, loss, stride in axes)
+        return tuple([None if size is None else (size - loss) // stride for size, loss, stride in axes])
 
     @property
     def sized_by(self) -> str:

@@ -43,7 +43,13 @@ def representative(problem: Reduce) -> Reduce:
         larger = varies[1] and (not varies[0] or typical[1] > typical[0])
         typical[larger] = min(typical[larger], max(_SATURATING_BITS - typical[not larger], 8))
     pattern = tuple(size if axis in exact else None for axis, size in enumerate(shape))
-    return _problem_of(problem.resized(pattern), tuple(typical), aligned, unit, _longest(problem, counts[1]))
+    return _problem_of(
+        problem.with_checked(x=ArrayType(pattern, problem.x.dtype, order)),
+        tuple(typical),
+        aligned,
+        unit,
+        _longest(problem, counts[1]),
+    )
 
 
 @functools.lru_cache(maxsize=1024)

@@ -64,12 +64,6 @@ class Reduce(Problem):
             return element.name
         return self.sum_dtype if element.name == "int8" or self.op == "absmax" else "int64"
 
-    def resized(self, shape: tuple[Any, ...]) -> "Reduce":
-        """The same reduction of another shape, which is not checked. `replace` takes ten times as long."""
-        problem = object.__new__(Reduce)
-        vars(problem).update(vars(self), x=ArrayType(shape, self.x.dtype, self.x.order))
-        return problem
-
     @property
     def sum_dtype(self) -> str:
         """The type in which elements are combined."""

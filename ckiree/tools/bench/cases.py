@@ -10,11 +10,12 @@ from ckiree.errors import ArgumentError, CkireeError
 from ckiree.ops import Conv, GroupedGemm, Reduce
 from ckiree.ops.conv.problem import ARGUMENTS
 from ckiree.ops.problem import FP8, Problem, choice, dtype_name
+from ckiree.runtime.bound import BoundKernel
 from ckiree.runtime.kernel import Kernel
 from ckiree.tools import examples
 from ckiree.tools.bench.scaling import scaled_down
 from ckiree.tools.problems import GEMM_FORMS, conv_problem, gemm_problem
-from ckiree.tuning import representative
+from ckiree.tuning import bound, general
 
 LAYOUTS = {"channels-last": "N*C", "channels-first": "NC*", "ck": "GN*C"}
 ROUTINGS = ("uneven", "skewed", "sparse")
@@ -54,9 +55,9 @@ class Case:
     def label(self) -> str:
         return f"{self.family}/{self.name}"
 
-    def kernel(self, target: str) -> Kernel:
+    def kernel(self, target: str) -> Kernel | BoundKernel:
         """The kernel that the public function uses."""
-        return compile(representative(self.problem), target=target)
+        return bound(compile(general(self.problem), target=target), self.problem)
 
 
 def cases(entries: Any, settings: Settings) -> list[Case]:

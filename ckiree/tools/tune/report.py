@@ -60,7 +60,7 @@ def tune_cases(
             except CkireeError as error:
                 failure = {"failure": str(error)}
             finally:
-                problem = tuning.representative(case.problem).to_dict()
+                problem = tuning.subject(case.problem).to_dict()
                 records.append(
                     {"family": case.family, "name": case.name, "problem": problem} | failure | search.record()
                 )

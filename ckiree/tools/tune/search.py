@@ -49,7 +49,7 @@ class Search:
         if not self._space:
             # An earlier winner is in the first round, so that a shorter search does not lose it.
             earlier = tuning.schedules_for(self._problem, self._target)
-            self._space = SearchSpace(tuning.representative(self._problem), self._target, json.dumps(earlier))
+            self._space = SearchSpace(tuning.subject(self._problem), self._target, json.dumps(earlier))
             self._numbers = range(max(self._limits.candidates, 1 + bool(earlier)))
         if self._numbers and not self._rounds:
             size, seconds = max(_LEAST_ROUND, self._compilers.size), self._limits.seconds * _STEP_SHARE

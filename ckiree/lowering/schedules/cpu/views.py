@@ -80,7 +80,9 @@ class ViewTensor(Node):
 
     @cached_property
     def main_load(self) -> Load | None:
-        return self.content.place if isinstance(self.content, Epilogue) else source_of(self.content, self.content.names)
+        return (
+            self.content.place if isinstance(self.content, Epilogue) else source_of(self.content, self.content.indices)
+        )
 
     def flattened(self, name: str, sizes: Mapping[str, int | Poly]) -> "ViewTensor":
         conditions = tuple(each.flattened(name, sizes) for each in self.conditions)

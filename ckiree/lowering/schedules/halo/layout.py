@@ -272,7 +272,7 @@ class HaloImage:
         member, channel = unravel(channel, (0, self.width)) if sets.merged > 1 else (0, first + channel)
         group += number * sets.merged + member
         wanted = (number < sets.number) & (member < sets.merged) & (group < self.groups) & (channel < self.width)
-        at = self.load.rewrite(dict.fromkeys(self.load.names - {"g", self.channel}, 0))
+        at = self.load.rewrite(dict.fromkeys(self.load.indices - {"g", self.channel}, 0))
         return block.scope.bind(g=group, **{self.channel: channel}).pointer(at), wanted
 
     def vectors_to(self, pixel: Pixel) -> Value:

@@ -47,7 +47,8 @@ def walk(
     vectors = _sweep(
         read_vector, replace(combiner, dtypes=(dtypes[0], dtype)), schedule, results, first, length, address_type
     )
-    return [read(m, r, isinstance(length, int) or length > 0) for m, (_, r) in zip(results, vectors)]
+    none = [combiner.neutral()] * len(results)
+    return branch(length > 0, lambda: [read(m, r, True) for m, (_, r) in zip(results, vectors)], lambda: none, none)
 
 
 def _sweep(
