@@ -1,0 +1,105 @@
+"""Sorts the tokens' choices by expert, in linalg. Each step only counts, and lowering finds the sort in that."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, linalg, tensor
+
+from ckiree.dialects import tensors
+from ckiree.dialects.attributes import to_attribute
+from ckiree.dialects.dtypes import I32, DType, sum_type
+from ckiree.dialects.tensors import Size, Tensor, as_index, cast, scalar
+from ckiree.dialects.values import Value, select
+
+
+def loop_index(number: int) -> Value:
+    return Value(arith.index_cast(ir.Type.parse(I32.mlir), linalg.IndexOp(number).result), I32)
+
+
+def own_kernel(result: Tensor) -> Tensor:
+    """Keeps an elementwise op out of the kernel before it, and gives it a schedule on the CPU too."""
+    result.ir.owner.attributes["ck.elementwise"] = to_attribute(1)
+    return result
+
+
+def flat(matrix: Tensor) -> ir.Value:
+    return tensors.collapse(matrix, [list(matrix.axes)], tensors.tensor_type([None], matrix.dtype))
+
+
+def _counts(axes: Mapping[str, Size], inputs: list[Tensor], term: Callable[..., Value]) -> Tensor:
+    """Sums over the axis c."""
+
+    def body(*elements: ir.Value) -> list[ir.Value]:
+        return [arith.addi(elements[-1], term(*elements[:-1]).resize(I32).ir)]
+
+    return tensors.generic([*axes, "c"], inputs, [tensors.filled(axes, I32, 0)], body)[0]
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Each choice has a row, along the axis m. Those of one expert are adjacent, and dropped ones come last."""
+
+    index: Tensor  # [t, j]
+    rows: Tensor  # Of each choice.
+    choices: Tensor  # Of each row.
+    ends: Tensor  # Of each expert's rows.
+
+    @staticmethod
+    def of(index: Tensor, experts: int) -> "Routing":
+        chosen = tensors.named(flat(index), "c")
+        count = chosen.axes["c"]
+
+        def key(element: ir.Value) -> Value:
+            return Value(cast(arith.minui(element, scalar(experts, index.dtype)), I32), I32)
+
+        def comes_first(own: ir.Value, other: ir.Value) -> Value:
+            mine, theirs = key(own), key(other)
+            return (theirs < mine) | theirs.eq(mine) & (loop_index(1) < loop_index(0))
+
+        rows = _counts({"m": count}, [Tensor(chosen.ir, {"m": count}), chosen], comes_first)
+        ends = _counts({"g": experts}, [chosen], lambda each: key(each) <= loop_index(0))
+        choices = _counts(
+            {"m": count},
+            [replace(chosen, ir=rows.ir)],
+            lambda row: select(Value(row, I32).eq(loop_index(0)), loop_index(1), 0),
+        )
+        return Routing(index, rows, choices, ends)
+
+    @property
+    def top(self) -> int:
+        return self.index.axes["j"]
+
+    def spread(self, tokens: Tensor, axes: str) -> Tensor:
+        """Each row's token, from a matrix. `axes` names the result's two."""
+
+        def body(choice: ir.Value) -> ir.Value:
+            token = as_index(arith.divui(choice, scalar(self.top, I32)))
+            return tensor.extract(tokens.ir, [token, linalg.IndexOp(1).result])
+
+        sizes = dict(zip(axes, (self.rows.axes["m"], list(tokens.axes.values())[1])))
+        return tensors.elementwise(sizes, tokens.dtype, [tensors.named(self.choices.ir, axes[0])], body)
+
+    def by_row(self, of_choices: Tensor) -> Tensor:
+        """From [t, j]."""
+        source = flat(of_choices)
+        return tensors.elementwise(
+            self.rows.axes, of_choices.dtype, [self.choices], lambda choice: tensor.extract(source, [as_index(choice)])
+        )
+
+    def row_of(self, token: ir.Value, choice: Size) -> ir.Value:
+        number = arith.addi(arith.muli(token, tensors.index(self.top)), tensors.index(choice))
+        return as_index(tensor.extract(self.rows.ir, [number]))
+
+    def combined(self, matrix: Tensor, dtype: DType) -> Tensor:
+        """The sum of each token's rows. Those of dropped choices must hold zeros."""
+        total = sum_type(matrix.dtype)
+
+        def body() -> ir.Value:
+            token, column = (linalg.IndexOp(loop).result for loop in range(2))
+            terms = [cast(tensor.extract(matrix.ir, [self.row_of(token, j), column]), total) for j in range(self.top)]
+            while len(terms) > 1:
+                terms = [*terms[2:], arith.addf(*terms[:2])]
+            return cast(terms[0], dtype)
+
+        return own_kernel(tensors.elementwise({"t": self.index.axes["t"], "n": matrix.axes["n"]}, dtype, [], body))
