@@ -45,6 +45,8 @@ def cached(request: Any, build: Callable[[], bytes]) -> Kernel:
     with contextlib.suppress(CkireeError, OSError):  # The entry is missing, damaged or not private.
         return Kernel.from_bytes(_read(path))
     kernel = Kernel.from_bytes(build())
+    if len(kernel.binary) > LARGEST_BYTES:
+        return kernel
     with contextlib.suppress(CkireeError, OSError):  # A cache that cannot be written only costs time.
         _make_room(len(kernel.binary))
         replace_file(path, kernel.binary, 0o600)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ckiree.errors import ArgumentError, DTypeError
 from ckiree.limits import LARGEST_FILE_BYTES
+from ckiree.runtime.devices import host_bytes
 
 TEMPORARY_PREFIX = ".ckiree-"
 _CHUNK_BYTES = 1 << 20
@@ -53,6 +54,11 @@ def read_bytes(path: str | os.PathLike[str], most: int = LARGEST_FILE_BYTES) -> 
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror}") from error
     raise ArgumentError(f"{path} is larger than {most >> 20} MiB, the most for this kind of file")
+
+
+def read_large(path: str | os.PathLike[str]) -> bytes:
+    """A model or an artifact. Whoever reads it makes a second copy."""
+    return read_bytes(path, max(LARGEST_FILE_BYTES, host_bytes() // 2))
 
 
 def _checked(path: str | os.PathLike[str]) -> Path:

@@ -12,13 +12,13 @@ from ckiree.runtime.caller import Caller
 from ckiree.runtime.calls import Call, DenseCall
 from ckiree.runtime.cpu import CpuLauncher
 from ckiree.runtime.description import describe
-from ckiree.runtime.files import read_bytes, write_atomically
+from ckiree.runtime.files import read_large, write_atomically
 from ckiree.runtime.gpu import GpuLauncher
 from ckiree.runtime.launcher import Executor
 from ckiree.runtime.lists import ListCall
 from ckiree.runtime.manifest import Manifest
 from ckiree.runtime.spaces import HOST
-from ckiree.runtime.vm import VmExecutor, read_manifest
+from ckiree.runtime.vm import VmExecutor, read_manifests
 
 
 class Kernel:
@@ -35,6 +35,7 @@ class Kernel:
         hidden = ("out", "table") if self.takes_lists else ("out",)
         self.input_names = [argument.name for argument in manifest.inputs if argument.name not in hidden]
         self.reads_out = bool(problem["beta"]) if problem else len(self.input_names) < len(manifest.inputs)
+        self._others: dict[str, Kernel] = {}
         self._vm = VmExecutor(binary, manifest)
         this: Any = weakref.proxy(self)  # So that a kernel's memory is freed as soon as it is dropped.
         declared = {argument.name: argument.dtype for argument in manifest.inputs}
@@ -42,10 +43,17 @@ class Kernel:
 
     @staticmethod
     def from_bytes(binary: bytes, source: str = "the artifact") -> "Kernel":
-        manifest = read_manifest(binary, source)
+        manifest, *others = read_manifests(binary, source)
         if manifest.driver == HOST.driver and (missing := devices.missing_cpu_features(manifest.cpu_features)):
             raise DeviceError(f"{source} needs {', '.join(missing)}, which this CPU lacks; compile it on this machine")
-        return Kernel(manifest, binary)
+        kernel = Kernel(manifest, binary)
+        kernel._others = {each.function: Kernel(each, binary) for each in others}
+        return kernel
+
+    @property
+    def functions(self) -> dict[str, "Kernel"]:
+        """A kernel for each public function of a module, by name. This one is the first."""
+        return {self.manifest.function: self, **self._others}
 
     def __call__(self, *inputs: Any, out: Any = None, **named: Any) -> Any:
         if named or len(inputs) != len(self.input_names):
@@ -106,4 +114,4 @@ class Kernel:
 
 def load(path: str | os.PathLike[str]) -> Kernel:
     """A kernel that `Kernel.save` or `ckiree compile` wrote. It is executable code: load only what you trust."""
-    return Kernel.from_bytes(read_bytes(path), os.fspath(path))
+    return Kernel.from_bytes(read_large(path), os.fspath(path))

@@ -40,8 +40,8 @@ os.register_at_fork(before=_opening.acquire, after_in_parent=_opening.release, a
 disable_leak_checker()  # PyTorch's dispatcher keeps kernels until the process ends, and a fork keeps its devices.
 
 
-def read_manifest(binary: bytes, source: str) -> Manifest:
-    """`source` names the bytes in errors."""
+def read_manifests(binary: bytes, source: str) -> list[Manifest]:
+    """One for each function, from the default one. `source` names the bytes in errors."""
     try:
         # A vmfb is also a zip file, whose checksums cover the kernels. IREE's own checks do not.
         if damaged := zipfile.ZipFile(io.BytesIO(binary)).testzip():
@@ -49,15 +49,18 @@ def read_manifest(binary: bytes, source: str) -> Manifest:
         module = rt.VmModule.copy_buffer(_instance, binary)
     except Exception as error:  # Damaged zip headers raise errors of many classes.
         raise ArgumentError(f"{source} is not a whole, undamaged .vmfb file of IREE 3.14") from error
-    for name in module.function_names:
+    manifests = []
+    for name in sorted(module.function_names, key=lambda name: name != "main"):
         if text := module.lookup_function(name).reflection.get(REFLECTION_KEY):
             try:
-                return Manifest.from_json(text)
+                manifests.append(Manifest.from_json(text))
             except ArgumentError as error:
                 raise ArgumentError(f"{source}: {error}") from error
             except (KeyError, TypeError, ValueError) as error:
                 raise ArgumentError(f"{source} has a manifest that cannot be read: {error}") from error
-    raise ArgumentError(f"{source} was not compiled by ckiree; iree-run-module runs other .vmfb files")
+    if not manifests:
+        raise ArgumentError(f"{source} was not compiled by ckiree; iree-run-module runs other .vmfb files")
+    return manifests
 
 
 @functools.cache

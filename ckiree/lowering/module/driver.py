@@ -1,7 +1,10 @@
 """Lowers a linalg module: it is read whole, then planned, then emitted. What has no schedule is left to IREE."""
 
+import contextlib
 import json
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from iree.compiler import ir
@@ -9,7 +12,13 @@ from iree.compiler import ir
 from ckiree.dialects import attributes
 from ckiree.dialects.tile import ReduceTile, Tile
 from ckiree.errors import CompileError, TileError
-from ckiree.lowering.module import backend, host, source
+from ckiree.lowering.model import Model, Weights
+from ckiree.lowering.module import backend, constants, host, source
+from ckiree.lowering.module.orders import restore_orders
+from ckiree.lowering.normalising import functions_of, is_relaxed
+from ckiree.lowering.normalising.parsing import invalid
+from ckiree.lowering.planning.folding import fold_constants
+from ckiree.lowering.reading.weights import holding
 from ckiree.lowering.module.calls import Calls, Executables
 from ckiree.lowering.module.launches import launch_list, program_of
 from ckiree.lowering.module.signature import inputs_of, outputs_of
@@ -26,51 +35,103 @@ from ckiree.runtime import devices
 from ckiree.runtime.manifest import REFLECTION_KEY, LeftOp, Manifest
 
 
+Progress = Callable[[str, int, int], None]  # Takes a stage, how much of it is done, and of how much.
+
+
 @dataclass(frozen=True)
 class Lowered:
-    text: str
-    manifest: Manifest
-    constants: bytes = b""  # As a compiled file would hold them.
+    model: Model
+    manifest: Manifest  # The default function's.
+    tagged: tuple[bytes, ...] = ()  # That function's constants.
+    needed_early: frozenset[str] = frozenset()  # The weights that IREE's compiler may read.
+
+    @property
+    def text(self) -> str:
+        return self.model.whole_text()
+
+    @property
+    def constants(self) -> bytes:
+        """As a compiled file would hold them."""
+        return b"".join(self.tagged)
+
+    def compiled(self, target: Target) -> bytes:
+        """The vmfb."""
+        late = {name: data for name, data in self.model.weights.items() if name not in self.needed_early}
+        text = Model(self.model.text, {name: self.model.weights[name] for name in self.needed_early}).whole_text()
+        if not late:
+            return backend.compile_vmfb(text, target)
+        return constants.serialised(backend.compile_vmfb(text, target, "--compile-to=vm"), late)
 
 
-def specs_of(text: str, target: Target, tile: Tile | ReduceTile | None = None) -> list[Spec]:
+@contextlib.contextmanager
+def _opened(given: str | Model, tile: Tile | ReduceTile | None) -> Iterator[tuple[ir.Module, list[Any], Weights]]:
+    """The module, its entry functions and its weights."""
+    model = given if isinstance(given, Model) else Model.of(given)
+    with attributes.new_context(), ir.Location.unknown(), holding(model.weights) as weights:
+        yield *source.prepared(model.text, tile), weights
+
+
+def linalg_of(model: Model) -> str:
+    """The module as the reader gets it."""
+    with _opened(model, None) as (module, _, weights):
+        return Model(module.operation.get_asm(), weights).whole_text()
+
+
+def specs_of(text: str | Model, target: Target, tile: Tile | ReduceTile | None = None) -> list[Spec]:
     """What a module asks for, as its plans are chosen for it."""
-    with attributes.new_context(), ir.Location.unknown():
-        module, entry = source.prepared(text, tile)
-        return [anonymous(match)[0] for _, reading in _read(module, entry, target) for match in reading.matches]
+    with _opened(text, tile) as (module, entries, _):
+        return [anonymous(match)[0] for reading in _read(module, entries, target).values() for match in reading.matches]
 
 
-def lower(text: str, target: Target, tile: Tile | ReduceTile | None = None, choose: Chooser | None = None) -> Lowered:
+def lower(
+    text: str | Model,
+    target: Target,
+    tile: Tile | ReduceTile | None = None,
+    choose: Chooser | None = None,
+    progress: Progress = lambda *_: None,
+) -> Lowered:
     """A `tile` takes the place of the module's own, and `choose` that of the cost model."""
-    with attributes.new_context(), ir.Location.unknown():
-        module, entry = source.prepared(text, tile)
-        manifest = _signature(module, entry, target)
-        readings = _read(module, entry, target)
+    with _opened(text, tile) as (module, entries, weights):
+        manifests = {entry.name.value: _signature(module, entry, target) for entry in entries}
+        readings = _read(module, entries, target)
 
         planner = Planner(target, choose or plan_for)
-        plans = [planner.steps(reading) for _, reading in readings]
-        steps = [step for each in plans for step in each]
-        if tile is not None and not any(tile_of(step.match.spec) for step in steps):
+        plans = {each: planner.steps(reading, partial(progress, "planning")) for each, reading in readings.items()}
+        if tile is not None and not any(tile_of(step.match.spec) for steps in plans.values() for step in steps):
             raise TileError(f"the module has no op that a {type(tile).__name__} applies to")
-        manifest = _with_choices(manifest, steps, [reading for _, reading in readings])
+        for entry in manifests:
+            own = [each for each in readings if each == entry or each not in manifests]
+            steps = [step for each in own for step in plans[each]]
+            manifests[entry] = _with_choices(manifests[entry], steps, [readings[each] for each in own])
 
-        executables, constants = Executables(target), b""
-        for (function, reading), its_steps in zip(readings, plans):
-            with ir.InsertionPoint(function):
-                calls = list(map(executables.calls, its_steps))
-            if function == entry and (direct := _as_launches(entry, reading, calls, manifest)):
-                manifest, constants = direct
+        executables, tagged = Executables(target), dict[str, tuple[bytes, ...]]()
+        for name, reading in readings.items():
+            function, calls = reading.buffers.body.owner, []
+            for number, step in enumerate(plans[name]):
+                progress("writing kernels", number, len(plans[name]))
+                with ir.InsertionPoint(function):
+                    calls.append(executables.calls(step))
+            if name in manifests and (direct := _as_launches(function, reading, calls, manifests[name])):
+                manifests[name], tagged[name] = direct
             elif calls:
+                restore_orders(reading)
                 host.replace_matches(function, reading, calls)
-        return Lowered(_finished(module, entry, manifest, target), manifest, constants)
+        finished = Model.using(_finished(module, manifests, target), weights)
+        early = frozenset(constants.weights_for_iree(module) if finished.weights else ())
+        default = entries[0].name.value
+        return Lowered(finished, manifests[default], tagged.get(default, ()), early)
 
 
-def _read(module: ir.Module, entry: Any, target: Target) -> list[tuple[Any, Reading]]:
-    """On a GPU, a module that is all ours need not wait for IREE's stream. A CPU gains nothing by that."""
-    return [
-        (each, read_function(each, takes_leftovers=each == entry and not target.is_cpu))
-        for each in source.functions_of(module)
-    ]
+def _read(module: ir.Module, entries: list[Any], target: Target) -> dict[str, Reading]:
+    """On a GPU, a module that is all ours need not wait for IREE's stream. A CPU gains only a model's layouts."""
+    relaxed = is_relaxed(module)
+    takes_leftovers = relaxed or not target.is_cpu
+    readings = {
+        each.name.value: read_function(each, takes_leftovers=takes_leftovers and each in entries) for each in functions_of(module)
+    }
+    for reading in readings.values():
+        fold_constants(reading, target, relaxed=relaxed)
+    return readings
 
 
 def _signature(module: ir.Module, entry: Any, target: Target) -> Manifest:
@@ -105,22 +166,31 @@ def _with_choices(manifest: Manifest, steps: list[Step], readings: list[Reading]
     )
 
 
-def _as_launches(entry: Any, reading: Reading, calls: list[Calls], manifest: Manifest) -> tuple[Manifest, bytes] | None:
+def _as_launches(
+    entry: Any, reading: Reading, calls: list[Calls], manifest: Manifest
+) -> tuple[Manifest, tuple[bytes, ...]] | None:
     """Rebuilds a function that needs nothing but our kernels. Gives the new manifest, and the constants."""
     try:
         program = program_of(reading, calls, manifest.inputs)
     except Unsupported:
         return None
-    direct, outputs = launch_list(program, f"{manifest.function}_into", manifest.inputs, manifest.outputs)
-    host.build_functions(entry, direct.into, program)
-    return replace(manifest, direct=direct, outputs=outputs), b"".join(program.constants.values())
+    symbols, into = ir.SymbolTable(entry.operation.parent), f"{manifest.function}_into"
+    while into in symbols:
+        into += "_"
+    direct, outputs = launch_list(program, into, manifest.inputs, manifest.outputs)
+    host.build_functions(entry, into, replace(program, constants=constants.stand_ins(program.constants)))
+    constants.replace_stand_ins([entry, ir.SymbolTable(entry.operation.parent)[into]], program.constants)
+    return replace(manifest, direct=direct, outputs=outputs), tuple(program.constants.values())
 
 
-def _finished(module: ir.Module, entry: Any, manifest: Manifest, target: Target) -> str:
-    if unused := next((op for op in walk(module.operation) if "ck.tile" in op.attributes), None):
+def _finished(module: ir.Module, manifests: dict[str, Manifest], target: Target) -> str:
+    hosts = (each for each in module.body if each.operation.name != "hal.executable.source")
+    if unused := next((op for each in hosts for op in walk(each) if "ck.tile" in op.attributes), None):
         raise TileError(f"{unused.name} has a ck.tile, but no schedule can take it where it stands")
-    reflection = attributes.read(entry.attributes, "iree.reflection", {}) | {REFLECTION_KEY: manifest.to_json()}
-    entry.attributes["iree.reflection"] = attributes.to_attribute(reflection)
+    for name, manifest in manifests.items():
+        entry = ir.SymbolTable(module.operation)[name]
+        reflection = attributes.read(entry.attributes, "iree.reflection", {}) | {REFLECTION_KEY: manifest.to_json()}
+        entry.attributes["iree.reflection"] = attributes.to_attribute(reflection)
     if not target.is_cpu:
         keep_nan(module)
     if target.is_cuda:
@@ -128,5 +198,5 @@ def _finished(module: ir.Module, entry: Any, manifest: Manifest, target: Target)
     try:
         module.operation.verify()
     except ir.MLIRError as error:
-        raise source.invalid("the module cannot be lowered", error) from error
+        raise invalid("the module cannot be lowered", error) from error
     return module.operation.get_asm(assume_verified=True)

@@ -1,6 +1,5 @@
-"""Parses a user's module, checks its `ck.tile` attributes, and puts it in the form that the readers expect."""
+"""Checks a module's `ck.tile` attributes, and gives its public functions the form that a caller expects."""
 
-import re
 from typing import Any
 
 from iree.compiler import ir
@@ -11,6 +10,7 @@ from ckiree.dialects.dtypes import BY_MLIR, I64
 from ckiree.dialects.tensors import DYNAMIC, index, tensor_type
 from ckiree.dialects.tile import ReduceTile, Tile
 from ckiree.errors import CompileError, TileError
+from ckiree.lowering.normalising import functions_of, normalised
 from ckiree.lowering.reading.operations import (
     RESHAPES,
     destination_number,
@@ -19,54 +19,44 @@ from ckiree.lowering.reading.operations import (
     may_be_root,
     producer,
     walk,
+    window_of,
 )
 
 
-def parse(source: str) -> ir.Module:
-    try:
-        return ir.Module.parse(source)
-    except ir.MLIRError as error:
-        raise invalid("the module is not valid MLIR", error) from None
-
-
-def invalid(summary: str, error: ir.MLIRError) -> CompileError:
-    """The first of MLIR's diagnostics, in one line."""
-    first = error.error_diagnostics[0]
-    line = re.search(r":(\d+):\d+", str(first.location))
-    return CompileError(f"{summary}{f' at line {line[1]}' if line else ''}: {' '.join(first.message.split())[:300]}")
-
-
-def entry_function(functions: list[Any]) -> Any:
-    public = {
-        each.name.value: each for each in functions if attributes.read(each.attributes, "sym_visibility") != "private"
-    }
-    if "main" not in public and len(public) != 1:
-        raise CompileError(f"the module needs a func.func @main, or just one public function; it has {len(public)}")
-    return public.get("main") or next(iter(public.values()))
-
-
-def prepared(text: str, tile: Tile | ReduceTile | None) -> tuple[ir.Module, Any]:
-    """The module and its entry function."""
-    module = parse(text)
-    entry = entry_function(functions_of(module))
+def prepared(text: str, tile: Tile | ReduceTile | None) -> tuple[ir.Module, list[Any]]:
+    """The module and the functions that a caller can call, from the default one."""
+    module = normalised(text)
+    entries = _entries(functions_of(module))
     for op in list(walk(module.operation)):
         if "ck.tile" in op.attributes and (op.name == "scf.for" or not may_be_root(op)):
             raise TileError(f"this {op.name} has a ck.tile, which belongs on a contraction or a reduction")
-        if tile is not None and may_be_root(op):
+        if tile is not None and may_be_root(op) and not window_of(op):
             op.attributes["ck.given_tile"] = attributes.to_attribute({type(tile).__name__: tile.given()})
         if op.name == "tensor.dim":
             _measure_the_destination(op)
-    _box_scalars(entry)
-    _copy_repeated_results(entry)
+    for entry in entries:
+        _box_scalars(entry)
+        _copy_repeated_results(entry)
     for op in [op for op in walk(module.operation) if op.name == "tensor.insert_slice"]:
         _concatenate(op)
     for function in functions_of(module):
         drop_unused(function)
-    return module, entry
+    return module, entries
 
 
-def functions_of(module: ir.Module) -> list[Any]:
-    return [op for op in module.body if op.operation.name == "func.func" and not op.is_external]
+def _entries(functions: list[Any]) -> list[Any]:
+    """@main or else the first public one, and the other public ones that exchange only arrays."""
+    public = [each for each in functions if attributes.read(each.attributes, "sym_visibility", "public") == "public"]
+    if not public:
+        raise CompileError("the module needs a public function, such as a func.func @main")
+    first, *others = sorted(public, key=lambda each: each.name.value != "main")
+    return [first, *(each for each in others if all(map(_is_exchanged, [*each.type.inputs, *each.type.results])))]
+
+
+def _is_exchanged(type_: ir.Type) -> bool:
+    if isinstance(type_, ir.RankedTensorType):
+        return str(type_.element_type) in BY_MLIR.keys() - {"index"}
+    return str(type_) in BY_MLIR
 
 
 def drop_unused(function: Any) -> None:

@@ -44,9 +44,10 @@ class Planner:
         self._target, self._choose = target, choose
         self._plans: dict[Any, Plan] = {}
 
-    def steps(self, reading: Reading) -> list[Step]:
+    def steps(self, reading: Reading, progress: Callable[[int, int], None]) -> list[Step]:
         steps: list[Step] = []
-        for match in reading.matches:
+        for done, match in enumerate(reading.matches):
+            progress(done, len(reading.matches))
             step = self._step(match)
             for number, earlier in enumerate(steps if isinstance(match.spec, Reduction) else ()):
                 joined = self._joined(earlier.match, match, reading)

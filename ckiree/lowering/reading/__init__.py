@@ -1,6 +1,7 @@
 """Reads a whole function, without changing it: the ops that have a schedule as specs, and why the others have none."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,29 +10,35 @@ from iree.compiler import ir
 from ckiree.dialects import attributes
 from ckiree.dialects.tile import Tile
 from ckiree.errors import TileError
+from ckiree.lowering.reading.buffers import Buffers
 from ckiree.lowering.reading.conv import read_conv
 from ckiree.lowering.reading.elementwise import read_elementwise, read_tensor
 from ckiree.lowering.reading.fusion import Match
 from ckiree.lowering.reading.gemm import read_gemm
 from ckiree.lowering.reading.groups import read_groups
+from ckiree.lowering.reading.layouts import following
 from ckiree.lowering.reading.operations import (
     RESHAPES,
     Unsupported,
     in_order_of_need,
     inputs_of,
     is_pure,
-    is_storable,
     may_be_root,
     producer,
     repeats_a_loop,
     subscripts,
     walk,
+    window_of,
 )
-from ckiree.lowering.reading.product import Product
+from ckiree.lowering.reading.product import Product, loop_sizes
 from ckiree.lowering.reading.reduction import read_reduction
-from ckiree.lowering.reading.tracer import Buffers, Tracer
+from ckiree.lowering.reading.sharing import Sharing
+from ckiree.lowering.reading.tracer import Reach, Tracer
+from ckiree.lowering.reading.weights import is_data
 from ckiree.lowering.spec.expressions import Name, Poly
 from ckiree.lowering.spec.specs import sizes_of
+
+__all__ = ["Reading", "is_data", "line_of", "read_function"]
 
 _WORKLESS = (*RESHAPES, "tensor.empty", "arith.constant")
 
@@ -47,17 +54,20 @@ class Reading:
 
     @property
     def returned(self) -> list[ir.Value]:
-        return list(self._ops()[-1].operands)
+        return list(self.ops()[-1].operands)
 
     def precedes(self, name: str, match: Match) -> bool:
         """Whether a buffer is sure to be ready before a match runs."""
         op = producer(self.buffers.tensors()[name])
+        if name in self.shapes:
+            places = {written: number for number, each in enumerate(self.matches) for written in each.writes}
+            return places[name] < places[match.writes[0]]
         return op is None or op.name == "arith.constant" or op.is_before_in_block(match.root)
 
     def left_to_iree(self) -> dict[Any, str]:
         """The ops that must still run, in order, each with the reason."""
-        pending, seen = [value for op in self._ops() if not is_pure(op) for value in inputs_of(op)], set()
-        left = {op for op in self._ops()[:-1] if not is_pure(op)}
+        pending, seen = [value for op in self.ops() if not is_pure(op) for value in inputs_of(op)], set()
+        left = {op for op in self.ops()[:-1] if not is_pure(op)}
         by_result = {name: match for match in self.matches for name in match.writes}
         tensors = self.buffers.tensors()
         while pending:
@@ -70,7 +80,7 @@ class Reading:
             pending += [op.operands[0]] if op.name in RESHAPES else inputs_of(op)
             if op.name not in _WORKLESS and isinstance(value.type, ir.ShapedType):
                 left.add(op)
-        return {op: self.reasons.get(op) or _reason(op) for op in self._ops() if op in left}
+        return {op: self.reasons.get(op) or _reason(op) for op in self.ops() if op in left}
 
     def add(self, tracer: Tracer, match: Match) -> None:
         tensors = self.buffers.tensors()
@@ -80,8 +90,10 @@ class Reading:
         self.matches.append(match)
         self.shapes |= shapes
         self.buffers.written.update(tensors[name] for name in match.writes)
+        orders = {tensors[name]: tracer.orders.get(tensors[name]) for name in match.writes}
+        self.buffers.orders |= {tensor: order for tensor, order in orders.items() if order}
 
-    def _ops(self) -> list[Any]:
+    def ops(self) -> list[Any]:
         return [each.operation for each in self.buffers.body]
 
 
@@ -92,17 +104,41 @@ def read_function(function: Any, *, takes_leftovers: bool) -> Reading:
         ops = (each.operation for each in reading.buffers.body)
         reading.reasons = dict.fromkeys(ops, "its function has branches")
         return reading
-    for op in filter(may_be_root, (each.operation for each in reading.buffers.body)):
-        tracer = Tracer(reading.buffers)
+    reading.buffers.survey()
+    sharing, absorbed = Sharing(reading.buffers), set[Any]()
+    for op in reading.ops():
+        is_root, tracer = may_be_root(op) and not window_of(op), Tracer(reading.buffers)
         try:
-            reading.add(tracer, _read_root(tracer, op))
+            if is_root:
+                reading.add(tracer, _read_root(tracer, op))
+                absorbed.update(_absorbed(reading, op))
+            elif op not in absorbed and sharing.is_worth_storing(op):
+                _store(reading, op.result)
         except Unsupported as reason:
             if any("ck.tile" in inner.attributes for inner in walk(op)):
                 raise TileError(f"{op.name} has a ck.tile, but no schedule can take {reason}") from None
             reading.reasons[op] = f"no schedule takes {reason}"
-    if takes_leftovers and not reading.reasons:
+    if takes_leftovers and reading.reasons.keys().isdisjoint(reading.left_to_iree() if reading.reasons else ()):
         _take_leftovers(reading)
+    reading.matches = _in_running_order(reading.matches)
     return reading
+
+
+def _absorbed(reading: Reading, root: Any) -> set[Any]:
+    """The ops after the root that the last match's results come from."""
+    tensors, found = reading.buffers.tensors(), set()
+    pending = [tensors[name] for name in reading.matches[-1].writes]
+    while pending:
+        op = producer(pending.pop())
+        if op is not None and op not in found and root.is_before_in_block(op):
+            found.add(op)
+            pending += op.operands
+    return found
+
+
+def _store(reading: Reading, tensor: ir.Value) -> None:
+    tracer = Tracer(reading.buffers, Reach.ALL)
+    reading.add(tracer, read_tensor(tracer, tensor))
 
 
 def line_of(op: Any) -> int | None:
@@ -125,6 +161,9 @@ def _read_root(tracer: Tracer, op: Any) -> Match:
         # A contraction's tile cannot steer a reduction, so the reason that matters is this one.
         if isinstance(tile := attributes.read(op.attributes, "ck.tile"), dict) and tile.keys() & vars(Tile()):
             raise
+    sizes = loop_sizes(tracer, op)
+    with suppress(Unsupported):
+        tracer.walk = following(tracer.element(op.operands[0], maps[0]), sizes)
     return read_reduction(tracer, op)
 
 
@@ -134,25 +173,17 @@ def _take_leftovers(reading: Reading) -> None:
     tensors = buffers.tensors()
     pending = [*reading.returned, *(tensors[name] for match in reading.matches for name in _needs(match))]
     while pending:
-        tensor, tracer = buffers.base(pending.pop()), Tracer(buffers)
+        tensor = buffers.base(pending.pop())
         if (op := producer(tensor)) is None or tensor in buffers.written or is_data(op):
             continue
         try:
-            reading.add(tracer, read_tensor(tracer, tensor))
+            _store(reading, tensor)
         except Unsupported as reason:
             reading.reasons[op] = f"no schedule takes {reason}"
             break
         pending += [buffers.tensors()[name] for name in _needs(reading.matches[-1])]
-    if reading.reasons or reading.left_to_iree():
+    if reading.left_to_iree():
         reading.matches, buffers.written = before
-    else:
-        reading.matches = _in_running_order(reading.matches)
-
-
-def is_data(op: Any) -> bool:
-    """Whether it is a constant whose elements stand in the module."""
-    value = op.attributes["value"] if op.name == "arith.constant" else None
-    return isinstance(value, ir.DenseElementsAttr) and not value.is_splat and is_storable(op.result)
 
 
 def _needs(match: Match) -> list[str]:

@@ -5,6 +5,7 @@ from typing import Any
 from iree.compiler import ir
 
 from ckiree.lowering.reading.fusion import Match, Term
+from ckiree.lowering.reading.layouts import following
 from ckiree.lowering.reading.operations import Unsupported, dtype_of, producer, subscripts
 from ckiree.lowering.reading.product import loop_sizes
 from ckiree.lowering.reading.tracer import Tracer
@@ -29,7 +30,10 @@ def read_elementwise(tracer: Tracer, op: Any) -> Match:
 def read_tensor(tracer: Tracer, tensor: ir.Value) -> Match:
     sizes = {f"d{axis}": size for axis, size in enumerate(tracer.shape(tensor))}
     indices, bounds = tuple(map(Poly.of, sizes)), dict[Poly, Poly]()
-    store = Term(indices, tracer.element(tensor, indices, bounds), sizes).store(tracer, tensor)
+    value = tracer.element(tensor, indices, bounds)
+    tracer.walk = following(value, sizes)
+    store = Term(indices, value, sizes).store(tracer, tensor)
+    sizes = {f"d{axis}": sizes[f"d{axis}"] for axis in tracer.orders.get(tensor) or range(len(sizes))}
     if any(load.buffer == store.place.buffer for load in store.value.find(Load)):
         raise Unsupported("an op of this kind")
     guard = all_of([in_range(index, size) for index, size in bounds.items()])

@@ -19,6 +19,7 @@ from ckiree.lowering.reading.operations import (
     is_pure,
     is_scalar_op,
     is_storable,
+    is_view,
     kept_axes,
     loops_from,
     may_be_root,
@@ -48,7 +49,7 @@ class Term:
     extents: Mapping[str, Poly]
 
     def store(self, tracer: Tracer, tensor: ir.Value) -> Store:
-        place = tracer.load(tensor, tensor, self.indices)
+        place = tracer.place(tensor, self.indices)
         return Store(place, converted(self.value, place.dtype))
 
     def elements(self) -> Poly:
@@ -84,10 +85,11 @@ def fusions(tracer: Tracer, root: Any, results: Mapping[ir.Value, Term]) -> Iter
     terms = {value: [term] for value, term in results.items()}
     fused = _consumers(tracer, root, terms)
     while fused:
-        needed = _to_store(fused)
+        needed = _to_store(_without_last_views(fused, tracer))
         if needed and all(value in terms and is_storable(value) for value in needed):
             buffers = {load.buffer for value in needed for term in terms[value] for load in term.value.find(Load)}
             if len(needed) <= _MOST_RESULTS and len(buffers) <= _MOST_BUFFERS or len(fused) == 1:
+                tracer.orders.clear()
                 yield {value: terms[value] for value in needed}
         fused.pop()
 
@@ -109,6 +111,17 @@ def _consumers(tracer: Tracer, root: Any, terms: Pieces) -> list[Any]:
             later.update(op.results)
         waiting.discard(op)
     return fused
+
+
+def _without_last_views(fused: list[Any], tracer: Tracer) -> list[Any]:
+    """Whoever reads a wider or a permuted copy gets it as cheaply from the original, which may be stored anyway."""
+    kept = fused[:1]
+    for op in reversed(fused[1:]):
+        is_last = not any(user in kept for value in op.results for user in users_of(value, op.block))
+        is_free = bool(tracer.walk) and tracer.buffers.row_major.isdisjoint(op.results)
+        if not (is_last and is_free and is_view(op) and op.name != "tensor.extract_slice"):
+            kept.insert(1, op)
+    return kept
 
 
 def _to_store(fused: list[Any]) -> list[ir.Value]:
@@ -158,7 +171,7 @@ def _consume(tracer: Tracer, op: Any, used: Mapping[int, Term]) -> list[Term]:
         raise Unsupported("tensors of different shapes")
     if op.name == "tensor.collapse_shape":
         return [replace(term, indices=flattened(term.indices, tracer.shape(op.operands[0]), reassociation(op)))]
-    if op.name == "tensor.expand_shape" and op.result.type.has_static_shape:
+    if op.name == "tensor.expand_shape":
         return [replace(term, indices=unflattened(term.indices, tracer.shape(op.result), reassociation(op)))]
     if op.name == "tensor.cast" and isinstance(op.result.type, ir.RankedTensorType):
         return [term]

@@ -42,6 +42,12 @@ class GemmReader:
         if not (plain and all_sorted and rows and columns and self.loops["k"]):
             raise Unsupported("a contraction that is no matrix product")
         self.result = product.result(product.maps[2], self.loops["g"] | rows | columns)
+        if self.loops["g"] and "ck.typical" not in product.op.attributes:
+            # A batch that shares its b, as importers print a linear layer, is more rows.
+            names = product.factor(self.sides[1], product.maps[self.sides[1]]).names
+            shared = {name: size for name, size in self.loops["g"].items() if name not in names}
+            self.loops["g"] = {name: size for name, size in self.loops["g"].items() if name in names}
+            self.loops["m"] = shared | rows
 
     def spec(self, needed: Pieces, elements: Poly, groups: Poly | None = None) -> Gemm:
         """The GEMM that stores these tensors. `groups` counts the trips of a loop around it."""

@@ -10,15 +10,23 @@ from iree.compiler import ir
 from ckiree.dialects.tensors import DYNAMIC
 from ckiree.lowering.reading.fusion import Match, Pieces, Term, fusions
 from ckiree.lowering.reading.gemm import GemmReader
-from ckiree.lowering.reading.operations import Unsupported, flat_index, flattened, producer, reassociation, reduces
+from ckiree.lowering.reading.operations import Unsupported, flat_index, flattened, producer, reassociation, reduces, walk
 from ckiree.lowering.reading.product import Product
-from ckiree.lowering.reading.tracer import Tracer
+from ckiree.lowering.reading.tracer import Buffers, Tracer
 from ckiree.lowering.spec.epilogues import Epilogue
 from ckiree.lowering.spec.expressions import Apply, Expr, Load, Poly
 from ckiree.lowering.spec.specs import Ragged
 
 _START, _COUNT = Poly.of("start"), Poly.of("count")
 _OR_SPARE = "or_spare"  # Carries, beside a value, what stands for it in the rows after the last group.
+
+
+def is_grouped_gemm(function: Any, loop: Any) -> bool:
+    if any("ck.tile" in each.attributes for each in walk(loop)):
+        return True  # Or it is an error, which names the reason.
+    with suppress(Unsupported):
+        return bool(read_groups(Tracer(Buffers(function)), loop))
+    return False
 
 
 def read_groups(tracer: Tracer, loop: Any) -> Match:
@@ -41,6 +49,7 @@ def read_groups(tracer: Tracer, loop: Any) -> Match:
     if len(roots) != 1:
         raise Unsupported("a loop that does not hold exactly one matrix product")
     reader = GemmReader(Product.read(tracer, roots[0]))
+    tracer.walk = ()
     needed = next(fusions(tracer, roots[0], reader.result), {})
     if list(map(len, needed.values())) != [1]:
         raise Unsupported("a loop in which the product has several uses")

@@ -1,6 +1,8 @@
 """What single ops say: their subscripts, their reshapes and their arithmetic."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import permutations
 from typing import Any, TypeVar
 
@@ -14,7 +16,8 @@ from ckiree.lowering.spec.expressions import Apply, Const, Digit, Expr, Poly, co
 Item = TypeVar("Item")
 
 RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape", "tensor.cast", "flow.tensor.reshape")
-_PURE = ("linalg.", "tensor.", "arith.", "math.", "affine.apply", "flow.tensor.reshape", "util.assume", "scf.")
+_PURE = ("linalg.", "tensor.", "arith.", "math.", "affine.apply", "flow.tensor.reshape", "util.assume", "scf.", "iree_linalg_ext.")
+_LARGEST_WINDOW = 25
 _INDEX_ARITHMETIC = {"arith.addi": Poly.__add__, "arith.subi": Poly.__sub__, "arith.muli": Poly.__mul__}
 
 
@@ -84,6 +87,50 @@ def dtype_of(value: ir.Value) -> DType:
 
 def is_scalar_op(op: Any) -> bool:
     return op.name.startswith(("arith.", "math.")) and len(op.results) == 1
+
+
+def is_zero(value: ir.Value) -> bool:
+    """Whether it is a constant 0, or a tensor that is filled with one."""
+    op = producer(value)
+    if op is not None and op.name == "linalg.fill":
+        return is_zero(op.operands[0])
+    constant = op.attributes["value"] if op is not None and op.name == "arith.constant" else None
+    if isinstance(constant, ir.DenseElementsAttr):
+        constant = constant.get_splat_value() if constant.is_splat else None
+    return getattr(constant, "value", None) == 0
+
+
+def only_moves(op: Any, conversions: Collection[str] = ()) -> bool:
+    """Whether a linalg op copies, permutes or broadcasts its first operand, and at most converts it in these ways."""
+    body = op.regions[0].blocks[0]
+    value = body.arguments[0]
+    for each in body:
+        if each.name not in (*conversions, "linalg.yield") or list(each.operands) != [value]:
+            return False
+        value = each.results[0] if each.results else value
+    return True
+
+
+def is_view(op: Any) -> bool:
+    """Whether a kernel reads its result as cheaply from its first operand."""
+    is_copy = is_structured(op) and len(op.operands) == 2 and not reduces(op) and only_moves(op, ["arith.extf"])
+    return is_copy or op.name in (*RESHAPES, "tensor.extract_slice")
+
+
+def window_of(op: Any) -> dict[str, int]:
+    """The loops of a pooling op's window and their sizes, if it is small enough to be unrolled."""
+    if not is_structured(op) or len(op.operands) != 3 or any(name.startswith("ck.") for name in op.attributes):
+        return {}
+    if len(op.results) != 1 or any(True for _ in op.regions[0].blocks[0].arguments[1].uses) or not reduces(op):
+        return {}
+    with suppress(Unsupported):
+        _, window, result = subscripts(op) or []
+        sizes = dict(zip((index.name for index in window), op.operands[1].type.shape if window else ()))
+        names = [*sizes, *(index.name for index in result)]
+        is_whole = all(names) and len({*names}) == len(names) == linalg.get_indexing_maps(op)[0].value.n_dims
+        if is_whole and all(size > 0 for size in sizes.values()) and math.prod(sizes.values()) <= _LARGEST_WINDOW:
+            return sizes
+    return {}
 
 
 def is_storable(tensor: ir.Value) -> bool:

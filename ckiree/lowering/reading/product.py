@@ -10,8 +10,9 @@ from ckiree.dialects.tile import Tile
 from ckiree.errors import ArgumentError, TileError
 from ckiree.limits import MOST_SPLITS
 from ckiree.lowering.reading.fusion import Term
+from ckiree.lowering.reading.layouts import channels_last
 from ckiree.lowering.reading.operations import Unsupported, dtype_of, repeats_a_loop, subscripts
-from ckiree.lowering.reading.tracer import Tracer
+from ckiree.lowering.reading.tracer import Reach, Tracer
 from ckiree.lowering.spec.expressions import Apply, Const, Expr, Load, Poly, Sum, added, converted
 from ckiree.lowering.spec.specs import Options
 
@@ -92,10 +93,15 @@ class Product:
     def factor(self, number: int, indices: list[Poly], bounds: dict[Poly, Poly] | None = None) -> Expr:
         # Padding is zero only if nothing but a conversion comes after it.
         converts = all(each.op == "convert" for each in self.factors[number].find(Apply))
-        element = self.tracer.element(self.op.operands[number], indices, bounds if converts else None)
+        reach, self.tracer.reach = self.tracer.reach, Reach.PLAIN
+        try:
+            element = self.tracer.element(self.op.operands[number], indices, bounds if converts else None)
+        finally:
+            self.tracer.reach = reach
         return _narrowest(self.factors[number].rewrite({self.stand_in(self.op, number): element}))
 
     def result(self, indices: list[Poly], extents: Mapping[str, Poly]) -> dict[Any, Term]:
+        self.tracer.walk = channels_last(list(extents))
         total: Expr = Sum(0, self.sum_type, tuple(map(Poly.of, extents)))
         initial = self.tracer.element(self.op.operands[2], indices)
         if not (isinstance(initial, Const) and initial.number == 0):

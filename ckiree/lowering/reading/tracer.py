@@ -1,5 +1,7 @@
 """Follows values back through slices, reshapes and elementwise ops, to expressions over buffers."""
 
+import enum
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -7,8 +9,11 @@ from typing import Any
 
 from iree.compiler import ir
 
-from ckiree.dialects.dtypes import BOOL, I8, I64
+from ckiree.dialects.dtypes import BOOL, I8, I64, sum_type
 from ckiree.dialects.tensors import DYNAMIC
+from ckiree.lowering.reading.buffers import Buffers, is_costly, is_traceable
+from ckiree.lowering.reading.choices import chosen
+from ckiree.lowering.reading.layouts import order_of
 from ckiree.lowering.reading.operations import (
     RESHAPES,
     Unsupported,
@@ -20,50 +25,40 @@ from ckiree.lowering.reading.operations import (
     is_scalar_op,
     is_storable,
     is_structured,
+    is_zero,
     kept_axes,
     loops_from,
+    only_moves,
     producer,
     reassociation,
-    reduces,
     subscripts,
     unflattened,
+    window_of,
 )
-from ckiree.lowering.spec.expressions import Expr, Load, Multiple, Poly, converted
+from ckiree.lowering.spec.expressions import Apply, Const, Expr, Load, Multiple, Poly, Sum, added, converted
 from ckiree.lowering.spec.strides import index_type
 
-_BODY_OPS = ("linalg.index", "linalg.yield", "tensor.extract", "tensor.dim")
-_ZERO_KEEPING = ("arith.extf", "arith.truncf", "arith.extsi", "arith.sitofp", "linalg.yield")
+__all__ = ["Buffers", "Reach", "Tracer"]
+
+_ZERO_KEEPING = ("arith.extf", "arith.truncf", "arith.extsi", "arith.sitofp")
 _MOST_NESTED = 24  # Producers. Expressions are walked by recursion, and every reader repeats their work.
 
 
-class Buffers:
-    """The tensors of a function that are in memory, by name. Their run-time sizes are named "buffer.axis"."""
+class Reach(enum.IntEnum):
+    """What is seen through, besides elementwise ops, slices and reshapes."""
 
-    def __init__(self, function: Any) -> None:
-        self.body = function.regions[0].blocks[0]
-        self.names: dict[ir.Value, str] = {value: f"in{number}" for number, value in enumerate(self.body.arguments)}
-        self.written: set[ir.Value] = set()  # By the matches so far.
-
-    def name(self, tensor: ir.Value) -> str:
-        if tensor not in self.names and (producer(tensor) is None or producer(tensor).block != self.body):
-            raise Unsupported("a tensor that is computed inside the loop over the groups")
-        return self.names.setdefault(tensor, f"in{len(self.names)}")
-
-    def tensors(self) -> dict[str, ir.Value]:
-        return {name: tensor for tensor, name in self.names.items()}
-
-    def base(self, tensor: ir.Value) -> ir.Value:
-        """The tensor whose memory a reshaped one shares."""
-        while tensor not in self.written and (op := producer(tensor)) and op.name in RESHAPES:
-            tensor = op.operands[0]
-        return tensor
+    PLAIN = 0  # Nothing, since a contraction reads each element many times.
+    PADDING = 1
+    ALL = 2  # Also what is costly.
 
 
 class Tracer:
     """Reads for one match. Tensors that it cannot see through, or that earlier matches write, become buffers."""
 
-    def __init__(self, buffers: Buffers):
-        self.buffers = buffers
+    def __init__(self, buffers: Buffers, reach: Reach = Reach.PADDING):
+        self.buffers, self.reach = buffers, reach
+        self.walk: Sequence[str] = ()  # The match's names, outermost first. Results that may are stored in this order.
+        self.orders: dict[ir.Value, list[int]] = {}  # As in `Buffers`, for those results.
         self.scalars: dict[ir.Value, Expr] = {}
         self.aliases: dict[ir.Value, ir.Value] = {}
         self.aliased_reads: set[Poly] = set()  # The offsets at which any of the `aliases` is read.
@@ -72,11 +67,11 @@ class Tracer:
 
     def scalar(self, value: ir.Value, known: Mapping[Any, Expr] | None = None) -> Expr:
         """`known` holds the arguments and the loops of the linalg body that `value` is in."""
-        done: dict[Any, Expr] = {**self.scalars, **(known or {})}
+        done: dict[Any, Expr] = dict(known or {})
 
         def visit(value: ir.Value) -> Expr:
             if value not in done:
-                done[value] = compute(producer(value))
+                done[value] = self.scalars[value] if value in self.scalars else compute(producer(value))
             return done[value]
 
         def compute(op: Any) -> Expr:
@@ -122,6 +117,9 @@ class Tracer:
             case "tensor.concat":
                 parts, along = [self.shape(each) for each in op.operands], op.attributes["dim"].value
                 return [sum(sizes, Poly()) if axis == along else sizes[0] for axis, sizes in enumerate(zip(*parts))]
+            case "tensor.pad":
+                sides = zip(self.mixed(op, "low"), self.shape(op.operands[0]), self.mixed(op, "high"))
+                return [low + size + high for low, size, high in sides]
             case "tensor.insert_slice":
                 return self.shape(op.operands[1])
             case "tensor.cast" if isinstance(op.operands[0].type, ir.RankedTensorType):
@@ -133,10 +131,12 @@ class Tracer:
         return [Poly.of(f"{self.buffers.name(tensor)}.{axis}" if n == DYNAMIC else n) for axis, n in enumerate(static)]
 
     def load(self, buffer: ir.Value, tensor: ir.Value, indices: Sequence[Poly]) -> Load:
-        """The element of a row-major buffer with the type of `tensor`. Booleans take a byte each."""
+        """The element of a buffer that is seen as `tensor`. Booleans take a byte each."""
         if not is_storable(tensor):
             raise Unsupported(f"a buffer of type {tensor.type}")
         sizes = self.shape(tensor)
+        if order := self.orders.get(buffer) or self.buffers.orders.get(buffer):
+            indices, sizes = ([each[axis] for axis in order] for each in (indices, sizes))
         elements = math.prod(sizes, start=Poly.of(1)).static
         dtype = I8 if dtype_of(tensor) == BOOL else dtype_of(tensor)
         return Load(
@@ -145,6 +145,14 @@ class Tracer:
             flat_index(indices, sizes),
             wide=elements is None or index_type(elements) == I64,
         )
+
+    def place(self, tensor: ir.Value, indices: Sequence[Poly]) -> Load:
+        """Where the match stores an element of a result."""
+        if self.walk and tensor not in self.buffers.row_major and tensor not in self.orders:
+            order, shape = order_of(indices, self.walk), tensor.type.shape
+            moving = [axis for axis in order if shape[axis] != 1]
+            self.orders[tensor] = order if moving != sorted(moving) else []
+        return self.load(tensor, tensor, indices)
 
     def element(self, tensor: ir.Value, indices: Sequence[Poly], bounds: dict[Poly, Poly] | None = None) -> Expr:
         """If `bounds` is given, zero padding is seen through, and each padded index is entered there with its size."""
@@ -155,7 +163,7 @@ class Tracer:
         tensor = self.aliases.get(tensor, tensor)
         if bounds is not None:
             return self._element(tensor, indices, bounds)
-        if (key := (tensor, *indices)) not in self._elements:
+        if (key := (tensor, self.reach, *indices)) not in self._elements:
             self._elements[key] = self._element(tensor, indices, None)
         return self._elements[key]
 
@@ -163,8 +171,10 @@ class Tracer:
         """What cannot be computed in a kernel is left to IREE, and read from memory."""
         base = self.buffers.base(tensor)
         base = self.aliases.get(base, base)
+        if tensor != base and base in self.buffers.orders:
+            return self._element(producer(tensor).operands[0], self._before_reshape(producer(tensor), indices), None)
         is_open = self._depth < _MOST_NESTED and base not in self.buffers.written
-        if is_open and _transparent(producer(base), sees_padding=bounds is not None):
+        if is_open and self._sees_through(base, has_bounds=bounds is not None):
             self._depth += 1
             found: dict[Poly, Poly] = {}
             try:
@@ -175,7 +185,17 @@ class Tracer:
                     return value
             finally:
                 self._depth -= 1
+        if base not in self.buffers.written:
+            self.buffers.row_major.add(base)
         return converted(self.load(base, tensor, indices), dtype_of(tensor))
+
+    def _sees_through(self, tensor: ir.Value, *, has_bounds: bool) -> bool:
+        if (op := producer(tensor)) is None or op.name in RESHAPES:
+            return False
+        reach = Reach.ALL if tensor in self.buffers.constant else self.reach
+        if op.name == "tensor.pad":
+            return reach >= Reach.PADDING or has_bounds and _is_zero_padding(op)
+        return is_traceable(op) or reach == Reach.ALL and is_costly(op)
 
     def _computed(self, tensor: ir.Value, indices: Sequence[Poly], bounds: dict[Poly, Poly] | None) -> Expr:
         op = producer(tensor)
@@ -183,22 +203,61 @@ class Tracer:
             return self.element(op.operands[0], self._before_reshape(op, indices), bounds)
         if op.name == "tensor.extract_slice":
             return self.element(op.operands[0], self.in_whole(op, tensor, indices), bounds)
-        if op.name == "tensor.pad" and bounds is not None:
+        if bounds is not None and _is_zero_padding(op):
             inner = [index - low for index, low in zip(indices, self.mixed(op, "low"))]
             sizes = zip(inner, self.shape(op.operands[0]), self.shape(tensor))
             bounds.update({index: size for index, size, padded in sizes if size != padded})
             return self.element(op.operands[0], inner)
+        if op.name in ("tensor.pad", "tensor.concat", "tensor.insert_slice"):
+            return self._chosen(op, indices)
         if op.name == "tensor.from_elements":
             return self.scalar(op.operands[0])
         if is_scalar_op(op):
             return apply(op, [self.element(operand, indices) for operand in op.operands])
+        if window := window_of(op):
+            return self._pooled(op, window, indices)
         loops = loops_from(op, destination_number(tensor), indices)
         if loops is None:
             raise Unsupported(f"{op.name} with results of different shapes")
         given = {}
-        if bounds is not None and _only_moves(op):
+        if bounds is not None and only_moves(op, _ZERO_KEEPING):
             given[0] = self.element(op.operands[0], [each.rewrite(loops) for each in (subscripts(op) or [])[0]], bounds)
         return self.yielded(op, loops, given)[tensor.result_number]
+
+    def _chosen(self, op: Any, indices: Sequence[Poly]) -> Expr:
+        whole, ones = self.shape(op.result), [Poly.of(1)] * len(indices)
+
+        def over(part: ir.Value, offsets: Sequence[Poly], outside: Expr, strides: Sequence[Poly] = ones) -> Expr:
+            if part.type.rank != len(indices):
+                raise Unsupported("a part with fewer axes")
+            windows = list(zip(offsets, self.shape(part), strides))
+            return chosen(indices, whole, windows, lambda at: self.element(part, at), outside)
+
+        if op.name == "tensor.pad":
+            return over(op.operands[0], self.mixed(op, "low"), self.scalar(_padding_of(op)))
+        value: Expr = Const(0, dtype_of(op.result))
+        if op.name == "tensor.insert_slice":
+            if not (producer(op.operands[1]) and producer(op.operands[1]).name == "tensor.empty"):
+                value = self.element(op.operands[1], indices)
+            return over(op.operands[0], self.mixed(op, "offsets"), value, self.mixed(op, "strides"))
+        along, offsets = op.attributes["dim"].value, [Poly()] * len(indices)
+        for part in (each for each in op.operands if each.type.shape[along]):
+            value = over(part, offsets, value)
+            offsets[along] += self.shape(part)[along]
+        return value
+
+    def _pooled(self, op: Any, window: Mapping[str, int], indices: Sequence[Poly]) -> Expr:
+        """Narrow sums are taken in 32 bits and rounded once."""
+        result = (subscripts(op) or [])[-1]
+        loops, dtype = {each.name: index for each, index in zip(result, indices)}, dtype_of(op.result)
+        value, so_far = self.element(op.operands[2], indices), Sum(-1, dtype)
+        for taps in itertools.product(*map(range, window.values())):
+            (step,) = self.yielded(op, loops | dict(zip(window, map(Poly.of, taps))), {2: so_far})
+            if isinstance(step, Apply) and step.op == "arith.addf" and so_far in step.arguments:
+                value = added(converted(value, sum_type(dtype)), step.arguments[step.arguments[0] == so_far])
+            else:
+                value = step.rewrite({so_far: value})
+        return converted(value, dtype)
 
     def yielded(self, op: Any, loops: Mapping[str, Poly], given: Mapping[int, Expr] | None = None) -> list[Expr]:
         """What a linalg op's body yields at `loops`. `given` stands in for the elements of some operands."""
@@ -228,26 +287,9 @@ class Tracer:
         return unflattened([flat_index(indices, after)], before, [list(range(len(before)))])
 
 
-def _transparent(op: Any, *, sees_padding: bool) -> bool:
-    if op is None or op.name == "arith.constant":
-        return op is not None and getattr(op.attributes["value"], "is_splat", False)
-    if op.name == "tensor.pad":
-        fill = producer(list(op.regions[0].blocks[0])[-1].operands[0])
-        return (
-            sees_padding and fill is not None and fill.name == "arith.constant" and fill.attributes["value"].value == 0
-        )
-    if is_structured(op):
-        return not reduces(op) and all(is_scalar_op(each) or each.name in _BODY_OPS for each in op.regions[0].blocks[0])
-    is_boxed_scalar = op.name == "tensor.from_elements" and len(op.operands) == 1
-    return is_boxed_scalar or op.name == "tensor.extract_slice" or is_scalar_op(op)
+def _is_zero_padding(op: Any) -> bool:
+    return op.name == "tensor.pad" and is_zero(_padding_of(op))
 
 
-def _only_moves(op: Any) -> bool:
-    """Whether a linalg op copies, permutes or converts its first operand, so that padding stays zero."""
-    body = op.regions[0].blocks[0]
-    value = body.arguments[0]
-    for each in body:
-        if each.name not in _ZERO_KEEPING or list(each.operands) != [value]:
-            return False
-        value = each.results[0] if each.results else value
-    return True
+def _padding_of(op: Any) -> ir.Value:
+    return list(op.regions[0].blocks[0])[-1].operands[0]

@@ -1,0 +1,133 @@
+"""PyTorch's core decompositions, and ours for the operators that IREE lacks or would compute in 16 bits."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """For `run_decompositions`, AOT autograd or `make_fx`."""
+    ours = {
+        "_native_batch_norm_legit_no_training.default": _batch_norm,
+        "_native_batch_norm_legit_functional.default": _training_batch_norm,
+        "_native_batch_norm_legit.no_stats": _batch_norm_without_statistics,
+        "native_layer_norm.default": _layer_norm,
+        "native_group_norm.default": _group_norm,
+        "mean.dim": _mean,
+        "var.correction": lambda *arguments, **named: _variance_and_mean(*arguments, **named)[0],
+        "var_mean.correction": _variance_and_mean,
+        "squeeze.dims": _squeeze,
+    }
+    overloads = (name.split(".") for name in ours)
+    table = dict(torch.export.default_decompositions().materialize())
+    return table | {getattr(getattr(aten, name), form): rule for (name, form), rule in zip(overloads, ours.values())}
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _average(x: Tensor, axes: Sequence[int], keepdim: bool = True, correction: float = 0) -> Tensor:
+    count = math.prod(x.shape[axis] for axis in axes) if x.dim() else 1
+    return x.sum(list(axes), keepdim) / (torch.sym_max(count - correction, 0) if correction else count)
+
+
+def _mean(x: Tensor, dim: Sequence[int] | None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    return _average(_wide(x.to(dtype or x.dtype)), dim or range(x.dim()), keepdim).to(dtype or x.dtype)
+
+
+def _variance_and_mean(
+    x: Tensor, dim: Sequence[int] | None = None, *, correction: float | None = None, keepdim: bool = False
+) -> tuple[Tensor, Tensor]:
+    axes = dim or range(x.dim())
+    mean = _average(_wide(x), axes)
+    centred = x - mean
+    variance = _average(centred * centred, axes, keepdim, 1 if correction is None else correction)
+    return variance.to(x.dtype), mean.reshape(variance.shape).to(x.dtype)
+
+
+def _standardised(x: Tensor, axes: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Also gives the mean, the variance and the reciprocal of the deviation, all in at least 32 bits."""
+    variance, mean = _variance_and_mean(_wide(x), axes, correction=0, keepdim=True)
+    reciprocal = torch.rsqrt(variance + eps)
+    return (_wide(x) - mean) * reciprocal, mean, variance, reciprocal
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Sequence[int]) -> Tensor:
+    x = x if weight is None else x * weight.reshape(shape)
+    return x if bias is None else x + bias.reshape(shape)
+
+
+def _per_channel(x: Tensor) -> list[int]:
+    return [x.shape[1]] + [1] * (x.dim() - 2)
+
+
+def _batch_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, momentum: float, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    shape, reciprocal = _per_channel(x), torch.rsqrt(_wide(variance) + eps)
+    y = _affine((_wide(x) - mean.reshape(shape)) * reciprocal.reshape(shape), weight, bias, shape).to(x.dtype)
+    return (y, x.new_zeros(0), x.new_zeros(0)) if x.device.type == "cpu" else (y, _wide(mean).clone(), reciprocal)
+
+
+def _batch_statistics(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> tuple[Tensor, ...]:
+    y, *statistics = _standardised(x, [0, *range(2, x.dim())], eps)
+    return _affine(y, weight, bias, _per_channel(x)).to(x.dtype), *(each.flatten() for each in statistics)
+
+
+def _saved(statistic: Tensor, x: Tensor) -> Tensor:
+    """In the type that PyTorch's own kernel gives it."""
+    return statistic.to(x.dtype) if x.device.type == "cpu" else statistic
+
+
+def _batch_norm_without_statistics(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, training: bool, momentum: float, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    y, mean, _, reciprocal = _batch_statistics(x, weight, bias, eps)
+    return y, _saved(mean, x), _saved(reciprocal, x)
+
+
+def _training_batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    old_mean: Tensor,
+    old_variance: Tensor,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    if not training:
+        results = _batch_norm(x, weight, bias, old_mean, old_variance, momentum, eps)
+        return *results, old_mean.clone(), old_variance.clone()
+    y, mean, variance, reciprocal = _batch_statistics(x, weight, bias, eps)
+    count = x.numel() // x.shape[1]
+    updates = ((old_mean, mean), (old_variance, variance * count / (count - 1)))
+    running = ((_wide(old) * (1 - momentum) + new * momentum).to(old.dtype) for old, new in updates)
+    return y, _saved(mean, x), _saved(reciprocal, x), *running
+
+
+def _layer_norm(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    y, mean, _, reciprocal = _standardised(x, range(x.dim() - len(shape), x.dim()), eps)
+    return _affine(y, weight, bias, shape).to(x.dtype), _saved(mean, x), _saved(reciprocal, x)
+
+
+def _group_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, batch: int, channels: int, _: int, groups: int, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    grouped = x.unflatten(1, (groups, channels // groups))
+    y, mean, _, reciprocal = _standardised(grouped, range(2, grouped.dim()), eps)
+    y = _affine(y.flatten(1, 2), weight, bias, _per_channel(x)).to(x.dtype)
+    return y, mean.reshape(batch, groups).to(x.dtype), reciprocal.reshape(batch, groups).to(x.dtype)
+
+
+def _squeeze(x: Tensor, axes: Sequence[int]) -> Tensor:
+    dropped = {axis % max(x.dim(), 1) for axis in axes}
+    return x.reshape([size for axis, size in enumerate(x.shape) if axis not in dropped or size != 1])

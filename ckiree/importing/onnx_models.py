@@ -1,0 +1,148 @@
+"""An ONNX model, through IREE's importer. Its weights pass as inputs, so that no step of ONNX's has to copy them."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.inliner
+import onnx.version_converter
+from iree.compiler import ir
+from iree.compiler.extras import onnx_importer
+
+from ckiree.dialects.attributes import new_context
+from ckiree.errors import ArgumentError, CompileError, first_line
+from ckiree.importing.binding import bound
+from ckiree.limits import LARGEST_SIZE
+from ckiree.lowering.model import LEAST_WEIGHT_BYTES, Model
+from ckiree.runtime.files import read_large
+
+_LEAST_OPSET = 17  # IREE lacks the older forms of many ops.
+_PACKED = ("INT4", "UINT4", "INT2", "UINT2", "FLOAT4E2M1", "STRING")  # NumPy holds these in another form.
+
+
+def model_of_onnx(source: Any, sizes: Mapping[str, int]) -> Model:
+    """`source` is a path or a ModelProto, which is left as it is."""
+    model, weights = _without_weights(*_loaded(source))
+    _fix_sizes(model.graph, sizes)
+    model = _with_types(model)
+    constants = {each.name for each in model.graph.initializer}
+    arguments = [each for each in model.graph.input if each.name not in constants]
+    inputs = {each.name: _shape(each) for each in arguments if each.name not in weights}
+    with new_context() as context, ir.Location.unknown():
+        info = onnx_importer.ModelInfo(model)
+        module = info.create_module(context)
+        _import(info, module)
+        numbered = {number: weights[each.name] for number, each in enumerate(arguments) if each.name in weights}
+        return bound(module, module.body.operations[0], numbered, inputs, [each.name for each in model.graph.output])
+
+
+def _loaded(source: Any) -> tuple[Any, str]:
+    """The model, and the folder of any external data."""
+    if not isinstance(source, str | os.PathLike):
+        return source, ""
+    data = read_large(source)
+    try:
+        return onnx.load_model_from_string(data), os.path.dirname(os.path.abspath(source))
+    except Exception as error:  # Protobuf's classes of error differ among its implementations.
+        raise CompileError(f"{source} is not an ONNX model: {first_line(error)}") from error
+
+
+def _without_weights(whole: Any, folder: str) -> tuple[Any, dict[str, np.ndarray]]:
+    """A copy, in which the large constants are inputs, and their values."""
+    if not whole.graph.output:
+        raise CompileError("the ONNX model has no graph with outputs")
+    graph = onnx.GraphProto(name="main", output=whole.graph.output, value_info=whole.graph.value_info)
+    constants, weights = {each.name: each for each in whole.graph.initializer}, {}
+    for node in whole.graph.node:
+        if node.op_type == "Constant" and [each.name for each in node.attribute] == ["value"]:
+            constants[node.output[0]] = node.attribute[0].t
+        else:
+            graph.node.append(node)
+    graph.input.extend(each for each in whole.graph.input if each.name not in constants)
+    try:
+        for name, tensor in constants.items():
+            array = onnx.numpy_helper.to_array(_copy_if_external(tensor), folder)
+            if array.nbytes < LEAST_WEIGHT_BYTES or onnx.TensorProto.DataType.Name(tensor.data_type) in _PACKED:
+                graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+            else:
+                graph.input.append(onnx.helper.make_tensor_value_info(name, tensor.data_type, tensor.dims))
+                weights[name] = array
+        model = onnx.ModelProto(
+            ir_version=max(whole.ir_version, 4), opset_import=whole.opset_import, functions=whole.functions, graph=graph
+        )
+        onnx.load_external_data_for_model(model, folder)  # That of subgraphs.
+    except (onnx.checker.ValidationError, OSError, ValueError, TypeError, KeyError) as error:
+        raise CompileError(f"the ONNX model's weights cannot be read: {first_line(error)}") from error
+    return model, weights
+
+
+def _copy_if_external(tensor: Any) -> Any:
+    """Reading external data stores it in the tensor, which would then last as long as the model."""
+    if tensor.data_location != onnx.TensorProto.EXTERNAL:
+        return tensor
+    (copy := onnx.TensorProto()).CopyFrom(tensor)
+    return copy
+
+
+def _fix_sizes(graph: Any, sizes: Mapping[str, int]) -> None:
+    named = {axis.dim_param for each in graph.input for axis in each.type.tensor_type.shape.dim} - {""}
+    for name, size in sizes.items():
+        if name not in named:
+            raise ArgumentError(f"the model has no size {name!r}; its inputs have {', '.join(sorted(named)) or 'none'}")
+        if not isinstance(size, int) or not 0 < size <= LARGEST_SIZE:
+            raise ArgumentError(f"the size {name} is {size!r}; it must be an integer from 1 to {LARGEST_SIZE}")
+    for each in (*graph.input, *graph.value_info, *graph.output):
+        for axis in each.type.tensor_type.shape.dim:
+            if axis.dim_param in sizes:
+                axis.dim_value = sizes[axis.dim_param]
+            elif axis.dim_value < 0:  # Some exporters write -1 for any size.
+                axis.Clear()
+
+
+def _with_types(model: Any) -> Any:
+    try:
+        model = onnx.inliner.inline_local_functions(model) if model.functions else model
+        if any(each.domain in ("", "ai.onnx") and each.version < _LEAST_OPSET for each in model.opset_import):
+            with contextlib.suppress(RuntimeError, onnx.version_converter.ConvertError):  # IREE may know the old form.
+                model = onnx.version_converter.convert_version(model, _LEAST_OPSET)
+        return onnx.shape_inference.infer_shapes(model, data_prop=True)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError) as error:
+        raise CompileError(f"the ONNX model is not valid: {first_line(error)}") from error
+
+
+def _shape(value: Any) -> list[int | str]:
+    if not value.type.tensor_type.HasField("shape"):
+        raise CompileError(f"the ONNX model's input {value.name!r} must be a tensor with a known number of axes")
+    axes = enumerate(value.type.tensor_type.shape.dim)
+    return [axis.dim_value if axis.HasField("dim_value") else _size_name(value, n, axis) for n, axis in axes]
+
+
+def _size_name(value: Any, number: int, axis: Any) -> str:
+    """Exporters give names such as "?" and "None" to sizes that have nothing to do with one another."""
+    is_name = axis.dim_param.isidentifier() and axis.dim_param not in ("None", "dynamic")
+    return axis.dim_param if is_name else f"{value.name}.{number}"
+
+
+def _import(info: Any, module: ir.Module) -> None:
+    graph, node = info.main_graph, None
+
+    class Importer(onnx_importer.NodeImporter):
+        """Remembers the node, for an error's sake."""
+
+        __slots__ = ()
+
+        def import_node(self, current: Any) -> None:
+            nonlocal node
+            node = current
+            super().import_node(current)
+
+    try:
+        importer = onnx_importer.NodeImporter.define_function(graph, module.operation)
+        importer.__class__ = Importer
+        importer.import_all()
+    except Exception as error:  # The importer has no one class of error.
+        where = f"the ONNX op {node.op_type} {node.name!r}" if node else "the ONNX model's signature"
+        raise CompileError(f"IREE cannot import {where}: {first_line(error)}") from error

@@ -1,0 +1,83 @@
+"""Tidies the elementwise ops of an imported model."""
+
+import math
+from typing import Any
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, linalg, tensor
+
+from ckiree.dialects.tensors import index
+from ckiree.lowering.normalising.building import body_of, cone, sizes_of
+from ckiree.lowering.reading.operations import is_structured, reduces
+
+
+_MOST_PARTS = 6
+
+
+def drop_assertions(op: Any) -> bool:
+    """IREE runs none inside a kernel. Importers put them on divisors, where IEEE's rule holds, and on indices."""
+    for each in [each.operation for each in body_of(op) if each.operation.name == "cf.assert"]:
+        each.erase()
+    return False
+
+
+def guard_gathers(op: Any) -> bool:
+    """An index from data, such as a token's, reads nothing out of bounds. If it is out of range, a float is NaN."""
+    body = body_of(op)
+    for gather in [each.operation for each in body if each.operation.name == "tensor.extract"]:
+        with ir.InsertionPoint(op):
+            sizes = [index(size) for size in sizes_of(gather.operands[0])]
+        for number, size in enumerate(sizes, 1):
+            ops, values = cone(body, [gather.operands[number]])
+            if not values.isdisjoint(body.arguments) or any(each.name == "tensor.extract" for each in ops):
+                _guard(gather, number, size)
+    return False
+
+
+def _guard(gather: Any, number: int, size: ir.Value) -> None:
+    with ir.InsertionPoint(gather):
+        is_inside = arith.cmpi(arith.CmpIPredicate.ult, gather.operands[number], size)
+        gather.operands[number] = arith.select(is_inside, gather.operands[number], index(0))
+    if isinstance(gather.result.type, ir.FloatType):
+        with ir.InsertionPoint.after(gather):
+            checked = arith.select(is_inside, gather.result, arith.constant(gather.result.type, math.nan))
+        gather.result.replace_all_uses_except(checked, checked.owner.operation)
+
+
+def name_unit_axes(op: Any) -> bool:
+    """An input of the result's own shape takes its subscripts, and no 0 for an axis of size 1."""
+    if op.name != "linalg.generic" or not is_structured(op) or reduces(op):
+        return False
+    maps, shape = list(linalg.get_indexing_maps(op)), op.operands[len(op.operands) - 1].type.shape
+    whole = list(maps[-1].value.results)
+    for number, operand in enumerate(op.operands):
+        given = list(maps[number].value.results)
+        pairs = zip(given, whole, shape)
+        if given != whole and getattr(operand.type, "shape", None) == shape:
+            if all(old == new or size == 1 and isinstance(old, ir.AffineConstantExpr) for old, new, size in pairs):
+                maps[number] = maps[-1]
+    op.attributes["indexing_maps"] = ir.ArrayAttr.get(maps)
+    return False
+
+
+def nest_concatenations(op: Any, earlier: dict[tuple[Any, ...], ir.Value]) -> None:
+    """A kernel reads every part for each element, so a long list starts from an `earlier` one, or is done in pieces."""
+    axis, parts = op.attributes["dim"].value, list(op.operands)
+    whole = (axis, *parts)
+    for count in reversed(range(2, len(parts))):
+        if (axis, *parts[:count]) in earlier:
+            parts[:count] = [earlier[axis, *parts[:count]]]
+            break
+    while len(parts) > _MOST_PARTS:
+        parts = [_joined(axis, parts[at : at + _MOST_PARTS]) for at in range(0, len(parts), _MOST_PARTS)]
+    earlier[whole] = op.result
+    if len(parts) < len(op.operands):
+        earlier[whole] = tensor.concat(op.result.type, axis, parts)
+        op.result.replace_all_uses_with(earlier[whole])
+        op.erase()
+
+
+def _joined(axis: int, parts: list[ir.Value]) -> ir.Value:
+    shape = list(parts[0].type.shape)
+    shape[axis] = sum(each.type.shape[axis] for each in parts)
+    return tensor.concat(ir.RankedTensorType.get(shape, parts[0].type.element_type), axis, parts)
