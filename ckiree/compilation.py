@@ -24,7 +24,6 @@ AnyTile = Tile | ReduceTile
 Source = Problem | str | Model
 
 
-
 def compile(
     problem: Problem | str | os.PathLike[str] | Any,
     tile: AnyTile | None = None,
@@ -112,7 +111,9 @@ def _tuned_schedules(problem: Source, tile: AnyTile | None, target: Target) -> t
 
 
 def _cached(problem: Source, tile: AnyTile | None, target: Target) -> Kernel:
-    source = problem if isinstance(problem, str) else [problem.digest()] if isinstance(problem, Model) else problem.to_dict()
+    source = (
+        problem if isinstance(problem, str) else [problem.digest()] if isinstance(problem, Model) else problem.to_dict()
+    )
     schedules = _tuned_schedules(problem, tile, target)
     return cached([source, repr(tile), repr(target), schedules], lambda: BUILD.get()(problem, tile, target, schedules))
 

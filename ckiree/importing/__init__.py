@@ -1,4 +1,4 @@
-"""From what a user has, a file or a framework's object, to a `Model`. Each importer is loaded only when it is needed."""
+"""From a user's file, or a framework's object, to a `Model`. Each importer is loaded only when it is needed."""
 
 import io
 import os

@@ -12,7 +12,7 @@ from ckiree.errors import ArgumentError, DTypeError, first_line
 
 def parameters_in(archives: Any) -> dict[str, np.ndarray]:
     """The bytes by key, or by "scope::key" for an archive that is given as "scope=path"."""
-    parameters = {}
+    parameters: dict[str, np.ndarray] = {}
     for archive in archives if isinstance(archives, Sequence) and not isinstance(archives, str) else [archives]:
         if not isinstance(archive, str | os.PathLike):
             raise DTypeError(f"weights holds a {type(archive).__name__}; it must be the path of an archive, or a list")

@@ -12,7 +12,7 @@ aten = torch.ops.aten
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """For `run_decompositions`, AOT autograd or `make_fx`."""
-    ours = {
+    ours: dict[str, Callable[..., Any]] = {
         "_native_batch_norm_legit_no_training.default": _batch_norm,
         "_native_batch_norm_legit_functional.default": _training_batch_norm,
         "_native_batch_norm_legit.no_stats": _batch_norm_without_statistics,

@@ -84,8 +84,9 @@ def _imported(module: torch.fx.GraphModule, context: ir.Context) -> ir.Module:
         def import_nodes(self, nodes: Any, **options: Any) -> None:
             def remembered() -> Any:
                 nonlocal current
-                for current in nodes:
-                    yield current
+                for node in nodes:
+                    current = node
+                    yield node
 
             super().import_nodes(remembered(), **options)
 
@@ -93,5 +94,7 @@ def _imported(module: torch.fx.GraphModule, context: ir.Context) -> ir.Module:
     try:
         importer.import_graph_module(module)
     except Exception as error:  # The importer has no one class of error.
-        raise CompileError(f"IREE cannot import {current.target if current else 'the graph'}: {first_line(error)}") from error
+        raise CompileError(
+            f"IREE cannot import {current.target if current else 'the graph'}: {first_line(error)}"
+        ) from error
     return importer.module

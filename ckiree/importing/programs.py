@@ -32,7 +32,7 @@ def model_of_program(source: Any) -> Model:
                 f"the program changes {output.target or 'something outside it'} in place, which an artifact cannot; "
                 "export the model after model.eval(), and return new values"
             )
-    constants = {}
+    constants: dict[str, Any] = {}
     for each in signature.input_specs:
         if each.kind != InputKind.USER_INPUT:
             constants[each.arg.name] = state.get(each.target)

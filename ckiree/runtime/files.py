@@ -3,6 +3,7 @@
 import io
 import os
 import stat
+import zipfile
 from pathlib import Path
 
 from ckiree.errors import ArgumentError, DTypeError
@@ -57,8 +58,13 @@ def read_bytes(path: str | os.PathLike[str], most: int = LARGEST_FILE_BYTES) -> 
 
 
 def read_large(path: str | os.PathLike[str]) -> bytes:
-    """A model or an artifact. Whoever reads it makes a second copy."""
+    """A file that may hold a model's weights. Whoever reads it makes a second copy."""
     return read_bytes(path, max(LARGEST_FILE_BYTES, host_bytes() // 2))
+
+
+def read_artifact(path: str | os.PathLike[str]) -> bytes:
+    """Only a file that ends as a vmfb does may be large."""
+    return read_large(path) if os.path.isfile(_checked(path)) and zipfile.is_zipfile(path) else read_bytes(path)
 
 
 def _checked(path: str | os.PathLike[str]) -> Path:

@@ -12,7 +12,7 @@ from ckiree.runtime.caller import Caller
 from ckiree.runtime.calls import Call, DenseCall
 from ckiree.runtime.cpu import CpuLauncher
 from ckiree.runtime.description import describe
-from ckiree.runtime.files import read_large, write_atomically
+from ckiree.runtime.files import read_artifact, write_atomically
 from ckiree.runtime.gpu import GpuLauncher
 from ckiree.runtime.launcher import Executor
 from ckiree.runtime.lists import ListCall
@@ -114,4 +114,4 @@ class Kernel:
 
 def load(path: str | os.PathLike[str]) -> Kernel:
     """A kernel that `Kernel.save` or `ckiree compile` wrote. It is executable code: load only what you trust."""
-    return Kernel.from_bytes(read_large(path), os.fspath(path))
+    return Kernel.from_bytes(read_artifact(path), os.fspath(path))

@@ -10,6 +10,7 @@ from ckiree.dialects.tile import ReduceTile, Tile
 from ckiree.dialects.tile_text import fields_of
 from ckiree.errors import ArgumentError, TileError, first_line
 from ckiree.limits import LARGEST_JSON_BYTES
+from ckiree.lowering.model import Model
 from ckiree.ops.problem import Problem
 from ckiree.runtime.devices import host_bytes
 from ckiree.runtime.files import read_bytes, write_atomically
@@ -34,7 +35,7 @@ def read_text(path: str) -> str:
         raise ArgumentError(f"{path} is not UTF-8 text") from error
 
 
-def read_tile(given: str | None, problem: Problem | str) -> Tile | ReduceTile | None:
+def read_tile(given: str | None, problem: Problem | Model | str) -> Tile | ReduceTile | None:
     """ "ck" for the tile of CK's example, "auto" for none, CK's text for a tile, or the path of a JSON file."""
     if (fields := read_tile_fields(given, problem)) is None:
         return None
@@ -43,12 +44,12 @@ def read_tile(given: str | None, problem: Problem | str) -> Tile | ReduceTile | 
     return _tile_of(fields)
 
 
-def read_tile_fields(given: str | None, problem: Problem | str) -> dict[str, Any] | None:
+def read_tile_fields(given: str | None, problem: Problem | Model | str) -> dict[str, Any] | None:
     """What `read_tile` reads, before any rule is checked."""
     if given is None or given == "auto":
         return None
     if given == "ck":
-        if isinstance(problem, str):
+        if not isinstance(problem, Problem):
             raise TileError("--tile ck needs an OP, to say which example's tile it is")
         return examples.TILES[problem.kind].given()
     if "<" in given:

@@ -140,7 +140,7 @@ def test_a_product_added_to_its_transpose(f, a):
     return f.binary("addf", product, f.transpose(product, 1, 0)), lambda a: a @ a + (a @ a).T
 
 
-@module_test("9x2xf32", kernels=["gemm"])
+@module_test("9x2xf32", kernels=["gemm", "reduce", "reduce"])
 def test_constant_weights_and_a_softmax(f, a):
     product, out = f.matmul(a, f.constant("dense<[[1.0, 0.0], [0.5, 2.0]]>", "2x2xf32")), f.empty("9x2xf32")
     result = f.op(f"linalg.softmax dimension(1) ins({product} : $) outs({out} : $) -> $", out.type)

@@ -174,7 +174,7 @@ def test_run_time_sizes_must_agree():
         (product().replace("%arg0: tensor<37x24xf16>", "%arg0: tensor<37x24xf16> {ck.order = 1}"), "ck.order of arg0"),
         (f'module attributes {{ck.problem = "["}} {{ {product()} }}', "ck.problem"),
         (f'module attributes {{ck.problem = "{{\\22kind\\22: \\22conv\\22}}"}} {{ {product()} }}', "ck.problem"),
-        (product(name="@one") + product(name="@two"), "needs a func.func @main"),
+        (product(name="private @one"), "needs a public function"),
         ("func.func @main(%a: memref<4xf32>) { return }", "has a memref<4xf32>"),
         (product().replace("24x40", "25x40"), "not valid MLIR at line"),
         (product().replace("math.absf", "math.erfc"), "failed to legalize operation 'math.erfc'"),

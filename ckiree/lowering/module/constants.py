@@ -49,10 +49,11 @@ def weights_for_iree(module: ir.Module) -> set[str]:
     """Those that IREE's own ops use, and so its compiler may read."""
     found = set()
     for op in (op for each in module.body if not each.operation.name.startswith("hal.") for op in walk(each)):
-        for key in ("value", "initial_value"):
-            if key in op.attributes and is_resource(op.attributes[key]):
-                if not op.results or any(use.owner.name != "flow.dispatch" for use in op.result.uses):
-                    found.add(weight_in(str(op.attributes[key])) or "")
+        for value in (op.attributes[key] for key in ("value", "initial_value") if key in op.attributes):
+            if is_resource(value) and (
+                not op.results or any(use.owner.name != "flow.dispatch" for use in op.result.uses)
+            ):
+                found.add(weight_in(str(value)) or "")
     return found
 
 

@@ -14,26 +14,25 @@ from ckiree.dialects.tile import ReduceTile, Tile
 from ckiree.errors import CompileError, TileError
 from ckiree.lowering.model import Model, Weights
 from ckiree.lowering.module import backend, constants, host, source
-from ckiree.lowering.module.orders import restore_orders
-from ckiree.lowering.normalising import functions_of, is_relaxed
-from ckiree.lowering.normalising.parsing import invalid
-from ckiree.lowering.planning.folding import fold_constants
-from ckiree.lowering.reading.weights import holding
 from ckiree.lowering.module.calls import Calls, Executables
 from ckiree.lowering.module.launches import launch_list, program_of
+from ckiree.lowering.module.orders import restore_orders
 from ckiree.lowering.module.signature import inputs_of, outputs_of
 from ckiree.lowering.module.special_values import keep_nan
+from ckiree.lowering.normalising import functions_of, is_relaxed
+from ckiree.lowering.normalising.parsing import invalid
 from ckiree.lowering.planning.choice import plan_for, tile_notes
+from ckiree.lowering.planning.folding import fold_constants
 from ckiree.lowering.planning.specialization import recognise
 from ckiree.lowering.planning.steps import Chooser, Planner, Step, anonymous
 from ckiree.lowering.reading import Reading, line_of, read_function
 from ckiree.lowering.reading.operations import Unsupported, walk
+from ckiree.lowering.reading.weights import holding
 from ckiree.lowering.spec.specs import Convolution, Spec, tile_of
 from ckiree.lowering.targets import Target
 from ckiree.ops import problem_from_dict
 from ckiree.runtime import devices
 from ckiree.runtime.manifest import REFLECTION_KEY, LeftOp, Manifest
-
 
 Progress = Callable[[str, int, int], None]  # Takes a stage, how much of it is done, and of how much.
 
@@ -127,7 +126,8 @@ def _read(module: ir.Module, entries: list[Any], target: Target) -> dict[str, Re
     relaxed = is_relaxed(module)
     takes_leftovers = relaxed or not target.is_cpu
     readings = {
-        each.name.value: read_function(each, takes_leftovers=takes_leftovers and each in entries) for each in functions_of(module)
+        each.name.value: read_function(each, takes_leftovers=takes_leftovers and each in entries)
+        for each in functions_of(module)
     }
     for reading in readings.values():
         fold_constants(reading, target, relaxed=relaxed)

@@ -59,7 +59,9 @@ def _described(module: ir.Module) -> Iterator[tuple[Any, str, list[dict[str, Any
 def _fitted(entry: dict[str, Any], type_: ir.Type) -> dict[str, Any]:
     """The passes may have learnt a size."""
     if "ck.shape" in entry and isinstance(type_, ir.RankedTensorType) and len(entry["ck.shape"]) == type_.rank:
-        return entry | {"ck.shape": [old if new == DYNAMIC else new for old, new in zip(entry["ck.shape"], type_.shape)]}
+        return entry | {
+            "ck.shape": [old if new == DYNAMIC else new for old, new in zip(entry["ck.shape"], type_.shape)]
+        }
     return entry
 
 
@@ -68,7 +70,9 @@ def _cause(log: str, status: int) -> str:
     found = re.search(r"^(.*?)error: (.*(?:\n.*){0,12})", log, re.MULTILINE)
     if not found:
         return f"the model: its compiler ended with status {status}"
-    op = re.search(r'name = "([\w.]+)"', found[2]) or re.search(r"""['"]((?:torch|stablehlo|tosa)\.[\w.]+)['"]""", found[2])
+    op = re.search(r'name = "([\w.]+)"', found[2]) or re.search(
+        r"""['"]((?:torch|stablehlo|tosa)\.[\w.]+)['"]""", found[2]
+    )
     node, line = re.match(r'loc\("([^"]+)"\)', found[2]), re.search(r"([^\s/]*):([1-9]\d*):\d+", found[1])
     place = f" {node[1]!r}" if node else f" at line {line[2]}" + f" of {line[1]}" * ("." in line[1]) if line else ""
     reason = re.split(r': (?:%\S+ =|"\w+\.)', re.sub(r"^loc\(.*?\): ", "", found[2].partition("\n")[0]))[0]

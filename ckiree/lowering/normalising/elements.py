@@ -10,7 +10,6 @@ from ckiree.dialects.tensors import index
 from ckiree.lowering.normalising.building import body_of, cone, sizes_of
 from ckiree.lowering.reading.operations import is_structured, reduces
 
-
 _MOST_PARTS = 6
 
 
@@ -53,9 +52,9 @@ def name_unit_axes(op: Any) -> bool:
     for number, operand in enumerate(op.operands):
         given = list(maps[number].value.results)
         pairs = zip(given, whole, shape)
-        if given != whole and getattr(operand.type, "shape", None) == shape:
-            if all(old == new or size == 1 and isinstance(old, ir.AffineConstantExpr) for old, new, size in pairs):
-                maps[number] = maps[-1]
+        agree = (old == new or size == 1 and isinstance(old, ir.AffineConstantExpr) for old, new, size in pairs)
+        if getattr(operand.type, "shape", None) == shape and all(agree):
+            maps[number] = maps[-1]
     op.attributes["indexing_maps"] = ir.ArrayAttr.get(maps)
     return False
 

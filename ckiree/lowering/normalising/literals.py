@@ -50,9 +50,7 @@ def _settle(op: Any, name: str, attribute: Any) -> None:
 def inline_globals(module: ir.Module) -> None:
     """A global that keeps its first value is a constant."""
     ops = list(walk(module.operation))
-    changed = {
-        op.attributes["global"].value for op in ops if op.name in ("util.global.store", "util.global.address")
-    }
+    changed = {op.attributes["global"].value for op in ops if op.name in ("util.global.store", "util.global.address")}
     values = {
         op.attributes["sym_name"].value: op.attributes["initial_value"]
         for op in ops

@@ -31,7 +31,9 @@ def open_regions(function: Any) -> None:
 
 
 def _trips(op: Any) -> range | None:
-    bounds = [made_by(each, "arith.constant") for each in op.operands[:3]] if op.name == "scf.for" else [None]
+    bounds: list[Any] = (
+        [made_by(each, "arith.constant") for each in op.operands[:3]] if op.name == "scf.for" else [None]
+    )
     if not all(bounds) or "unsignedCmp" in op.attributes:
         return None
     start, end, step = (each.attributes["value"].value for each in bounds)

@@ -63,7 +63,9 @@ def separate_factors(op: Any) -> bool:
             return [functools.reduce(functools.partial(_applied, multiplier), copies)]
 
         output = tensor.empty(sizes_of(value), so_far.type), list(axes.values())
-        return generic([(inputs[n][0], [axes[each] for each in inputs[n][1]]) for n in used], [output], body)[0], indices
+        return generic([(inputs[n][0], [axes[each] for each in inputs[n][1]]) for n in used], [output], body)[
+            0
+        ], indices
 
     if any(len({*inputs[anchor][1]}) < len(inputs[anchor][1]) or not inputs[anchor][1] for anchor in anchors):
         return False

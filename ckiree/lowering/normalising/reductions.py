@@ -146,10 +146,16 @@ def find_extremes(op: Any) -> bool:
     loops = [Poly.of(f"d{number}") for number in range(op.operands[0].type.rank)]
     kept, dtype = loops[:axis] + loops[axis + 1 :], BY_MLIR.get(str(new.type))
     combiner = test and list(test.operands) == [new, best] and _COMPARISONS.get(_comparison(test))
-    if not combiner or not dtype or dtype.is_fp8 or op.name == "linalg.generic" and not (
-        subscripts(op) == [loops, kept, kept]
-        and (extreme := made_by(yields_of(op)[0], combiner))
-        and set(extreme.operands) == {new, best}
+    if (
+        not combiner
+        or not dtype
+        or dtype.is_fp8
+        or op.name == "linalg.generic"
+        and not (
+            subscripts(op) == [loops, kept, kept]
+            and (extreme := made_by(yields_of(op)[0], combiner))
+            and set(extreme.operands) == {new, best}
+        )
     ):
         return False
 

@@ -80,7 +80,9 @@ class _Sizes:
             return Poly.of(op.attributes["value"].value)
         if op.name == "tensor.dim":
             axis = self.size(op.operands[1]).static
-            return None if axis is None or not hasattr(op.operands[0].type, "rank") else self.shape(op.operands[0])[axis]
+            return (
+                None if axis is None or not hasattr(op.operands[0].type, "rank") else self.shape(op.operands[0])[axis]
+            )
         if not all(map(_is_size, op.operands)):
             return None
         sizes = list(map(self.size, op.operands))
@@ -122,7 +124,9 @@ class _Sizes:
             return False
         first, second = sorted((left.name, right.name), key=list(self.names).index)
         self._substitute(second, Poly.of(first))
-        self.names = {size: self.names[first] if name == self.names[second] else name for size, name in self.names.items()}
+        self.names = {
+            size: self.names[first] if name == self.names[second] else name for size, name in self.names.items()
+        }
         _declare_names(self.function, self.names)
         return True
 
@@ -259,7 +263,9 @@ def _declared_names(function: Any) -> dict[str, str]:
         shape, declared = getattr(argument.type, "shape", []), attributes.read(entry, "ck.shape")
         is_plain = isinstance(declared, list) and len(declared) == len(shape)
         for axis in (axis for axis, size in enumerate(shape) if size == DYNAMIC and "ck.order" not in entry):
-            names[f"in{number}.{axis}"] = declared[axis] if is_plain and declared[axis] != "?" else f"arg{number}.{axis}"
+            names[f"in{number}.{axis}"] = (
+                declared[axis] if is_plain and declared[axis] != "?" else f"arg{number}.{axis}"
+            )
     return names
 
 

@@ -27,7 +27,9 @@ def unwrap(module: ir.Module) -> None:
             _take_tensors(function)
     for op in [op for op in walk(module.operation) if op.name == "util.call"]:
         with ir.InsertionPoint(op), op.location:
-            replace_op(op, func.CallOp([each.type for each in op.results], op.attributes["callee"], op.operands).results)
+            replace_op(
+                op, func.CallOp([each.type for each in op.results], op.attributes["callee"], op.operands).results
+            )
 
 
 def _has_hal_types(signature: Any) -> bool:
@@ -69,7 +71,9 @@ def _take_tensors(function: Any) -> None:
     for number in reversed(fences):
         for user in [use.owner.operation for use in block.arguments[number].uses]:
             if user.name != "hal.fence.signal":
-                raise CompileError(f"@{name} gives a fence to {user.name}; only those of IREE's importers are taken off")
+                raise CompileError(
+                    f"@{name} gives a fence to {user.name}; only those of IREE's importers are taken off"
+                )
             user.erase()
         block.erase_argument(number)
     if "arg_attrs" in function.attributes:
@@ -77,5 +81,3 @@ def _take_tensors(function: Any) -> None:
         function.attributes["arg_attrs"] = ir.ArrayAttr.get(kept)
     types = [[each.type for each in values] for values in (block.arguments, list(block)[-1].operands)]
     function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*types))
-
-

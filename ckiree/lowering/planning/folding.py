@@ -122,7 +122,9 @@ class _Folder:
 
 def _scaled_sum(epilogue: Epilogue) -> Apply | None:
     """The product of the sum and something, if the sum has no other use."""
-    users = [each for store in epilogue.stores for each in store.find(Node) if any(isinstance(c, Sum) for c in each.children)]
+    users = [
+        each for store in epilogue.stores for each in store.find(Node) if any(isinstance(c, Sum) for c in each.children)
+    ]
     user = users[0] if len(set(users)) == 1 else None
     return user if isinstance(user, Apply) and user.op == "arith.mulf" and isinstance(user.arguments[0], Sum) else None
 
@@ -145,7 +147,9 @@ def _changed(spec: Spec, change: Change) -> Spec:
         return change(item, {name: size for name, size in static.items() if size is not None})
 
     def stores(epilogue: Epilogue, sizes: Mapping[str, Any]) -> Epilogue:
-        return replace(epilogue, stores=tuple(replace(each, value=value(each.value, sizes)) for each in epilogue.stores))
+        return replace(
+            epilogue, stores=tuple(replace(each, value=value(each.value, sizes)) for each in epilogue.stores)
+        )
 
     match spec:
         case Convolution():

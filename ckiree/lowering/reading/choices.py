@@ -1,4 +1,4 @@
-"""Tensors whose elements come from one of several places: padded and concatenated ones, and those with a part replaced."""
+"""Tensors whose elements come from one of several places: after padding, concatenating or replacing a part."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -29,8 +29,8 @@ def chosen(
         place, test = _in_part(index, offset.static, size.static, stride.static or 1)
         places.append(place)
         tests.append(test)
-    value, test = inside(places), all_of(tests)
-    return Apply("arith.select", value.dtype, (test, value, outside)) if test else value
+    value, is_inside = inside(places), all_of(tests)
+    return Apply("arith.select", value.dtype, (is_inside, value, outside)) if is_inside else value
 
 
 def _in_part(index: Poly, offset: int, size: int, stride: int) -> tuple[Poly, Expr]:

@@ -10,7 +10,15 @@ from iree.compiler import ir
 from ckiree.dialects.tensors import DYNAMIC
 from ckiree.lowering.reading.fusion import Match, Pieces, Term, fusions
 from ckiree.lowering.reading.gemm import GemmReader
-from ckiree.lowering.reading.operations import Unsupported, flat_index, flattened, producer, reassociation, reduces, walk
+from ckiree.lowering.reading.operations import (
+    Unsupported,
+    flat_index,
+    flattened,
+    producer,
+    reassociation,
+    reduces,
+    walk,
+)
 from ckiree.lowering.reading.product import Product
 from ckiree.lowering.reading.tracer import Buffers, Tracer
 from ckiree.lowering.spec.epilogues import Epilogue

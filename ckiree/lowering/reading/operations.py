@@ -16,7 +16,17 @@ from ckiree.lowering.spec.expressions import Apply, Const, Digit, Expr, Poly, co
 Item = TypeVar("Item")
 
 RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape", "tensor.cast", "flow.tensor.reshape")
-_PURE = ("linalg.", "tensor.", "arith.", "math.", "affine.apply", "flow.tensor.reshape", "util.assume", "scf.", "iree_linalg_ext.")
+_PURE = (
+    "linalg.",
+    "tensor.",
+    "arith.",
+    "math.",
+    "affine.apply",
+    "flow.tensor.reshape",
+    "util.assume",
+    "scf.",
+    "iree_linalg_ext.",
+)
 _LARGEST_WINDOW = 25
 _INDEX_ARITHMETIC = {"arith.addi": Poly.__add__, "arith.subi": Poly.__sub__, "arith.muli": Poly.__mul__}
 
@@ -121,7 +131,8 @@ def window_of(op: Any) -> dict[str, int]:
     """The loops of a pooling op's window and their sizes, if it is small enough to be unrolled."""
     if not is_structured(op) or len(op.operands) != 3 or any(name.startswith("ck.") for name in op.attributes):
         return {}
-    if len(op.results) != 1 or any(True for _ in op.regions[0].blocks[0].arguments[1].uses) or not reduces(op):
+    start, reads_window = producer(op.operands[2]), any(True for _ in op.regions[0].blocks[0].arguments[1].uses)
+    if len(op.results) != 1 or reads_window or not start or start.name != "linalg.fill" or not reduces(op):
         return {}
     with suppress(Unsupported):
         _, window, result = subscripts(op) or []

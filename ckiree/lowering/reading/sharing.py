@@ -59,7 +59,9 @@ class Sharing:
         if others or not is_traceable(user) or is_view(user) or user.name == "tensor.pad" or len(user.results) != 1:
             return False
         constant = self._buffers.constant
-        return is_storable(user.result) and all(each == op.result or each in constant for each in self._tensors_read(user))
+        return is_storable(user.result) and all(
+            each == op.result or each in constant for each in self._tensors_read(user)
+        )
 
     def _is_a_factor(self, op: Any) -> bool:
         """Whether a contraction reads its result, and so does that many times."""

@@ -12,7 +12,11 @@ from ckiree.lowering.spec.expressions import Apply, Const, Digit, Load, Multiple
 from ckiree.lowering.spec.strides import static_strides
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{f"arith.{name}{kind}": each for name, each in dict(add=np.add, sub=np.subtract, mul=np.multiply).items() for kind in "fi"},
+    **{
+        f"arith.{name}{kind}": each
+        for name, each in dict(add=np.add, sub=np.subtract, mul=np.multiply).items()
+        for kind in "fi"
+    },
     **{f"math.{name}": getattr(np, name) for name in ("sqrt", "exp", "exp2", "log", "log1p", "tanh", "floor", "ceil")},
     "arith.divf": np.divide,
     "arith.negf": np.negative,

@@ -13,6 +13,7 @@ from ckiree.tools.cli.cache import cache
 from ckiree.tools.cli.ck import ck
 from ckiree.tools.cli.flags import EXAMPLE_OPS, given_flags, problem_flags
 from ckiree.tools.cli.miopen import miopen
+from ckiree.tools.cli.model_options import ModelOptions, function_option, model_options
 from ckiree.tools.cli.tune import refit, tune
 from ckiree.tools.options import SECONDS, only_option, target_option, tile_option
 
@@ -26,7 +27,7 @@ def cli() -> None:
     """Grouped GEMM, grouped convolution and reduce with Composable Kernel (CK) tiles, compiled through IREE.
 
     OP is grouped-gemm, conv-bwd-weight, conv-fwd, conv-bwd-data or reduce. With no problem flags, it is the problem of
-    CK's example. Start with the first of these:
+    CK's example. MODEL is an .onnx, .pt2, .mlir or .mlirbc file. Start with the first of these:
 
     \b
       ckiree run
@@ -35,13 +36,15 @@ def cli() -> None:
 
 
 @cli.command()
-@click.argument("what", metavar="[OP|FILE.mlir|FILE.vmfb]", required=False)
+@click.argument("what", metavar="[OP|MODEL|FILE.vmfb]", required=False)
 @tile_option
 @target_option
 @click.option("--emulate", is_flag=True, help="Runs a GPU target's kernel on the CPU; sm_90a by default.")
 @click.option("--json", "as_json", is_flag=True, help="Prints one JSON object for each run.")
 @click.option("--input", "inputs", multiple=True, metavar="FILE.npy", help="Once for each input, in place of samples.")
 @click.option("--output", "outputs", multiple=True, metavar="FILE.npy", help="Once for each result.")
+@function_option
+@model_options
 @problem_flags
 def run(
     what: str | None,
@@ -51,6 +54,7 @@ def run(
     as_json: bool,
     inputs: Sequence[str],
     outputs: Sequence[str],
+    model: ModelOptions,
     **flags: Any,
 ) -> None:
     """Compiles, runs, checks against NumPy and times a problem; by default, CK's three examples.
@@ -69,7 +73,7 @@ def run(
             raise ArgumentError("--input and --output need an OP or a file")
     failures = []
     for name in [what] if what else EXAMPLE_OPS:
-        kernel = kernel_of(name, tile, target, flags, emulate=emulate)
+        kernel = kernel_of(name, tile, target, flags, model, emulate=emulate)
         if not as_json:
             click.echo(f"{name} on {kernel.manifest.target}{', emulated' if emulate else ''}")
         problem = kernel.manifest.problem
@@ -82,19 +86,23 @@ def run(
 
 
 @cli.command("compile")
-@click.argument("what", metavar="OP|FILE.mlir")
+@click.argument("what", metavar="OP|MODEL")
 @tile_option
 @target_option
 @click.option(
     "--emit", type=click.Choice(["vmfb", "linalg", "lowered", "asm"]), default="vmfb", help="The stage to write."
 )
 @click.option("-o", "--output", metavar="FILE", help="Text is printed without it.")
+@model_options
 @problem_flags
-def compile_(what: str, tile: str | None, target: str | None, emit: str, output: str | None, **flags: Any) -> None:
+def compile_(
+    what: str, tile: str | None, target: str | None, emit: str, output: str | None, model: ModelOptions, **flags: Any
+) -> None:
     """Writes a .vmfb artifact, or one of the stages before it.
 
     \b
       ckiree compile conv-bwd-weight --tile ck --target gfx942 -o k.vmfb
+      ckiree compile model.onnx --size batch=8 -o model.vmfb
       ckiree compile matmul.mlir --target h100 --emit asm
     """
     from ckiree import compilation
@@ -104,7 +112,7 @@ def compile_(what: str, tile: str | None, target: str | None, emit: str, output:
     from ckiree.tools.cli.sources import source_of
     from ckiree.tools.reading import read_tile
 
-    source = source_of(what, flags)
+    source = source_of(what, flags, model)
     chosen, found = read_tile(tile, source), find_target(target or best_target())
     if emit == "vmfb":
         if not output:
@@ -123,12 +131,14 @@ def compile_(what: str, tile: str | None, target: str | None, emit: str, output:
 
 
 @cli.command()
-@click.argument("what", metavar="OP|FILE.mlir|FILE.vmfb")
+@click.argument("what", metavar="OP|MODEL|FILE.vmfb")
 @tile_option
 @target_option
 @click.option("--json", "as_json", is_flag=True, help="Prints the manifest.")
+@function_option
+@model_options
 @problem_flags
-def describe(what: str, tile: str | None, target: str | None, as_json: bool, **flags: Any) -> None:
+def describe(what: str, tile: str | None, target: str | None, as_json: bool, model: ModelOptions, **flags: Any) -> None:
     """Shows a kernel in CK's tree format, then its schedule and what became of each field of its tile.
 
     \b
@@ -138,9 +148,9 @@ def describe(what: str, tile: str | None, target: str | None, as_json: bool, **f
     from ckiree.tools.cli.sources import kernel_of
 
     if as_json:
-        click.echo(kernel_of(what, tile, target, flags).manifest.to_json())
+        click.echo(kernel_of(what, tile, target, flags, model).manifest.to_json())
         return
-    for text in descriptions(what, tile, target, flags):
+    for text in descriptions(what, tile, target, flags, model):
         click.echo(text)
 
 

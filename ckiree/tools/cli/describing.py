@@ -7,16 +7,20 @@ from ckiree.builder import Description
 from ckiree.ops import problem_from_dict
 from ckiree.tools.cli.flag_problems import problem_of
 from ckiree.tools.cli.flags import OPS
+from ckiree.tools.cli.model_options import ModelOptions
 from ckiree.tools.cli.sources import kernel_of
 from ckiree.tools.reading import read_tile_fields
 
 
-def descriptions(what: str, tile: str | None, target: str | None, flags: dict[str, Any]) -> Iterator[str]:
+def descriptions(
+    what: str, tile: str | None, target: str | None, flags: dict[str, Any], model: ModelOptions
+) -> Iterator[str]:
     """CK's tree, then the kernel. An OP's tree comes before compiling, so it shows even if the tile is refused."""
     if what in OPS:
         problem = problem_of(what, flags)
         yield Description.of(problem, read_tile_fields(tile, problem)).detailed() + "\n"
-    kernel = kernel_of(what, tile, target, flags)
+    kernel = kernel_of(what, tile, target, flags, model)
     if what not in OPS and kernel.manifest.problem:
         yield Description.of(problem_from_dict(kernel.manifest.problem), kernel.manifest.tile).detailed() + "\n"
-    yield kernel.describe()
+    for each in kernel.functions.values() if not model.function else [kernel]:
+        yield each.describe()
