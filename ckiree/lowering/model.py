@@ -18,9 +18,8 @@ _KEY = rf"[\w$.]+|{_STRING}"
 _METADATA = re.compile(r"^\s*\{-#", re.MULTILINE)
 _BLOB = re.compile(rf'({_KEY})\s*:\s*"0x[0-9A-Fa-f]{{8}}([0-9A-Fa-f]*)"')  # It starts with its alignment.
 _RESOURCE = re.compile(rf"dense_resource<\s*({_KEY})\s*>")
-_HEXADECIMAL = re.compile(
-    rf'dense<"0x([0-9A-Fa-f]{{{2 * LEAST_WEIGHT_BYTES},}})">(?= : tensor<[\dx]+(?:b?f\d|[su]?i(?:8|16|32|64)>))'
-)
+_WHOLE_BYTES = r"(?= : tensor<[\dx]+(?:f8|b?f16|f32|f64|[su]?i(?:8|16|32|64)>))"
+_HEXADECIMAL = re.compile(rf'dense<"0x([0-9A-Fa-f]{{{2 * LEAST_WEIGHT_BYTES},}})">{_WHOLE_BYTES}')
 _PARAMETER = re.compile(rf"#(?:flow|stream)\.parameter\.named<(?:({_STRING})::)?({_STRING})[^>]*>")
 _WEIGHT = re.compile(r"dense_resource<((w\d+)\w*)>")  # MLIR adds a suffix when it reads bytecode.
 _CHUNK_BYTES = 1 << 22
@@ -73,6 +72,12 @@ class Model:
     def whole_text(self) -> str:
         """With the weights, as any MLIR tool reads it."""
         return self.text + b"".join(resources(self.text, self.weights)).decode()
+
+    def inlined(self) -> str:
+        """With the weights as plain constants. IREE loses a resource's data in any stage that it writes out."""
+        return re.sub(
+            _WEIGHT.pattern + _WHOLE_BYTES, lambda found: f'dense<"0x{self.weights[found[2]].data.hex()}">', self.text
+        )
 
 
 def weight_name(number: int) -> str:

@@ -58,7 +58,7 @@ def weights_for_iree(module: ir.Module) -> set[str]:
 
 
 def serialised(vm_module: bytes, weights: Weights) -> bytes:
-    """The vmfb of a module that was compiled without these weights. Only this last step reads them."""
+    """The vmfb of a module that is compiled but for its weights. Only this last step needs them all."""
     try:
         with tempfile.TemporaryDirectory() as folder:
             text, vmfb = Path(folder, "module.mlir"), Path(folder, "module.vmfb")

@@ -46,7 +46,7 @@ class Lowered:
 
     @property
     def text(self) -> str:
-        return self.model.whole_text()
+        return self.model.inlined()
 
     @property
     def constants(self) -> bytes:
@@ -55,11 +55,11 @@ class Lowered:
 
     def compiled(self, target: Target) -> bytes:
         """The vmfb."""
-        late = {name: data for name, data in self.model.weights.items() if name not in self.needed_early}
-        text = Model(self.model.text, {name: self.model.weights[name] for name in self.needed_early}).whole_text()
-        if not late:
+        text, weights = self.model.text, self.model.weights
+        if not weights:
             return backend.compile_vmfb(text, target)
-        return constants.serialised(backend.compile_vmfb(text, target, "--compile-to=vm"), late)
+        early = Model(text, {name: weights[name] for name in self.needed_early}).whole_text()
+        return constants.serialised(backend.compile_vmfb(early, target, "--compile-to=vm"), weights)
 
 
 @contextlib.contextmanager

@@ -26,6 +26,7 @@ _EXACT: tuple[Rewrite, ...] = (
     reductions.separate_results,
     reductions.drop_unit_axes,
     products.separate_factors,
+    products.narrow_sums,
     products.gather_spread_images,
 )
 _TIDY = "func.func(canonicalize,cse)"
@@ -40,6 +41,8 @@ def normalised(text: str) -> ir.Module:
     names = {op.name for op in walk(module.operation)}
     if passes := [each for part, each in _PASSES.items() if any(part in name for name in names)]:
         run_passes(module, f"func.func({','.join(passes)})")
+    if "linalg.quantized_matmul" in names or "linalg.quantized_batch_matmul" in names:
+        _rewrite(module, products.follow_corrections)
     if is_relaxed(module):
         _simplify_model(module)
     for function in functions_of(module):

@@ -8,6 +8,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, linalg, tensor
 
 from ckiree.dialects import tensors
+from ckiree.dialects.dtypes import I32, I64
 from ckiree.dialects.tensors import DYNAMIC, Tensor, index
 from ckiree.lowering.normalising.building import (
     Indexed,
@@ -23,7 +24,7 @@ from ckiree.lowering.normalising.building import (
 )
 from ckiree.lowering.normalising.reductions import operands_of
 from ckiree.lowering.reading.conv import read_conv
-from ckiree.lowering.reading.operations import Unsupported, dtype_of, is_zero, producer, reassociation, reduces
+from ckiree.lowering.reading.operations import Unsupported, dtype_of, is_structured, only_moves, users_of, is_zero, producer, reassociation, reduces
 from ckiree.lowering.reading.product import Product
 from ckiree.lowering.reading.tracer import Buffers, Tracer
 from ckiree.lowering.spec.expressions import Poly
@@ -72,6 +73,32 @@ def separate_factors(op: Any) -> bool:
     adder = total.name
     operands = list(map(operand, anchors, sides))
     replace_op(op, generic(operands, outputs, lambda x, _: [_applied(adder, x[2], _applied(multiplier, *x[:2]))], op))
+    return True
+
+
+def follow_corrections(op: Any) -> bool:
+    """The sums that correct a product for its zero points come after it. Before it, they can join its epilogue."""
+    users = users_of(op.result, op.block) if op.name in ("linalg.matmul", "linalg.batch_matmul") else []
+    if len(users) == 1:
+        op.move_before(users[0])
+    return False
+
+
+def narrow_sums(op: Any) -> bool:
+    """A 64-bit sum of 32-bit products, of which only the low half is kept, is taken in 32 bits."""
+    types = [str(getattr(each.type, "element_type", "")) for each in op.operands]
+    if op.name not in ("linalg.matmul", "linalg.batch_matmul") or types != ["i32", "i32", "i64"]:
+        return False
+    users = [use.owner.operation for use in op.result.uses if use.owner.name != "tensor.dim"]
+    if not is_zero(op.operands[2]) or not all(
+        is_structured(user) and only_moves(user, ["arith.trunci"]) and dtype_of(user.result).bits <= 32 for user in users
+    ):
+        return False
+    inputs, ((initial, at),) = operands_of(op)
+    zeros = tensors.filled(_numbered(sizes_of(initial)), I32, 0)
+    (sums,) = generic(inputs, [(zeros.ir, at)], lambda x, _: [arith.addi(x[2], arith.muli(x[0], x[1]))], op)
+    widened = tensors.elementwise(zeros.axes, I64, [Tensor(sums, zeros.axes)], lambda x: tensors.cast(x, I64))
+    replace_op(op, [widened.ir])
     return True
 
 
