@@ -43,17 +43,20 @@ class Kernel:
 
     @staticmethod
     def from_bytes(binary: bytes, source: str = "the artifact") -> "Kernel":
-        manifest, *others = read_manifests(binary, source)
-        if manifest.driver == HOST.driver and (missing := devices.missing_cpu_features(manifest.cpu_features)):
-            raise DeviceError(f"{source} needs {', '.join(missing)}, which this CPU lacks; compile it on this machine")
-        kernel = Kernel(manifest, binary)
-        kernel._others = {each.function: Kernel(each, binary) for each in others}
+        kernel, *others = (Kernel(manifest, binary) for manifest in read_manifests(binary, source))
+        if kernel.manifest.target == "cpu":  # One that was built for another machine may be saved and described here.
+            kernel._require_cpu_features(source)
+        kernel._others = {each.manifest.function: each for each in others}
         return kernel
 
     @property
     def functions(self) -> dict[str, "Kernel"]:
         """A kernel for each public function of a module, by name. This one is the first."""
         return {self.manifest.function: self, **self._others}
+
+    def _require_cpu_features(self, source: str) -> None:
+        if missing := devices.missing_cpu_features(self.manifest.cpu_features):
+            raise DeviceError(f"{source} needs {', '.join(missing)}, which this CPU lacks; compile it on this machine")
 
     def __call__(self, *inputs: Any, out: Any = None, **named: Any) -> Any:
         if named or len(inputs) != len(self.input_names):
@@ -74,6 +77,8 @@ class Kernel:
             raise ArgumentError(f"the arrays are on {space}, and the kernel's target is {manifest.target}")
         if self.reads_out and not arguments.outs:
             raise ArgumentError("beta is not 0, so out must be given, holding the values to add to")
+        if manifest.driver == HOST.driver:
+            self._require_cpu_features(f"this {manifest.target} kernel")
         if manifest.driver == "cuda" and self._executor in (None, self._vm):
             devices.require_cuda_driver(manifest.target, space.index)
         executor: Executor = self._executor or self._vm
