@@ -144,9 +144,8 @@ def main(names, target, batches, seconds, compile_time):
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "model.onnx")).write_bytes(as_onnx(*model_and_input(name, batch, "cpu")))
             ours, stock = compile_seconds(path)
-        click.echo(
-            f"{name:18} {batch:5} {ours[0]:12.1f} {ours[1]:6.1f} {stock[0]:9.1f} {stock[1]:6.1f} {ours[0] / stock[0]:6.2f}"
-        )
+        times = f"{ours[0]:12.1f} {ours[1]:6.1f} {stock[0]:9.1f} {stock[1]:6.1f}"
+        click.echo(f"{name:18} {batch:5} {times} {ours[0] / stock[0]:6.2f}")
 
 
 if __name__ == "__main__":

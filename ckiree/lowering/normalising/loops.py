@@ -71,10 +71,11 @@ def _outlined(block: ir.Block, caller: Any) -> Any:
     for value in (value for op in ops for value in inputs_of(op) if value not in inside):
         capture(value)
     results = list(dict.fromkeys(value for value in end.operands if value in inside))
+    symbols = ir.SymbolTable(caller.operation.parent)
     with ir.InsertionPoint(caller):
         signature = ([each.type for each in arguments], [each.type for each in results])
-        function = func.FuncOp(f"{caller.name.value}_body", signature, visibility="private", ip=False)
-    ir.SymbolTable(caller.operation.parent).insert(function)  # It makes the name unique.
+        function = func.FuncOp(f"{caller.name.value}_body", signature, visibility="private")
+    symbols.insert(function)  # It makes the name unique.
     with ir.InsertionPoint(function.add_entry_block()):
         copies = dict(zip(arguments, function.arguments))
         for op in (*copied, *ops):

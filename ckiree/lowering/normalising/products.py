@@ -24,7 +24,17 @@ from ckiree.lowering.normalising.building import (
 )
 from ckiree.lowering.normalising.reductions import operands_of
 from ckiree.lowering.reading.conv import read_conv
-from ckiree.lowering.reading.operations import Unsupported, dtype_of, is_structured, only_moves, users_of, is_zero, producer, reassociation, reduces
+from ckiree.lowering.reading.operations import (
+    Unsupported,
+    dtype_of,
+    is_structured,
+    is_zero,
+    only_moves,
+    producer,
+    reassociation,
+    reduces,
+    users_of,
+)
 from ckiree.lowering.reading.product import Product
 from ckiree.lowering.reading.tracer import Buffers, Tracer
 from ckiree.lowering.spec.expressions import Poly
@@ -91,7 +101,8 @@ def narrow_sums(op: Any) -> bool:
         return False
     users = [use.owner.operation for use in op.result.uses if use.owner.name != "tensor.dim"]
     if not is_zero(op.operands[2]) or not all(
-        is_structured(user) and only_moves(user, ["arith.trunci"]) and dtype_of(user.result).bits <= 32 for user in users
+        is_structured(user) and only_moves(user, ["arith.trunci"]) and dtype_of(user.result).bits <= 32
+        for user in users
     ):
         return False
     inputs, ((initial, at),) = operands_of(op)
