@@ -4,6 +4,7 @@ import functools
 import os
 import threading
 from concurrent import futures
+from typing import Any, NoReturn
 
 from tqdm import tqdm
 
@@ -12,8 +13,11 @@ from ckiree.ops.problem import Problem
 from ckiree.processes import Pool, Worker
 from ckiree.runtime.kernel import Kernel
 from ckiree.runtime.spaces import Space
+from ckiree.tuning import representative
 
-_QUIET_SECONDS = 1  # Loading from the cache shows no progress.
+_MOST_READY = 4096
+_QUIET_SECONDS = 1
+_IDLE_SECONDS = 10  # A model's first pass asks for kernels layer by layer, so the bar and the processes wait for more.
 
 
 class _Queue:
@@ -23,36 +27,65 @@ class _Queue:
     def reset(self) -> None:
         self._pool = Pool(functools.partial(Worker, compilation.__name__))
         self._pending: dict[tuple[Problem, Space], futures.Future[None]] = {}
-        self._lock, self._progress = threading.Lock(), tqdm(disable=True)
+        self._ready: set[tuple[Problem, Space]] = set()
+        self._lock, self._idle = threading.Lock(), threading.Timer(0, self._rest)
+        self._progress: tqdm[NoReturn] | None = None
+        self._is_shown = self._is_closed = False
 
     def start(self, problem: Problem, space: Space) -> None:
         """Returns at once. A failure is left for the kernel's first call to meet."""
-        key = (problem, space)
+        key = (representative(problem), space)
         with self._lock:
-            if key in self._pending:
+            if key in self._pending or key in self._ready:
                 return
-            if not self._pending:
-                self._progress = tqdm(desc="ckiree: compiling", total=0, unit="kernel", delay=_QUIET_SECONDS)
-            self._progress.total = self._progress.n + len(self._pending) + 1
-            job = self._pending[key] = self._pool.submit(self._compile, problem, space)
+            job = self._pending[key] = self._pool.submit(self._compile, *key)
+            self._count(0)
         job.add_done_callback(lambda _: self._finish(key))
 
     def _finish(self, key: tuple[Problem, Space]) -> None:
         with self._lock:
             del self._pending[key]
-            self._progress.update()
+            if len(self._ready) >= _MOST_READY:
+                self._ready.clear()
+            self._ready.add(key)
+            self._count(1)
+            if not self._pending and not self._is_closed:  # Python may refuse new threads as it exits.
+                self._idle.cancel()
+                self._idle = threading.Timer(_IDLE_SECONDS, self._rest)
+                self._idle.daemon = True
+                self._idle.start()
+
+    def _count(self, finished: int) -> None:
+        """While nothing compiles, the bar gives its line back for the program's own output."""
+        if self._progress is not None:
+            self._progress.total = self._progress.n + finished + len(self._pending)
+            self._is_shown |= bool(self._progress.update(finished))
+            if self._is_shown and not self._pending:
+                self._progress.clear()
+
+    def _rest(self) -> None:
+        with self._lock:
             if not self._pending:
-                self._progress.close()
+                self._close_bar()
                 self._pool.release()
+
+    def _close_bar(self) -> None:
+        if self._progress is not None:
+            self._progress.close()
+        self._progress, self._is_shown = None, False
 
     def kernel(self, problem: Problem, space: Space) -> Kernel:
         """The kernel, now: one that is still waiting for its turn is compiled by the caller."""
+        problem = representative(problem)
         if (job := self._pending.get((problem, space))) and not job.cancel():
             futures.wait([job])
         return compilation.compile(problem, target=space.target())
 
     def cancel(self) -> None:
+        self._is_closed = True
         self._pool.close()
+        with self._lock:
+            self._close_bar()
 
     def wait(self) -> None:
         with self._lock:
@@ -60,8 +93,17 @@ class _Queue:
         futures.wait(jobs)
 
     def _compile(self, problem: Problem, space: Space) -> None:
-        compilation.BUILD.set(functools.partial(self._pool.call, "build"))
+        compilation.BUILD.set(self._build)
         compilation.compile(problem, target=space.target()).preload(space.index)
+
+    def _build(self, *arguments: Any) -> bytes:
+        with self._lock:
+            if self._progress is None:
+                self._progress = tqdm(
+                    desc="ckiree: compiling", total=len(self._pending), unit="kernel", leave=False,
+                    delay=_QUIET_SECONDS, mininterval=0, miniters=0, smoothing=0,
+                )  # fmt: skip
+        return self._pool.call("build", *arguments)
 
 
 queue = _Queue()

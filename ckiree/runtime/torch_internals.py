@@ -1,11 +1,13 @@
 """Every private name of PyTorch's that ckiree uses. Most are here because the public way costs a launch's time."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
 from torch.utils import _pytree
 
@@ -17,7 +19,10 @@ EMPTY_STRIDED = {"cpu": _guards._empty_strided_cpu, "cuda": _guards._empty_strid
 
 is_zero_tensor, has_storage = Tensor._is_zerotensor, _native._has_storage
 is_autocast_on, without_autocast = _native._is_any_autocast_enabled, _native._DisableAutocast
-any_requires_grad = _native._any_requires_grad
+any_requires_grad, below_autograd = _native._any_requires_grad, _native._AutoDispatchBelowAutograd
+# It takes a backend and an operation, and follows both the old settings and the new ones.
+float32_precision = _native._get_fp32_precision_getter
+is_cudnn_on, is_onednn_on = _native._get_cudnn_enabled, _native._get_mkldnn_enabled
 tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only
 spin = torch.cuda._sleep  # Launches a kernel that waits for so many clocks.
 grouped_mm, scaled_grouped_mm = torch._grouped_mm, torch._scaled_grouped_mm
@@ -34,6 +39,18 @@ def gpu_queries() -> tuple[Callable[[], int], Callable[[int], int]]:
 def is_watched() -> bool:
     """Whether a mode, a transform or a tracer expects to see each operator."""
     return bool(_dispatch_modes() or _has_function_mode() or _is_transforming() or _is_jit_tracing())
+
+
+def is_intercepted() -> bool:
+    """As `is_watched`, but with forward mode, and without function modes that record nothing, as `torch.device` is."""
+    if _dispatch_modes() or _is_transforming() or _is_jit_tracing() or forward_ad._current_level >= 0:
+        return True
+    return _has_function_mode() and is_traced()
+
+
+def is_compiling_for_others() -> bool:
+    """Whether Dynamo traces for an exporter or a transform. In PyTorch 2.9, it takes `is_exporting()` to be true."""
+    return torch.compiler._is_exporting_flag or _is_transforming() or forward_ad._current_level >= 0
 
 
 def is_traced() -> bool:
@@ -55,14 +72,43 @@ def wraps_other_tensors(tensor: Tensor) -> bool:
     return has_own_operators or torch._is_functional_tensor(tensor) or not has_storage(tensor)
 
 
-def convolves_channels_last(x: Tensor, w: Tensor, stride: Sequence[int], *window: Any) -> bool:
-    """Whether PyTorch's own result would be channels last. `window` is the padding, dilation and groups."""
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+def example_size(size: Any) -> int | None:
+    """A symbolic size's value in the call that is being traced, if it has one. Asking adds no guard."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+def watch_fake_calls(operator: str, watcher: Callable[..., None], library: torch.library.Library) -> None:
+    """Shows `watcher` the arguments of each call on fake tensors, as long as the library lasts."""
+
+    def rule(mode: Any, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+        result = mode.__torch_dispatch__(function, types, arguments, keywords)
+        watcher(*arguments)
+        return result
+
+    torch.library.register_torch_dispatch(operator, FakeTensorMode, rule, lib=library)
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def present_kernel(operator: str, key: str) -> Callable[..., Any]:
+    """What a dispatch key runs now. It can still be called once another kernel has taken its place."""
+    keys = torch.DispatchKeySet(getattr(torch.DispatchKey, key))
+    return functools.partial(torch.library.get_kernel(operator, key).call_boxed, keys)
+
+
+def convolves_channels_last(x: Tensor, w: Tensor, bias: Tensor | None, *window: Any) -> bool:
+    """Whether the result of `aten::convolution` with these arguments would be channels last. It checks them too."""
     if x.dim() == 3:  # PyTorch runs it in 2-D, on a contiguous copy of the input.
-        images = torch.empty(x.shape, dtype=x.dtype, device=x.device).unsqueeze(2)
-        padding, dilation, groups = window
-        return convolves_channels_last(images, w.unsqueeze(2), (1, *stride), (0, *padding), (1, *dilation), groups)
-    padding, dilation, groups = window
-    backend = _native._select_conv_backend(x, w, None, stride, padding, dilation, False, [0] * len(stride), groups)
+        x = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    backend = _native._select_conv_backend(x, w, bias, *window)
+    if x.dim() == 3:
+        x, w = x.unsqueeze(2), w.unsqueeze(2)
     return _native._conv_determine_backend_memory_format(x, w, backend) is not torch.contiguous_format
 
 

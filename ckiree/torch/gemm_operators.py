@@ -8,6 +8,7 @@ from torch import Tensor
 from ckiree import functions
 from ckiree.errors import ArgumentError
 from ckiree.torch.operators import Gradients, check_floats, define
+from ckiree.torch.precision import matmul_compute_dtype
 from ckiree.torch.rows import gather_rows, scatter_add_rows
 
 _ONES_ROWS = 8  # The fewest for which a column of 16-bit ones is a whole 16-byte vector.
@@ -39,8 +40,9 @@ def _run(
 ) -> Tensor:  # fmt: skip
     _check(a, b, bias, gather, activation)
     return functions.grouped_gemm(
-        a, b, offsets=offsets, bias=bias, gather=gather, activation=activation, out_dtype=out_dtype
-    )
+        a, b, offsets=offsets, bias=bias, gather=gather, activation=activation, out_dtype=out_dtype,
+        compute_dtype=matmul_compute_dtype(a),
+    )  # fmt: skip
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:

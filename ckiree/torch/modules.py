@@ -1,106 +1,105 @@
-"""Convolution modules on our kernels, and `convert`, which puts them into a model."""
+"""The classes of a converted model's modules. Each is a subclass of the one that it replaces."""
 
-import contextlib
-from collections.abc import Iterator
+import copyreg
+import functools
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
-from ckiree.background import queue
-from ckiree.runtime.torch_internals import tree_map_only
-from ckiree.torch.conv import convolve
-from ckiree.torch.conv_kernels import compile_ahead
-from ckiree.torch.conv_operators import conv_fwd
-from ckiree.torch.operators import FLOATS, PLAIN_TYPES
+from ckiree.runtime.torch_internals import is_compiling_for_others
+from ckiree.torch import override
+from ckiree.torch.converted import Redirection, convolution, convolve, steps_aside
 
 
-def _can_serve(weight: Tensor) -> bool:
-    return weight.dtype in FLOATS and (weight.is_cuda or weight.is_cpu or weight.is_meta)
-
-
-def _convolve(x: Tensor, *arguments: Any) -> Tensor:
-    """The gradients' kernels compile while the rest of the forward pass runs."""
-    if not torch.compiler.is_compiling() and type(x) is Tensor and not x.is_meta:
-        compile_ahead(x, *arguments)
-    return conv_fwd(x, *arguments)
-
-
-def _rehearse(x: Tensor, w: Tensor, bias: Tensor | None, *window: Any) -> Tensor:
-    """Starts on the kernels, and has PyTorch compute the result."""
-    compile_ahead(x, w, bias, *window)
-    stride, before, after, dilation, groups, _ = window
-    if before != after:
-        x = nn.functional.pad(x, [side for low, high in zip(before[::-1], after[::-1]) for side in (0, high - low)])
-    return getattr(nn.functional, f"conv{len(stride)}d")(x, w, bias, stride, before, dilation, groups)
-
-
-class _OnOurKernels:
-    _operator: Any = staticmethod(_convolve)
-
+def _on_our_kernels(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @functools.wraps(stock)
     def _conv_forward(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if not _can_serve(weight):  # The module may have been moved or cast since it was converted.
-            return super()._conv_forward(input, weight, bias)  # type: ignore[misc]
+        if steps_aside(input, weight, bias):
+            return stock(self, input, weight, bias)
         padding = self.padding
         if self.padding_mode != "zeros":
-            input, padding = nn.functional.pad(input, self._reversed_padding_repeated_twice, self.padding_mode), 0
-        window = self.stride, padding, self.dilation, self.groups
-        return convolve(len(self.kernel_size), input, weight, bias, *window, self._operator)
+            input, padding = nn.functional.pad(input, self._reversed_padding_repeated_twice, self.padding_mode), (0,)
+        if type(padding) is type(self.stride) is type(self.dilation) is tuple:
+            return convolution(input, weight, bias, self.stride, padding, self.dilation, False, (0,), self.groups)
+        return convolve(input, weight, bias, self.stride, padding, self.dilation, self.groups)
+
+    return _conv_forward
 
 
-class Conv1d(_OnOurKernels, nn.Conv1d):
-    """`torch.nn.Conv1d` on our kernels."""
+def _redirected(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def forward(*arguments: Any, **keywords: Any) -> Any:
+        if override.is_enabled or is_compiling() and is_compiling_for_others():
+            return stock(*arguments, **keywords)
+        with Redirection():
+            return stock(*arguments, **keywords)
+
+    return forward
 
 
-class Conv2d(_OnOurKernels, nn.Conv2d):
-    """`torch.nn.Conv2d` on our kernels."""
+class Conv1d(nn.Conv1d):
+    """`torch.nn.Conv1d`, converted."""
+
+    _conv_forward = _on_our_kernels(nn.Conv1d._conv_forward)
 
 
-class Conv3d(_OnOurKernels, nn.Conv3d):
-    """`torch.nn.Conv3d` on our kernels."""
+class Conv2d(nn.Conv2d):
+    """`torch.nn.Conv2d`, converted."""
+
+    _conv_forward = _on_our_kernels(nn.Conv2d._conv_forward)
 
 
-_REPLACEMENTS = {nn.Conv1d: Conv1d, nn.Conv2d: Conv2d, nn.Conv3d: Conv3d}
+class Conv3d(nn.Conv3d):
+    """`torch.nn.Conv3d`, converted."""
+
+    _conv_forward = _on_our_kernels(nn.Conv3d._conv_forward)
 
 
-def convert(model: nn.Module, *example_inputs: Any, **example_keywords: Any) -> nn.Module:
-    """Moves the model's convolutions onto our kernels, in place, and returns it.
+class ConvTranspose1d(nn.ConvTranspose1d):
+    """`torch.nn.ConvTranspose1d`, converted."""
 
-    Only a module's class changes, so its parameters, its hooks and every reference to it stay as they are.
-    With the inputs of one call, all the kernels that it and its backward pass need are compiled now, in parallel.
-    """
-    for module in model.modules():
-        replacement = _REPLACEMENTS.get(type(module))
-        if replacement and type(module.weight) in PLAIN_TYPES and module.weight.numel() and _can_serve(module.weight):
-            module.__class__ = replacement
-    if example_inputs or example_keywords:
-        inputs, keywords = tree_map_only(Tensor, Tensor.clone, (example_inputs, example_keywords))
-        with _rehearsal(model):
-            model(*inputs, **keywords)
-        queue.wait()
-    return model
+    forward = _redirected(nn.ConvTranspose1d.forward)
 
 
-@contextlib.contextmanager
-def _rehearsal(model: nn.Module) -> Iterator[None]:
-    """A call inside finds the shapes. It changes no statistic and no random state."""
-    layers = [module for module in model.modules() if isinstance(module, _OnOurKernels)]
-    buffers = [
-        (module, name, buffer)
-        for module in model.modules()
-        for name, buffer in module.named_buffers(recurse=False)
-        if not nn.parameter.is_lazy(buffer)
-    ]
-    gpus = {each.device.index for each in model.parameters() if each.is_cuda}
-    try:
-        for layer in layers:
-            layer._operator = _rehearse
-        for module, name, buffer in buffers:
-            setattr(module, name, buffer.clone())
-        with torch.random.fork_rng(gpus):
-            yield
-    finally:
-        for layer in layers:
-            vars(layer).pop("_operator", None)
-        for module, name, buffer in buffers:
-            setattr(module, name, buffer)
+class ConvTranspose2d(nn.ConvTranspose2d):
+    """`torch.nn.ConvTranspose2d`, converted."""
+
+    forward = _redirected(nn.ConvTranspose2d.forward)
+
+
+class ConvTranspose3d(nn.ConvTranspose3d):
+    """`torch.nn.ConvTranspose3d`, converted."""
+
+    forward = _redirected(nn.ConvTranspose3d.forward)
+
+
+_OURS = (Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d)
+LAYERS: dict[Any, Any] = {each.__base__: each for each in _OURS}
+
+
+@functools.cache
+def converted_class(stock: Any, redirects: bool) -> type:
+    """With `redirects`, the functional calls in its `forward` are converted too."""
+    redirects = redirects and not getattr(stock, "_ckiree_redirects", False)
+    layers = [ours for base, ours in LAYERS.items() if issubclass(stock, base) and not issubclass(stock, ours)]
+    if not redirects and (not layers or stock in LAYERS):
+        return LAYERS.get(stock, stock)
+
+    def __reduce_ex__(self: Any, protocol: int) -> Any:
+        """The class has no name that pickle could find, so a copy makes it again."""
+        make, arguments, *state = stock.__reduce_ex__(self, max(protocol, 2))
+        is_usual = make is copyreg.__newobj__ and arguments == (converted,)  # type: ignore[attr-defined]
+        return (_new, (stock, redirects), *state) if is_usual else (make, arguments, *state)
+
+    members = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__reduce_ex__": __reduce_ex__}
+    if redirects:
+        members |= {"forward": _redirected(stock.forward), "_ckiree_redirects": True}
+    # Our layer comes between a subclass and PyTorch's layer, where `super()` finds it.
+    converted = type(stock)(stock.__name__, tuple(layers) if stock in LAYERS else (stock, *layers), members)
+    return converted
+
+
+def _new(stock: type, redirects: bool) -> nn.Module:
+    return object.__new__(converted_class(stock, redirects))
