@@ -28,7 +28,7 @@ spin = torch.cuda._sleep  # Launches a kernel that waits for so many clocks.
 grouped_mm, scaled_grouped_mm = torch._grouped_mm, torch._scaled_grouped_mm
 
 _dispatch_modes, _has_function_mode = _native._len_torch_dispatch_stack, _native._is_torch_function_mode_enabled
-_is_transforming, _is_jit_tracing = _native._are_functorch_transforms_active, _native._is_tracing
+_is_transforming, is_jit_tracing = _native._are_functorch_transforms_active, _native._is_tracing
 
 
 def gpu_queries() -> tuple[Callable[[], int], Callable[[int], int]]:
@@ -38,12 +38,12 @@ def gpu_queries() -> tuple[Callable[[], int], Callable[[int], int]]:
 
 def is_watched() -> bool:
     """Whether a mode, a transform or a tracer expects to see each operator."""
-    return bool(_dispatch_modes() or _has_function_mode() or _is_transforming() or _is_jit_tracing())
+    return bool(_dispatch_modes() or _has_function_mode() or _is_transforming() or is_jit_tracing())
 
 
 def is_intercepted() -> bool:
     """As `is_watched`, but with forward mode, and without function modes that record nothing, as `torch.device` is."""
-    if _dispatch_modes() or _is_transforming() or _is_jit_tracing() or forward_ad._current_level >= 0:
+    if _dispatch_modes() or _is_transforming() or is_jit_tracing() or forward_ad._current_level >= 0:
         return True
     return _has_function_mode() and is_traced()
 
@@ -56,10 +56,10 @@ def is_compiling_for_others() -> bool:
 def is_traced() -> bool:
     """Whether operators are being recorded, so that a result from elsewhere would become a constant."""
     if not (_dispatch_modes() or _has_function_mode()):
-        return _is_jit_tracing()
+        return is_jit_tracing()
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-    return _is_jit_tracing() or get_proxy_mode() is not None
+    return is_jit_tracing() or get_proxy_mode() is not None
 
 
 def is_forward_mode() -> bool:

@@ -18,7 +18,7 @@ from ckiree.errors import CkireeError
 from ckiree.ops.problem import Problem
 from ckiree.runtime.arguments import Arguments
 from ckiree.runtime.spaces import ALIGNMENT, Space, tensors_on
-from ckiree.runtime.torch_internals import convolves_channels_last, present_kernel
+from ckiree.runtime.torch_internals import convolves_channels_last, is_jit_tracing, present_kernel
 from ckiree.torch import lookahead, reports
 from ckiree.torch.conv_problems import GRADIENTS, OUTPUT, Layer, in_format, wanted_results
 from ckiree.torch.precision import conv_setting
@@ -28,6 +28,7 @@ Run = Callable[..., Any]
 
 _MOST_PLANS = 4096
 _LOW_ADDRESS = 1 << 40  # A view of freed storage has its offset for an address, so lower ones get the full checks.
+_TRACED = "torch.jit.trace would record our reading of sizes; the traced model's own calls are served"
 # Indexed by whether the tensors are on a GPU.
 STOCK_FORWARD = [present_kernel("aten::convolution", key) for key in ("CPU", "CUDA")]
 _STOCK_BACKWARD = [present_kernel("aten::convolution_backward", key) for key in ("CPU", "CUDA")]
@@ -47,7 +48,9 @@ class ForwardPlan:
 
 
 def forward(x: Tensor, w: Tensor, bias: Tensor | None, *window: Any) -> Tensor:
-    if run := forward_plan(x, w, bias, window).run:
+    if is_jit_tracing():
+        reports.record("a traced call", [OUTPUT], _TRACED)
+    elif run := forward_plan(x, w, bias, window).run:
         return run(x, w, bias)
     return STOCK_FORWARD[x.is_cuda](x, w, bias, *window)
 
@@ -78,6 +81,8 @@ def forward_plan(x: Tensor, w: Tensor, bias: Tensor | None, window: Sequence[Any
 def backward(dy: Tensor, x: Tensor, w: Tensor, bias_sizes: Any, *options: Any) -> Sequence[Tensor | None]:
     stride, padding, dilation, transposed, extra, groups, needs = options
     device = dy.get_device()
+    if is_jit_tracing():
+        return _STOCK_BACKWARD[device >= 0](dy, x, w, bias_sizes, *options)
     key = (
         *stride, x.shape, *padding, x.stride(), *dilation, w.shape, *extra, w.stride(), transposed, groups, *needs,
         dy.shape, dy.stride(), dy.dtype, x.dtype, w.dtype, device, x.get_device(), w.get_device(),

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -57,9 +58,9 @@ def _change_class(module: nn.Module) -> None:
 def _why_left(module: nn.Module) -> str | None:
     """What is known without a call."""
     if isinstance(module, torch.jit.ScriptModule):
-        convolves = hasattr(module, "graph") and "aten::conv" in str(module.graph).replace("::_conv", "::conv")
+        convolves = re.search("aten::_?conv", str(getattr(module, "inlined_graph", "")))
         return "TorchScript cannot be converted; enable() serves it" if convolves else None
-    for weight in module.parameters(recurse=False) if isinstance(module, tuple(LAYERS)) else ():
+    for weight in module.parameters(recurse=False) if issubclass(type(module), tuple(LAYERS)) else ():
         if weight.dtype not in FLOATS:
             return why_not_served(weight)
         if type(weight) not in PLAIN_TYPES and not nn.parameter.is_lazy(weight):

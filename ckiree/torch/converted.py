@@ -149,31 +149,6 @@ _define(
 library.define(f"converted(Tensor x, Tensor w, Tensor? bias, {_WINDOW}) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
 library.impl("converted", _traced, "CompositeImplicitAutograd")
 
-_CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
-_TRANSPOSED = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
-FUNCTIONS = (*_CONVOLUTIONS, *_TRANSPOSED, torch.convolution)
-_FUNCTION_SET = frozenset(FUNCTIONS)
-
-
-class Redirection(TorchFunctionMode):
-    """Inside it, PyTorch's convolution functions are ours."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in _FUNCTION_SET and (ours := _replacement(func, *args, **kwargs)):
-            return ours(*args, **kwargs)
-        return func(*args, **kwargs)
-
-
-def _replacement(func: Any, input: Tensor, weight: Tensor, bias: Any = None, *_: Any, **__: Any) -> Any:
-    if steps_aside(input, weight, bias):
-        return None
-    if func is torch.convolution:
-        return _whole
-    is_transposed = func in _TRANSPOSED
-    rank = 1 + (_TRANSPOSED if is_transposed else _CONVOLUTIONS).index(func)
-    return None if weight.dim() != rank + 2 else _transpose if is_transposed else convolve
-
 
 def _whole(
     input: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, transposed: bool,
@@ -182,3 +157,35 @@ def _whole(
     if transposed:
         return _transpose(input, weight, bias, stride, padding, output_padding, groups, dilation)
     return convolve(input, weight, bias, stride, padding, dilation, groups)
+
+
+def _spellings(name: str) -> list[Any]:
+    operator = getattr(_aten, name)
+    return [
+        getattr(torch, name),
+        operator,
+        *(getattr(operator, each) for each in operator.overloads() if each != "out"),
+    ]
+
+
+# For each of PyTorch's functions: ours, and the numbers of axes that its weight may have.
+FUNCTIONS = dict.fromkeys(_spellings("convolution"), (_whole, (3, 4, 5))) | {
+    function: (ours, (rank + 2,))
+    for name, ours in (("conv", convolve), ("conv_transpose", _transpose))
+    for rank in (1, 2, 3)
+    for function in _spellings(f"{name}{rank}d")
+}
+
+
+class Redirection(TorchFunctionMode):
+    """Inside it, PyTorch's convolution functions are ours."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in FUNCTIONS and _takes(FUNCTIONS[func][1], *args, **kwargs):
+            return FUNCTIONS[func][0](*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+def _takes(axes: tuple[int, ...], input: Tensor, weight: Tensor, bias: Any = None, *_: Any, **__: Any) -> bool:
+    return not steps_aside(input, weight, bias) and weight.dim() in axes

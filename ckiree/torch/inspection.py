@@ -15,7 +15,7 @@ from torch import nn
 
 from ckiree.torch.converted import FUNCTIONS
 
-_NAMES = frozenset(each.__name__ for each in FUNCTIONS)
+_NAMES = frozenset(each.__name__.partition(".")[0] for each in FUNCTIONS)
 _NAME_START = re.compile(r"conv(_transpose)?(\{\w*\}d|%[sd]d)?")  # As in getattr(functional, f"conv{rank}d").
 _SKIPPED_PACKAGES = frozenset({"torch", "ckiree", "numpy", *sys.stdlib_module_names})
 _ENTRIES = ("forward", "_conv_forward")
@@ -34,7 +34,9 @@ def calls_convolution(module: nn.Module) -> bool:
         if type(value) is not FunctionType:
             waiting += _parts(value, owner)
         elif _is_foreign(value.__globals__.get("__name__")):
-            if (names := _names(value.__code__)) & _NAMES:
+            names = _names(value.__code__)
+            # A name that cannot be traced to something else, as a layer called `conv1d` can, may be the function.
+            if any(not _attributes(owner, [name]) for name in names & _NAMES):
                 return True
             waiting += _reached(value, owner, names)
         elif hasattr(value, "__wrapped__"):
@@ -80,9 +82,7 @@ def _contents(cell: Any) -> list[Any]:
 
 
 def _may_hold_code(value: Any) -> bool:
-    if issubclass(type(value), ModuleType):
-        return _is_foreign(vars(value).get("__name__"))
-    return any(_is_foreign(each.__module__) for each in _classes(value))
+    return issubclass(type(value), ModuleType) or any(_is_foreign(each.__module__) for each in _classes(value))
 
 
 def _classes(value: Any) -> tuple[type, ...]:

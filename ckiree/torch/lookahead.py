@@ -89,7 +89,9 @@ def _note(notes: dict[Layer, _Note], key: Layer, layer: Layer, results: list[str
     if len(notes) >= _MOST_NOTES:
         notes.clear()
     if layer.device.type in ("cpu", "cuda"):
-        notes.setdefault(key, _Note(layer)).results.update(results)
+        note = notes.setdefault(key, _Note(layer))
+        note.results.update(results)
+        note.guesses.clear()
 
 
 def _in_any_form(layer: Layer) -> Layer:

@@ -14,7 +14,6 @@ from ckiree.torch.converted import Redirection, convolution, convolve, steps_asi
 
 
 def _on_our_kernels(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    @functools.wraps(stock)
     def _conv_forward(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if steps_aside(input, weight, bias):
             return stock(self, input, weight, bias)

@@ -28,3 +28,19 @@ def agree(torch):
         return found
 
     return check
+
+
+@pytest.fixture(autouse=True)
+def as_imported(torch):
+    """No test meets another's `enable()` or report."""
+    ckt = pytest.importorskip("ckiree.torch")
+    ckt.report(clear=True)
+    yield
+    ckt.disable()
+
+
+@pytest.fixture(params=["enable", "convert"])
+def on_ours(request):
+    """Takes a model onto our kernels, in each of the two ways."""
+    ckt = pytest.importorskip("ckiree.torch")
+    return ckt.convert if request.param == "convert" else lambda model: ckt.enable() or model

@@ -47,6 +47,29 @@ def test_conv3d_with_valid_padding(agree, device):
     assert agree(partial(ckt.conv3d, **window), partial(F.conv3d, **window), x, w)[0].is_contiguous()
 
 
+def test_conv_transpose2d(agree, device):
+    x, w, _ = operands(device)
+    dy, bias = stock(x, w).detach(), torch.randn(4).to(x)
+    found = agree(partial(ckt.conv_transpose2d, **WINDOW), partial(F.conv_transpose2d, **WINDOW), dy, w, bias)
+    assert found[0].stride() == F.conv_transpose2d(dy, w, bias, **WINDOW).stride()
+
+
+@pytest.mark.parametrize(
+    "rank, window",
+    [(1, {"dilation": 4, "padding": 1, "output_padding": 3}), (3, {"stride": 2, "output_padding": (1, 0, 1)})],
+)
+def test_transposed_without_a_batch(rank, window, device):
+    x, w, bias = (torch.randn(shape).double() for shape in [(2, *[3] * rank), (2, 3, *[2] * rank), (3,)])
+    found = getattr(ckt, f"conv_transpose{rank}d")(*(each.to(device) for each in (x, w, bias)), **window)
+    torch.testing.assert_close(found.cpu(), getattr(F, f"conv_transpose{rank}d")(x, w, bias, **window))
+
+
+@pytest.mark.parametrize("window", [{"output_padding": 1}, {"output_padding": -1}, {"padding": 3}])
+def test_mistakes_in_a_transposed_convolution_are_named(window):
+    with pytest.raises(ck.ArgumentError, match=f"^{next(iter(window))}="):
+        ckt.conv_transpose1d(torch.ones(1, 1, 3), torch.ones(1, 1, 2), **window)
+
+
 def test_an_empty_batch_gives_zero_gradients(agree):
     agree(ours, stock, *operands(batch=0))
 
@@ -56,11 +79,16 @@ def test_first_and_second_derivatives():
     assert torch.autograd.gradgradcheck(ours, operands(), fast_mode=True)
 
 
-@pytest.mark.parametrize("name", ["conv_fwd", "conv_bwd_data", "conv_bwd_weight"])
+@pytest.mark.parametrize("name", ["conv_fwd", "conv_transpose", "conv_bwd_data", "conv_bwd_weight"])
 def test_opcheck(name):
     x, w, bias = operands()
     dy = stock(x, w).detach().requires_grad_()
-    leading = {"conv_fwd": (x, w, bias), "conv_bwd_data": (dy, w, (5, 4)), "conv_bwd_weight": (x, dy, (3, 2))}[name]
+    leading = {
+        "conv_fwd": (x, w, bias),
+        "conv_transpose": (dy, w, bias.detach()[:4].clone().requires_grad_(), (5, 4)),
+        "conv_bwd_data": (dy, w, (5, 4)),
+        "conv_bwd_weight": (x, dy, (3, 2)),
+    }[name]
     torch.library.opcheck(getattr(torch.ops.ckiree, name), (*leading, (2, 1), (1, 0), (1, 0), (1, 1), 2, True))
 
 

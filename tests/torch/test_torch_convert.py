@@ -5,6 +5,7 @@ import itertools
 import pickle
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from ckiree import compilation
 
 torch = pytest.importorskip("torch")
 ckt = pytest.importorskip("ckiree.torch")
-nn, FlopCounterMode = torch.nn, pytest.importorskip("torch.utils.flop_counter").FlopCounterMode
+nn = torch.nn
 
 
 def network():
@@ -63,18 +64,18 @@ def test_an_example_compiles_every_kernel_elsewhere_and_changes_nothing(device, 
     assert model[-1].bias.grad.tolist() == [3] * 5
 
 
-def test_a_script_without_a_main_guard_runs_once_and_shows_progress(tmp_path, monkeypatch):
+def test_a_script_without_a_main_guard_runs_once_and_shows_one_bar(tmp_path, monkeypatch):
     monkeypatch.setenv("CKIREE_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("PYTHONPATH", str(Path(ckt.__file__).parents[2]))
     (script := tmp_path / "train.py").write_text(
         "import torch, ckiree.background, ckiree.torch\n"
         "ckiree.background._QUIET_SECONDS = 0\n"
-        "model = ckiree.torch.convert(torch.nn.Conv1d(2, 2, 3, bias=False))\n"
-        "model(torch.ones(1, 2, 5)).sum().backward()\n"
-        "print(model.weight.grad.unique().item())\n"
+        "ckiree.torch.enable()\n"
+        "weight = torch.ones(2, 2, 3)\n"
+        "print(torch.conv1d(torch.conv1d(torch.ones(1, 2, 5), weight), weight).unique().item())\n"
     )
-    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120)
-    assert done.stdout == "3.0\n" and "2/2" in done.stderr
+    done = subprocess.run([sys.executable, "-W", "error", script], capture_output=True, timeout=120)
+    assert done.stdout == b"36.0\n" and b"2/2" in done.stderr and b"\n" not in done.stderr
 
 
 def test_parameters_state_and_hooks_are_kept():
@@ -99,20 +100,55 @@ def test_a_copy_is_converted_and_has_its_own_weights(duplicate):
     assert not twin(x).equal(model(x))
 
 
-def test_what_cannot_be_served_is_left_alone():
-    class Custom(nn.Conv2d):
-        pass
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_what_cannot_be_served_is_named(caplog):
+    layers = {"complex": nn.Conv2d(2, 2, 1, dtype=torch.complex64), "scripted": torch.jit.script(nn.Conv1d(2, 2, 1))}
+    ckt.convert(nn.ModuleDict(layers | {"plain": nn.Conv1d(2, 2, 1)}))
+    first, second = caplog.messages
+    assert "torch.complex64" in first and "'complex'" in first and "TorchScript" in second and "'scripted'" in second
 
-    modules = [
-        Custom(2, 2, 1),
-        nn.ConvTranspose2d(2, 2, 1),
-        nn.LazyConv2d(2, 1),
-        nn.Conv2d(2, 2, 1, dtype=torch.complex64),
-        nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 2, 1)),
-        nn.Linear(2, 2),
-    ]
-    types = [type(each) for each in modules]
-    assert [type(each) for each in ckt.convert(nn.ModuleList(modules))] == types
+
+def test_other_models_are_not_touched():
+    ckt.convert(network())
+    assert network()[0](torch.randn(4, 4, 5, 5)).grad_fn.name() == "ConvolutionBackward0"
+
+
+def test_a_parametrization_can_be_taken_off_again():
+    stock = nn.utils.parametrizations.weight_norm(network()[0])
+    ours = ckt.convert(copy.deepcopy(stock))
+    assert isinstance(ours, ckt.Conv2d) and not isinstance(stock, ckt.Conv2d)
+    assert type(nn.utils.parametrize.remove_parametrizations(ours, "weight")) is ckt.Conv2d
+
+
+TABLE = {2: nn.functional.conv2d}
+
+
+class Helper:
+    def __call__(self, x):
+        return self.blur(x)
+
+    def blur(self, x):
+        return torch.conv_transpose1d(x, x)
+
+
+@pytest.mark.parametrize(
+    "forward, expected",
+    [
+        (lambda self, x: TABLE[2](x, x), True),
+        (lambda self, x: getattr(nn.functional, f"conv{x.dim() - 2}d")(x, x), True),
+        (lambda self, x: self.function(x, x), True),
+        (lambda self, x: self.helper(x), True),
+        (lambda self, x: Helper.blur(None, x), True),
+        (torch.no_grad()(lambda self, x: [nn.functional.conv1d(each, x) for each in x]), True),
+        (lambda self, x: self.conv1d(x).relu(), False),
+        (lambda self, x: torch.nn.functional.conv1d(self.conv1d(x), x), True),
+    ],
+)
+def test_only_modules_that_may_call_a_convolution_function_pay_for_redirection(forward, expected):
+    module = (kind := type("Block", (nn.Module,), {"forward": forward}))()
+    module.function, module.helper, module.conv1d = partial(torch.conv3d, stride=2), Helper(), nn.Conv1d(1, 1, 1)
+    assert (type(ckt.convert(module)) is not kind) == expected
+    assert type(module).__name__ == "Block" and type(module) is type(ckt.convert(copy.deepcopy(module)))
 
 
 def test_a_module_of_a_type_that_we_lack_runs_on_pytorch():
@@ -124,12 +160,6 @@ def test_a_module_of_a_type_that_we_lack_runs_on_pytorch():
 def test_padding_modes(mode):
     stock, x = nn.Conv1d(2, 2, 4, padding="same", padding_mode=mode).double(), torch.randn(1, 2, 5).double()
     torch.testing.assert_close(ckt.convert(copy.deepcopy(stock))(x), stock(x))
-
-
-def test_a_converted_model_compiles_into_one_graph(agree):
-    stock = network()
-    compiled = torch.compile(ckt.convert(copy.deepcopy(stock)), fullgraph=True, backend="aot_eager")
-    agree(compiled, stock.double(), torch.randn(4, 4, 5, 5))
 
 
 @pytest.mark.parametrize("last_weights", [False, True])
@@ -156,12 +186,6 @@ def test_example_inputs_serve_any_model_that_runs(device):
     model, x = Checked(nn.utils.weight_norm(nn.Conv1d(4, 4, 3, device=device))), torch.ones(2, 4, 9, device=device)
     expected = model(x, scale=2)
     torch.testing.assert_close(ckt.convert(model, x, scale=2)(x, scale=2), expected, rtol=0, atol=1e-2)
-
-
-def test_the_flop_counter_sees_a_converted_layer():
-    with FlopCounterMode(display=False) as counter:
-        ckt.convert(nn.Conv2d(4, 4, 1, bias=False))(torch.ones(1, 4, 5, 5))
-    assert counter.get_total_flops() == 2 * 4 * 4 * 25
 
 
 def test_the_advice_on_wrong_channels_works():

@@ -12,6 +12,8 @@ F = torch.nn.functional
 WORKER = """
     import copy, datetime, torch, ckiree.torch as ckt
     from torch import distributed, nn
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import Replicate, distribute_module, distribute_tensor, init_device_mesh
 
     distributed.init_process_group(
         "gloo", init_method={store!r}, rank={rank}, world_size=2, timeout=datetime.timedelta(seconds=100)
@@ -23,6 +25,23 @@ WORKER = """
     stock.double()(x.flatten(0, 1).double()).square().mean().backward()
     for ours, exact in zip(model.parameters(), stock.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, exact.grad.float())
+
+    def check(model, loss):
+        loss(model).backward()
+        for ours, exact in zip(model.parameters(), stock.parameters(), strict=True):
+            torch.testing.assert_close(ours.grad.full_tensor(), exact.grad.float())
+
+    mesh, fresh = init_device_mesh("cpu", (2,)), lambda: copy.deepcopy(stock).float()
+    for is_enabled in (False, True):
+        (ckt.enable if is_enabled else ckt.disable)()
+        prepared = (lambda model: model) if is_enabled else ckt.convert
+        ckt.report(clear=True)
+        check(fully_shard(prepared(fresh()), mesh=mesh), lambda model: model(x[{rank}]).square().mean())
+        assert len(ckt.report().served) == 2 and not ckt.report().left
+        inputs = [distribute_tensor(each, mesh, [Replicate()]) for each in x]
+        replicated = distribute_module(prepared(fresh()), mesh)
+        check(replicated, lambda model: sum(model(each).square().mean() / 2 for each in inputs))
+        assert bool(ckt.report().left) != is_enabled
     distributed.barrier()
     del model
     distributed.destroy_process_group()
@@ -30,7 +49,7 @@ WORKER = """
 """
 
 
-def test_two_processes_average_their_gradients(python, tmp_path, monkeypatch):
+def test_two_processes_with_ddp_fsdp2_and_dtensor(python, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     monkeypatch.setenv("TORCH_CPP_LOG_LEVEL", "ERROR")
     scripts = [WORKER.format(store=(tmp_path / "store").as_uri(), rank=rank) for rank in range(2)]

@@ -1,0 +1,102 @@
+"""PyTorch's precision settings, old and new."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from ckiree.ops.problem import ArrayType
+
+torch = pytest.importorskip("torch")
+ckt = pytest.importorskip("ckiree.torch")
+conv_problem = pytest.importorskip("ckiree.torch.conv_problems").conv_problem
+matmul_compute_dtype = pytest.importorskip("ckiree.torch.precision").matmul_compute_dtype
+F, cudnn, matmul = torch.nn.functional, torch.backends.cudnn, torch.backends.cuda.matmul
+
+pytestmark = pytest.mark.filterwarnings("ignore:Please use the new API")
+
+
+@pytest.fixture(autouse=True)
+def default_settings():
+    yield
+    torch.set_float32_matmul_precision("highest")
+    cudnn.enabled = cudnn.allow_tf32 = True
+
+
+def compute_dtype(channels=64, dtype="float32", driver="cuda"):
+    operands = [ArrayType((2, 64, 8), dtype), ArrayType((64, channels, 3), dtype)]
+    window = (1,), (0,), (0,), (1,), 64 // channels, False
+    return conv_problem("fwd", operands, None, window, SimpleNamespace(driver=driver)).compute_dtype
+
+
+def test_by_default_only_wide_float32_layers_on_nvidia_gpus_take_tf32():
+    assert compute_dtype() == "tf32"
+    assert compute_dtype(1) is compute_dtype(dtype="float64") is compute_dtype(driver="local-task") is None
+
+
+@pytest.mark.parametrize(
+    "owner, name, value",
+    [(cudnn, "allow_tf32", False), (cudnn.conv, "fp32_precision", "ieee"), (cudnn, "enabled", False)],
+)
+def test_each_way_to_refuse_tf32_for_convolutions(owner, name, value):
+    setattr(owner, name, value)
+    assert compute_dtype() is None
+
+
+@pytest.mark.parametrize(
+    "allow",
+    [
+        lambda: torch.set_float32_matmul_precision("high"),
+        lambda: setattr(matmul, "allow_tf32", True),
+        lambda: setattr(matmul, "fp32_precision", "tf32"),
+    ],
+)
+def test_each_way_to_allow_tf32_for_matrix_products(allow):
+    on_gpu = SimpleNamespace(dtype=torch.float32, is_cuda=True)
+    assert matmul_compute_dtype(on_gpu) is None
+    allow()
+    assert matmul_compute_dtype(on_gpu) == "tf32" and matmul_compute_dtype(torch.ones(1)) is None
+
+
+def errors(convolve, x, w, dy):
+    def results(convolve, x, w):
+        y = convolve(x := x.clone().requires_grad_(), w := w.clone().requires_grad_(), padding=1, groups=groups)
+        return y, *torch.autograd.grad(y, (x, w), dy.to(y.dtype))
+
+    groups = x.shape[1] // w.shape[1]
+    pairs = zip(results(convolve, x, w), results(F.conv2d, x.double(), w.double()))
+    return [((found - exact).norm() / exact.norm()).item() for found, exact in pairs]
+
+
+def operands(groups):
+    return [
+        torch.randn(shape, device="cuda")
+        for shape in [(16, 128, 28, 28), (128, 128 // groups, 3, 3), (16, 128, 28, 28)]
+    ]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("groups", [1, 8, 128])
+def test_a_models_errors_are_no_greater_than_pytorchs(groups, on_ours):
+    class Calls(torch.nn.Module):
+        def forward(self, *arguments, **keywords):
+            return F.conv2d(*arguments, **keywords)
+
+    tensors = operands(groups)
+    for cudnn.allow_tf32 in (True, False):
+        ckt.disable()
+        stock = errors(F.conv2d, *tensors)
+        for ours, theirs in zip(errors(on_ours(Calls()), *tensors), stock):
+            assert ours <= max(1.01 * theirs, 1e-6)  # Below that, the order of a float32 sum decides.
+
+
+@pytest.mark.gpu
+@pytest.mark.nvidia
+def test_the_functions_follow_a_change_of_setting():
+    tensors = operands(1)
+    for cudnn.allow_tf32 in (True, False, True):
+        assert all((1e-4 < each < 1e-3) if cudnn.allow_tf32 else each < 2e-6 for each in errors(ckt.conv2d, *tensors))
+    a, b = torch.randn(2, 256, 256, device="cuda"), torch.randn(2, 256, 256, device="cuda")
+    for setting, least, most in [("high", 1e-4, 1e-3), ("highest", 0, 1e-6)]:
+        torch.set_float32_matmul_precision(setting)
+        exact = a.double() @ b.double()
+        assert least < (ckt.grouped_mm(a, b) - exact).norm() / exact.norm() < most
