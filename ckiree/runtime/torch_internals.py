@@ -102,6 +102,13 @@ def present_kernel(operator: str, key: str) -> Callable[..., Any]:
     return functools.partial(torch.library.get_kernel(operator, key).call_boxed, keys)
 
 
+def stock_convolution(*arguments: Any) -> Tensor:
+    """The one step of `aten::convolution`'s own kernel, which takes longer to reach through `present_kernel`."""
+    is_deterministic = _native._get_cudnn_deterministic() or _native._get_deterministic_algorithms()
+    allows_tf32 = float32_precision("cuda", "conv") == "tf32"
+    return torch._convolution(*arguments, _native._get_cudnn_benchmark(), is_deterministic, is_cudnn_on(), allows_tf32)
+
+
 def convolves_channels_last(x: Tensor, w: Tensor, bias: Tensor | None, *window: Any) -> bool:
     """Whether the result of `aten::convolution` with these arguments would be channels last. It checks them too."""
     if x.dim() == 3:  # PyTorch runs it in 2-D, on a contiguous copy of the input.

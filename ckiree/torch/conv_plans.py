@@ -4,33 +4,27 @@ The first call of a kind makes a plan. A later one reads its tensors' shapes onc
 """
 
 import contextlib
-import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor
 
-from ckiree import interrupts
 from ckiree.background import queue
 from ckiree.errors import CkireeError
 from ckiree.ops.problem import Problem
-from ckiree.runtime.arguments import Arguments
-from ckiree.runtime.spaces import ALIGNMENT, Space, tensors_on
-from ckiree.runtime.torch_internals import convolves_channels_last, is_jit_tracing, present_kernel
+from ckiree.runtime.torch_internals import convolves_channels_last, is_jit_tracing, present_kernel, stock_convolution
 from ckiree.torch import lookahead, reports
 from ckiree.torch.conv_problems import GRADIENTS, OUTPUT, Layer, in_format, wanted_results
+from ckiree.torch.launching import launcher
 from ckiree.torch.precision import conv_setting
 from ckiree.torch.routing import route
 
 Run = Callable[..., Any]
 
 _MOST_PLANS = 4096
-_LOW_ADDRESS = 1 << 40  # A view of freed storage has its offset for an address, so lower ones get the full checks.
 _TRACED = "torch.jit.trace would record our reading of sizes; the traced model's own calls are served"
 # Indexed by whether the tensors are on a GPU.
-STOCK_FORWARD = [present_kernel("aten::convolution", key) for key in ("CPU", "CUDA")]
 _STOCK_BACKWARD = [present_kernel("aten::convolution_backward", key) for key in ("CPU", "CUDA")]
 
 _forward_plans: dict[Any, "ForwardPlan"] = {}
@@ -52,7 +46,7 @@ def forward(x: Tensor, w: Tensor, bias: Tensor | None, *window: Any) -> Tensor:
         reports.record("a traced call", [OUTPUT], _TRACED)
     elif run := forward_plan(x, w, bias, window).run:
         return run(x, w, bias)
-    return STOCK_FORWARD[x.is_cuda](x, w, bias, *window)
+    return stock_convolution(x, w, bias, *window)
 
 
 def forward_plan(x: Tensor, w: Tensor, bias: Tensor | None, window: Sequence[Any]) -> ForwardPlan:
@@ -125,18 +119,15 @@ def _layer(x: Tensor, w: Tensor, bias: Tensor | None, window: Sequence[Any]) -> 
 
 
 def _plan_forward(layer: Layer, x: Tensor, w: Tensor, bias: Tensor | None, wanted: list[str]) -> ForwardPlan:
-    (x_format, w_format), routes = (_formatter(each, layer) for each in (x, w)), route(layer, [OUTPUT])
-    operands = [x_format(x), w_format(w), *([] if bias is None else [bias.contiguous()])]
-    launch = _launchers(layer, routes, {OUTPUT: operands}).get(OUTPUT)
+    operands = [x, w] if bias is None else [x, w, bias]
+    launch = _launchers(layer, route(layer, [OUTPUT]), {OUTPUT: operands}).get(OUTPUT)
     if not launch:
         gradients = route(layer, GRADIENTS[:2])
         is_left = all(isinstance(each, str) for each in gradients.values())
         if is_left:  # `convert` will not see the backward pass.
             reports.record_routes(layer, {name: each for name, each in gradients.items() if name in wanted})
         return ForwardPlan(None, is_left)
-    if bias is not None:
-        return ForwardPlan(lambda x, w, bias: launch(x_format(x), w_format(w), bias.contiguous()), False)
-    return ForwardPlan(lambda x, w, bias: launch(x_format(x), w_format(w)), False)
+    return ForwardPlan(launch, False)
 
 
 def _plan_backward(
@@ -147,9 +138,9 @@ def _plan_backward(
         return None
     wanted, is_transposed = [name for name, is_needed in zip(GRADIENTS, needs) if is_needed], window[3]
     lookahead.start(layer, wanted)
-    dy_format, x_format, w_format = (_formatter(each, layer) for each in (dy, x, w))
-    dy, x = dy_format(dy), x_format(x) if needs[1] else x
-    operands = zip(GRADIENTS, ([dy, w_format(w)], [dy, x] if is_transposed else [x, dy], [dy]))
+    channels_last = layer.window.channels_last
+    copies_dy, dy = not _is_in_format(dy, channels_last), in_format(dy, channels_last)
+    operands = zip(GRADIENTS, ([dy, w], [dy, x] if is_transposed else [x, dy], [dy]))
     if not (launches := _launchers(layer, route(layer, wanted), dict(operands))):
         return None
     to_x, to_w, to_bias = map(launches.get, GRADIENTS)
@@ -157,12 +148,13 @@ def _plan_backward(
     stock, nothing = _STOCK_BACKWARD[dy.is_cuda] if any(left) else None, (None, None, None)
 
     def run(dy: Tensor, x: Tensor, w: Tensor) -> Sequence[Tensor | None]:
-        dy = dy_format(dy)
+        if copies_dy:  # Once, for all three.
+            dy = in_format(dy, channels_last)
         dx, dw, dbias = stock(dy, x, w, bias_sizes, *window, left) if stock else nothing
         if to_x:
-            dx = to_x(dy, w_format(w))
+            dx = to_x(dy, w)
         if to_w:
-            dw = to_w(dy, x_format(x)) if is_transposed else to_w(x_format(x), dy)
+            dw = to_w(dy, x) if is_transposed else to_w(x, dy)
         return dx, dw, to_bias(dy) if to_bias else dbias
 
     return run
@@ -174,16 +166,8 @@ def _has_shape(layer: Layer, dy: Tensor) -> bool:
     return False
 
 
-def _formatter(tensor: Tensor, layer: Layer) -> Callable[[Tensor], Tensor]:
-    """Puts tensors with these strides in the layer's format."""
-    channels_last = layer.window.channels_last
-    if (tensor.movedim(1, -1) if channels_last else tensor).is_contiguous():
-        return _as_it_is
-    return functools.partial(in_format, channels_last=channels_last)
-
-
-def _as_it_is(tensor: Tensor) -> Tensor:
-    return tensor
+def _is_in_format(tensor: Tensor, channels_last: bool) -> bool:
+    return (tensor.movedim(1, -1) if channels_last else tensor).is_contiguous()
 
 
 def _launchers(layer: Layer, routes: dict[str, Problem | str], operands: dict[str, list[Tensor]]) -> dict[str, Run]:
@@ -192,28 +176,11 @@ def _launchers(layer: Layer, routes: dict[str, Problem | str], operands: dict[st
     for name, problem in routes.items():
         if not isinstance(problem, str):
             try:
-                launchers[name] = _launcher(problem, layer.space, operands[name])
+                launchers[name] = launcher(queue.kernel(problem, layer.space), operands[name])
             except CkireeError as error:
                 routes[name] = str(error)
     reports.record_routes(layer, routes)
     return launchers
-
-
-def _launcher(problem: Problem, space: Space, examples: list[Tensor]) -> Run:
-    """It takes tensors that are laid out as the examples are."""
-    kernel, address_of, gcd = queue.kernel(problem, space), Tensor.data_ptr, math.gcd
-    aligned = [each.clone() if address_of(each) % ALIGNMENT else each for each in examples]
-    with interrupts.deferred():
-        arguments = Arguments(dict(zip(kernel.input_names, aligned)), None)
-        shortcut = kernel.prepare(arguments).shortcut(arguments, tensors_on(examples[0].device))
-
-    def launch(*tensors: Tensor) -> Tensor:
-        addresses = [*map(address_of, tensors)]
-        if shortcut and gcd(ALIGNMENT, *addresses) == ALIGNMENT and min(addresses) > _LOW_ADDRESS:
-            return shortcut(addresses, tensors)
-        return kernel(*tensors)
-
-    return launch
 
 
 def _remember(plans: dict[Any, Any], key: Any, plan: Any) -> Any:

@@ -14,12 +14,13 @@ from ckiree.runtime.torch_internals import (
     is_compiling_for_others,
     is_fake,
     is_intercepted,
+    stock_convolution,
 )
 from ckiree.torch import conv_plans, lookahead, override, reports
 from ckiree.torch.conv import named_padding, pad_ends
-from ckiree.torch.conv_problems import GRADIENTS, OUTPUT, RESULTS, per_axis
+from ckiree.torch.conv_problems import GRADIENTS, OUTPUT, per_axis, wanted_results
 from ckiree.torch.operators import FLOATS, PLAIN_TYPES, are_plain, autocast_operands, library, quick_apply
-from ckiree.torch.routing import route
+from ckiree.torch.routing import route, why_slower_compiled
 
 _INTERCEPTED = "a transform, tracer, mode or tensor subclass needs PyTorch's own operator; enable() serves those"
 _WINDOW = (
@@ -96,7 +97,7 @@ class ckiree_convolution(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, window: Any, run: Any, backward: Any) -> Tensor:
         ctx.save_for_backward(x, w)
         ctx.rest = None if bias is None else bias.shape, window, backward
-        return run(x, w, bias) if run else conv_plans.STOCK_FORWARD[x.is_cuda](x, w, bias, *window)
+        return run(x, w, bias) if run else stock_convolution(x, w, bias, *window)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Sequence[Tensor | None]:
@@ -118,9 +119,8 @@ def _traced(x: Tensor, w: Tensor, bias: Tensor | None, *window: Any) -> Tensor:
     if is_autocast_on():
         x, w, bias = autocast_operands((x, w, bias))
     layer = lookahead.traced_layer(x, w, bias, *window)
-    routes = route(layer, RESULTS[:3]) if layer else {}
-    if layer and all(isinstance(each, str) for each in routes.values()):
-        reports.record_routes(layer, routes)
+    if layer and isinstance(reason := why_slower_compiled(layer) or route(layer, [OUTPUT])[OUTPUT], str):
+        reports.record(layer, wanted_results(x, w, bias), reason)
         return torch.convolution(x, w, bias, *window)
     if is_fake(x):
         lookahead.note_aten_call(x, w, bias, *window)

@@ -9,7 +9,8 @@ from ckiree.ops.conv.problem import Conv
 from ckiree.runtime.spaces import Space
 from ckiree.runtime.torch_internals import float32_precision, is_cudnn_on, is_onednn_on
 
-_LEAST_TF32_CHANNELS = 64  # Narrower groups gain little, and PyTorch may compute them in float32.
+FEW_FLOPS = 10**8  # They take a GPU less time than a launch takes the host, whatever the kernel.
+_NARROW_CHANNELS, _NARROW_WEIGHT_CHANNELS = 8, 32  # Of a group. Up to these, multiply-adds are as fast as TF32.
 _IS_TF32_BANNED = os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"  # NVIDIA's libraries obey it above all else.
 
 
@@ -21,11 +22,13 @@ def conv_setting(on_gpu: bool) -> str | bool:
 
 
 def conv_compute_dtype(problem: Conv, space: Space) -> str | None:
+    """TF32 where it is allowed and worth having."""
     allows_tf32 = space.driver == "cuda" and conv_setting(True) == "tf32" and not _IS_TF32_BANNED
-    if not allows_tf32 or problem.dtype != "float32":
+    if not allows_tf32 or problem.dtype != "float32" or problem.flops <= FEW_FLOPS:
         return None
     sizes = problem.sizes()
-    return "tf32" if min(sizes["c"], sizes["k"]) >= _LEAST_TF32_CHANNELS else None
+    narrow = _NARROW_WEIGHT_CHANNELS if problem.direction == "bwd_weight" and sizes["g"] > 1 else _NARROW_CHANNELS
+    return "tf32" if max(sizes["c"], sizes["k"]) > narrow else None
 
 
 def matmul_compute_dtype(a: Tensor) -> str | None:

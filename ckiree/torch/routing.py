@@ -12,14 +12,33 @@ from ckiree.ops.problem import Problem
 from ckiree.runtime.spaces import HOST, Space
 from ckiree.torch.conv_problems import GRADIENTS, Layer
 from ckiree.torch.operators import FLOATS
+from ckiree.torch.precision import FEW_FLOPS
+
+_WIDE_CHANNELS = 64  # A group with so many is as a dense layer.
 
 
 def why_slower(problem: Conv, space: Space) -> str | None:
-    """The kinds of problem on which our kernels lose. Narrow this as they improve."""
-    if space is HOST:
+    """The kinds of problem on which our kernels lose, as found on an H100. Narrow this as they improve."""
+    if space is HOST or problem.flops <= FEW_FLOPS:
         return None
     if problem.compute_dtype == "tf32":
-        return "tf32"
+        return "ckiree's TF32 kernels are slower on most layers, and less exact"
+    sizes, is_pointwise = problem.sizes(), set(problem.filter_size) == {1}
+    if sizes["g"] > 1 and min(sizes["c"], sizes["k"]) < _WIDE_CHANNELS:
+        return None
+    if problem.dtype == "float64" or problem.dtype == "float32" and (not is_pointwise or problem.direction == "fwd"):
+        return f"ckiree is slower on dense layers of {problem.dtype}"
+    is_channels_first = problem.out_order[-1] != 1
+    if is_pointwise and is_channels_first and problem.dtype != "float32" and problem.direction != "bwd_weight":
+        return "ckiree is slower on 1 x 1 layers whose channels come first"
+    return None
+
+
+def why_slower_compiled(layer: Layer) -> str | None:
+    """For a converted model, whose compiled graph has our operator in place of aten's."""
+    is_dense_2d = layer.window.groups == 1 and len(layer.x) == 4
+    if is_dense_2d and layer.device.type == "cuda" and not layer.window.channels_last:
+        return "Inductor turns only PyTorch's own operator channels last; enable() serves it"
     return None
 
 

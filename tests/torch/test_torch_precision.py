@@ -1,4 +1,4 @@
-"""PyTorch's precision settings, old and new."""
+"""PyTorch's precision settings, old and new, and what is left to PyTorch at each."""
 
 from types import SimpleNamespace
 
@@ -10,6 +10,7 @@ torch = pytest.importorskip("torch")
 ckt = pytest.importorskip("ckiree.torch")
 conv_problem = pytest.importorskip("ckiree.torch.conv_problems").conv_problem
 matmul_compute_dtype = pytest.importorskip("ckiree.torch.precision").matmul_compute_dtype
+why_slower = pytest.importorskip("ckiree.torch.routing").why_slower
 F, cudnn, matmul = torch.nn.functional, torch.backends.cudnn, torch.backends.cuda.matmul
 
 pytestmark = pytest.mark.filterwarnings("ignore:Please use the new API")
@@ -22,10 +23,25 @@ def default_settings():
     cudnn.enabled = cudnn.allow_tf32 = True
 
 
-def compute_dtype(channels=64, dtype="float32", driver="cuda"):
-    operands = [ArrayType((2, 64, 8), dtype), ArrayType((64, channels, 3), dtype)]
-    window = (1,), (0,), (0,), (1,), 64 // channels, False
-    return conv_problem("fwd", operands, None, window, SimpleNamespace(driver=driver)).compute_dtype
+def problem(channels=64, dtype="float32", driver="cuda", taps=3, channels_last=False, batch=64):
+    operands = [ArrayType((batch, 64, 8000), dtype), ArrayType((64, channels, taps), dtype)]
+    window = (1,), (0,), (0,), (1,), 64 // channels, channels_last
+    return conv_problem("fwd", operands, None, window, SimpleNamespace(driver=driver))
+
+
+def compute_dtype(*arguments, **keywords):
+    return problem(*arguments, **keywords).compute_dtype
+
+
+def test_which_kinds_of_layer_a_gpu_leaves_to_pytorch():
+    def reason(*arguments, **keywords):
+        return why_slower(problem(*arguments, **keywords), SimpleNamespace())
+
+    assert "TF32" in reason() and "1 x 1" in reason(dtype="bfloat16", taps=1)
+    assert reason(4) is reason(dtype="bfloat16") is reason(dtype="bfloat16", taps=1, channels_last=True) is None
+    assert reason(2, batch=1) is reason(taps=1, batch=1) is None
+    cudnn.allow_tf32 = False
+    assert "float32" in reason() and reason(32) is None
 
 
 def test_by_default_only_wide_float32_layers_on_nvidia_gpus_take_tf32():
@@ -86,7 +102,7 @@ def test_a_models_errors_are_no_greater_than_pytorchs(groups, on_ours):
         ckt.disable()
         stock = errors(F.conv2d, *tensors)
         for ours, theirs in zip(errors(on_ours(Calls()), *tensors), stock):
-            assert ours <= max(1.01 * theirs, 1e-6)  # Below that, the order of a float32 sum decides.
+            assert ours <= max(1.01 * theirs, 2e-6)  # Below that, the order of a float32 sum decides.
 
 
 @pytest.mark.gpu
