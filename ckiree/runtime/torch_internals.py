@@ -111,7 +111,7 @@ def stock_convolution(*arguments: Any) -> Tensor:
 
 def convolves_channels_last(x: Tensor, w: Tensor, bias: Tensor | None, *window: Any) -> bool:
     """Whether the result of `aten::convolution` with these arguments would be channels last. It checks them too."""
-    if x.dim() == 3:  # PyTorch runs it in 2-D, on a contiguous copy of the input.
+    if x.dim() == 3 and not x.is_contiguous():  # PyTorch runs it in 2-D, on a contiguous copy of the input.
         x = torch.empty(x.shape, dtype=x.dtype, device=x.device)
     backend = _native._select_conv_backend(x, w, bias, *window)
     if x.dim() == 3:

@@ -10,7 +10,7 @@ from ckiree.lowering.targets import find_target
 from ckiree.ops.conv.problem import Conv
 from ckiree.ops.problem import Problem
 from ckiree.runtime.spaces import HOST, Space
-from ckiree.torch.conv_problems import GRADIENTS, Layer
+from ckiree.torch.conv_problems import GRADIENTS, Layer, output_size
 from ckiree.torch.operators import FLOATS
 from ckiree.torch.precision import FEW_FLOPS
 
@@ -64,6 +64,8 @@ def route(layer: Layer, results: Sequence[str]) -> dict[str, Problem | str]:
 def _why_unfit(layer: Layer) -> str | None:
     if layer.dtype not in FLOATS:
         return f"ckiree has no convolution of {layer.dtype}"
-    if 0 in layer.x or 0 in layer.w:
-        return "the input or the weight is empty"
+    if min(*layer.x, *layer.w, *layer.output_size or ()) < 1:
+        return "the input, the weight or the output is empty"
+    if layer.output_size and tuple(output_size(layer.y, layer.w, layer.window)) != layer.x[2:]:
+        return "its output padding holds whole strides that no input reaches"
     return None

@@ -245,6 +245,13 @@ def test_what_we_cannot_serve_goes_to_pytorch_and_is_reported(on_ours, monkeypat
     assert not report.served and all(word in str(report) for word in ("empty", "sm_75", "int64", "[3, 1, 2]"))
 
 
+def test_output_padding_that_no_input_reaches(on_ours):
+    model, x = nn.ConvTranspose1d(2, 2, 2, dilation=3, output_padding=2), torch.randn(1, 2, 1)
+    expected = exact_results(model, x)
+    assert_close(results(on_ours(model), x), expected)
+    assert "output padding" in str(ckt.report())
+
+
 def test_one_gradient_may_be_left_and_the_other_served(on_ours, monkeypatch):
     monkeypatch.setattr("ckiree.torch.routing.why_slower", lambda problem, _: problem.direction == "bwd_data" and "why")
     model, x = layer(), images()
