@@ -3,10 +3,12 @@
 import io
 import os
 import stat
+import zipfile
 from pathlib import Path
 
 from ckiree.errors import ArgumentError, DTypeError
 from ckiree.limits import LARGEST_FILE_BYTES
+from ckiree.runtime.devices import host_bytes
 
 TEMPORARY_PREFIX = ".ckiree-"
 _CHUNK_BYTES = 1 << 20
@@ -30,13 +32,13 @@ def replace_file(target: Path, data: bytes, mode: int | None) -> None:
     temporary = target.parent / f"{TEMPORARY_PREFIX}{os.urandom(8).hex()}.tmp"
     try:
         # It starts out private, since whoever opened it could go on using it after a change of mode.
-        descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if mode is None else 0o600)
-        with open(descriptor, "wb") as file:
+        first_mode = 0o666 if mode is None else 0o600
+        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, first_mode)) as file:
             file.write(data)
             file.flush()
             if mode is not None:
-                os.fchmod(descriptor, mode)
-            os.fsync(descriptor)  # Or a crash could keep the rename and lose the data.
+                os.chmod(file.fileno() if os.chmod in os.supports_fd else temporary, mode)
+            os.fsync(file.fileno())  # Or a crash could keep the rename and lose the data.
         temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)
@@ -53,6 +55,16 @@ def read_bytes(path: str | os.PathLike[str], most: int = LARGEST_FILE_BYTES) -> 
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror}") from error
     raise ArgumentError(f"{path} is larger than {most >> 20} MiB, the most for this kind of file")
+
+
+def read_large(path: str | os.PathLike[str]) -> bytes:
+    """A file that may hold a model's weights. Whoever reads it makes a second copy."""
+    return read_bytes(path, max(LARGEST_FILE_BYTES, host_bytes() // 2))
+
+
+def read_artifact(path: str | os.PathLike[str]) -> bytes:
+    """Only a file that ends as a vmfb does may be large."""
+    return read_large(path) if os.path.isfile(_checked(path)) and zipfile.is_zipfile(path) else read_bytes(path)
 
 
 def _checked(path: str | os.PathLike[str]) -> Path:

@@ -12,13 +12,13 @@ from ckiree.runtime.caller import Caller
 from ckiree.runtime.calls import Call, DenseCall
 from ckiree.runtime.cpu import CpuLauncher
 from ckiree.runtime.description import describe
-from ckiree.runtime.files import read_bytes, write_atomically
+from ckiree.runtime.files import read_artifact, write_atomically
 from ckiree.runtime.gpu import GpuLauncher
 from ckiree.runtime.launcher import Executor
 from ckiree.runtime.lists import ListCall
 from ckiree.runtime.manifest import Manifest
 from ckiree.runtime.spaces import HOST
-from ckiree.runtime.vm import VmExecutor, read_manifest
+from ckiree.runtime.vm import VmExecutor, read_manifests
 
 
 class Kernel:
@@ -35,6 +35,7 @@ class Kernel:
         hidden = ("out", "table") if self.takes_lists else ("out",)
         self.input_names = [argument.name for argument in manifest.inputs if argument.name not in hidden]
         self.reads_out = bool(problem["beta"]) if problem else len(self.input_names) < len(manifest.inputs)
+        self._others: dict[str, Kernel] = {}
         self._vm = VmExecutor(binary, manifest)
         this: Any = weakref.proxy(self)  # So that a kernel's memory is freed as soon as it is dropped.
         declared = {argument.name: argument.dtype for argument in manifest.inputs}
@@ -42,10 +43,20 @@ class Kernel:
 
     @staticmethod
     def from_bytes(binary: bytes, source: str = "the artifact") -> "Kernel":
-        manifest = read_manifest(binary, source)
-        if manifest.driver == HOST.driver and (missing := devices.missing_cpu_features(manifest.cpu_features)):
+        kernel, *others = (Kernel(manifest, binary) for manifest in read_manifests(binary, source))
+        if kernel.manifest.target == "cpu":  # One that was built for another machine may be saved and described here.
+            kernel._require_cpu_features(source)
+        kernel._others = {each.manifest.function: each for each in others}
+        return kernel
+
+    @property
+    def functions(self) -> dict[str, "Kernel"]:
+        """A kernel for each public function of a module, by name. This one is the first."""
+        return {self.manifest.function: self, **self._others}
+
+    def _require_cpu_features(self, source: str) -> None:
+        if missing := devices.missing_cpu_features(self.manifest.cpu_features):
             raise DeviceError(f"{source} needs {', '.join(missing)}, which this CPU lacks; compile it on this machine")
-        return Kernel(manifest, binary)
 
     def __call__(self, *inputs: Any, out: Any = None, **named: Any) -> Any:
         if named or len(inputs) != len(self.input_names):
@@ -66,6 +77,8 @@ class Kernel:
             raise ArgumentError(f"the arrays are on {space}, and the kernel's target is {manifest.target}")
         if self.reads_out and not arguments.outs:
             raise ArgumentError("beta is not 0, so out must be given, holding the values to add to")
+        if manifest.driver == HOST.driver:
+            self._require_cpu_features(f"this {manifest.target} kernel")
         if manifest.driver == "cuda" and self._executor in (None, self._vm):
             devices.require_cuda_driver(manifest.target, space.index)
         executor: Executor = self._executor or self._vm
@@ -106,4 +119,4 @@ class Kernel:
 
 def load(path: str | os.PathLike[str]) -> Kernel:
     """A kernel that `Kernel.save` or `ckiree compile` wrote. It is executable code: load only what you trust."""
-    return Kernel.from_bytes(read_bytes(path), os.fspath(path))
+    return Kernel.from_bytes(read_artifact(path), os.fspath(path))
