@@ -131,9 +131,10 @@ def test_a_list_of_launches_goes_straight_to_hip(monkeypatch, second_gpu, torch)
 
     def launch(function, blocks, _, __, threads, ___, ____, shared, stream, parameters, extra):
         each = launches[function.value - 1]
-        pointers = (ctypes.c_void_p * (len(each.buffers) + 1)).from_address(parameters.value)
-        *addresses, rows = (ctypes.c_uint64.from_address(at).value for at in pointers)
-        program.run(each, [next(t.numpy() for t in tensors if t.data_ptr() == at) for at in addresses], [rows])
+        pointers = (ctypes.c_void_p * (len(each.buffers) + len(each.sizes))).from_address(parameters.value)
+        values = [ctypes.c_uint64.from_address(at).value for at in pointers]
+        addresses, words = values[: len(each.buffers)], values[len(each.buffers) :]
+        program.run(each, [next(t.numpy() for t in tensors if t.data_ptr() == at) for at in addresses], words)
         seen.append((blocks, threads, shared, stream.value))
 
     def allocate(*shape, dtype=torch.float32):
@@ -147,8 +148,7 @@ def test_a_list_of_launches_goes_straight_to_hip(monkeypatch, second_gpu, torch)
     second_gpu.stream.return_value = 77
     second_gpu.allocator = lambda shape, dtype: functools.partial(allocate, *shape, dtype=torch.uint8)
     arrays = [allocate(16, 24), allocate(24, 16), allocate(2, dtype=torch.int32).mul_(8), allocate(2, 16, 16)]
-    GpuLauncher(kernel.binary, kernel.manifest).bind_addresses(second_gpu, {"rows": 24})(
-        [each.data_ptr() for each in arrays]
-    )
+    kernel.manifest.direct.derive(sizes := {"rows": 24})
+    GpuLauncher(kernel.binary, kernel.manifest).bind_addresses(second_gpu, sizes)([each.data_ptr() for each in arrays])
     assert arrays[-1].flatten(1).unique(dim=1).tolist() == [[8], [0]] and len(tensors) == 5  # Scratch is PyTorch's.
     assert seen == [(each.blocks, each.threads, 0, 77) for each in launches]
