@@ -16,10 +16,8 @@ from ckiree.errors import CkireeError
 from ckiree.limits import LARGEST_JSON_BYTES
 from ckiree.lowering.targets import Target
 from ckiree.ops import Conv, GroupedGemm, Reduce
-from ckiree.ops.conv import classes as conv_classes
 from ckiree.ops.gemm import classes as gemm_classes
-from ckiree.ops.problem import RUN_TIME, Problem
-from ckiree.ops.reduce import classes as reduce_classes
+from ckiree.ops.problem import Problem
 from ckiree.runtime import devices
 from ckiree.runtime.bound import BoundKernel
 from ckiree.runtime.files import read_bytes, write_atomically
@@ -38,28 +36,13 @@ def path() -> Path:
 
 
 def representative(problem: Problem) -> Problem:
-    """The problem that stands for this one's class of sizes. Its kernel needs only the arrays.
-
-    A convolution or a reduction that has been tuned is a class of its own.
-    """
-    if isinstance(problem, Conv | Reduce) and not _is_tuned(problem):
-        classes = conv_classes if isinstance(problem, Conv) else reduce_classes
-        return classes.representative(problem)  # type: ignore[arg-type]
+    """The problem that stands for this one's class of sizes. Its kernel needs only the arrays."""
     return subject(problem)
 
 
 def general(problem: Problem) -> Problem:
-    """The problem whose kernel the public functions use for this one, once it is `bound`.
-
-    It is the representative, but that it takes alpha, beta and a strided data gradient's size at run time too.
-    """
-    scalars = {name: RUN_TIME for name, neutral in (("alpha", 1), ("beta", 0)) if getattr(problem, name) != neutral}
-    if isinstance(problem, GroupedGemm) and not scalars or _is_tuned(problem):
-        return subject(problem)
-    problem = problem.with_checked(**scalars) if scalars else problem
-    if isinstance(problem, Conv):
-        return conv_classes.representative(problem, sized_by_out=True)
-    return reduce_classes.representative(problem) if isinstance(problem, Reduce) else subject(problem)
+    """The problem whose kernel the public functions use for this one, once it is `bound`."""
+    return subject(problem)
 
 
 def bound(kernel: Kernel, problem: Problem) -> Kernel | BoundKernel:
