@@ -3,10 +3,12 @@
 import io
 import os
 import stat
+import zipfile
 from pathlib import Path
 
 from ckiree.errors import ArgumentError, DTypeError
 from ckiree.limits import LARGEST_FILE_BYTES
+from ckiree.runtime.devices import host_bytes
 
 TEMPORARY_PREFIX = ".ckiree-"
 _CHUNK_BYTES = 1 << 20
@@ -53,6 +55,16 @@ def read_bytes(path: str | os.PathLike[str], most: int = LARGEST_FILE_BYTES) -> 
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror}") from error
     raise ArgumentError(f"{path} is larger than {most >> 20} MiB, the most for this kind of file")
+
+
+def read_large(path: str | os.PathLike[str]) -> bytes:
+    """A file that may hold a model's weights. Whoever reads it makes a second copy."""
+    return read_bytes(path, max(LARGEST_FILE_BYTES, host_bytes() // 2))
+
+
+def read_artifact(path: str | os.PathLike[str]) -> bytes:
+    """Only a file that ends as a vmfb does may be large."""
+    return read_large(path) if os.path.isfile(_checked(path)) and zipfile.is_zipfile(path) else read_bytes(path)
 
 
 def _checked(path: str | os.PathLike[str]) -> Path:

@@ -1,0 +1,71 @@
+"""Which results `enable` and `convert` leave to PyTorch's kernels, and why.
+
+Nothing here is timed or remembered, so a result's bits depend only on its problem, its device and PyTorch's settings.
+"""
+
+from collections.abc import Sequence
+
+from ckiree.errors import CkireeError
+from ckiree.lowering.targets import find_target
+from ckiree.ops.conv.problem import Conv
+from ckiree.ops.problem import Problem
+from ckiree.runtime.spaces import HOST, Space
+from ckiree.torch.conv_problems import GRADIENTS, Layer, output_size
+from ckiree.torch.operators import FLOATS
+from ckiree.torch.precision import FEW_FLOPS
+
+_WIDE_CHANNELS = 64  # A group with so many is as a dense layer.
+
+
+def why_slower(problem: Conv, space: Space) -> str | None:
+    """The kinds of problem on which our kernels lose, as found on an H100. Narrow this as they improve."""
+    if space is HOST or problem.flops <= FEW_FLOPS:
+        return None
+    if problem.compute_dtype == "tf32":
+        return "ckiree's TF32 kernels are slower on most layers, and less exact"
+    sizes, is_pointwise = problem.sizes(), set(problem.filter_size) == {1}
+    if sizes["g"] > 1 and min(sizes["c"], sizes["k"]) < _WIDE_CHANNELS:
+        return None
+    if problem.dtype == "float64" or problem.dtype == "float32" and (not is_pointwise or problem.direction == "fwd"):
+        return f"ckiree is slower on dense layers of {problem.dtype}"
+    is_channels_first = problem.out_order[-1] != 1
+    if is_pointwise and is_channels_first and problem.dtype != "float32" and problem.direction != "bwd_weight":
+        return "ckiree is slower on 1 x 1 layers whose channels come first"
+    return None
+
+
+def why_slower_compiled(layer: Layer) -> str | None:
+    """For a converted model, whose compiled graph has our operator in place of aten's."""
+    is_dense_2d = layer.window.groups == 1 and len(layer.x) == 4
+    if is_dense_2d and layer.device.type == "cuda" and not layer.window.channels_last:
+        return "Inductor turns only PyTorch's own operator channels last; enable() serves it"
+    return None
+
+
+def route(layer: Layer, results: Sequence[str]) -> dict[str, Problem | str]:
+    """For each result: our kernel's problem, or the reason for leaving it."""
+    if reason := _why_unfit(layer):
+        return dict.fromkeys(results, reason)
+    routes: dict[str, Problem | str] = {}
+    for result in results:
+        try:
+            find_target(layer.space.target())
+            routes[result] = problem = layer.problem(result)
+        except CkireeError as error:
+            routes[result] = str(error)
+            continue
+        if isinstance(problem, Conv):
+            routes[result] = why_slower(problem, layer.space) or problem
+        elif isinstance(others := routes.get(GRADIENTS[1]), str):  # PyTorch finds both of these in one call.
+            routes[result] = others
+    return routes
+
+
+def _why_unfit(layer: Layer) -> str | None:
+    if layer.dtype not in FLOATS:
+        return f"ckiree has no convolution of {layer.dtype}"
+    if min(*layer.x, *layer.w, *layer.output_size or ()) < 1:
+        return "the input, the weight or the output is empty"
+    if layer.output_size and tuple(output_size(layer.y, layer.w, layer.window)) != layer.x[2:]:
+        return "its output padding holds whole strides that no input reaches"
+    return None
