@@ -9,22 +9,22 @@ if TYPE_CHECKING:
     from ckiree.compilation import compile
     from ckiree.dialects.tile import ReduceTile, Tile
     from ckiree.errors import ArgumentError, CkireeError, CompileError, DeviceError, DTypeError, TileError
-    from ckiree.functions import conv_bwd_data, conv_bwd_weight, conv_fwd, grouped_gemm, reduce
-    from ckiree.ops import Conv, GroupedGemm, Reduce
+    from ckiree.functions import conv_bwd_data, conv_bwd_weight, conv_fwd, experts, grouped_gemm, reduce
+    from ckiree.ops import Conv, Experts, GroupedGemm, Reduce
     from ckiree.ops.problem import ArrayType
     from ckiree.runtime.kernel import Kernel, load
 
 __all__ = [
-    "ArgumentError", "ArrayType", "CkireeError", "CompileError", "Conv", "DTypeError", "DeviceError", "GroupedGemm",
-    "Kernel", "Reduce", "ReduceTile", "Tile", "TileError", "compile", "conv_bwd_data", "conv_bwd_weight", "conv_fwd",
-    "grouped_gemm", "load", "reduce",
+    "ArgumentError", "ArrayType", "CkireeError", "CompileError", "Conv", "DTypeError", "DeviceError", "Experts",
+    "GroupedGemm", "Kernel", "Reduce", "ReduceTile", "Tile", "TileError", "compile", "conv_bwd_data", "conv_bwd_weight",
+    "conv_fwd", "experts", "grouped_gemm", "load", "reduce",
 ]  # fmt: skip
 _EXPORTS = {
     "compilation": "compile",
     "dialects.tile": "ReduceTile Tile",
     "errors": "ArgumentError CkireeError CompileError DeviceError DTypeError TileError",
-    "functions": "conv_bwd_data conv_bwd_weight conv_fwd grouped_gemm reduce",
-    "ops": "Conv GroupedGemm Reduce",
+    "functions": "conv_bwd_data conv_bwd_weight conv_fwd experts grouped_gemm reduce",
+    "ops": "Conv Experts GroupedGemm Reduce",
     "ops.problem": "ArrayType",
     "runtime.kernel": "Kernel load",
 }

@@ -8,6 +8,7 @@ from ckiree import inference, tuning
 from ckiree.compilation import compile
 from ckiree.dialects.tile import ReduceTile, Tile
 from ckiree.errors import DTypeError
+from ckiree.ops.experts.problem import KEPT, OPTIONAL, REQUIRED
 from ckiree.ops.problem import Problem
 from ckiree.runtime.arguments import Arguments
 from ckiree.runtime.caller import Callee, Caller
@@ -28,6 +29,7 @@ def grouped_gemm(
     bias: Any = None,
     scale_a: Any = None,
     scale_b: Any = None,
+    packing: str | None = None,
     activation: str | None = None,
     out: Any = None,
     out_dtype: Any = None,
@@ -43,10 +45,44 @@ def grouped_gemm(
     - Lists of [M, K] and [K, N] matrices give a list of [M, N] matrices.
     - `a` [M, K], `b` [G, K, N] and `offsets` [G], the end of each group's rows, give [M, N].
     - `a` [M, K], `b` [K, N] and `offsets` [G], the end of each group's part of K, give [G, M, N].
+
+    In the second form, scales [M, K / block] and [G, K / block, N / block] are those of blocks. With a `packing` of
+    "mxfp4", "int4" or "uint4", `b` is uint8 [G, K / 2, N].
     """
     return (_gemm_list if offsets is None else _gemm_ragged).run(
         (a, b, offsets, gather, bias, scale_a, scale_b, out),
-        (activation, out_dtype, alpha, beta, compute_dtype, split_k, tile, target),
+        (packing, activation, out_dtype, alpha, beta, compute_dtype, split_k, tile, target),
+    )
+
+
+def experts(
+    x: Any,
+    up: Any,
+    down: Any,
+    index: Any,
+    weights: Any,
+    *,
+    activation: str = "swiglu",
+    up_bias: Any = None,
+    down_bias: Any = None,
+    up_scale: Any = None,
+    down_scale: Any = None,
+    packing: str | None = None,
+    limit: float = 7.0,
+    slope: float = 1.702,
+    out: Any = None,
+    out_dtype: Any = None,
+    compute_dtype: str | None = None,
+    target: str | None = None,
+) -> Any:
+    """A mixture of experts: the sum, over the experts that each token chooses, of their weighted results.
+
+    `x` is [T, H], `up` [E, H, 2 I] or without a gate [E, H, I], `down` [E, I, H], and `index` and `weights` [T, top].
+    A choice whose index is out of range is dropped. docs/experts.md explains the keywords.
+    """
+    return run_experts(
+        (x, up, down, index, weights, up_bias, down_bias, up_scale, down_scale, None, None, None, out),
+        (activation, packing, limit, slope, out_dtype, compute_dtype, target, False, ()),
     )
 
 
@@ -99,8 +135,13 @@ def _kernel(
 
 
 def _gemm_kernel(arguments: Arguments, *options: Any) -> Callee:
-    names = ("activation", "out_dtype", "alpha", "beta", "compute_dtype", "split_k", "tile", "target")
+    names = ("packing", "activation", "out_dtype", "alpha", "beta", "compute_dtype", "split_k", "tile", "target")
     return _kernel(inference.gemm_problem, arguments, **dict(zip(names, options)))
+
+
+def _experts_kernel(arguments: Arguments, *options: Any) -> Callee:
+    names = ("activation", "packing", "limit", "slope", "out_dtype", "compute_dtype", "target", "keeps", "gradients")
+    return _kernel(inference.experts_problem, arguments, **dict(zip(names, options)))
 
 
 def _conv_kernel(direction: str, arguments: Arguments, size: Any, *options: tuple[str, Any]) -> Callee:
@@ -119,6 +160,8 @@ def _reduce_kernel(arguments: Arguments, *options: Any) -> Callee:
 _GEMM_EXTRAS = ("offsets", "gather", "bias", "scale_a", "scale_b")
 _gemm_list = Caller(_gemm_kernel, ("a", "b"), _GEMM_EXTRAS, listed=True)
 _gemm_ragged = Caller(_gemm_kernel, ("a", "b"), _GEMM_EXTRAS)
+_experts = Caller(_experts_kernel, REQUIRED, (*OPTIONAL, "dy", *KEPT))
+run_experts = _experts.run  # With all the inputs and options of an `Experts`, for `ckiree.torch`.
 _conv_fwd = Caller(functools.partial(_conv_kernel, "fwd"), ("x", "w"), ["bias"])
 _conv_bwd_data = Caller(functools.partial(_conv_kernel, "bwd_data"), ("dy", "w"), ["bias"])
 _conv_bwd_weight = Caller(functools.partial(_conv_kernel, "bwd_weight"), ("x", "dy"), ["bias"])

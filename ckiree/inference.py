@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from ckiree.limits import LARGEST_SIZE, MOST_ELEMENTS
 from ckiree.ops.conv.problem import LAYOUTS, Conv, default_layout, size_axes, spatial_rank
+from ckiree.ops.experts.problem import KEPT, Experts
 from ckiree.ops.gemm.problem import GroupedGemm
 from ckiree.ops.problem import ArrayType, dtype_name
 from ckiree.ops.reduce.problem import Reduce
@@ -40,6 +41,11 @@ def gemm_problem(arguments: Arguments, **options: Any) -> GroupedGemm:
     del types["out"]
     aligned = False if arguments.misaligned or strided else None
     return GroupedGemm(**types, aligned=aligned, **options)
+
+
+def experts_problem(arguments: Arguments, **options: Any) -> Experts:
+    given = {name: each for name, each in _array_types(arguments).items() if name not in ("dy", *KEPT)}
+    return Experts(**given, **_with_dtypes(arguments, options))
 
 
 def conv_problem(arguments: Arguments, **options: Any) -> Conv:

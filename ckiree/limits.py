@@ -12,6 +12,8 @@ MOST_LISTED = 1 << 20  # The groups of a list of GEMMs, each of which costs time
 MOST_INT32_PRODUCTS = 2**17 - 1  # Of int8 factors, whose sum is then sure to fit.
 MOST_BUFFERS = 15  # Of a kernel. IREE binds 16, and a kernel may need one for scratch.
 MOST_SPLITS = 1024
+MOST_EXPERTS = 4096  # Also the largest key of a sort, whose counts must fit in shared memory.
+MOST_CHOICES = 64  # Of one token.
 LARGEST_FILE_BYTES = 1 << 30
 LARGEST_JSON_BYTES = 64 << 20  # Parsed, it takes many times that.
 

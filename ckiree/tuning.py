@@ -15,7 +15,8 @@ import platformdirs
 from ckiree.errors import CkireeError
 from ckiree.limits import LARGEST_JSON_BYTES
 from ckiree.lowering.targets import Target
-from ckiree.ops import Conv, GroupedGemm, Reduce
+from ckiree.ops import Conv, Experts, GroupedGemm, Reduce
+from ckiree.ops.experts import classes as experts_classes
 from ckiree.ops.gemm import classes as gemm_classes
 from ckiree.ops.problem import Problem
 from ckiree.runtime import devices
@@ -54,7 +55,9 @@ def bound(kernel: Kernel, problem: Problem) -> Kernel | BoundKernel:
 
 
 def subject(problem: Problem) -> Problem:
-    """What the tuner tunes for this problem: a GEMM's class, and else the problem itself."""
+    """What the tuner tunes for this problem: the class of a GEMM or an expert layer, and else the problem itself."""
+    if isinstance(problem, Experts):
+        return experts_classes.representative(problem)
     return gemm_classes.representative(problem) if isinstance(problem, GroupedGemm) else problem
 
 

@@ -24,6 +24,10 @@ class DType:
         return self.is_float and self.bits == 8
 
     @property
+    def is_packed(self) -> bool:
+        return self.bits == 4
+
+    @property
     def is_unsigned(self) -> bool:
         return self.name in ("bool", "uint8")
 
@@ -55,10 +59,13 @@ E4M3 = DType("float8_e4m3fn", "f8E4M3FN", 8, 3, 7)
 E5M2 = DType("float8_e5m2", "f8E5M2", 8, 2, 15)
 E4M3_FNUZ = DType("float8_e4m3fnuz", "f8E4M3FNUZ", 8, 3, 8)
 E5M2_FNUZ = DType("float8_e5m2fnuz", "f8E5M2FNUZ", 8, 2, 16)
+# These two are only read, from arrays of bytes.
+I4 = DType("int4", "i4", 4)
+E2M1 = DType("float4_e2m1fn", "f4E2M1FN", 4, 1, 1)
 
 ALL = (BOOL, I8, I16, I32, I64, F16, BF16, F32, F64, E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ)
 BY_NAME = {dtype.name: dtype for dtype in (*ALL, U8)}
-BY_MLIR = {dtype.mlir: dtype for dtype in ALL} | {"index": I64}
+BY_MLIR = {dtype.mlir: dtype for dtype in (*ALL, I4, E2M1)} | {"index": I64}
 INTEGERS = {dtype.bits: dtype for dtype in ALL if not dtype.is_float}
 
 

@@ -8,7 +8,7 @@ from iree.compiler.dialects import llvm, nvvm
 
 from ckiree.dialects.dtypes import BOOL, I32
 from ckiree.dialects.memory import Pointer
-from ckiree.dialects.values import Bool, Int, Value, ir_type, pack, select, value_of
+from ckiree.dialects.values import Bool, Int, Value, constant, ir_type, pack, select, value_of
 
 CLUSTER_SHARED = 7
 _SUSPEND_NANOSECONDS = 10_000_000
@@ -149,6 +149,24 @@ def load_matrices(row: Pointer, count: int, *, transposed: bool = False) -> list
 
 def store_matrices(row: Pointer, registers: Sequence[Value], *, transposed: bool = False) -> None:
     nvvm.stmatrix(row.ir, [register.ir for register in registers], *_matrix_form(transposed))
+
+
+def permuted_bytes(low: Value, high: Value, selector: int) -> Value:
+    """Each hexadecimal digit of the selector picks one of the two words' bytes."""
+    mode = ir.Attribute.parse("#nvvm.permute_mode<default>")
+    return Value(nvvm.prmt(low.ir, i32(selector), mode, hi=high.ir), I32)
+
+
+def paired(op: str, left: Value, right: Value) -> Value:
+    """ "mulf" or "subf" on 16-bit floats, two to an instruction. Before Hopper, bf16 has only the multiply-add."""
+    dtype, lanes = left.dtype, max(left.lanes, right.lanes)
+    terms = (left, right, constant(-0.0, dtype)) if op == "mulf" else (right, constant(-1, dtype), left)
+    pair = ir.Type.parse(f"vector<2x{dtype.mlir}>")
+    results = []
+    for operands in zip(*(each.broadcast(lanes).bitcast(I32).elements() for each in terms)):
+        fused = ir.Operation.create("llvm.intr.fma", [pair], [llvm.bitcast(pair, each.ir) for each in operands])
+        results.append(Value(llvm.bitcast(ir_type(I32), fused.result), I32))
+    return pack(results).bitcast(dtype)
 
 
 def logistic_of_negated(exponent: Value) -> Value:

@@ -125,19 +125,52 @@ def elementwise(
     return generic(list(axes), inputs, [empty(axes, dtype)], lambda *elements: [body(*elements[:-1])])[0]
 
 
+def converted(source: Tensor, dtype: DType) -> Tensor:
+    return (
+        source if source.dtype == dtype else elementwise(source.axes, dtype, [source], lambda each: cast(each, dtype))
+    )
+
+
+def renamed(source: Tensor, **names: str) -> Tensor:
+    return replace(source, axes={names.get(name, name): size for name, size in source.axes.items()})
+
+
+def element(source: Tensor, **indices: ir.Value) -> ir.Value:
+    return tensor.extract(source.ir, [indices[name] for name in source.axes])
+
+
+def concatenated(parts: Sequence[Tensor], along: str, axes: Mapping[str, Size]) -> Tensor:
+    type_ = tensor_type(list(axes.values()), parts[0].dtype)
+    return Tensor(tensor.concat(type_, list(axes).index(along), [each.ir for each in parts]), axes)
+
+
+def unpacked(data: Tensor, dtype: DType) -> Tensor:
+    """Bytes as twice as many numbers of 4 bits, along a last axis of static size."""
+    last, length = list(data.axes.items())[-1]
+    axes, run_time = {**data.axes, last: 2 * length}, _split(list(data.axes.values()))[0]
+    segments = {"operandSegmentSizes": ir.DenseI32ArrayAttr.get([1, len(run_time), len(run_time)])}
+    type_ = tensor_type(list(axes.values()), dtype)
+    return Tensor(ir.Operation.create("flow.tensor.bitcast", [type_], [data.ir, *run_time * 2], segments).result, axes)
+
+
 def _window(whole: Tensor, ranges: Mapping[str, Any]) -> tuple[list[Any], dict[str, Size]]:
     """A slice op's offsets, sizes and strides, and the slice's axes."""
     given = {name: ranges.get(name, (0, size)) for name, size in whole.axes.items()}
-    offsets, sizes = zip(*(each if isinstance(each, tuple) else (each, 1) for each in given.values()))
+    offsets, sizes, strides = zip(
+        *((*each, 1)[:3] if isinstance(each, tuple) else (each, 1, 1) for each in given.values())
+    )
     # MLIR refuses any static offset on an empty axis.
     starts = [index(offset) if size == 0 else offset for offset, size in zip(offsets, whole.axes.values())]
     (dynamic_offsets, static_offsets), (dynamic_sizes, static_sizes) = _split(starts), _split(sizes)
     axes = {name: each[1] for name, each in given.items() if isinstance(each, tuple)}
-    return [dynamic_offsets, dynamic_sizes, [], static_offsets, static_sizes, [1] * len(given)], axes
+    return [dynamic_offsets, dynamic_sizes, [], static_offsets, static_sizes, list(strides)], axes
 
 
 def part(whole: Tensor, **ranges: Any) -> Tensor:
-    """A slice. Each range is (offset, size), or an index that drops its axis; a tensor ignores axes that it lacks."""
+    """A slice. Each range is (offset, size), with a stride if any, or an index that drops its axis.
+
+    A tensor ignores axes that it lacks.
+    """
     if not ranges.keys() & whole.axes.keys():
         return whole
     window, axes = _window(whole, ranges)

@@ -3,12 +3,13 @@
 from typing import Any
 
 from ckiree.ops.conv.problem import Conv
+from ckiree.ops.experts.problem import Experts
 from ckiree.ops.gemm.problem import GroupedGemm
 from ckiree.ops.problem import Problem
 from ckiree.ops.reduce.problem import Reduce
 from ckiree.ops.rows.problem import Rows
 
-KINDS: dict[str, type[Problem]] = {cls.kind: cls for cls in (GroupedGemm, Conv, Reduce, Rows)}
+KINDS: dict[str, type[Problem]] = {cls.kind: cls for cls in (GroupedGemm, Conv, Reduce, Rows, Experts)}
 
 
 def problem_from_dict(data: dict[str, Any]) -> Problem:

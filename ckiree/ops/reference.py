@@ -8,7 +8,10 @@ from typing import Any
 import numpy as np
 
 from ckiree.dialects.dtypes import BY_NAME
+from ckiree.errors import ArgumentError
 from ckiree.ops.conv import reference as conv
+from ckiree.ops.experts import reference as experts
+from ckiree.ops.experts.problem import Experts
 from ckiree.ops.gemm import reference as gemm
 from ckiree.ops.gemm.problem import GroupedGemm
 from ckiree.ops.problem import FP8, Contraction, Problem
@@ -117,6 +120,8 @@ def _estimates(problem: Any, inputs: Sequence[Any], out: Any, *, with_errors: bo
     """Each output's exact values, and the error that a kernel may have before its last rounding."""
     if isinstance(problem, Reduce):
         estimates = _reduction(problem, np.asarray(inputs[0]), with_errors)
+    elif isinstance(problem, Experts):
+        estimates = [_experts(problem, inputs)]
     else:
         estimates = _contraction(problem, inputs, with_errors)
     if problem.beta:
@@ -157,12 +162,26 @@ def _reduction(problem: Reduce, x: np.ndarray, with_errors: bool) -> list[tuple[
     return [(value, _roundoff(problem) * roundoffs), *((each, 0) for each in indices)]
 
 
+def _experts(problem: Experts, inputs: Sequence[Any]) -> tuple[Any, Any]:
+    if problem.keeps or problem.gradients:
+        raise ArgumentError(
+            "there is a reference for an expert layer's result, but none for what it keeps or its gradients"
+        )
+    terms = max(problem.x.shape[1], problem.inner)
+    error = _roundoff(problem) * (_summation_error(terms, 1, 1) + terms / 8)
+    error += _TF32_PRODUCT_ERROR * (problem.compute_dtype == "tf32")
+    return experts.layer(problem, dict(zip(problem.inputs(), map(np.asarray, inputs), strict=True)), error)
+
+
 def _contraction(problem: Contraction, inputs: Sequence[Any], with_errors: bool) -> list[tuple[Any, Any]]:
     op: Any = gemm if isinstance(problem, GroupedGemm) else conv
     given = dict(zip(problem.inputs(), inputs, strict=True))
     numbers = [name for name in given if name not in ("offsets", "gather")]
     types = [_as_list(given[name])[0].dtype for name in numbers]
     integers, both_fp8 = [each.kind == "i" for each in types], all(each.name in FP8 for each in types[:2])
+    if isinstance(problem, GroupedGemm) and problem.is_quantised:
+        given, integers = gemm.dequantised(problem, given), [False]
+        numbers = [name for name in numbers if name in given]
     if isinstance(problem.compute_dtype, tuple):
         for name, dtype in zip(numbers, problem.compute_dtype):
             given[name] = _each(lambda array: array.astype(np.float32).astype(dtype), given[name])

@@ -4,9 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from ckiree.ops.experts.problem import Experts
 from ckiree.ops.gemm.problem import GroupedGemm
 from ckiree.ops.problem import ArrayType, Problem
 from ckiree.ops.reduce.problem import Reduce
+
+_SMALL_EXPONENTS = 122, 127  # Scales from 1 / 32 to 1.
 
 
 def sample_inputs(problem: Problem, seed: int = 0, *, integers: bool = False) -> list[Any]:
@@ -23,6 +26,12 @@ def sample_inputs(problem: Problem, seed: int = 0, *, integers: bool = False) ->
             return np.cumsum(sizes).astype(array.dtype)
         if isinstance(problem, GroupedGemm) and name == "gather":
             return random.integers(max(1, problem.a.shape[0]), size=array.shape).astype(array.dtype)
+        if isinstance(problem, Experts) and name == "index":
+            return top_choices(array.shape[0], problem.experts, problem.top, random).astype(array.dtype)
+        if array.dtype == "uint8" and isinstance(problem, GroupedGemm | Experts):
+            least, most = _SMALL_EXPONENTS if "scale" in name else (0, 255)
+            data = random.integers(least, most, [array.shape[axis] for axis in array.order], np.uint8, endpoint=True)
+            return data.transpose(np.argsort(array.order))
         values = sample_array(array, random, integers=integers)
         if isinstance(problem, Reduce) and problem.op == "prod" and array.element.is_float:
             # Factors near 1 keep a long product in range.
@@ -53,6 +62,11 @@ def sample_array(array: ArrayType, random: np.random.Generator, *, integers: boo
     else:
         values = random.random(shape, dtype=np.float64 if array.element.bits == 64 else np.float32) * 2 - 1
     return np.asarray(values).astype(array.dtype).transpose(np.argsort(array.order))
+
+
+def top_choices(tokens: int, experts: int, top: int, random: np.random.Generator) -> np.ndarray:
+    """[tokens, top]: the experts with the greatest of random logits. They repeat only if there are too few."""
+    return np.argsort(random.random((tokens, max(experts, top)), np.float32))[:, :top] % experts
 
 
 def group_sizes(rows: int, groups: int, random: np.random.Generator) -> np.ndarray:

@@ -10,11 +10,11 @@ from typing import Any
 
 from iree.compiler import ir
 
-from ckiree.dialects import nvvm
+from ckiree.dialects import nibbles, nvvm
 from ckiree.dialects.combiners import apply_op
 from ckiree.dialects.control import fold
 from ckiree.dialects.convert import convert
-from ckiree.dialects.dtypes import F16, F32, F64, I32, I64, DType
+from ckiree.dialects.dtypes import BF16, F16, F32, F64, I8, I32, I64, DType
 from ckiree.dialects.erf import erf
 from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Bool, Int, Value, constant, ir_type, on_device, pack, select, value_of, within
@@ -118,6 +118,8 @@ class _Evaluation:
                 return on_device(index // unit if item.size.static == 0 else index // unit % size)
             case Poly():
                 return self.polynomial(item, wide=True) if self._step(item) == 0 else self._lane_by_lane(item)
+            case Load() if item.dtype.is_packed:
+                return self._load_nibbles(item)
             case Load():
                 return self._load(item)
             case Span() if self._step(item.start) != 0 or self._step(item.end) != 0:
@@ -166,6 +168,17 @@ class _Evaluation:
             return self.pointer(load, self.where).load(self.lanes, aligned=aligned)
         return self._lane_by_lane(load)
 
+    def _load_nibbles(self, load: Load) -> Value:
+        def byte_at(offset: Int) -> Pointer:
+            return self.scope.buffer(load.buffer, I8) + select(self.where, offset >> 1, 0)
+
+        aligned = math.gcd(load.offset.multiple({self.along: self.lanes}), self.lanes)
+        if self._step(load.offset) == 1 and aligned % 2 == 0:
+            data = byte_at(self.polynomial(load.offset, wide=load.wide)).load(self.lanes // 2, aligned=aligned // 2)
+            return nibbles.packed(data, load.dtype)
+        offsets = value_of(self.run(load.offset))
+        return nibbles.at_offsets(pack([byte_at(each).load() for each in offsets.elements()]), offsets)
+
     def _span(self, span: Span) -> Value:
         @fold(self.scope.size(span.start), self.scope.size(span.end), constant(0, span.dtype, self.lanes))
         def total(index: Value, so_far: Value) -> Value:
@@ -203,6 +216,8 @@ def _logistic_exponent(quotient: Apply) -> Expr | None:
 
 
 def _apply(scope: Scope, item: Apply, arguments: list[Any]) -> Any:
+    if (packed := item.arguments[0].dtype).is_packed:
+        return nibbles.widened(arguments[0], packed, item.dtype, signed=item.op == "convert", cuda=scope.target.is_cuda)
     values = [value_of(value, source.dtype) for value, source in zip(arguments, item.arguments)]
     if item.op == "convert":
         return scope.convert(values[0], item.dtype)
@@ -212,6 +227,9 @@ def _apply(scope: Scope, item: Apply, arguments: list[Any]) -> Any:
         return values[0].bitcast(item.dtype)
     if item.op == "math.erf" and item.dtype == F64:
         return erf(values[0])
+    is_paired = scope.target.is_cuda and item.dtype in (F16, BF16) and max(each.lanes for each in values) % 2 == 0
+    if is_paired and item.op in ("arith.mulf", "arith.subf"):
+        return nvvm.paired(item.op.removeprefix("arith."), *values)
 
     def working_type(dtype: DType) -> DType:
         return F32 if dtype == F16 or dtype.storage != dtype.mlir else dtype

@@ -10,7 +10,7 @@ from ckiree.lowering.rewrites import producers, repack
 from ckiree.lowering.rewrites.detour import Detour
 from ckiree.lowering.rewrites.implicit import implicit_gemm, keeps_totals
 from ckiree.lowering.rewrites.integers import in_short_shares
-from ckiree.lowering.schedules import copy, reductions, vectors
+from ckiree.lowering.schedules import copy, counting_sort, reductions, vectors
 from ckiree.lowering.schedules.cpu import conv_plans as cpu_conv
 from ckiree.lowering.schedules.cpu import gemm_plans as cpu_gemm
 from ckiree.lowering.schedules.direct import plans as direct
@@ -20,7 +20,7 @@ from ckiree.lowering.schedules.partial_sums import WORKSPACE_BYTES
 from ckiree.lowering.schedules.plan import NOTHING, Plan, fastest
 from ckiree.lowering.schedules.tiled import plans as tiled
 from ckiree.lowering.spec.expressions import Poly, Span
-from ckiree.lowering.spec.specs import Convolution, Elementwise, Gemm, Reduction, Spec, typical
+from ckiree.lowering.spec.specs import Convolution, Elementwise, Gemm, Reduction, Sort, Spec, typical
 from ckiree.lowering.targets import Target
 
 _MOST_HALVINGS = 2
@@ -50,7 +50,7 @@ def best_of(families: Iterable[Family], to_beat: float = math.inf) -> Plan | Non
 def families_of(spec: Spec, target: Target, breadth: int = 0) -> Iterator[Family]:
     """Without a `breadth`, each has only its few best plans."""
     yield from map(Family, _in_place(spec, target, breadth))
-    if target.is_cpu or isinstance(spec, Reduction | Elementwise) or spec.options.tile:
+    if target.is_cpu or isinstance(spec, Reduction | Elementwise | Sort) or spec.options.tile:
         return
     if isinstance(spec, Gemm):
         workspace = max(WORKSPACE_BYTES, _MOST_GROWTH * producers.read_bytes(spec))
@@ -73,6 +73,8 @@ def _in_place(spec: Spec, target: Target, breadth: int) -> Iterator[Iterable[Pla
     match spec:
         case Elementwise():
             yield [_filled(spec, target)]
+        case Sort():
+            yield counting_sort.candidates(spec, target)
         case Reduction():
             plans = sorted(reductions.candidates(spec, target, breadth), key=lambda plan: plan.microseconds)
             for launches in dict.fromkeys(len(plan.dispatches) for plan in plans):

@@ -165,3 +165,4 @@ def _changed(spec: Spec, change: Change) -> Spec:
             return replace(spec, elements=elements, epilogue=stores(spec.epilogue, spec.kept))
         case Elementwise():
             return replace(spec, store=replace(spec.store, value=value(spec.store.value, spec.sizes)))
+    return spec

@@ -33,6 +33,7 @@ from ckiree.lowering.reading.operations import (
 from ckiree.lowering.reading.product import Product, loop_sizes
 from ckiree.lowering.reading.reduction import read_reduction
 from ckiree.lowering.reading.sharing import Sharing
+from ckiree.lowering.reading.sorting import with_sorts
 from ckiree.lowering.reading.tracer import Reach, Tracer
 from ckiree.lowering.reading.weights import is_data
 from ckiree.lowering.spec.expressions import Name, Poly
@@ -120,7 +121,7 @@ def read_function(function: Any, *, takes_leftovers: bool) -> Reading:
             reading.reasons[op] = f"no schedule takes {reason}"
     if takes_leftovers and reading.reasons.keys().isdisjoint(reading.left_to_iree() if reading.reasons else ()):
         _take_leftovers(reading)
-    reading.matches = _in_running_order(reading.matches)
+    reading.matches = _in_running_order(with_sorts(reading.matches, reading.buffers))
     return reading
 
 

@@ -32,7 +32,7 @@ from ckiree.lowering.reading.operations import (
 )
 from ckiree.lowering.reading.tracer import Tracer
 from ckiree.lowering.spec.epilogues import Store
-from ckiree.lowering.spec.expressions import Expr, Load, Poly, converted
+from ckiree.lowering.spec.expressions import Expr, Load, Poly, Sum, converted
 from ckiree.lowering.spec.specs import Spec, buffers_of
 
 _MOST_FUSED = 48  # Ops. Expressions are walked by recursion.
@@ -188,6 +188,8 @@ def _consume(tracer: Tracer, op: Any, used: Mapping[int, Term]) -> list[Term]:
         aligned = all(other.indices == indices[number] for number, other in used.items())
         if aligned and all(loops_from(op, number, indices[number]) is not None for number in outputs):
             values = tracer.yielded(op, loops, {number: other.value for number, other in used.items()})
+            if any(load.offset.find(Sum) for value in values for load in value.find(Load)):
+                raise Unsupported("a result that is used as an index")
             return [replace(term, indices=indices[number], value=value) for number, value in zip(outputs, values)]
     raise Unsupported(op.name)
 

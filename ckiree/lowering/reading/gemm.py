@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from ckiree.dialects import attributes
+from ckiree.dialects.dtypes import BF16, F16
 from ckiree.errors import ArgumentError
 from ckiree.limits import LARGEST_SIZE
 from ckiree.lowering.reading.fusion import Match, Pieces, fusions
@@ -13,7 +14,7 @@ from ckiree.lowering.reading.operations import Unsupported
 from ckiree.lowering.reading.product import Product
 from ckiree.lowering.reading.tracer import Tracer
 from ckiree.lowering.spec.epilogues import Epilogue
-from ckiree.lowering.spec.expressions import Apply, Const, Expr, Load, Operand, Poly, Sum, flatten
+from ckiree.lowering.spec.expressions import Apply, Const, Expr, Load, Operand, Poly, Sum, converted, flatten
 from ckiree.lowering.spec.specs import UNKNOWN_SIZE, Gemm, typical
 
 _MOST_PARTS = 4
@@ -26,6 +27,14 @@ def _guarded(value: Expr) -> Operand:
         if isinstance(chosen, Load) and otherwise == Const(0, value.dtype) and chosen not in guard.find(Load):
             return Operand(chosen, guard)
     return Operand(value)
+
+
+def _beside(operand: Operand, other: Operand) -> Operand:
+    """Numbers of 4 bits go straight to the type of a 16-bit float that they multiply."""
+    match operand.value:
+        case Apply(op="convert", arguments=(source,)) if source.dtype.is_packed and other.value.dtype in (F16, BF16):
+            return Operand(converted(source, other.value.dtype), operand.guard)
+    return operand
 
 
 class GemmReader:
@@ -65,6 +74,7 @@ class GemmReader:
             raise Unsupported("an epilogue that reads sums at other places")
 
         a, b = (_guarded(product.factor(side, product.maps[side])) for side in self.sides)
+        a, b = _beside(a, b), _beside(b, a)
         sizes: dict[str, Poly] = {}
         renaming: dict[str, Poly] = {}
         for name, loops in self.loops.items():

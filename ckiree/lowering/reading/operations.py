@@ -10,12 +10,13 @@ from iree.compiler import ir
 from iree.compiler.dialects import linalg
 
 from ckiree.dialects.attributes import from_attribute
-from ckiree.dialects.dtypes import BY_MLIR, I64, DType
-from ckiree.lowering.spec.expressions import Apply, Const, Digit, Expr, Poly, converted, digits
+from ckiree.dialects.dtypes import ALL, BY_MLIR, I64, DType
+from ckiree.lowering.spec.expressions import Apply, Const, Digit, Expr, Load, Poly, converted, digits
 
 Item = TypeVar("Item")
 
 RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape", "tensor.cast", "flow.tensor.reshape")
+BITCASTS = ("flow.tensor.bitcast", "iree_tensor_ext.bitcast")
 _PURE = (
     "linalg.",
     "tensor.",
@@ -23,11 +24,14 @@ _PURE = (
     "math.",
     "affine.apply",
     "flow.tensor.reshape",
+    *BITCASTS,
     "util.assume",
     "scf.",
     "iree_linalg_ext.",
 )
 _LARGEST_WINDOW = 25
+_STORED = {dtype.mlir for dtype in ALL}
+_WIDENINGS = ("arith.extf", "arith.sitofp", "arith.uitofp", "arith.extsi", "arith.extui")
 _INDEX_ARITHMETIC = {"arith.addi": Poly.__add__, "arith.subi": Poly.__sub__, "arith.muli": Poly.__mul__}
 
 
@@ -146,7 +150,7 @@ def window_of(op: Any) -> dict[str, int]:
 
 def is_storable(tensor: ir.Value) -> bool:
     """Whether a kernel can take it as a buffer. How IREE stores indices depends on the target."""
-    return isinstance(tensor.type, ir.RankedTensorType) and str(tensor.type.element_type) in BY_MLIR.keys() - {"index"}
+    return isinstance(tensor.type, ir.RankedTensorType) and str(tensor.type.element_type) in _STORED
 
 
 def is_structured(op: Any) -> bool:
@@ -236,15 +240,25 @@ def kept_axes(op: Any, part: ir.Value) -> list[bool]:
     return kept[::-1]
 
 
+def _is_block_number(index: Poly, length: Poly) -> bool:
+    """Whether a quotient is that of loops' indices by a number, which is the same for a whole vector of them."""
+    is_small = index.indices and all(scale == 1 and len(factors) == 1 for factors, scale in index.terms)
+    return bool(is_small and not index.find(Apply) and not index.find(Load) and 0 < (length.static or 0) < 2**30)
+
+
 def apply(op: Any, arguments: Sequence[Expr]) -> Expr:
     """An arith or math op on expressions. Index arithmetic stays polynomial."""
     dtype, is_index = dtype_of(op.result), isinstance(op.result.type, ir.IndexType)
+    if dtype.is_packed or op.name not in _WIDENINGS and any(each.dtype.is_packed for each in arguments):
+        raise Unsupported(f"{op.name} on numbers of 4 bits")
     if op.name == "arith.constant":
         value = op.attributes["value"]
         number = (value.get_splat_value() if isinstance(value, ir.DenseElementsAttr) else value).value
         return Poly.of(int(number)) if is_index else Const(number, dtype)
     if is_index and op.name in _INDEX_ARITHMETIC:
         return _INDEX_ARITHMETIC[op.name](*map(Poly.of, arguments))
+    if is_index and op.name == "arith.divui" and _is_block_number(*map(Poly.of, arguments)):
+        return Poly.of(arguments[0]) // Poly.of(arguments[1])
     if op.name in ("arith.extf", "arith.truncf", "arith.sitofp", "arith.fptosi", "arith.extsi", "arith.index_cast"):
         return Poly.of(converted(arguments[0], I64)) if is_index else converted(arguments[0], dtype)
     attributes = tuple((name, str(op.attributes[name])) for name in ("predicate",) if name in op.attributes)

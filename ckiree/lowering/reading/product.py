@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckiree.dialects import attributes
-from ckiree.dialects.dtypes import F32, I8, DType, sum_type
+from ckiree.dialects.dtypes import F16, F32, I8, DType, sum_type
 from ckiree.dialects.tile import Tile
 from ckiree.errors import ArgumentError, TileError
 from ckiree.limits import MOST_SPLITS
@@ -41,6 +41,8 @@ def _narrowest(value: Expr) -> Expr:
     """`value` before any exact widening, so that a schedule can pick the instruction for its true type."""
     while isinstance(value, Apply) and value.op == "convert":
         source = value.arguments[0].dtype
+        if source.is_packed:  # No instruction takes it.
+            return converted(value.arguments[0], F16 if source.is_float else I8)
         if source.bits >= value.dtype.bits or source.is_float != value.dtype.is_float and source != I8:
             break
         value = value.arguments[0]

@@ -8,8 +8,8 @@ from typing import Any
 
 from iree.compiler.dialects import arith
 
-from ckiree.dialects.dtypes import I32
 from ckiree.limits import MOST_BUFFERS, MOST_EXPERTS
+from ckiree.lowering.reading.buffers import Buffers
 from ckiree.lowering.reading.fusion import Match
 from ckiree.lowering.spec.epilogues import Epilogue
 from ckiree.lowering.spec.expressions import Apply, Const, Expr, Load, Node, Poly, Sum
@@ -24,15 +24,16 @@ _LOGIC = {"arith.andi": operator.and_, "arith.ori": operator.or_, "arith.xori": 
 _RESIZINGS = ("convert", "arith.trunci", "arith.extui", "arith.index_castui")
 
 
-def with_sorts(matches: list[Match]) -> list[Match]:
-    """Ranks become a sort, which later counts of the same keys join, and so does the inverse of the ranks."""
+def with_sorts(matches: list[Match], buffers: Buffers) -> list[Match]:
+    """Ranks become a sort, which later counts of the same keys join, and so does what is put in their order."""
     result: list[Match] = []
+    arguments = {buffers.name(each) for each in buffers.body.arguments}
     for match in matches:
         if not (counting := _counting(match)):
             result.append(match)
             continue
         for number, earlier in enumerate(result):
-            if isinstance(earlier.spec, Sort) and (joined := _joined(earlier, match, *counting)):
+            if isinstance(earlier.spec, Sort) and (joined := _joined(earlier, match, *counting, arguments)):
                 result[number] = joined
                 break
         else:
@@ -41,11 +42,11 @@ def with_sorts(matches: list[Match]) -> list[Match]:
 
 
 def _counting(match: Match) -> tuple[Expr, Epilogue] | None:
-    """The term and the stores of a sum of integers over j, for each i."""
+    """The term and the stores of a sum over j, for each i."""
     spec = match.spec
-    if not isinstance(spec, Reduction) or spec.tile or spec.combiners != ("arith.addi",):
+    if not isinstance(spec, Reduction) or spec.tile or spec.combiners not in (("arith.addi",), ("arith.addf",)):
         return None
-    if len(spec.kept) != 1 or len(spec.reduced) != 1 or spec.elements.values[0].dtype.bits < I32.bits:
+    if len(spec.kept) != 1 or len(spec.reduced) != 1:
         return None
     names = dict(zip([*spec.kept, *spec.reduced], (_OWN, _OTHER)))
     return spec.elements.values[0].rewrite(names), spec.epilogue.rewrite(names)
@@ -70,23 +71,34 @@ def _ranking(match: Match, term: Expr, stores: Epilogue) -> Match | None:
     return None
 
 
-def _joined(first: Match, match: Match, term: Expr, stores: Epilogue) -> Match | None:
+def _joined(first: Match, match: Match, term: Expr, stores: Epilogue, arguments: set[str]) -> Match | None:
     sort, (kept, count) = first.spec, _lengths(match)
     assert isinstance(sort, Sort)
-    others = {load.buffer for each in stores.stores for load in each.value.find(Load)}
-    is_ready = others <= set(first.reads) and len(first.reads + first.writes + match.writes) < MOST_BUFFERS - 1
-    if not is_ready or unplanned(count) != unplanned(sort.count):
+    if unplanned(count) != unplanned(sort.count):
         return None
     ranks = [each.place.rewrite({"i": _OTHER}) for each in sort.ranks.stores if isinstance(each.value, Sum)]
     is_end = _always(term, {"keys": (sort.key.rewrite({"i": _OTHER}), _OWN)}, lambda keys: int(keys <= 0))
-    is_inverse = any(_always(term, {"ranks": (rank, _OWN)}, lambda ranks: 0 if ranks else _OTHER) for rank in ranks)
+    moved = next(filter(None, (_moved(term, rank) for rank in ranks)), None)
     if is_end and not sort.ends.stores and 0 < (kept.static or 0) <= sort.bins:
         sort = replace(sort, ends=stores, counted=kept.static or 0)
-    elif is_inverse and not sort.order.stores and unplanned(kept) == unplanned(count):
-        sort = replace(sort, order=stores)
+    elif moved and unplanned(kept) == unplanned(count):
+        stores = stores.rewrite({Sum(0, moved.dtype): moved})
+        sort = replace(sort, order=Epilogue(sort.order.stores + stores.stores))
     else:
         return None
-    return replace(first, spec=sort, writes=first.writes + match.writes)
+    read = [load.buffer for each in stores.stores for load in each.value.find(Load)]
+    reads, writes = list(dict.fromkeys(first.reads + read)), first.writes + match.writes
+    if not set(read) <= arguments.union(first.reads) or len(reads + writes) >= MOST_BUFFERS:
+        return None
+    return replace(first, spec=sort, reads=reads, writes=writes)
+
+
+def _moved(term: Expr, rank: Load) -> Expr | None:
+    """The value, if the term is that where position j has the rank i, and else 0."""
+    match term:
+        case Apply(op="arith.select", arguments=(test, value, Const(number=0))) if "i" not in value.names:
+            return value if _always(test, {"ranks": (rank, _OWN)}, lambda ranks: not ranks) else None
+    return None
 
 
 def _always(term: Expr, pairs: Mapping[str, tuple[Node, Node]], expected: Callable[..., Any]) -> bool:
@@ -104,7 +116,9 @@ def _bare(value: Any) -> Any:
     while True:
         if isinstance(value, Poly) and isinstance(value.factor, Apply | Load):
             value = value.factor
-        elif isinstance(value, Apply) and value.op in _RESIZINGS and not value.dtype.is_float and value.dtype.bits >= 32:
+        elif (
+            isinstance(value, Apply) and value.op in _RESIZINGS and not value.dtype.is_float and value.dtype.bits >= 32
+        ):
             if value.arguments[0].dtype.bits < 32:
                 return value
             value = value.arguments[0]

@@ -15,6 +15,7 @@ from ckiree.lowering.reading.buffers import Buffers, is_costly, is_traceable
 from ckiree.lowering.reading.choices import chosen
 from ckiree.lowering.reading.layouts import order_of
 from ckiree.lowering.reading.operations import (
+    BITCASTS,
     RESHAPES,
     Unsupported,
     apply,
@@ -36,7 +37,8 @@ from ckiree.lowering.reading.operations import (
     window_of,
 )
 from ckiree.lowering.spec.expressions import Apply, Const, Expr, Load, Multiple, Poly, Sum, added, converted
-from ckiree.lowering.spec.strides import index_type
+from ckiree.lowering.spec.sizes import extent
+from ckiree.lowering.spec.strides import index_type, is_wide
 
 __all__ = ["Buffers", "Reach", "Tracer"]
 
@@ -120,6 +122,9 @@ class Tracer:
             case "tensor.pad":
                 sides = zip(self.mixed(op, "low"), self.shape(op.operands[0]), self.mixed(op, "high"))
                 return [low + size + high for low, size, high in sides]
+            case str() if op.name in BITCASTS:
+                dynamic = iter(list(op.operands)[-static.count(DYNAMIC) :])
+                return [Poly.of(self.scalar(next(dynamic)) if size == DYNAMIC else size) for size in static]
             case "tensor.insert_slice":
                 return self.shape(op.operands[1])
             case "tensor.cast" if isinstance(op.operands[0].type, ir.RankedTensorType):
@@ -185,9 +190,19 @@ class Tracer:
                     return value
             finally:
                 self._depth -= 1
+        if (op := producer(base)) and op.name in BITCASTS and dtype_of(base).is_packed:
+            return self._packed(op.operands[0], tensor, indices)
         if base not in self.buffers.written:
             self.buffers.row_major.add(base)
         return converted(self.load(base, tensor, indices), dtype_of(tensor))
+
+    def _packed(self, data: ir.Value, tensor: ir.Value, indices: Sequence[Poly]) -> Load:
+        """A number of 4 bits. Its offset counts such numbers."""
+        if not is_storable(data):
+            raise Unsupported(f"a buffer of type {data.type}")
+        sizes = self.shape(tensor)
+        name, wide = self.buffers.name(self.buffers.base(data)), is_wide(extent(math.prod(sizes, start=Poly.of(1))))
+        return Load(name, dtype_of(tensor), flat_index(indices, sizes), wide)
 
     def _sees_through(self, tensor: ir.Value, *, has_bounds: bool) -> bool:
         if (op := producer(tensor)) is None or op.name in RESHAPES:

@@ -126,7 +126,7 @@ class _Kernel:
             with when(exists):
                 rank = (starts + key).load() + (block.buffer(_WITHIN, I32) + position).load()
                 self._store(sort.ranks, position, rank)
-                self._store(sort.order, rank, position)
+                store_sums(block.scope.bind(i=rank, j=position), sort.order.stores, "i", (), 1)
 
     @property
     def _threads(self) -> int:

@@ -173,7 +173,25 @@ class Elementwise:
         return math.prod(self.sizes.values(), start=Poly.of(1))
 
 
-Spec = Gemm | Convolution | Reduction | Elementwise
+@dataclass(frozen=True, kw_only=True)
+class Sort:
+    """The stable order of `count` keys, each of which is a function of its position i, and less than `bins`.
+
+    In `ranks`, Sum(0) is the rank of position i. In `order`, position j has the rank i. In `ends`, i is each of the
+    first `counted` keys, and Sum(0) the number of those up to it.
+    """
+
+    count: Poly
+    key: Expr
+    bins: int
+    ranks: Epilogue
+    order: Epilogue = Epilogue(())
+    ends: Epilogue = Epilogue(())
+    counted: int = 0
+    limits: tuple[Limit, ...] = ()
+
+
+Spec = Gemm | Convolution | Reduction | Elementwise | Sort
 
 
 _RECORD = Spec | Axis
@@ -222,10 +240,10 @@ def sizes_of(spec: Spec) -> list[str]:
 
 
 def tile_of(spec: Spec) -> Tile | ReduceTile | None:
-    if isinstance(spec, Elementwise):
+    if isinstance(spec, Elementwise | Sort):
         return None
     return spec.tile if isinstance(spec, Reduction) else spec.options.tile
 
 
 def limits_of(spec: Spec) -> tuple[Limit, ...]:
-    return spec.limits if isinstance(spec, Convolution | Reduction) else ()
+    return spec.limits if isinstance(spec, Convolution | Reduction | Sort) else ()

@@ -57,7 +57,7 @@ class _Layer:
         self.problem, self.inputs, self.dtype = problem, inputs, BY_NAME[problem.dtype]
         self.real = sum_type(self.dtype)
         self.routing = Routing.of(inputs["index"], problem.experts)
-        self.rows = self.routing.rows.axes["m"]
+        self.rows, self.row_weights = self.routing.rows.axes["m"], self.routing.by_row(inputs["weights"], self.real)
 
     def forward(self) -> list[Tensor]:
         """The result, the activation's input, and its weighted output."""
@@ -69,10 +69,10 @@ class _Layer:
             return activated(problem, parts)[0] * weight
 
         parts = self._parts(kept if self._gates_apart else sums)
-        hidden = self._each(self.dtype, [self._row_weights(), *parts], weighted)
+        hidden = self._each(self.dtype, [self.row_weights, *parts], weighted)
         if self._gates_apart:
             own_kernel(hidden)
-        bias = [inputs["down_bias"], self._row_weights()] if problem.down_bias else []
+        bias = [inputs["down_bias"], self.row_weights] if problem.down_bias else []
         rows = converted(self._product(renamed(hidden, n="k"), self._weights("down"), *bias), self.dtype)
         return [self.routing.combined(rows, BY_NAME[problem.out_dtype]), kept, hidden]
 
@@ -97,7 +97,7 @@ class _Layer:
             case "up_bias":
                 return self._over_rows(name, tensors.filled({"m": self.rows, "k": 1}, self.dtype, 1), self._backward[0])
         weights = tensors.elementwise(
-            {"m": self.rows, "k": 1}, self.dtype, [self._row_weights()], lambda each: cast(each, self.dtype)
+            {"m": self.rows, "k": 1}, self.dtype, [self.row_weights], lambda each: cast(each, self.dtype)
         )
         return self._over_rows(name, weights, spread(inputs["dy"], "mn"))
 
@@ -112,7 +112,7 @@ class _Layer:
             def body(gradient: Value, weight: Value, *parts: Value) -> Value:
                 return gradient * weight * activated(problem, parts)[1][number]
 
-            return self._each(self.dtype, [of_hidden, self._row_weights(), *parts], body)
+            return self._each(self.dtype, [of_hidden, self.row_weights, *parts], body)
 
         # A term may exceed float16's range where its factors do not.
         dtype = self.real if problem.dtype == "float16" else self.dtype
@@ -148,9 +148,6 @@ class _Layer:
         """An input with a row for each choice. Saying so has a call with other rows refused."""
         given = self.inputs[name]
         return tensors.expand(given.ir, ["m", "n"], {"m": self.rows, "n": given.axes["n"]})
-
-    def _row_weights(self) -> Tensor:
-        return self.routing.by_row(self.inputs["weights"])
 
     def _weights(self, name: str) -> Tensor:
         stored, scale = self.inputs[name], self.inputs.get(f"{name}_scale")

@@ -1,7 +1,7 @@
 """Sorts the tokens' choices by expert, in linalg. Each step only counts, and lowering finds the sort in that."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, linalg, tensor
@@ -27,13 +27,22 @@ def flat(matrix: Tensor) -> ir.Value:
     return tensors.collapse(matrix, [list(matrix.axes)], tensors.tensor_type([None], matrix.dtype))
 
 
-def _counts(axes: Mapping[str, Size], inputs: list[Tensor], term: Callable[..., Value]) -> Tensor:
-    """Sums over the axis c."""
+def _sums(axes: Mapping[str, Size], dtype: DType, inputs: list[Tensor], term: Callable[..., Value]) -> Tensor:
+    """Over the choices, which are the axis c."""
 
     def body(*elements: ir.Value) -> list[ir.Value]:
-        return [arith.addi(elements[-1], term(*elements[:-1]).resize(I32).ir)]
+        return [(Value(elements[-1], dtype) + term(*elements[:-1])).ir]
 
-    return tensors.generic([*axes, "c"], inputs, [tensors.filled(axes, I32, 0)], body)[0]
+    return tensors.generic([*axes, "c"], inputs, [tensors.filled(axes, dtype, 0)], body)[0]
+
+
+def _by_row(rows: Tensor, dtype: DType, inputs: list[Tensor], value: Callable[..., Value]) -> Tensor:
+    """A value of each choice, in the order of their rows."""
+
+    def term(*elements: ir.Value) -> Value:
+        return select(Value(elements[-1], I32).eq(loop_index(0)), value(*elements[:-1]), 0)
+
+    return _sums(rows.axes, dtype, [*inputs, tensors.renamed(rows, m="c")], term)
 
 
 @dataclass(frozen=True)
@@ -42,7 +51,7 @@ class Routing:
 
     index: Tensor  # [t, j]
     rows: Tensor  # Of each choice.
-    choices: Tensor  # Of each row.
+    tokens: Tensor  # Of each row.
     ends: Tensor  # Of each expert's rows.
 
     @staticmethod
@@ -57,35 +66,27 @@ class Routing:
             mine, theirs = key(own), key(other)
             return (theirs < mine) | theirs.eq(mine) & (loop_index(1) < loop_index(0))
 
-        rows = _counts({"m": count}, [Tensor(chosen.ir, {"m": count}), chosen], comes_first)
-        ends = _counts({"g": experts}, [chosen], lambda each: key(each) <= loop_index(0))
-        choices = _counts(
-            {"m": count},
-            [replace(chosen, ir=rows.ir)],
-            lambda row: select(Value(row, I32).eq(loop_index(0)), loop_index(1), 0),
-        )
-        return Routing(index, rows, choices, ends)
+        rows = _sums({"m": count}, I32, [Tensor(chosen.ir, {"m": count}), chosen], comes_first)
+        ends = _sums({"g": experts}, I32, [chosen], lambda each: key(each) <= loop_index(0))
+        return Routing(index, rows, _by_row(rows, I32, [], lambda: loop_index(1) // index.axes["j"]), ends)
 
     @property
     def top(self) -> int:
         return self.index.axes["j"]
 
     def spread(self, tokens: Tensor, axes: str) -> Tensor:
-        """Each row's token, from a matrix. `axes` names the result's two."""
+        """Each row's token, from a matrix. `axes` names the result's two, of which the first is m."""
 
-        def body(choice: ir.Value) -> ir.Value:
-            token = as_index(arith.divui(choice, scalar(self.top, I32)))
-            return tensor.extract(tokens.ir, [token, linalg.IndexOp(1).result])
+        def body(token: ir.Value) -> ir.Value:
+            return tensor.extract(tokens.ir, [as_index(token), linalg.IndexOp(1).result])
 
         sizes = dict(zip(axes, (self.rows.axes["m"], list(tokens.axes.values())[1])))
-        return tensors.elementwise(sizes, tokens.dtype, [tensors.named(self.choices.ir, axes[0])], body)
+        return tensors.elementwise(sizes, tokens.dtype, [self.tokens], body)
 
-    def by_row(self, of_choices: Tensor) -> Tensor:
+    def by_row(self, of_choices: Tensor, dtype: DType) -> Tensor:
         """From [t, j]."""
-        source = flat(of_choices)
-        return tensors.elementwise(
-            self.rows.axes, of_choices.dtype, [self.choices], lambda choice: tensor.extract(source, [as_index(choice)])
-        )
+        source = Tensor(flat(of_choices), {"c": self.rows.axes["m"]})
+        return _by_row(self.rows, dtype, [source], lambda each: Value(cast(each, dtype), dtype))
 
     def row_of(self, token: ir.Value, choice: Size) -> ir.Value:
         number = arith.addi(arith.muli(token, tensors.index(self.top)), tensors.index(choice))

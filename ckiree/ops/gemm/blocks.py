@@ -41,7 +41,9 @@ def unpacked(stored: ArrayType, packing: str | None) -> tuple[int, ...]:
     return (stored.shape[0], 2 * stored.shape[1], stored.shape[2]) if packing else stored.shape
 
 
-def check_packing(packing: str | None, stored: ArrayType, scale: ArrayType | None, name: str, scale_name: str) -> ArrayType:
+def check_packing(
+    packing: str | None, stored: ArrayType, scale: ArrayType | None, name: str, scale_name: str
+) -> ArrayType:
     """The weights' type, with the order in memory that kernels take."""
     choice(packing, "packing", (None, *PACKINGS))
     if (stored.dtype == "uint8") != bool(packing):

@@ -31,7 +31,7 @@ def representative(problem: GroupedGemm) -> GroupedGemm:
         shapes = {"a": (m, k), "b": (k, n), "bias": (n,), "scale_a": (m,), "scale_b": (n,)}
     elif problem.form == "ragged_m":
         rows = min(groups * m, LARGEST_SIZE)
-        shapes = {"a": (rows, k), "gather": (rows,), "scale_a": (rows,)}
+        shapes = {"a": (rows, k), "gather": (rows,), "scale_a": (rows, *(problem.scale_a or problem.a).shape[1:])}
     else:
         depth = _as_wide(problem, min(groups * k, LARGEST_SIZE))
         shapes = {"a": (m, depth), "b": (depth, n)}

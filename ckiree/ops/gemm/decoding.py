@@ -24,7 +24,10 @@ def decoded(stored: Tensor, dtype: DType, scale: Tensor | None, blocks: Blocks |
     real = dtype if is_narrow else max(sum_type(dtype), scale.dtype if scale else F32, key=lambda each: each.bits)
 
     def body(element: ir.Value) -> ir.Value:
-        value = cast(arith.xori(element, scalar(-UINT4_ZERO, I4)) if packing == "uint4" else element, real)
+        if packing == "uint4":
+            value = arith.subf(arith.uitofp(ir.Type.parse(real.mlir), element), scalar(UINT4_ZERO, real))
+        else:
+            value = cast(element, real)
         if not scale or not blocks:
             return value
         at = {axis: linalg.IndexOp(loop).result for loop, axis in enumerate(stored.axes)}

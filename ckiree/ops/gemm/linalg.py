@@ -1,5 +1,6 @@
 """A grouped GEMM in linalg: a loop over the groups, around one contraction on slices."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from iree.compiler import ir
@@ -7,10 +8,12 @@ from iree.compiler.dialects import arith, func, scf, tensor, util
 
 from ckiree.dialects import tensors
 from ckiree.dialects.attributes import to_attribute
+from ckiree.dialects.dtypes import BY_NAME
 from ckiree.dialects.tensors import Size, Tensor, as_index, index, part, with_part
 from ckiree.dialects.tile import Tile
 from ckiree.ops import arithmetic
 from ckiree.ops.gemm.classes import typical
+from ckiree.ops.gemm.decoding import decoded
 from ckiree.ops.gemm.problem import GroupedGemm
 from ckiree.ops.problem import ArrayType
 from ckiree.ops.signature import Slot, begin_function, old_output, scalar_slots
@@ -42,6 +45,7 @@ def _build_ragged(problem: GroupedGemm, tile: Tile | None) -> None:
         "out": "gmn",
     }
     all_axes |= {"scale_a": "t" if problem.gather else "gm", "scale_b": "gn"}
+    all_axes |= {f"scale_{name}": all_axes[name] for name in "ab" if problem.blocks(name)}
 
     def axes_of(name: str, array: ArrayType) -> str:
         rank = len(array.shape)
@@ -62,20 +66,34 @@ def _build_ragged(problem: GroupedGemm, tile: Tile | None) -> None:
             inputs = {
                 name: arithmetic.gather(each, rows) if "t" in each.axes else each for name, each in inputs.items()
             }
-        limit = inputs["a"].axes[ragged]
+        if problem.is_quantised:
+            for name, packing in (("a", None), ("b", problem.packing)):
+                scale = inputs.pop(f"scale_{name}") if (blocks := problem.blocks(name)) else None
+                inputs[name] = decoded(inputs[name], BY_NAME[problem.decoded_dtype], scale, blocks, packing)
         sizes = {"g": problem.groups, "m": inputs["a"].axes["m"], "n": result.array.shape[-1]}
 
         axes = {name: sizes[name] for name in axes_of("out", result.array)}
         zeros = tensors.filled(axes, arithmetic.activated_type(problem, inputs), 0)
-        loop = scf.ForOp(index(0), index(problem.groups), index(1), [zeros.ir, index(0)])
-        with ir.InsertionPoint(loop.body):
-            g, (so_far, start) = loop.induction_variable, loop.inner_iter_args
-            end = arith.minsi(arith.maxsi(as_index(tensor.extract(offsets.ir, [g])), start), limit)
-            ranges = {"g": g, ragged: (start, arith.subi(end, start))}
-            slices = {name: part(each, **ranges) for name, each in inputs.items()}
-            values = _one_group(problem, tile, slices, sizes["n"])
-            scf.YieldOp([with_part(replace(zeros, ir=so_far), values, **ranges).ir, end])
-        func.ReturnOp([arithmetic.finish(problem, replace(zeros, ir=loop.results[0]), old).ir])
+
+        def one_group(*slices: Tensor) -> Tensor:
+            return _one_group(problem, tile, dict(zip(inputs, slices)), sizes["n"])
+
+        values = over_groups(offsets, ragged, list(inputs.values()), zeros, one_group)
+        func.ReturnOp([arithmetic.finish(problem, values, old).ir])
+
+
+def over_groups(
+    ends: Tensor, ragged: str, inputs: Sequence[Tensor], zeros: Tensor, body: Callable[..., Tensor]
+) -> Tensor:
+    """`zeros`, with each group's part replaced by `body` of the inputs' parts. The groups divide the axis `ragged`."""
+    loop = scf.ForOp(index(0), index(ends.axes["g"]), index(1), [zeros.ir, index(0)])
+    with ir.InsertionPoint(loop.body):
+        g, (so_far, start) = loop.induction_variable, loop.inner_iter_args
+        end = arith.minsi(arith.maxsi(as_index(tensor.extract(ends.ir, [g])), start), inputs[0].axes[ragged])
+        ranges = {"g": g, ragged: (start, arith.subi(end, start))}
+        values = body(*(part(each, **ranges) for each in inputs))
+        scf.YieldOp([with_part(replace(zeros, ir=so_far), values, **ranges).ir, end])
+    return replace(zeros, ir=loop.results[0])
 
 
 def _build_list(problem: GroupedGemm, tile: Tile | None) -> None:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ckiree.dialects.dtypes import BY_NAME
-from ckiree.errors import ArgumentError
+from ckiree.errors import ArgumentError, DTypeError
 from ckiree.limits import MOST_LISTED, require_at_most
+from ckiree.ops.gemm.blocks import SCALES, Blocks, check_packing, unpacked
 from ckiree.ops.problem import (
     ACTIVATIONS,
     FLOATS,
@@ -31,6 +32,9 @@ class GroupedGemm(Contraction):
     - "ragged_m": `a` [M, K], `b` [G, K, N] and `offsets` [G] give [M, N]. With `gather` [M], `a` has any rows.
     - "ragged_k": `a` [M, K], `b` [K, N] and `offsets` [G] give [G, M, N].
 
+    In "ragged_m", scales with as many axes as their matrix are those of its blocks, and with a `packing`, `b` holds two
+    numbers of K in each byte.
+
     A list's shapes, and the ragged size, only guide the schedule: the kernel takes others too.
     An `aligned` list kernel needs every row of every matrix to start and end on 16 bytes; by default it is
     aligned if these shapes allow it.
@@ -45,6 +49,7 @@ class GroupedGemm(Contraction):
     scale_a: Any = None
     scale_b: Any = None
     aligned: bool | None = None
+    packing: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -68,15 +73,20 @@ class GroupedGemm(Contraction):
 
     def _checked(self, name: str, given: Any, label: str) -> ArrayType:
         if name in ("a", "b"):
-            return ArrayType.of(given, label, self.dtype, _MATRIX_TYPES)
+            return ArrayType.of(
+                given, label, self.dtype, (*_MATRIX_TYPES, "uint8") if self.packing and name == "b" else _MATRIX_TYPES
+            )
         if name in ("offsets", "gather"):
             return ArrayType.of(given, label, "int32", INDICES)
+        if name == "scale_b" and self.packing == "mxfp4":
+            return ArrayType.of(given, label, "uint8", SCALES)
         like_operands = self.dtype in WIDE_FLOATS if name == "bias" else self.dtype == "float64"
         return ArrayType.of(given, label, self.dtype if like_operands else "float32", _FACTOR_TYPES)
 
     def _check_list(self) -> None:
-        if self.gather is not None:
-            raise ArgumentError("gather needs offsets, and b of shape [G, K, N]")
+        for name in ("gather", "packing"):
+            if getattr(self, name) is not None:
+                raise ArgumentError(f"{name} needs offsets, and b of shape [G, K, N]")
         for name, given in self.inputs().items():
             if not isinstance(given, list | tuple) or not given or isinstance(given[0], int):
                 raise ArgumentError(f"without offsets, {name} must be a list with an entry for each group")
@@ -99,7 +109,10 @@ class GroupedGemm(Contraction):
 
     def _check_ragged(self) -> None:
         self._set(**{name: self._checked(name, given, name) for name, given in self.inputs().items()})
-        a, b = self.a.shape, self.b.shape
+        self._set(b=check_packing(self.packing, self.b, self.scale_b, "b", "scale_b"))
+        if self.packing and self.a.dtype not in ("float16", "bfloat16"):
+            raise DTypeError(f"a is {self.a.dtype}; beside 4-bit weights it must be float16 or bfloat16")
+        a, b = self.a.shape, unpacked(self.b, self.packing)
         if len(a) != 2 or len(b) not in (2, 3) or a[1] != b[-2]:
             raise ArgumentError(f"a is {a} and b is {b}; with offsets they must be [M, K], and [G, K, N] or [K, N]")
         if len(self.offsets.shape) != 1 or not self.groups or len(b) == 3 and b[0] != self.groups:
@@ -117,8 +130,28 @@ class GroupedGemm(Contraction):
             "scale_a": per_row,
             "scale_b": [(), (groups,), (groups, n)],
         }.items():
-            if array := getattr(self, name):
+            if (array := getattr(self, name)) and not (name != "bias" and self.blocks(name[-1])):
                 _require_shape(array, name, shapes)
+        if self.is_quantised and self.compute_dtype:
+            raise ArgumentError(f"compute_dtype={self.compute_dtype!r} cannot go with a packing or with block scales")
+
+    def blocks(self, name: str) -> Blocks | None:
+        """Those that share a scale, of "a" or "b". None unless the scales vary along K."""
+        scale, shape = getattr(self, f"scale_{name}"), self.form == "ragged_m" and getattr(self, name).shape
+        if not scale or not shape or len(scale.shape) != len(shape):
+            return None
+        if name == "a":
+            return Blocks.of(shape, scale.shape, "scale_a", "mk")
+        return Blocks.of(unpacked(self.b, self.packing), scale.shape, "scale_b", "gkn")
+
+    @property
+    def is_quantised(self) -> bool:
+        return bool(self.packing or self.blocks("a") or self.blocks("b"))
+
+    @property
+    def decoded_dtype(self) -> str:
+        """The type that a quantised number times its block's scale is rounded to."""
+        return next((each.dtype for each in (self.a, self.b) if each.dtype in WIDE_FLOATS), "float32")
 
     def _check_alignment(self) -> None:
         multiples = self.aligned_sizes()

@@ -4,7 +4,15 @@ from typing import Any
 
 import numpy as np
 
+from ckiree.ops.gemm.blocks import UINT4_ZERO, Blocks
 from ckiree.ops.gemm.problem import GroupedGemm
+
+_MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+_NUMBERS = {
+    "mxfp4": np.concatenate([_MAGNITUDES, -_MAGNITUDES]),
+    "int4": np.roll(np.arange(-8, 8), 8),
+    "uint4": np.arange(16) - UINT4_ZERO,
+}
 
 
 def linear(problem: GroupedGemm, inputs: dict[str, Any], alpha: float) -> list[np.ndarray]:
@@ -12,6 +20,31 @@ def linear(problem: GroupedGemm, inputs: dict[str, Any], alpha: float) -> list[n
     if problem.form == "list":
         return [_product(alpha, **dict(zip(inputs, group))) for group in zip(*inputs.values())]
     return [(_ragged_m if problem.form == "ragged_m" else _ragged_k)(alpha, **inputs)]
+
+
+@np.errstate(all="ignore")
+def decoded(stored: np.ndarray, dtype: str, scale: Any, blocks: Blocks | None, packing: str | None) -> np.ndarray:
+    """A matrix's numbers times their blocks' scales, rounded to `dtype`, as float64."""
+    if packing:
+        codes = np.stack([stored & 15, stored >> 4], 2).reshape(len(stored), -1, stored.shape[2])
+        stored = _NUMBERS[packing][codes]
+    values = stored.astype(np.float64)
+    if blocks:
+        factors = (scale.view("float8_e8m0fnu") if scale.dtype == np.uint8 else scale).astype(np.float64)
+        values = (
+            values * factors[np.ix_(*(np.arange(size) // each for size, each in zip(values.shape, blocks.values())))]
+        )
+    # The product is taken in float32.
+    return values if dtype == "float64" else values.astype(np.float32).astype(dtype).astype(np.float64)
+
+
+def dequantised(problem: GroupedGemm, inputs: dict[str, Any]) -> dict[str, Any]:
+    """The inputs with plain matrices, and without block scales."""
+    inputs = dict(inputs)
+    for name, packing in (("a", None), ("b", problem.packing)) if problem.is_quantised else ():
+        scale = inputs.pop(f"scale_{name}") if (blocks := problem.blocks(name)) else None
+        inputs[name] = decoded(inputs[name], problem.decoded_dtype, scale, blocks, packing)
+    return inputs
 
 
 def terms(problem: GroupedGemm, inputs: dict[str, Any]) -> list[Any]:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ckiree.dialects import simd
+from ckiree.dialects import nibbles, simd
 from ckiree.dialects.control import branch, when
-from ckiree.dialects.dtypes import BF16, F32, I32, I64
+from ckiree.dialects.dtypes import BF16, F32, I8, I32, I64
 from ckiree.dialects.values import Bool, Int, Value, constant, select, value_of
 from ckiree.lowering.kernel.epilogue.mending import lane_bits
 from ckiree.lowering.kernel.scope import Scope
@@ -143,6 +143,8 @@ class Lanes:
 
     def _load(self, load: Load, loaded: dict[Node, Value]) -> Value:
         scope = replace(self.scope, hoisted=loaded)
+        if load.dtype.is_packed:
+            return self._load_nibbles(load, loaded)
         if not self._varies(load):
             return scope.pointer(load, where=self.exist).load()
         if not self._is_contiguous(load):
@@ -154,3 +156,18 @@ class Lanes:
             lambda: simd.masked_load(start, self._all_masks()),
             like=constant(0, load.dtype, self.count),
         )
+
+    def _load_nibbles(self, load: Load, loaded: dict[Node, Value]) -> Value:
+        data = self.scope.buffer(load.buffer, I8)
+        is_even = self.aligned and load.offset.multiple({self.along: self.count}) % 2 == 0
+        if not (is_even and self._is_contiguous(load) and self.count % 4 == 0):
+            offsets = self._offsets(load, loaded)
+            return nibbles.at_offsets(simd.gather(data, offsets >> 1, self._all_masks()), offsets)
+        start, masks = data + (replace(self.scope, hoisted=loaded).evaluate(load.offset) >> 1), self._all_masks()
+        run = branch(
+            self._is_plain(),
+            lambda: start.load(self.count // 2, aligned=1),
+            lambda: simd.masked_load(start, masks[::2] | masks[1::2]),
+            like=constant(0, I8, self.count // 2),
+        )
+        return nibbles.packed(run, load.dtype)
