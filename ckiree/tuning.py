@@ -26,6 +26,7 @@ from ckiree.runtime.kernel import Kernel
 VERSION = 1
 VARIABLE = "CKIREE_TUNING_FILE"
 _LOCK_SECONDS = 30
+_NEUTRAL = {"alpha": 1.0, "beta": 0.0}
 _EARLIER_TARGETS = {"sm_100": "sm_89", "sm_103": "sm_89", "sm_121": "sm_120"}  # What files of 0.1 call these GPUs.
 
 Schedules = list[dict[str, Any]]
@@ -47,7 +48,7 @@ def general(problem: Problem) -> Problem:
 
 def bound(kernel: Kernel, problem: Problem) -> Kernel | BoundKernel:
     """The kernel of `general(problem)`, as one that takes just the problem's arrays."""
-    scalars = {name: getattr(problem, name) for name in ("alpha", "beta") if name in kernel.input_names}
+    scalars = {name: getattr(problem, name) for name in _NEUTRAL if name in kernel.input_names}
     if isinstance(problem, Conv) and problem.direction == "bwd_data" and max(problem.stride) > 1:
         return BoundKernel(kernel, scalars, problem.input_shape)
     return BoundKernel(kernel, scalars, None) if scalars else kernel

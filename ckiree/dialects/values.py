@@ -63,7 +63,7 @@ def _operator(integer: str, floating: str = "", *, flip: bool = False) -> Callab
         if not isinstance(other, Value | int | float | HostSize):
             return NotImplemented
         size, other = other, on_device(other, self.dtype)
-        if integer in ("divui", "remui") and size is not other and isinstance(other, Value) and not flip:
+        if integer in ("divui", "remui") and isinstance(size, HostSize) and isinstance(other, Value) and not flip:
             quotient = _quotient(self, size)
             return quotient if integer == "divui" else self - quotient * other
         return _binary(integer, floating, *((other, self) if flip else (self, other)))

@@ -21,6 +21,9 @@ class BoundKernel:
         arguments.scalars, arguments.result_shape = self._scalars, self._result_shape
         return self.kernel.prepare(arguments)
 
+    def preload(self, index: int = 0) -> None:
+        self.kernel.preload(index)
+
     def through_iree(self) -> "BoundKernel":
         return BoundKernel(self.kernel.through_iree(), self._scalars, self._result_shape)
 

@@ -53,7 +53,11 @@ class Launch:
     sizes: list[Formula]  # A scalar's bits are the sizes "alpha.0" and, if it has 64, "alpha.1".
 
     def with_blocks(self, blocks: int) -> "Launch":
-        return self if blocks == self.blocks else Launch(**vars(self) | {"blocks": blocks})
+        if blocks == self.blocks:
+            return self
+        launch = object.__new__(Launch)  # `replace` takes five times as long.
+        vars(launch).update(vars(self), blocks=blocks)
+        return launch
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -39,7 +39,7 @@ def _swept(conv: Convolution) -> tuple[dict[str, Extent], dict[str, Poly], list[
     places = {f"i{n}": axis.input_at(Poly.of(f"o{n}"), Poly.of(f"f{n}")) for n, axis in enumerate(conv.axes)}
     checks = [in_range(place, axis.input) for place, axis in zip(places.values(), conv.axes) if axis.reads_padding]
     if conv.direction == "y":
-        return {"c": conv.c} | {f"f{n}": axis.filter for n, axis in enumerate(conv.axes)}, places, checks
+        return {"c": conv.c, **{f"f{n}": axis.filter for n, axis in enumerate(conv.axes)}}, places, checks
     return {"n": conv.batch} | {f"o{n}": axis.output for n, axis in enumerate(conv.axes)}, places, checks
 
 

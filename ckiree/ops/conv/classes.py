@@ -109,7 +109,7 @@ _layer_of = functools.lru_cache(maxsize=1024)(_Layer)
 @functools.lru_cache(maxsize=4096)
 def _problem_of(layer: _Layer, found: _Class, sides: tuple[int, ...] | None, extras: tuple[int, ...] | None) -> Conv:
     problem = layer.problem.resized(None, sides or (None,) * layer.problem.rank)
-    problem, sizes, multiples = replace(problem, output_padding=extras), {"n": found.batch}, {}
+    problem, sizes, multiples = replace(problem, output_padding=extras), {"n": found.batch}, dict[str, int]()
     for axis, (output, loss, step) in enumerate(zip(found.outputs or (), layer.losses, problem.stride)):
         sizes |= {f"o{axis}": output, f"i{axis}": max(output - (-loss // step), 1) * step}
         if found.multiples:

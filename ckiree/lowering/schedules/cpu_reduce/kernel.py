@@ -227,8 +227,8 @@ class _Rows(_Task):
             inside = row.bind(r_outer=index)
             if not isinstance(rest, int) or not isinstance(run, int):
                 return [self._run_time_end(inside, whole * width)]
-            self._read_ahead(self.flat, inside.bind(r=whole * width), rest)
-            parts = [self._read(inside, start) for start in range(whole * width, run - vector + 1, vector)]
+            self._read_ahead(self.flat, inside.bind(r=run - rest), rest)
+            parts = [self._read(inside, start) for start in range(run - rest, run - vector + 1, vector)]
             return parts + ([self._read_last(inside)] if run % vector else [])
 
         runs, totals = self.flat.reduced["r_outer"], []

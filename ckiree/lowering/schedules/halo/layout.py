@@ -235,7 +235,9 @@ class HaloImage:
         ]
         last = extent(sum((size - 1) * strides.get(name, 0) for name, size in sizes.items()))
         if not isinstance(last, int):
-            last = conv.most_elements(tensor) - 1 if conv.fills(tensor, load) else math.inf
+            if not conv.fills(tensor, load):
+                return None
+            last = conv.most_elements(tensor) - 1
         if (
             strides.get(channel, 1) != 1
             or not whole
