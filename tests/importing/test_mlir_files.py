@@ -20,7 +20,7 @@ CASES = {  # The inputs, the result, and what every kernel must be.
     "conv_dynamic_batch": (
         ["3x10x10x32xf16", "3x3x32x32xf16"],
         lambda x, w: np.einsum("nhwcrs,rsck->nhwk", sliding_window_view(x, (3, 3), (1, 2)), w),
-        "",
+        "conv",
     ),
     "count_as_float": (["8x16xi64"], lambda x: x.sum(1), "reduce"),
     "keepdim_sum": (["64x256xf32"], lambda x: x.sum(1, keepdims=True), "reduce"),
@@ -49,7 +49,7 @@ def test_our_kernels_do_it_all(name, target):
     types, reference, kinds = CASES[name]
     kernel = ck.compile(FOLDER / f"{name}.mlir", target=target)
     compare(kernel, samples(*types), reference)
-    if target == "cpu" and "dynamic" not in name:
+    if target == "cpu":
         assert all(each.startswith(kinds) for each in launched(kernel))
         assert name != "quantized_matmul" or "gemm" in launched(kernel)
 

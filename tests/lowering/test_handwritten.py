@@ -171,7 +171,7 @@ def test_more_buffers_than_a_kernel_takes(f, a, b, *biases):
     return total, lambda a, b, *biases: a @ b + sum(biases)
 
 
-@module_test("?37x24xf32", B, kernels=[])
+@module_test("?37x24xf32", B)
 def test_a_result_of_a_computed_size(f, a, b):
     half = f.op(f"arith.divui {f.dim(a, 0)}, {f.constant(2)} : $", "index")
     return f.matmul(f.slice(a, [1, 0], [half, 24], "?x24xf32"), b), lambda a, b: a[1:19] @ b

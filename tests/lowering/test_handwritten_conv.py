@@ -113,7 +113,7 @@ def test_padded_channels(f, x, w):
     return y, lambda x, w: nhwc(x, w, padding)
 
 
-@module_test("?2x9x8x8xf32", "3x2x8x16xf32", kernels=[])
+@module_test("?2x9x8x8xf32", "3x2x8x16xf32")
 def test_a_dynamic_batch(f, x, w):
     return f.named("conv_2d_nhwc_hwcf", [x, w], f.zeros("?x7x7x16xf32", f.dim(x, 0)), window()), nhwc
 

@@ -122,31 +122,36 @@ def test_nan_reaches_the_extremes_of_a_users_epilogue(target):
     np.testing.assert_array_equal(build(text, target)(*inputs), expected.astype(np.float32))
 
 
-def left_to_iree():
-    """Pooling and a sum, of run-time sizes."""
-    function = Function("?1x9x6x1xf32", "?5xf32")
-    x, y = function.arguments
-    start = function.named(
-        "fill", [function.constant("0xFF800000", "f32")], function.empty("?x3x2x1xf32", function.dim(x, 0))
-    )
-    window = "{dilations = dense<1> : vector<2xi64>, strides = dense<3> : vector<2xi64>}"
-    pooled = function.named("pooling_nhwc_max", [x, function.empty("3x3xf32")], start, window)
-    return function.text([pooled, function.binary("addf", y, y)])
+LEFT_TO_IREE = """
+func.func @main(%x: tensor<3x3x2x3xf32>, %y: tensor<5xf32>) -> (tensor<3x2xf32>, tensor<5xf32>) {
+  %start = arith.constant dense<0xFF800000> : tensor<3x2xf32>
+  %pooled = linalg.reduce ins(%x : tensor<3x3x2x3xf32>) outs(%start : tensor<3x2xf32>) dimensions = [1, 3]
+    (%element: f32, %so_far: f32) {
+      %once = arith.maximumf %so_far, %element : f32
+      %twice = arith.maximumf %once, %element : f32
+      linalg.yield %twice : f32
+    }
+  %doubled = arith.addf %y, %y : tensor<5xf32>
+  return %pooled, %doubled : tensor<3x2xf32>, tensor<5xf32>
+}
+"""
 
 
 @pytest.mark.parametrize("target", ["cpu", CUDA])
 def test_ops_that_are_left_to_iree(target):
     x, y = rows_of("float32", 6)[::3].reshape(1, 9, 6, 1), specials("float32")[3:8]
     x[0, 0, 3:] = 1
-    pooled, doubled = build(left_to_iree(), target)(x, y)
-    np.testing.assert_array_equal(pooled, x.reshape(1, 3, 3, 2, 3, 1).max((2, 4)))
+    kernel, windows = build(LEFT_TO_IREE, target), x.reshape(3, 3, 2, 3)
+    pooled, doubled = kernel(windows, y)
+    assert not kernel.manifest.direct
+    np.testing.assert_array_equal(pooled, windows.max((1, 3)))
     assert doubled.tobytes() == (y + y).tobytes()
 
 
 @pytest.mark.parametrize("target", ["sm_80", "gfx942"])
 def test_irees_own_gpu_code_tests_for_nan(target):
     found = find_target(target)
-    code = "\n".join(assembly(lowered(left_to_iree(), None, found).text, found))
+    code = "\n".join(assembly(lowered(LEFT_TO_IREE, None, found).text, found))
     assert any(each in code for each in ("setp.nan.f32", "setp.num.f32", "v_cmp_u_f32", "v_cmp_o_f32"))
 
 
