@@ -48,7 +48,7 @@ def _in_pairs(words: Value, source: DType, dtype: DType, signed: bool) -> Value:
     codes = pack(pairs)
     if source == E2M1:  # One copy gives the sign. The other makes a number with the least exponents.
         shift = dtype.mantissa - E2M1.mantissa
-        bits = _spread(codes, shift) & (0x8000 | 7 << shift) * _BOTH
+        bits = _spread(codes, shift) & constant((0x8000 | 7 << shift) * _BOTH, I32)
         return nvvm.paired("mulf", bits.bitcast(dtype), constant(2.0 ** (dtype.bias - E2M1.bias), dtype))
     # The last bits of this power of two count ones.
     large = codes | (dtype.bias + dtype.mantissa << dtype.mantissa) * _BOTH

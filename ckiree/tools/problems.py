@@ -9,7 +9,7 @@ from typing import Any
 from ckiree import functions
 from ckiree.errors import ArgumentError
 from ckiree.limits import MOST_LISTED
-from ckiree.ops import Conv, GroupedGemm, Reduce
+from ckiree.ops import Conv, Experts, GroupedGemm, Reduce
 from ckiree.ops.conv.problem import ARGUMENTS, LAYOUTS, spatial_rank
 from ckiree.ops.problem import ArrayType, Problem, choice, integer
 from ckiree.tools.options import GEMM_FORMS
@@ -107,12 +107,16 @@ def function_call(problem: Problem, inputs: Sequence[Any], **keywords: Any) -> C
     """The call of a public function that computes `problem` on `inputs`."""
     names = ["alpha", "beta", "out_dtype"]
     function: Callable[..., Any]
-    if isinstance(problem, Reduce):
+    if isinstance(problem, Experts):
+        function, names = functions.experts, ["activation", "packing", "limit", "slope", "out_dtype", "compute_dtype"]
+    elif isinstance(problem, Reduce):
         function = functions.reduce
         names += ["axis", "op", "keepdims", "return_indices", "nan"]
     else:
         function = functions.grouped_gemm
         names += ["activation", "split_k", "compute_dtype"]
+    if isinstance(problem, GroupedGemm):
+        names += ["packing"]
     if isinstance(problem, Conv):
         function = getattr(functions, f"conv_{problem.direction}")
         names += ["stride", "padding", "dilation", "groups", "layout"]

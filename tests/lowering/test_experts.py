@@ -34,7 +34,7 @@ LAYERS = {
     "gpt_oss": layer(activation="gpt_oss", order="row", biases=True, limit=2.0),
     "gpt_oss_transposed": layer(3, activation="gpt_oss", biases=True, weights=ck.ArrayType((3, 2), "float32")),
     "odd_sizes": layer(9, 21, 5, 3, 3, activation="relu2", dtype="float32", biases=True),
-    "one_token": layer(1, 128, 64, 16, 4, activation="geglu_tanh"),
+    "one_token": layer(1, 128, 64, 16, 4, activation="geglu_tanh", biases=True),
 }
 
 
@@ -42,7 +42,7 @@ LAYERS = {
 def test_a_layer_is_only_our_launches(case, target):
     kernel = verify(case, target)
     assert kernel.manifest.direct
-    assert [name for name in schedule_names(kernel) if "Sort" in name or "Reduce" in name] == ["CountingSort"]
+    assert schedule_names(kernel).count("CountingSort") == (not case.is_one_token)
 
 
 @everywhere
@@ -56,6 +56,15 @@ def test_one_kernel_takes_any_token_count_and_drops_choices_out_of_range(target)
         result = run(kernel, problem, [x, up, down, index, weights])
         assert not np.isnan(result.astype(float)).any()
         check(problem, result, x, up, down, index, weights)
+
+
+@everywhere
+def test_one_token_drops_choices_too(target):
+    problem = layer(1, top=4, biases=True)
+    x, up, down, index, weights, up_bias, down_bias = inputs = sample_inputs(problem)
+    index[...] = [2, -1, 2, 5]
+    weights[0, 1] = up[::4] = down[::4] = up_bias[::4] = down_bias[::4] = np.nan
+    assert not np.isnan(verify(problem, target, inputs=inputs)(*inputs).astype(float)).any()
 
 
 def test_nan_stays_in_its_token():

@@ -148,6 +148,9 @@ class _Evaluation:
         return total
 
     def pointer(self, place: Load, where: Bool) -> Pointer:
+        if place.dtype.is_packed:  # The byte that holds it.
+            offset = select(where, self.polynomial(place.offset, wide=place.wide), 0)
+            return self.scope.buffer(place.buffer, I8) + (offset >> 1)
         start = self.scope.buffer(place.buffer, place.dtype)
         if where is not True:
             return start + select(where, self.polynomial(place.offset, wide=place.wide), 0)
@@ -169,15 +172,12 @@ class _Evaluation:
         return self._lane_by_lane(load)
 
     def _load_nibbles(self, load: Load) -> Value:
-        def byte_at(offset: Int) -> Pointer:
-            return self.scope.buffer(load.buffer, I8) + select(self.where, offset >> 1, 0)
-
         aligned = math.gcd(load.offset.multiple({self.along: self.lanes}), self.lanes)
         if self._step(load.offset) == 1 and aligned % 2 == 0:
-            data = byte_at(self.polynomial(load.offset, wide=load.wide)).load(self.lanes // 2, aligned=aligned // 2)
+            data = self.pointer(load, self.where).load(self.lanes // 2, aligned=aligned // 2)
             return nibbles.packed(data, load.dtype)
-        offsets = value_of(self.run(load.offset))
-        return nibbles.at_offsets(pack([byte_at(each).load() for each in offsets.elements()]), offsets)
+        offsets, start = select(self.where, value_of(self.run(load.offset)), 0), self.scope.buffer(load.buffer, I8)
+        return nibbles.at_offsets(pack([(start + (each >> 1)).load() for each in offsets.elements()]), offsets)
 
     def _span(self, span: Span) -> Value:
         @fold(self.scope.size(span.start), self.scope.size(span.end), constant(0, span.dtype, self.lanes))

@@ -11,6 +11,7 @@ from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.kernel.tile_walk import Work
 from ckiree.lowering.spec.expressions import Digit, Load, Name, Node, Poly, step, vector_width
 from ckiree.lowering.spec.specs import Gemm, Operand
+from ckiree.lowering.spec.strides import sharers
 
 
 def smallest_stride(offset: Poly, name: str) -> float:
@@ -44,6 +45,7 @@ class Side:
     along: str
     lanes: int
     parts: int = 1  # The tile's columns go to these in turn, in runs.
+    is_decoded: bool = False  # From one array of narrower numbers, and from scales that a whole vector shares.
 
     @property
     def dtype(self) -> DType:
@@ -61,6 +63,12 @@ class Side:
             return None
         stride = linear[1][across]
         return None if stride.names & {"k", self.outer} else stride
+
+    @cached_property
+    def is_read_once(self) -> bool:
+        """Whether each element is another in memory, as in a matrix or in weights that are looked up."""
+        is_looked_up = self.outer == "n" and any(load.offset.find(Load) for load in self.operand.find(Load))
+        return bool(self.line_stride) or self.is_decoded or is_looked_up
 
     @cached_property
     def is_indirect_in_depth(self) -> bool:
@@ -89,7 +97,8 @@ def _side(operand: Operand, outer: str, extent: Poly, depth: Poly, most_bytes: i
     loads = [load for load in operand.value.find(Load) if {outer, "k"} & load.names]
     along, lanes = "k", 1
     if loads:
-        main = max(reversed(loads), key=lambda load: len({outer, "k"} & load.names))
+        own = [load for load in loads if sharers(load) == 1] or loads
+        main = max(reversed(own), key=lambda load: len({outer, "k"} & load.names))
         along, lanes = contiguous_axis(main.offset, {"k": depth, outer: extent}, most_bytes // main.dtype.bytes)
     while operand.guard and lanes > 1 and step(operand.guard, along, lanes) != 0:
         lanes //= 2

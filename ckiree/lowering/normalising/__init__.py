@@ -7,7 +7,17 @@ from typing import Any
 
 from iree.compiler import ir
 
-from ckiree.lowering.normalising import conversion, elements, literals, loops, products, reductions, sizes, wrappers
+from ckiree.lowering.normalising import (
+    conversion,
+    elements,
+    literals,
+    loops,
+    packing,
+    products,
+    reductions,
+    sizes,
+    wrappers,
+)
 from ckiree.lowering.normalising.parsing import parse, run_passes
 from ckiree.lowering.reading.operations import Unsupported, is_structured, walk
 
@@ -47,6 +57,7 @@ def normalised(text: str) -> ir.Module:
         _simplify_model(module)
     for function in functions_of(module):
         loops.open_regions(function)
+        packing.take_bytes(function)
     for rewrite in _EXACT:
         _rewrite(module, rewrite)
     return module

@@ -10,7 +10,7 @@ from ckiree.lowering.rewrites import producers, repack
 from ckiree.lowering.rewrites.detour import Detour
 from ckiree.lowering.rewrites.implicit import implicit_gemm, keeps_totals
 from ckiree.lowering.rewrites.integers import in_short_shares
-from ckiree.lowering.schedules import copy, counting_sort, reductions, vectors
+from ckiree.lowering.schedules import copy, counting_sort, reductions, thin_gemm, vectors
 from ckiree.lowering.schedules.cpu import conv_plans as cpu_conv
 from ckiree.lowering.schedules.cpu import gemm_plans as cpu_gemm
 from ckiree.lowering.schedules.direct import plans as direct
@@ -84,6 +84,7 @@ def _in_place(spec: Spec, target: Target, breadth: int) -> Iterator[Iterable[Pla
             yield (cpu_gemm if target.is_cpu else tiled).candidates(gemm, target, breadth)
             if target.has_wgmma and target.has_tma and not gemm.options.tile:
                 yield hopper_gemm.candidates(gemm, target, breadth)
+            yield thin_gemm.candidates(gemm, target, breadth)
         case Convolution():
             yield from _convolutions(spec, target, breadth)
 

@@ -14,19 +14,10 @@ from ckiree.lowering.reading.operations import Unsupported
 from ckiree.lowering.reading.product import Product
 from ckiree.lowering.reading.tracer import Tracer
 from ckiree.lowering.spec.epilogues import Epilogue
-from ckiree.lowering.spec.expressions import Apply, Const, Expr, Load, Operand, Poly, Sum, converted, flatten
+from ckiree.lowering.spec.expressions import Apply, Operand, Poly, Sum, converted, flatten
 from ckiree.lowering.spec.specs import UNKNOWN_SIZE, Gemm, typical
 
 _MOST_PARTS = 4
-
-
-def _guarded(value: Expr) -> Operand:
-    """Splits off a choice between a load and zero, such as a gather's range check."""
-    if isinstance(value, Apply) and value.op == "arith.select":
-        guard, chosen, otherwise = value.arguments
-        if isinstance(chosen, Load) and otherwise == Const(0, value.dtype) and chosen not in guard.find(Load):
-            return Operand(chosen, guard)
-    return Operand(value)
 
 
 def _beside(operand: Operand, other: Operand) -> Operand:
@@ -73,7 +64,7 @@ class GemmReader:
         ):
             raise Unsupported("an epilogue that reads sums at other places")
 
-        a, b = (_guarded(product.factor(side, product.maps[side])) for side in self.sides)
+        a, b = (Operand.of(product.factor(side, product.maps[side])) for side in self.sides)
         a, b = _beside(a, b), _beside(b, a)
         sizes: dict[str, Poly] = {}
         renaming: dict[str, Poly] = {}

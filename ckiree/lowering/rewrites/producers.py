@@ -9,7 +9,7 @@ from ckiree.dialects.dtypes import common_type
 from ckiree.lowering.rewrites.detour import Detour, copy_of, dense
 from ckiree.lowering.spec.expressions import Load, Name, Operand, Poly
 from ckiree.lowering.spec.specs import Elementwise, Gemm, typical
-from ckiree.lowering.spec.strides import distance, main_load
+from ckiree.lowering.spec.strides import distance, main_load, sharers
 
 
 def written_out(gemm: Gemm) -> Iterator[Detour[Gemm]]:
@@ -35,11 +35,18 @@ def read_bytes(gemm: Gemm) -> int:
     return total
 
 
+def _is_quantised(operand: Operand) -> bool:
+    """Such weights were made small to save memory, so they get no wider copy."""
+    loads = operand.value.find(Load)
+    has_blocks = any(sharers(load) > 1 for load in loads) and any(load.dtype.bits == 8 for load in loads)
+    return has_blocks or any(load.dtype.is_packed for load in loads)
+
+
 def _copy(gemm: Gemm, name: str) -> tuple[Elementwise, Operand] | None:
     """The copy of an operand, and the operand that reads it."""
     operand, (a, b) = getattr(gemm, name), (gemm.a.value.dtype, gemm.b.value.dtype)
     dtype = a if a == b else operand.value.dtype if a.is_fp8 and b.is_fp8 else common_type(a, b, gemm.sum_type)
-    if operand.plain and operand.value.dtype == dtype:
+    if operand.plain and operand.value.dtype == dtype or _is_quantised(operand):
         return None
     columns = gemm.column.rewrite({"n": gemm.n - 1, "part": gemm.parts - 1}) + 1
     sizes = {"k": gemm.k, **({"m": gemm.m} if name == "a" else {"n": columns})}

@@ -110,7 +110,7 @@ class _Kernel:
 
         with when(value_of(block.warp).eq(0)):
 
-            @fold(0, sort.bins, 0, lanes)
+            @fold(0, sort.bins, constant(0, I32), lanes)
             def _(first: Value, smaller: Value) -> Value:
                 key = first + block.lane
                 count = (totals + key).load_if(key < sort.bins)

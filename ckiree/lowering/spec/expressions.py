@@ -490,6 +490,15 @@ class Operand(Node):
     # If known: the buffer has so many rows of this length, and no run along the operand's contiguous axis leaves one.
     table: tuple[int, int] | None = None
 
+    @staticmethod
+    def of(value: Expr) -> Operand:
+        """Splits off a choice between a load and zero, such as a gather's range check."""
+        if isinstance(value, Apply) and value.op == "arith.select":
+            guard, chosen, otherwise = value.arguments
+            if isinstance(chosen, Load) and otherwise == Const(0, value.dtype) and chosen not in guard.find(Load):
+                return Operand(chosen, guard)
+        return Operand(value)
+
     @property
     def plain(self) -> Load | None:
         """The load, if the operand is a copy of memory."""

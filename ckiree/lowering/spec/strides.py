@@ -48,11 +48,18 @@ def static_strides(offset: Poly, sizes: Mapping[str, Extent]) -> tuple[int, dict
     return linear if linear and all(isinstance(each, int) for each in (linear[0], *linear[1].values())) else None
 
 
+def sharers(load: Load) -> int:
+    """How many neighbours read the same element, as those of a block read its scale."""
+    digits = [each for each in load.offset.children if isinstance(each, Digit)]
+    wrapped = {each.index for each in digits if each.unit.static == 1}
+    return math.prod(each.unit.static or 1 for each in digits if each.index not in wrapped and each.size.static == 0)
+
+
 def main_load(value: Node, sizes: Mapping[str, Extent]) -> Load | None:
     """The load that reads the most bytes, and so sets the order of a walk."""
 
-    def size_bytes(load: Load) -> int:
-        return load.dtype.bytes * math.prod(typical(sizes.get(name, 1)) for name in load.names)
+    def size_bytes(load: Load) -> float:
+        return load.dtype.bytes * math.prod(typical(sizes.get(name, 1)) for name in load.names) / sharers(load)
 
     indices = {load for poly in value.find(Poly) for load in poly.find(Load)}
     return max((load for load in value.find(Load) if load not in indices), key=size_bytes, default=None)

@@ -12,7 +12,7 @@ _CLASSES = ((6, 2), (48, 32), (384, 256), (3072, 1024), (math.inf, 4096))
 def representative(problem: Experts) -> Experts:
     """The one problem that stands for all those with the same kernel."""
     typical = next(typical for most, typical in _CLASSES if problem.rows <= most * problem.experts)
-    tokens = 1 if problem.x.shape[0] == 1 else max(2, typical * problem.experts // problem.top)
+    tokens = 1 if problem.is_one_token else max(2, typical * problem.experts // problem.top)
     arrays = {name: getattr(problem, name) for name in ("x", "index", "weights")}
     return problem.with_checked(**{name: replace(each, shape=(tokens, each.shape[1])) for name, each in arrays.items()})
 

@@ -4,7 +4,7 @@ The router's weights multiply the hidden rows. So the last sum is a plain one, a
 of the gradient of `down` as they are.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
@@ -12,17 +12,17 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, func, linalg, tensor
 
 from ckiree.dialects import tensors
-from ckiree.dialects.dtypes import BY_NAME, DType, sum_type
+from ckiree.dialects.dtypes import BY_NAME
 from ckiree.dialects.tensors import Tensor, as_index, cast, converted, renamed, scalar
 from ckiree.dialects.values import Value
-from ckiree.ops import arithmetic
 from ckiree.ops.experts.classes import typical_groups
 from ckiree.ops.experts.gates import activated
+from ckiree.ops.experts.layer import Layer
+from ckiree.ops.experts.one_token import OneToken
 from ckiree.ops.experts.problem import Experts
-from ckiree.ops.experts.routing import Routing, own_kernel
-from ckiree.ops.gemm.decoding import decoded
+from ckiree.ops.experts.routing import Routing
 from ckiree.ops.gemm.linalg import over_groups
-from ckiree.ops.problem import ArrayType, Contraction, SizeClass
+from ckiree.ops.problem import ArrayType, SizeClass
 from ckiree.ops.signature import Slot, begin_function
 
 _AXES = {
@@ -37,7 +37,7 @@ _RUN_TIME = {"t": "tokens", "m": "rows"}
 
 def build(problem: Experts, tile: None) -> None:
     def slot(name: str, array: ArrayType, axes: str) -> Slot:
-        if axes[0] not in _RUN_TIME:
+        if axes[0] not in _RUN_TIME or problem.is_one_token:
             return Slot(name, array)
         known = SizeClass((max(array.shape[0], 1), array.shape[1]), (1, 1), 1)
         return Slot(name, replace(array, shape=(_RUN_TIME[axes[0]], array.shape[1])), known)
@@ -47,45 +47,33 @@ def build(problem: Experts, tile: None) -> None:
     results = [slot(name, outputs[name], _AXES[like]) for name, like in zip(outputs, problem.gradients or outputs)]
     block, arguments = begin_function(slots, results)
     with ir.InsertionPoint(block):
-        layer = _Layer(problem, {s.name: tensors.named(arguments[s.name], s.stored(_AXES[s.name])) for s in slots})
-        found = [layer.gradient(name) for name in problem.gradients] or layer.forward()
+        inputs = {s.name: tensors.named(arguments[s.name], s.stored(_AXES[s.name])) for s in slots}
+        if problem.gradients:
+            found = list(map(_Sorted(problem, inputs).gradient, problem.gradients))
+        else:
+            found = OneToken(problem, inputs).forward() if problem.is_one_token else _Sorted(problem, inputs).forward()
         func.ReturnOp([each.ir for each in found[: len(results)]])
 
 
-class _Layer:
+class _Sorted(Layer):
     def __init__(self, problem: Experts, inputs: dict[str, Tensor]) -> None:
-        self.problem, self.inputs, self.dtype = problem, inputs, BY_NAME[problem.dtype]
-        self.real = sum_type(self.dtype)
+        super().__init__(problem, inputs)
         self.routing = Routing.of(inputs["index"], problem.experts)
         self.rows, self.row_weights = self.routing.rows.axes["m"], self.routing.by_row(inputs["weights"], self.real)
 
     def forward(self) -> list[Tensor]:
         """The result, the activation's input, and its weighted output."""
         problem, inputs, x = self.problem, self.inputs, self.routing.spread(self.inputs["x"], "mk")
-        sums = self._product(x, self._weights("up"), inputs.get("up_bias"))
-        kept = converted(sums, self.dtype) if problem.keeps or self._gates_apart else sums
-
-        def weighted(weight: Value, *parts: Value) -> Value:
-            return activated(problem, parts)[0] * weight
-
-        parts = self._parts(kept if self._gates_apart else sums)
-        hidden = self._each(self.dtype, [self.row_weights, *parts], weighted)
-        if self._gates_apart:
-            own_kernel(hidden)
+        kept, hidden = self.hidden(self._product(x, self.matrices("up"), inputs.get("up_bias")), self.row_weights)
         bias = [inputs["down_bias"], self.row_weights] if problem.down_bias else []
-        rows = converted(self._product(renamed(hidden, n="k"), self._weights("down"), *bias), self.dtype)
+        rows = converted(self._product(renamed(hidden, n="k"), self.matrices("down"), *bias), self.dtype)
         return [self.routing.combined(rows, BY_NAME[problem.out_dtype]), kept, hidden]
-
-    @property
-    def _gates_apart(self) -> bool:
-        """No tile can load every second column of a matrix quickly, if those are adjacent in memory."""
-        return self.problem.activation == "gpt_oss" and self.problem.up.order[-1] == 2
 
     def gradient(self, name: str) -> Tensor:
         inputs, spread = self.inputs, self.routing.spread
         match name:
             case "x":
-                rows = self._product(renamed(self._backward[0], n="k"), renamed(self._weights("up"), k="n", n="k"))
+                rows = self._product(renamed(self._backward[0], n="k"), renamed(self.matrices("up"), k="n", n="k"))
                 return self.routing.combined(converted(rows, self.dtype), self.dtype)
             case "weights":
                 return self._of_weights(self._backward[1])
@@ -105,18 +93,18 @@ class _Layer:
     def _backward(self) -> tuple[Tensor, Tensor]:
         """The gradient of the activation's input, and the terms whose sum is that of a row's weight."""
         problem, dy = self.problem, self.routing.spread(self.inputs["dy"], "mk")
-        of_hidden = self._product(dy, renamed(self._weights("down"), k="n", n="k"))
-        parts = self._parts(self._sorted("sums"))
+        of_hidden = self._product(dy, renamed(self.matrices("down"), k="n", n="k"))
+        parts = self.parts(self._sorted("sums"))
 
         def of_part(number: int) -> Tensor:
             def body(gradient: Value, weight: Value, *parts: Value) -> Value:
                 return gradient * weight * activated(problem, parts)[1][number]
 
-            return self._each(self.dtype, [of_hidden, self.row_weights, *parts], body)
+            return self.each(self.dtype, [of_hidden, self.row_weights, *parts], body)
 
         # A term may exceed float16's range where its factors do not.
         dtype = self.real if problem.dtype == "float16" else self.dtype
-        terms = self._each(dtype, [of_hidden, *parts], lambda gradient, *parts: gradient * activated(problem, parts)[0])
+        terms = self.each(dtype, [of_hidden, *parts], lambda gradient, *parts: gradient * activated(problem, parts)[0])
         return self._joined([of_part(number) for number in range(len(parts))]), terms
 
     def _of_weights(self, terms: Tensor) -> Tensor:
@@ -149,26 +137,8 @@ class _Layer:
         given = self.inputs[name]
         return tensors.expand(given.ir, ["m", "n"], {"m": self.rows, "n": given.axes["n"]})
 
-    def _weights(self, name: str) -> Tensor:
-        stored, scale = self.inputs[name], self.inputs.get(f"{name}_scale")
-        return decoded(stored, self.dtype, scale, self.problem.blocks(name), self.problem.packing)
-
-    def _each(self, dtype: DType, inputs: Sequence[Tensor], body: Callable[..., Value]) -> Tensor:
-        """A function of hidden rows, computed in the type of sums."""
-
-        def rounded(*elements: ir.Value) -> ir.Value:
-            return cast(body(*(Value(cast(each, self.real), self.real) for each in elements)).ir, dtype)
-
-        return tensors.elementwise({"m": self.rows, "n": self.problem.inner}, dtype, inputs, rounded)
-
-    def _parts(self, sums: Tensor) -> list[Tensor]:
-        inner = self.problem.inner
-        if self.problem.activation == "gpt_oss":
-            return [tensors.part(sums, n=(first, inner, 2)) for first in (0, 1)]
-        return [tensors.part(sums, n=(first, inner)) for first in (0, inner)] if self.problem.is_gated else [sums]
-
     def _joined(self, parts: list[Tensor]) -> Tensor:
-        """The inverse of `_parts`."""
+        """The inverse of `parts`."""
         if len(parts) == 1:
             return parts[0]
         whole, pairs = {"m": self.rows, "n": self.problem.columns}, {**parts[0].axes, "p": 2}
@@ -177,13 +147,6 @@ class _Layer:
         halves = [tensors.expand(each.ir, ["m", "np"], pairs | {"p": 1}) for each in parts]
         type_ = tensors.tensor_type(list(whole.values()), self.dtype)
         return Tensor(tensors.collapse(tensors.concatenated(halves, "p", pairs), ["m", "np"], type_), whole)
-
-    def _contract(self, operands: Sequence[Tensor], axes: str, typical: Sequence[int]) -> Tensor:
-        sizes = {**operands[0].axes, **operands[1].axes}
-        loops = [*axes, *(name for name in "mnk" if name not in axes)]
-        options = Contraction(dtype=self.problem.dtype, compute_dtype=self.problem.compute_dtype)
-        result = {name: sizes[name] for name in axes}
-        return arithmetic.contract(options, None, loops, operands, result, typical=typical)
 
     def _product(self, a: Tensor, b: Tensor, *bias: Tensor | None) -> Tensor:
         """Each expert's rows of a [m, k] times its b [g, k, n], plus the product of the factors of `bias`."""
@@ -194,7 +157,7 @@ class _Layer:
             return arith.addf(sums, arith.mulf(first, *others) if others else first)
 
         def one_expert(a: Tensor, b: Tensor, *factors: Tensor) -> Tensor:
-            sums = self._contract([a, b], "mn", typical)
+            sums = self.contract([a, b], "mn", typical)
             return tensors.elementwise(sums.axes, self.real, [sums, *factors], body) if factors else sums
 
         zeros = tensors.filled({"m": self.rows, "n": b.axes["n"]}, self.real, 0)
@@ -207,5 +170,5 @@ class _Layer:
         sizes = {"g": self.problem.experts, "k": a.axes["k"], "n": b.axes["n"]}
         typical = (self.problem.experts, sizes[axes[0]], sizes[axes[1]], max(1, groups * rows // sizes["g"]))
         zeros = tensors.filled({each: sizes[each] for each in (like.axes if "k" in like.axes else "gkn")}, self.real, 0)
-        sums = over_groups(self.routing.ends, "m", [a, b], zeros, lambda *pair: self._contract(pair, axes, typical))
+        sums = over_groups(self.routing.ends, "m", [a, b], zeros, lambda *pair: self.contract(pair, axes, typical))
         return converted(tensors.without_ones(sums, like.axes), like.dtype)

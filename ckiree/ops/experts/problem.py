@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from ckiree.errors import ArgumentError, DTypeError
 from ckiree.limits import LARGEST_SIZE, MOST_CHOICES, MOST_EXPERTS, require_at_most
-from ckiree.ops.gemm.blocks import NARROW, SCALES, Blocks, check_packing, unpacked
+from ckiree.ops.gemm.blocks import NARROW, PACKINGS, SCALES, Blocks, check_packing, unpacked
 from ckiree.ops.problem import INDICES, WIDE_FLOATS, ArrayType, Problem, choice, integer, switch
 
 UNGATED = ("relu", "relu2", "gelu", "gelu_tanh", "silu")
@@ -22,7 +22,7 @@ class Experts(Problem):
     """For each token, the sum over its choices e of weight * (activation(x @ up[e] + up_bias[e]) @ down[e] + ...).
 
     `x` is [T, H], `up` [E, H, 2 I] ([E, H, I] without a gate), `down` [E, I, H], and `index` and `weights` [T, top].
-    T only guides the schedule: the kernel takes any number of tokens.
+    T only guides the schedule: the kernel takes any number of tokens. Only that for one token's result takes no other.
 
     A kernel that `keeps` also gives the activation's input and its weighted output, sorted by expert. One for some
     `gradients` takes the result's gradient and those two after the other inputs, and gives just these gradients.
@@ -50,6 +50,7 @@ class Experts(Problem):
     def __post_init__(self) -> None:
         super().__post_init__()
         choice(self.activation, "activation", (*GATED, *UNGATED))
+        choice(self.packing, "packing", (None, *PACKINGS))
         if (self.alpha, self.beta) != (1, 0):
             raise ArgumentError(f"alpha={self.alpha} and beta={self.beta}; an expert layer takes neither")
         for name in ("limit", "slope"):
@@ -123,6 +124,10 @@ class Experts(Problem):
     @property
     def is_gated(self) -> bool:
         return self.activation in GATED
+
+    @property
+    def is_one_token(self) -> bool:
+        return self.x.shape[0] == 1 and not self.keeps and not self.gradients
 
     @property
     def experts(self) -> int:

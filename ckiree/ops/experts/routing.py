@@ -7,20 +7,14 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, linalg, tensor
 
 from ckiree.dialects import tensors
-from ckiree.dialects.attributes import to_attribute
 from ckiree.dialects.dtypes import I32, DType, sum_type
 from ckiree.dialects.tensors import Size, Tensor, as_index, cast, scalar
 from ckiree.dialects.values import Value, select
+from ckiree.ops.experts.layer import own_kernel
 
 
 def loop_index(number: int) -> Value:
     return Value(arith.index_cast(ir.Type.parse(I32.mlir), linalg.IndexOp(number).result), I32)
-
-
-def own_kernel(result: Tensor) -> Tensor:
-    """Keeps an elementwise op out of the kernel before it, and gives it a schedule on the CPU too."""
-    result.ir.owner.attributes["ck.elementwise"] = to_attribute(1)
-    return result
 
 
 def flat(matrix: Tensor) -> ir.Value:

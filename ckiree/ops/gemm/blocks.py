@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ckiree.errors import ArgumentError, DTypeError
-from ckiree.ops.problem import FP8, WIDE_FLOATS, ArrayType, choice
+from ckiree.ops.problem import FP8, WIDE_FLOATS, ArrayType
 
 PACKINGS = ("mxfp4", "int4", "uint4")
 UINT4_ZERO = 8
@@ -45,7 +45,6 @@ def check_packing(
     packing: str | None, stored: ArrayType, scale: ArrayType | None, name: str, scale_name: str
 ) -> ArrayType:
     """The weights' type, with the order in memory that kernels take."""
-    choice(packing, "packing", (None, *PACKINGS))
     if (stored.dtype == "uint8") != bool(packing):
         raise DTypeError(
             f"{name} is {stored.dtype} and packing={packing!r}; 4-bit weights are uint8, with a packing out of "

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from ckiree.dialects.dtypes import BY_NAME
 from ckiree.errors import ArgumentError, DTypeError
 from ckiree.limits import MOST_LISTED, require_at_most
-from ckiree.ops.gemm.blocks import SCALES, Blocks, check_packing, unpacked
+from ckiree.ops.gemm.blocks import PACKINGS, SCALES, Blocks, check_packing, unpacked
 from ckiree.ops.problem import (
     ACTIVATIONS,
     FLOATS,
@@ -54,6 +54,7 @@ class GroupedGemm(Contraction):
     def __post_init__(self) -> None:
         super().__post_init__()
         choice(self.activation, "activation", (None, *ACTIVATIONS, "swiglu"))
+        choice(self.packing, "packing", (None, *PACKINGS))
         if self.offsets is None:
             self._check_list()
         else:

@@ -163,7 +163,7 @@ class Lanes:
         if not (is_even and self._is_contiguous(load) and self.count % 4 == 0):
             offsets = self._offsets(load, loaded)
             return nibbles.at_offsets(simd.gather(data, offsets >> 1, self._all_masks()), offsets)
-        start, masks = data + (replace(self.scope, hoisted=loaded).evaluate(load.offset) >> 1), self._all_masks()
+        start, masks = replace(self.scope, hoisted=loaded).pointer(load), self._all_masks()
         run = branch(
             self._is_plain(),
             lambda: start.load(self.count // 2, aligned=1),

@@ -30,6 +30,7 @@ class HopperGemmCosts:
     window_line: float  # of a window, which checks its padding,
     pixel_line: float  # of a window that finds a new pixel for each line,
     tap_line: float  # and of one that also finds a new tap.
+    decoded_line: float  # To make one from quantised numbers.
     producer_wait: float
     exposed_loading: float  # The share of loading that multiplying does not hide.
     step: float
@@ -78,14 +79,17 @@ def _step_clocks(kernel: HopperGemmKernel, strips: float, fit: HopperGemmCosts) 
 
     load, issue, own_bytes = 0.0, 0.0, (a_bytes, b.bytes / schedule.cluster)
     for side, panel, how, size in zip(kernel.sides, kernel.panels, schedule.loads, own_bytes):
-        load += size * (fit.straddling_loads if _straddles(side.operand.plain, side.along, _SECTOR_BYTES) else 1)
-        issue += panel.count * _line_clocks(kernel.gemm, side, panel, fit) if how == "threads" else 0
+        straddles = side.operand.plain and _straddles(side.operand.plain, side.along, _SECTOR_BYTES)
+        load += size * _stored_bytes(side) / side.dtype.bytes * (fit.straddling_loads if straddles else 1)
+        issue += panel.count * _line_clocks(kernel.gemm, side, panel, fit) if how != "tma" else 0
     load /= fit.l2_bytes_per_clock
     bound = max(multiply, shared, load, issue / schedule.producers + fit.producer_wait)
     return bound + fit.exposed_loading * (load + issue) + fit.step
 
 
 def _line_clocks(gemm: Gemm, side: Side, panel: Panel, fit: HopperGemmCosts) -> float:
+    if side.is_decoded:
+        return fit.decoded_line
     if side.line_stride or gemm.ragged:
         return fit.matrix_line
     if side.k_major:
@@ -106,10 +110,14 @@ def _moved_bytes(kernel: HopperGemmKernel, fit: HopperGemmCosts) -> float:
     gemm, splits, out_bytes = kernel.gemm, kernel.schedule.splits, kernel.results.epilogue.stored_bytes
     groups, m, n, k = gemm.typical
     counts = zip(kernel.sides, (m, n * gemm.parts))
-    matrices = sum(count * k * side.dtype.bytes for side, count in counts if side.line_stride)
+    matrices = sum(count * k * _stored_bytes(side) for side, count in counts if side.is_read_once)
     is_long = splits == 1 and n * out_bytes > _LINE_BYTES
     is_torn = is_long and _straddles(gemm.epilogue.place, kernel.results.along, _LINE_BYTES)
     return groups * (matrices + m * n * out_bytes * splits * (fit.torn_lines if is_torn else 1))
+
+
+def _stored_bytes(side: Side) -> float:
+    return min(load.dtype.bits for load in side.operand.find(Load)) / 8 if side.is_decoded else side.dtype.bytes
 
 
 def _straddles(place: Load | None, along: str, unit_bytes: int) -> bool:

@@ -12,14 +12,16 @@ from ckiree.dialects.dtypes import I8
 from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Int, Value, ceil_div, constant, minimum, round_up, select, unravel, value_of
 from ckiree.lowering.kernel.block import Block
-from ckiree.lowering.kernel.copier import copier_for
-from ckiree.lowering.kernel.epilogue import registers
+from ckiree.lowering.kernel.copier import Copier, copier_for
+from ckiree.lowering.kernel.epilogue import registers, rereading
 from ckiree.lowering.kernel.epilogue.fragments import Destination, Row
 from ckiree.lowering.kernel.panel import Panel
 from ckiree.lowering.kernel.ring import SCRATCH_OFFSET, Ring, Turn
-from ckiree.lowering.kernel.sides import Side
+from ckiree.lowering.kernel.sides import Side, smallest_stride
 from ckiree.lowering.kernel.tile_walk import Grid, Work, fill_spare_rows, share, walk
 from ckiree.lowering.schedules.hopper_gemm.boxes import Boxes, TableBoxes
+from ckiree.lowering.schedules.hopper_gemm.copiers import DecodingCopier, GatheringCopier, ReadingAhead
+from ckiree.lowering.schedules.hopper_gemm.scales import Scales
 from ckiree.lowering.schedules.partial_sums import Results
 from ckiree.lowering.spec.specs import Gemm
 
@@ -28,6 +30,7 @@ DEPTH_BYTES = 128
 DESCRIPTORS = "descriptors"
 FP8_COLUMNS = 128  # Of one instruction, whose sums need registers beside the totals.
 STAGING_BYTES = CONSUMERS * registers.STAGING_BYTES
+_LINE_BYTES = 128
 _A, _B = range(2)
 Sums = tuple[list[list[Value]], Turn]  # Each strip's registers, and the turn after their last step.
 
@@ -41,7 +44,7 @@ class HopperGemm:
     cluster: int  # Blocks with the same columns. Each loads its part of b for all of them.
     stages: int
     splits: int
-    loads: tuple[str, ...]  # For a and b: "tma" or "threads".
+    loads: tuple[str, ...]  # For a and b: "tma", "threads", or "decoded" by threads.
     producers: int
     tail: int = 0  # As in `Grid`.
 
@@ -59,6 +62,10 @@ def panels_of(sides: tuple[Side, Side], rows: int, columns: int) -> list[Panel]:
     ]
 
 
+def _copier_type(side: Side) -> Callable[..., Copier]:
+    return DecodingCopier if not side.operand.plain else GatheringCopier if side.is_indirect_in_depth else copier_for
+
+
 @dataclass(frozen=True)
 class HopperGemmKernel:
     gemm: Gemm
@@ -67,6 +74,7 @@ class HopperGemmKernel:
     boxes: dict[int, Boxes | TableBoxes]  # For those of a and b that TMA loads.
     results: Results
     blocks: int
+    scales: Scales | None = None
 
     @cached_property
     def panels(self) -> list[Panel]:
@@ -77,7 +85,7 @@ class HopperGemmKernel:
         return Ring(
             stages=self.schedule.stages,
             stage_bytes=sum(panel.bytes for panel in self.panels),
-            arrivals=1 + self.copying_threads,
+            arrivals=1 + self.copying_threads * len({*self.schedule.loads} - {"tma"}),
             consumers=CONSUMERS,
             producers=self.schedule.producers,
             producer_registers=88 if self.copying_threads == wgmma.THREADS else 72 if self.copying_threads else 56,
@@ -110,9 +118,14 @@ class HopperGemmKernel:
         """For each block. A group's descriptors must outlive its loads, which a full lap of the ring ensures."""
         return (self.schedule.stages + 2) * len(self.sides) * tma.DESCRIPTOR_BYTES
 
+    @cached_property
+    def rereads(self) -> bool:
+        is_by_rows = self.gemm.parts == 1 and self.results.along == "n"
+        return is_by_rows and rereading.suits(self.results.epilogue, "m", "n", self.gemm.n, self.schedule.columns)
+
     @property
     def copying_threads(self) -> int:
-        return self.schedule.producers * wgmma.THREADS * ("threads" in self.schedule.loads)
+        return self.schedule.producers * wgmma.THREADS * (len(self.boxes) < len(self.sides))
 
     def emit(self, block: Block) -> None:
         for number, boxes in self.boxes.items():
@@ -166,25 +179,33 @@ class HopperGemmKernel:
                         self._describe(block, number, boxes.tensor_map(work.scope), version)
             descriptors = {n: self._descriptor(block, n, version if n in by_group else 0) for n in self.boxes}
             copiers = {
-                number: copier_for(
+                number: _copier_type(side)(
                     work, side, panel, thread, self.copying_threads, run=self.grid.columns, is_async=True
                 )
                 for number, (side, panel) in enumerate(zip(self.sides, self.panels))
                 if number not in self.boxes
             }
+            early = {number: each for number, each in copiers.items() if isinstance(each, ReadingAhead)}
 
-            @fold(0, work.steps, first_turn)
-            def next_turn(step: Value, turn: Turn) -> Turn:
+            @fold(0, work.steps, (first_turn, {number: each.ahead(0) for number, each in early.items()}))
+            def after(step: Value, state: tuple[Turn, dict[int, Any]]) -> tuple[Turn, dict[int, Any]]:
+                (turn, ahead), following = state, {number: each.ahead(step + 1) for number, each in early.items()}
                 stage, full = ring.acquire(block, turn), ring.full(block, turn)
                 with when(nvvm.elect() & leads):
                     self._load_boxes(block, work, work.k_start + step * self.grid.depth, stage, descriptors, full)
                 for number, copier in copiers.items():
-                    copier.start(step, stage + number * self.panels[_A].bytes)
-                if copiers:
+                    if number in early:
+                        early[number].finish(step, stage + number * self.panels[_A].bytes, ahead[number])
+                    else:
+                        copier.start(step, stage + number * self.panels[_A].bytes)
+                if "threads" in self.schedule.loads:
                     nvvm.arrive_after_copies(full)
-                return ring.after(turn)
+                if "decoded" in self.schedule.loads:
+                    nvvm.fence_async_proxy()
+                    nvvm.arrive(full)
+                return ring.after(turn), following
 
-            return next_turn, last_group, version
+            return after[0], last_group, version
 
         with when(self.copying_threads > 0 or leads):
             for number in self.boxes.keys() - by_group.keys():
@@ -227,6 +248,9 @@ class HopperGemmKernel:
             exists = [work.row + first < work.row_end for first in first_rows]
             unset = [[constant(0, self.gemm.sum_type)] * (self.schedule.columns // 2)] * most
 
+            for first in first_rows:
+                self._prefetch(block, work, work.row + first)
+
             def up_to(count: int) -> Sums:
                 def multiply() -> Sums:
                     sums, next_turn = self._multiply(block, work, turn, first_rows[:count])
@@ -265,10 +289,12 @@ class HopperGemmKernel:
         # The fp8 instruction keeps about 14 bits of its sums, so each step's are added up in f32 outside it.
         width = min(columns, FP8_COLUMNS)
         parts = list(itertools.product(range(len(first_rows)), range(0, columns, width)))
+        scales = parts and self.scales and self.scales.reader(work, block.thread, first_rows, columns, self.gemm.parts)
+        zeros = [[constant(0, dtype)] * (columns // 2) for _ in first_rows]
 
-        @fold(0, work.steps, ([[constant(0, dtype)] * (columns // 2) for _ in first_rows], turn))
-        def result(_: Value, state: Sums) -> Sums:
-            totals, turn = state
+        @fold(0, work.steps, (zeros, turn, scales.read(0) if scales else ()))
+        def result(step: Value, state: Any) -> Any:
+            (totals, turn, factors), following = state, scales.read(step + 1) if scales else ()
             stage = ring.wait(block, turn)
             for strip, column in parts:
                 sums = wgmma.unset(dtype, width)
@@ -278,11 +304,27 @@ class HopperGemmKernel:
                 wgmma.wait(0)
                 ring.release(block, turn, (strip, column) == parts[-1])
                 for register, each in enumerate(wgmma.registers(sums), column // 2):
-                    totals[strip][register] += each
+                    total = totals[strip][register]
+                    totals[strip][register] = (
+                        scales.added(total, each, factors, strip, register) if scales else total + each
+                    )
             ring.release(block, turn, not parts)
-            return totals, ring.after(turn)
+            return totals, ring.after(turn), following
 
-        return result
+        return result[:2]
+
+    def _prefetch(self, block: Block, work: Work, first_row: Value) -> None:
+        """What a strip's epilogue reads comes into L2 while its sums are taken. Each row has two threads."""
+        epilogue, thread = self.results.epilogue, block.thread % wgmma.THREADS
+        row = first_row + thread // 2
+        for load in (each for each in rereading.fetch_of(epilogue, "n").loads if "m" in each.names):
+            per_line = _LINE_BYTES // load.dtype.bytes // max(1, smallest_stride(load.offset, "n"))
+            if "n" in load.names and not per_line >= 1:
+                continue
+            for first in range(0, self.grid.columns, 2 * int(per_line)) if "n" in load.names else [0]:
+                column = work.column + first + thread % 2 * int(per_line)
+                with when((row < work.row_end) & (column < work.n)):
+                    nvvm.prefetch(work.scope.bind(m=row, n=column).pointer(load))
 
     def _write(self, block: Block, work: Work, first_row: Value, sums: list[Value]) -> None:
         gemm, epilogue = self.gemm, self.results.epilogue
@@ -295,4 +337,11 @@ class HopperGemmKernel:
 
         lines = first_row // wgmma.ROWS, work.column // self.grid.columns
         destination = Destination(locate=locate, along="n", end=work.n, multiple=gemm.n, parts=gemm.parts, lines=lines)
-        registers.finish_strip(block, epilogue, sums, destination, self.ring.memory(block, self.ring.stages))
+        registers.finish_strip(
+            block,
+            epilogue,
+            sums,
+            destination,
+            self.ring.memory(block, self.ring.stages),
+            rereading.store if self.rereads else None,
+        )

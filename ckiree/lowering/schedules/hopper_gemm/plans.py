@@ -7,9 +7,10 @@ from dataclasses import replace
 from functools import partial
 
 from ckiree.dialects import wgmma
-from ckiree.dialects.dtypes import F32, sum_type
+from ckiree.dialects.dtypes import F32, common_type, sum_type
 from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.dialects.values import ceil_div, round_up
+from ckiree.lowering.kernel.fetching import stream_of
 from ckiree.lowering.kernel.ring import MOST_STAGES, room_bytes
 from ckiree.lowering.kernel.sides import Side, sides_of
 from ckiree.lowering.kernel.tile_walk import most_tiles
@@ -26,16 +27,18 @@ from ckiree.lowering.schedules.hopper_gemm.kernel import (
     HopperGemmKernel,
     panels_of,
 )
+from ckiree.lowering.schedules.hopper_gemm.scales import Scales
 from ckiree.lowering.schedules.partial_sums import Results, finish_microseconds, finish_splits, split_choices
 from ckiree.lowering.schedules.plan import Plan
 from ckiree.lowering.schedules.totals import finish_totals
-from ckiree.lowering.spec.expressions import Poly
-from ckiree.lowering.spec.specs import Gemm
+from ckiree.lowering.spec.expressions import Poly, converted
+from ckiree.lowering.spec.specs import Gemm, Operand
 from ckiree.lowering.targets import Target
 
 _ROWS = (128, 192, 256)
 _MOST_SUM_REGISTERS = 128
 _WRITE_STEPS = 6  # Steps that take as long as writing a tile's partial sums.
+_MOST_SCALES = 16  # Of b, in a thread's registers.
 _CANDIDATES = 2
 
 
@@ -48,7 +51,8 @@ def candidates(gemm: Gemm, target: Target, breadth: int = 0) -> Iterator[Plan]:
 
 
 def kernels(gemm: Gemm, target: Target) -> Iterator[HopperGemmKernel]:
-    sides = sides_of(gemm)
+    gemm, scales = Scales.split_off(gemm)
+    sides = _with_decoding(gemm, *sides_of(gemm))
     if not _suits_wgmma(gemm, sides):
         return
     groups, m, n, k = gemm.typical
@@ -56,11 +60,22 @@ def kernels(gemm: Gemm, target: Target) -> Iterator[HopperGemmKernel]:
     for rows, columns, (cluster, by_tma) in itertools.product(
         _ROWS, _widths(gemm, sides[1]), ((1, boxes), (2, boxes), (1, {}))
     ):
+        if scales and (columns % (8 * gemm.parts) or scales.count(columns, gemm.parts) > _MOST_SCALES):
+            continue
         tiles = max(1, groups * round_up(ceil_div(m, rows), cluster) * ceil_div(n * gemm.parts, columns))
         for splits in split_choices(gemm, tiles, ceil_div(k * sides[0].dtype.bytes, DEPTH_BYTES), target.processors):
             if kernel := _build(gemm, target, sides, by_tma, (rows, columns, cluster, splits)):
-                yield kernel
+                yield (kernel := replace(kernel, scales=scales))
                 yield from _with_tail(kernel, target)
+
+
+def _with_decoding(gemm: Gemm, a: Side, b: Side) -> tuple[Side, Side]:
+    """Beside a of 16 bits, the producers widen a b that is stored in 8 or 4."""
+    found = not b.operand.guard and stream_of(b.operand.value, b.along, gemm.k if b.k_major else gemm.n)
+    is_exact = common_type(a.dtype, b.dtype, gemm.sum_type) == a.dtype and a.dtype.bits == 16
+    if not found or found[0].dtype.bits > 8 or found[1] < 8 or not is_exact:
+        return a, b
+    return a, replace(b, operand=Operand(converted(b.operand.value, a.dtype)), lanes=found[1], is_decoded=True)
 
 
 def _with_tail(kernel: HopperGemmKernel, target: Target) -> Iterator[HopperGemmKernel]:
@@ -108,7 +123,9 @@ def plan_of(kernel: HopperGemmKernel, target: Target) -> Plan:
 def _suits_wgmma(gemm: Gemm, sides: tuple[Side, Side]) -> bool:
     a, b = (side.dtype for side in sides)
     typed = {a, b} <= wgmma.TYPES.keys() and (a == b or a.is_fp8 and b.is_fp8) and sum_type(a) == gemm.sum_type
-    readable = all(side.operand.plain and (side.k_major or side.dtype.bits == 16) for side in sides)
+    readable = all(
+        (side.operand.plain or side.is_decoded) and (side.k_major or side.dtype.bits == 16) for side in sides
+    )
     return typed and readable and (a != F32 or gemm.options.tf32)
 
 
@@ -123,7 +140,7 @@ def _boxes(gemm: Gemm, side: Side) -> Boxes | TableBoxes | None:
             return None
         # All of b: a tile's surplus columns may read on into the next part, since nothing stores them.
         extents = {"n": gemm.n + pitch * (gemm.parts - 1), "k": gemm.k}
-    if not operand.plain or operand.guard:
+    if not side.operand.plain or not operand.plain or operand.guard:
         return None
     if side.k_major:
         return Boxes.of(gemm, operand.plain, "k", side.outer, extents, wgmma.ROWS)
@@ -155,7 +172,9 @@ def _build(
     producers = 2 if by_threads and columns <= 192 and not a.dtype.is_fp8 else 1
     tiles = most_tiles(gemm, rows * cluster, columns // b.parts) if gemm.m.static is not None else None
     blocks = min(target.processors, max(tiles, 1) * splits * cluster) if isinstance(tiles, int) else target.processors
-    loads = tuple("tma" if number in boxes else "threads" for number in range(len(sides)))
+    loads = tuple(
+        "tma" if number in boxes else "decoded" if side.is_decoded else "threads" for number, side in enumerate(sides)
+    )
     stages = min(MOST_STAGES, (room_bytes(target) - STAGING_BYTES) // sum(panel.bytes for panel in panels))
     schedule = HopperGemm(
         rows=rows, columns=columns, cluster=cluster, stages=stages, splits=splits, loads=loads, producers=producers
