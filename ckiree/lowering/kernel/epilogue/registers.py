@@ -8,7 +8,7 @@ from ckiree.dialects.dtypes import I32
 from ckiree.dialects.memory import VECTOR_BYTES, Pointer
 from ckiree.dialects.values import Int, Value, pack, select, within
 from ckiree.lowering.kernel.block import Block
-from ckiree.lowering.kernel.epilogue import Regrouping, finish
+from ckiree.lowering.kernel.epilogue import finish
 from ckiree.lowering.kernel.epilogue.fragments import Destination, Fragment, Team
 from ckiree.lowering.kernel.epilogue.stores import store_sums
 from ckiree.lowering.spec.epilogues import Epilogue, Store
@@ -23,12 +23,7 @@ Parts = list[Sequence[Sequence[Value]]]  # The sums of each part, by row and col
 
 
 def finish_strip(
-    block: Block,
-    epilogue: Epilogue,
-    registers: Sequence[Value],
-    destination: Destination,
-    staging: Pointer,
-    store: Regrouping | None = None,
+    block: Block, epilogue: Epilogue, registers: Sequence[Value], destination: Destination, staging: Pointer
 ) -> None:
     """`registers` are as wgmma leaves them, with the parts side by side. `staging` is that of all consumers."""
     warpgroup = block.thread // wgmma.THREADS
@@ -39,7 +34,7 @@ def finish_strip(
         memory_bytes=STAGING_BYTES,
         sync=lambda: nvvm.sync_threads(warpgroup + _FIRST_BARRIER, wgmma.THREADS),
     )
-    finish(block, epilogue, Fragment.of_wgmma(block.thread, registers), destination, team, store or _store)
+    finish(block, epilogue, Fragment.of_wgmma(block.thread, registers), destination, team, _store)
 
 
 def store_lanes(store: Store, along: str, multiple: int | Poly) -> int:

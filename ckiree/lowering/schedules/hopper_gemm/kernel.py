@@ -337,11 +337,4 @@ class HopperGemmKernel:
 
         lines = first_row // wgmma.ROWS, work.column // self.grid.columns
         destination = Destination(locate=locate, along="n", end=work.n, multiple=gemm.n, parts=gemm.parts, lines=lines)
-        registers.finish_strip(
-            block,
-            epilogue,
-            sums,
-            destination,
-            self.ring.memory(block, self.ring.stages),
-            rereading.store if self.rereads else None,
-        )
+        registers.finish_strip(block, epilogue, sums, destination, self.ring.memory(block, self.ring.stages))
