@@ -9,7 +9,7 @@ from ckiree.ops.gemm.problem import GroupedGemm
 from ckiree.ops.problem import ArrayType, Problem
 from ckiree.ops.reduce.problem import Reduce
 
-_SMALL_EXPONENTS = 122, 127  # Scales from 1 / 32 to 1.
+SMALL_EXPONENTS = 122, 127  # Scales from 1 / 32 to 1.
 
 
 def sample_inputs(problem: Problem, seed: int = 0, *, integers: bool = False) -> list[Any]:
@@ -29,7 +29,7 @@ def sample_inputs(problem: Problem, seed: int = 0, *, integers: bool = False) ->
         if isinstance(problem, Experts) and name == "index":
             return top_choices(array.shape[0], problem.experts, problem.top, random).astype(array.dtype)
         if array.dtype == "uint8" and isinstance(problem, GroupedGemm | Experts):
-            least, most = _SMALL_EXPONENTS if "scale" in name else (0, 255)
+            least, most = SMALL_EXPONENTS if "scale" in name else (0, 255)
             data = random.integers(least, most, [array.shape[axis] for axis in array.order], np.uint8, endpoint=True)
             return data.transpose(np.argsort(array.order))
         values = sample_array(array, random, integers=integers)

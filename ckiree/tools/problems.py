@@ -11,8 +11,16 @@ from ckiree.errors import ArgumentError
 from ckiree.limits import MOST_LISTED
 from ckiree.ops import Conv, Experts, GroupedGemm, Reduce
 from ckiree.ops.conv.problem import ARGUMENTS, LAYOUTS, spatial_rank
+from ckiree.ops.gemm.blocks import PACKINGS
 from ckiree.ops.problem import ArrayType, Problem, choice, integer
 from ckiree.tools.options import GEMM_FORMS
+
+# The types of the numbers and of their scales, and a block's depth and width.
+_QUANTISED: dict[str, tuple[str, str | None, int, int]] = {
+    "fp8": ("fp8", "float32", 128, 128),
+    "mxfp4": ("uint8", "uint8", 32, 1),
+    **dict.fromkeys(("int4", "uint4"), ("uint8", None, 128, 1)),
+}
 
 
 def gemm_problem(
@@ -58,6 +66,25 @@ def gemm_problem(
     groups = integer(groups, "groups")
     gather = None if tokens is None else (mnk[0][0],)
     return GroupedGemm(**operands(*mnk[0], groups), offsets=(groups,), gather=gather, **options)
+
+
+def experts_problem(
+    *, tokens: int, hidden: int, inner: int, experts: int, top: int, dtype: str, quantised: str | None = None
+) -> Experts:
+    """With SwiGLU, and matrices as checkpoints store them. They may be `quantised` by a packing, or as "fp8"."""
+    choice(quantised, "quantised", (None, *_QUANTISED))
+    arrays: dict[str, Any] = {}
+    for name, k, n in (("up", hidden, 2 * inner), ("down", inner, hidden)):
+        k, n = integer(k, "a size"), integer(n, "a size")
+        arrays[name] = ArrayType((experts, k, n), None, "column")
+        if quantised:
+            stored, scale, depth, width = _QUANTISED[quantised]
+            arrays[name] = ArrayType((experts, k // 2 if stored == "uint8" else k, n), stored, "column")
+            arrays[f"{name}_scale"] = ArrayType((experts, -(-k // depth), -(-n // width)), scale or dtype, "column")
+    packing = quantised if quantised in PACKINGS else None
+    return Experts(
+        x=(tokens, hidden), index=(tokens, top), weights=(tokens, top), dtype=dtype, packing=packing, **arrays
+    )
 
 
 def conv_problem(

@@ -127,8 +127,26 @@ def test_routings():
 
     problem = cases(SUITE, Settings(target="cpu", only=("qwen3_up",)))[0].problem
     skewed, sparse = routed_sizes(problem, "skewed"), routed_sizes(problem, "sparse")
+    top = routed_sizes(problem, "top-k")
+    assert (len(top), top.sum()) == (128, 32768) and 10 < top.std() < 20
     assert (len(skewed), skewed.sum(), skewed.max()) == (128, 32768, 16384)
     assert (len(sparse), sparse.sum(), (sparse > 0).sum()) == (128, 32768, 16)
+
+
+@pytest.mark.usefixtures("torch")
+@pytest.mark.parametrize("extra", [{"training": True}, {"quantised": "mxfp4"}])
+def test_a_layer_is_checked_and_has_peers(extra):
+    from ckiree.tools.bench.measure import measure
+    from ckiree.tools.bench.reference import expected, worst_error
+    from ckiree.tools.bench.tensors import sample_tensors
+
+    entry = {"op": "experts", "tokens": 9, "hidden": 32, "inner": 32, "experts": 4, "top": 2, "dtype": "bfloat16"}
+    case = cases([entry | extra], CPU)[-1]
+    record = measure(case, CPU)
+    assert record["valid"] and record["peers_us"].keys() == {"eager", "loop"}
+    wanted = expected(case.problem, sample_tensors(case.problem, "cpu", "top-k"))
+    assert worst_error(case.problem, [each.bfloat16() * 1.1 for each in wanted], wanted) > 1
+    assert cases(json.loads((Path(__file__).parents[2] / "benchmarks/experts.json").read_text()), CPU)
 
 
 @pytest.mark.usefixtures("torch")

@@ -8,7 +8,7 @@ from ckiree.ops.gemm.blocks import UINT4_ZERO, Blocks
 from ckiree.ops.gemm.problem import GroupedGemm
 
 _MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-_NUMBERS = {
+NUMBERS = {
     "mxfp4": np.concatenate([_MAGNITUDES, -_MAGNITUDES]),
     "int4": np.roll(np.arange(-8, 8), 8),
     "uint4": np.arange(16) - UINT4_ZERO,
@@ -27,7 +27,7 @@ def decoded(stored: np.ndarray, dtype: str, scale: Any, blocks: Blocks | None, p
     """A matrix's numbers times their blocks' scales, rounded to `dtype`, as float64."""
     if packing:
         codes = np.stack([stored & 15, stored >> 4], 2).reshape(len(stored), -1, stored.shape[2])
-        stored = _NUMBERS[packing][codes]
+        stored = NUMBERS[packing][codes]
     values = stored.astype(np.float64)
     if blocks:
         factors = (scale.view("float8_e8m0fnu") if scale.dtype == np.uint8 else scale).astype(np.float64)

@@ -1,24 +1,25 @@
 """What to time: the entries of a workloads file, or CK's examples, as problems."""
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from typing import Any
 
 from ckiree.compilation import compile
 from ckiree.errors import ArgumentError, CkireeError
-from ckiree.ops import Conv, GroupedGemm, Reduce
+from ckiree.ops import Conv, Experts, GroupedGemm, Reduce
 from ckiree.ops.conv.problem import ARGUMENTS
 from ckiree.ops.problem import FP8, Problem, choice, dtype_name
 from ckiree.runtime.bound import BoundKernel
 from ckiree.runtime.kernel import Kernel
 from ckiree.tools import examples
 from ckiree.tools.bench.scaling import scaled_down
-from ckiree.tools.problems import GEMM_FORMS, conv_problem, gemm_problem
+from ckiree.tools.problems import GEMM_FORMS, conv_problem, experts_problem, gemm_problem
 from ckiree.tuning import bound, general
 
 LAYOUTS = {"channels-last": "N*C", "channels-first": "NC*", "ck": "GN*C"}
-ROUTINGS = ("uneven", "skewed", "sparse")
+TRAINED = ("x", "up", "down", "weights")
+ROUTINGS = ("top-k", "uneven", "skewed", "sparse")
 CK_EXAMPLES: list[dict[str, Any]] = [
     {"name": "ck_default_4", "op": "grouped_gemm", "form": "list", "mnk": examples.GEMM_SHAPES},
     {"name": "ck_default_3d", "op": "conv", "directions": ["bwd_weight"], "layout": "ck", **examples.CONV_SIZES},
@@ -33,7 +34,7 @@ class Settings:
     runtime: str = "direct"
     layout: str | None = None
     dtype: str | None = None
-    routing: str = "uneven"
+    routing: str = "top-k"
     peers: bool = True
     tuned: bool = False
     scaled: bool = False
@@ -47,6 +48,14 @@ class Case:
 
     @property
     def family(self) -> str:
+        if isinstance(self.problem, Experts):
+            return (
+                "experts_training"
+                if self.problem.keeps
+                else "experts_quantised"
+                if self.problem.up_scale
+                else "experts"
+            )
         if isinstance(self.problem, GroupedGemm):
             return f"gemm_{'fused' if self.problem.gather else 'list' if self.problem.form == 'list' else 'ragged'}"
         return f"conv_{self.problem.direction}" if isinstance(self.problem, Conv) else "reduce"
@@ -58,6 +67,13 @@ class Case:
     def kernel(self, target: str) -> Kernel | BoundKernel:
         """The kernel that the public function uses."""
         return bound(compile(general(self.problem), target=target), self.problem)
+
+    @property
+    def stages(self) -> list["Case"]:
+        """One for each kernel. Training has a second for the gradients."""
+        if isinstance(self.problem, Experts) and self.problem.keeps:
+            return [self, replace(self, problem=replace(self.problem, keeps=False, gradients=TRAINED))]
+        return [self]
 
 
 def cases(entries: Any, settings: Settings) -> list[Case]:
@@ -87,12 +103,14 @@ def matching(found: list[Case], settings: Settings) -> list[Case]:
 def _problems(entry: dict[str, Any], settings: Settings) -> list[Problem]:
     entry = {key: value for key, value in entry.items() if key != "name"}
     op, dtype = entry.pop("op"), entry.pop("dtype", "float16")
-    choice(op, "op", ("conv", "grouped_gemm", "reduce"))
+    choice(op, "op", ("conv", "experts", "grouped_gemm", "reduce"))
     dtype = dtype_name(settings.dtype or dtype, "dtype", ("float16", "bfloat16", "float32", *FP8))
     if dtype in FP8 and entry.get("form") != "ragged_m":
         return []  # PyTorch has no other fp8 peer.
     if op == "conv":
         problems = _convs(entry, dtype, settings)
+    elif op == "experts":
+        problems = _layers(entry, dtype)
     else:
         problems = [(_reduce if op == "reduce" else _gemm)(entry, dtype)]
     if entry:  # Each reader takes out the keys that it knows.
@@ -111,6 +129,14 @@ def _gemm(entry: dict[str, Any], dtype: str) -> Problem:
         options = {"form": "ragged_m", "tokens": entry.pop("tokens"), "activation": "swiglu"}
     mnk = (k, n, rows) if form == "ragged_k" else (rows, n, k)
     return gemm_problem(dtype=dtype, mnk=[mnk], groups=groups, **options)
+
+
+def _layers(entry: dict[str, Any], dtype: str) -> list[Problem]:
+    sizes = {name: entry.pop(name) for name in ("tokens", "hidden", "inner", "experts", "top")}
+    problem = experts_problem(**sizes, dtype=dtype, quantised=entry.pop("quantised", None))
+    if problem.up_scale or not entry.pop("training", False):
+        return [problem]
+    return [problem, replace(problem, keeps=True)]
 
 
 def _reduce(entry: dict[str, Any], dtype: str) -> Problem:

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ckiree.errors import DeviceError, first_line
-from ckiree.ops import Conv, GroupedGemm
+from ckiree.errors import ArgumentError, DeviceError, first_line
+from ckiree.ops import Conv, Experts, GroupedGemm
 from ckiree.ops.problem import FP8
-from ckiree.tools.bench import reference, timing
+from ckiree.tools.bench import layers, reference, timing
 from ckiree.tools.bench.cases import Case, Settings
 from ckiree.tools.bench.peers import Routes, peers
-from ckiree.tools.bench.tensors import routed_sizes, sample_tensors
+from ckiree.tools.bench.tensors import routed_index, routed_sizes, sample_tensors
 from ckiree.tools.clock import interleaved_us
 from ckiree.tools.problems import function_call, moved_bytes
 
@@ -50,7 +50,11 @@ def measure(case: Case, settings: Settings) -> dict[str, Any]:
     inputs = sample_tensors(case.problem, "cuda" if on_gpu else "cpu", settings.routing)
     ours = function_call(case.problem, list(inputs.values()))
     kernel = case.kernel(settings.target)
-    if settings.runtime == "iree":
+    if isinstance(case.problem, Experts) and case.problem.keeps:
+        if settings.runtime == "iree":
+            raise ArgumentError("training runs under PyTorch's autograd, and not through IREE's runtime")
+        ours = layers.ours(case.problem, inputs)
+    elif settings.runtime == "iree":
         ours = functools.partial(kernel.through_iree(), **inputs)
     with contextlib.nullcontext() if on_gpu else _on_all_cores():
         result = ours()
@@ -68,7 +72,8 @@ def measure(case: Case, settings: Settings) -> dict[str, Any]:
     else:
         times = interleaved_us(routes)
         record["wall_us"] = times["ours"]
-    record |= {"us": times.pop("ours"), "peers_us": times, "schedules": kernel.manifest.schedules}
+    schedules = [each for stage in case.stages for each in stage.kernel(settings.target).manifest.schedules]
+    record |= {"us": times.pop("ours"), "peers_us": times, "schedules": schedules}
     if times:
         record["ratio"] = min(times.values()) / record["us"]
     if settings.target == "sm_90a":
@@ -110,4 +115,9 @@ def floor_us(case: Case, settings: Settings) -> float:
     problem, size = case.problem, moved_bytes(case.problem)
     if isinstance(problem, GroupedGemm) and problem.form == "ragged_m":  # An empty group's weights are not read.
         size -= problem.b.bytes * int((routed_sizes(problem, settings.routing) == 0).sum()) // problem.groups
-    return _LAUNCH_US + max(problem.flops / _H100_FLOPS[problem.dtype], size / _H100_BYTES)
+    if isinstance(problem, Experts):
+        of_experts = sum(each.bytes for name, each in problem.inputs().items() if name.startswith(("up", "down")))
+        used = len(np.unique(routed_index(problem, settings.routing))) / problem.experts
+        size = int(of_experts * used + 2 * problem.x.bytes) * (3 if problem.keeps else 1)
+    flops = sum(stage.problem.flops for stage in case.stages)
+    return _LAUNCH_US + max(flops / _H100_FLOPS[problem.dtype], size / _H100_BYTES)

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from ckiree.ops import Conv, GroupedGemm, Reduce
+from ckiree.ops import Conv, Experts, GroupedGemm, Reduce
 from ckiree.ops.problem import FP8, Problem
 from ckiree.runtime.torch_internals import grouped_mm, onednn_linear, scaled_grouped_mm, tree_map
-from ckiree.tools.bench import pytorch
+from ckiree.tools.bench import layers, pytorch
 from ckiree.tools.bench.cublas import grouped_batched_gemm
 
 Routes = dict[str, Callable[[], Any]]
@@ -19,6 +19,8 @@ def peers(problem: Problem, inputs: dict[str, Any], *, on_gpu: bool, only_channe
     if isinstance(problem, Reduce):
         plain = _eager_and_compiled(lambda x: pytorch.reduction(problem, x), [inputs["x"]], on_gpu)
         return plain if on_gpu else plain | _composed_reductions(problem, inputs["x"])
+    if isinstance(problem, Experts):
+        return _layers(problem, layers.dequantised(problem, inputs), on_gpu)
     routes: Routes = {}
     if isinstance(problem, Conv):
         for name in ["channels_first", *["channels_last"] * (not only_channels_first)]:
@@ -35,6 +37,16 @@ def peers(problem: Problem, inputs: dict[str, Any], *, on_gpu: bool, only_channe
     if problem.aligned and not torch.version.hip:
         routes["cublas_grouped"] = grouped_batched_gemm(inputs["a"], inputs["b"])
     return routes
+
+
+def _layers(problem: Experts, inputs: dict[str, Any], on_gpu: bool) -> Routes:
+    forms = {"eager": layers.sorted_layer}
+    if on_gpu:
+        torch.compiler.reset()
+        forms["compiled"] = torch.compile(layers.sorted_layer, dynamic=False)
+    else:
+        forms["loop"] = layers.looped_layer
+    return {name: layers.passes(problem, form, inputs) for name, form in forms.items()}
 
 
 def _composed_reductions(problem: Reduce, x: torch.Tensor) -> Routes:

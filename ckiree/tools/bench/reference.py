@@ -4,14 +4,15 @@ from typing import Any
 
 import torch
 
-from ckiree.ops import Conv, GroupedGemm, Reduce
+from ckiree.ops import Conv, Experts, GroupedGemm, Reduce
 from ckiree.ops.conv.problem import RESULTS
 from ckiree.ops.problem import Contraction, Problem
 from ckiree.runtime.torch_internals import tree_leaves, tree_map
-from ckiree.tools.bench import pytorch
+from ckiree.tools.bench import layers, pytorch
 from ckiree.tools.bench.tensors import from_channels_first
 
 _TF32_SUMMATION = 8 * 2.0**-9  # Truncation errs to one side, so this follows the largest results, not a typical one.
+_LAYER_ROUNDINGS = 8
 _EPILOGUE_ERROR = 2.0**-20  # Integers are scaled and activated in float32.
 
 
@@ -23,6 +24,8 @@ def expected(problem: Problem, inputs: dict[str, Any], old: float = 0) -> list[t
         values, *indices = tree_leaves(pytorch.reduction(problem, inputs["x"].to(wide)))
         results = [values * problem.alpha + problem.beta * old, *indices]
         return [each.reshape(output.shape) for each, output in zip(results, problem.outputs())]
+    if isinstance(problem, Experts):
+        return layers.expected(problem, inputs, wide)
     assert isinstance(problem, Conv | GroupedGemm)
     if isinstance(problem.compute_dtype, tuple):
         operands = zip(inputs, (getattr(torch, name) for name in problem.compute_dtype))
@@ -49,6 +52,8 @@ def _precision(problem: Problem) -> tuple[Any, float]:
     if isinstance(problem, Contraction) and problem.compute_dtype:
         return torch.float32, _TF32_SUMMATION if problem.compute_dtype == "tf32" else 4e-3
     is_wide = problem.dtype in ("float32", "float64", "int8", "int32")
+    if isinstance(problem, Experts) and not is_wide:  # The hidden rows and each expert's result are rounded too.
+        return torch.float32, _LAYER_ROUNDINGS * 2.0**-problem.x.element.mantissa
     return (torch.float64, 2e-4) if is_wide else (torch.float32, 4e-3)
 
 

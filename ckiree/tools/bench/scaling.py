@@ -15,7 +15,7 @@ Entry = dict[str, Any]
 
 def scaled_down(entry: Entry, problems_of: Callable[[Entry], list[Problem]]) -> Entry:
     """The entry, halved until its problems are within the limits."""
-    halved = {"conv": _halved_conv, "grouped_gemm": _halved_gemm, "reduce": _halved_reduce}
+    halved = {"conv": _halved_conv, "grouped_gemm": _halved_gemm, "reduce": _halved_reduce, "experts": _halved_layer}
     while any(map(_is_too_large, problems_of(entry))):
         if (smaller := entry | halved[entry["op"]](entry)) == entry:
             break
@@ -64,6 +64,14 @@ def _halved_gemm(entry: Entry) -> Entry:
     if entry["form"] == "gather_swiglu" and "n" in halves:
         halves["n"] += halves["n"] % 2  # SwiGLU pairs the columns.
     return halves
+
+
+def _halved_layer(entry: Entry) -> Entry:
+    """The experts with their tokens, while a token has a choice among them, and then the largest size."""
+    if entry["experts"] >= 2 * max(entry["top"], _LEAST_GROUPS):
+        return {name: _half(entry[name]) for name in ("experts", "tokens")}
+    largest = max(("tokens", "hidden", "inner"), key=entry.__getitem__)
+    return {largest: _half(entry[largest])}
 
 
 def _halved_reduce(entry: Entry) -> Entry:

@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ckiree.ops import Conv, GroupedGemm
+from ckiree.ops import Conv, Experts, GroupedGemm
 from ckiree.ops.problem import ArrayType, Problem
-from ckiree.ops.samples import group_sizes
+from ckiree.ops.samples import SMALL_EXPONENTS, group_sizes, top_choices
 
 _LARGEST_INTEGER = 8
+_TOP = 8  # Of a GEMM's groups, each token takes so many, or a quarter if that is fewer.
 
 
 def sample_tensors(problem: Problem, device: str, routing: str) -> dict[str, Any]:
@@ -21,9 +22,16 @@ def sample_tensors(problem: Problem, device: str, routing: str) -> dict[str, Any
             return torch.tensor(routed_sizes(problem, routing).cumsum(), dtype=dtype, device=device)
         if isinstance(problem, GroupedGemm) and name == "gather":
             return torch.randint(problem.a.shape[0], array.shape, dtype=dtype, device=device)
+        if isinstance(problem, Experts) and name == "index":
+            return torch.tensor(routed_index(problem, routing), dtype=dtype, device=device)
+        if array.dtype == "uint8":
+            least, most = SMALL_EXPONENTS if "scale" in name else (0, 255)
+            return _as_type(torch.randint(least, most + 1, _stored_shape(array), dtype=dtype, device=device), array)
         drawn = torch.bfloat16 if array.element.is_fp8 or not array.element.is_float else dtype
         stored = torch.empty(_stored_shape(array), dtype=drawn, device=device)
         stored.uniform_(0.5 if name.startswith("scale") else -1, 1)
+        if isinstance(problem, Experts) and name in ("up", "down"):  # As in a model, the sums stay near 1.
+            stored *= 3 / array.shape[1] ** 0.5
         return _as_type(stored if array.element.is_float else stored * _LARGEST_INTEGER, array)
 
     return {
@@ -46,8 +54,22 @@ def _as_type(stored: torch.Tensor, array: ArrayType) -> torch.Tensor:
 
 def routed_sizes(problem: GroupedGemm, routing: str) -> np.ndarray:
     """Each group's rows: "skewed" gives one group half of them, and "sparse" leaves seven groups in eight empty."""
-    random, groups = np.random.default_rng(0), problem.groups
-    rows = problem.shapes[0][0 if problem.form == "ragged_m" else 2]
+    return _sizes(problem.shapes[0][0 if problem.form == "ragged_m" else 2], problem.groups, routing)
+
+
+def routed_index(problem: Experts, routing: str) -> np.ndarray:
+    random = np.random.default_rng(0)
+    if routing == "top-k":
+        return top_choices(problem.x.shape[0], problem.experts, problem.top, random)
+    chosen = np.repeat(np.arange(problem.experts), _sizes(problem.rows, problem.experts, routing))
+    return random.permutation(chosen).reshape(problem.index.shape)
+
+
+def _sizes(rows: int, groups: int, routing: str) -> np.ndarray:
+    random = np.random.default_rng(0)
+    if routing == "top-k":
+        top = max(1, min(_TOP, groups // 4))
+        return np.bincount(top_choices(-(-rows // top), groups, top, random).ravel()[:rows], minlength=groups)
     favoured = rows // 2 if routing == "skewed" and groups > 1 else 0
     used = max(1, groups // 8) if routing == "sparse" else groups - bool(favoured)
     sizes = np.append(group_sizes(rows - favoured, used, random), [favoured] * (groups - used)).astype(np.int64)

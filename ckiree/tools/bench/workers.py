@@ -11,7 +11,7 @@ from ckiree.processes import Pool, Worker
 from ckiree.tools.bench.cases import Case, Settings
 
 MEASURE = "ckiree.tools.bench.measure"
-_COMPILED_PEER_FAMILIES = ("reduce", "gemm_fused")
+_COMPILED_PEER_FAMILIES = ("reduce", "gemm_fused", "experts", "experts_training", "experts_quantised")
 _PEER_COMPILERS = 6  # Each holds PyTorch and a case's tensors.
 
 
@@ -53,4 +53,5 @@ def start(settings: Settings) -> None:
 
 def compile_case(case: Case, settings: Settings) -> None:
     """Fills our disk cache and the CUDA driver's."""
-    case.kernel(settings.target).preload()
+    for stage in case.stages:
+        stage.kernel(settings.target).preload()

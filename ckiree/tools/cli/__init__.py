@@ -19,7 +19,7 @@ from ckiree.tools.options import SECONDS, only_option, target_option, tile_optio
 
 _USAGE, _FAILURE, _INTERRUPTED = 2, 1, 130
 _BENCH_LAYOUTS = click.Choice(["channels-last", "channels-first", "ck"])
-_ROUTINGS = click.Choice(["uneven", "skewed", "sparse"])
+_ROUTINGS = click.Choice(["top-k", "uneven", "skewed", "sparse"])
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -164,7 +164,7 @@ def describe(what: str, tile: str | None, target: str | None, as_json: bool, mod
 @click.option("--runtime", type=click.Choice(["direct", "iree"]), default="direct", help="What launches our kernels.")
 @click.option("--layout", type=_BENCH_LAYOUTS, help="The convolutions' layout.")
 @click.option("--dtype", help="f16, bf16, f32 or fp8, in place of each case's own. fp8 keeps only ragged M.")
-@click.option("--routing", type=_ROUTINGS, default="uneven", help="How ragged rows are shared out.")
+@click.option("--routing", type=_ROUTINGS, default="top-k", help="How ragged rows are shared out.")
 @click.option("--peers/--no-peers", default=True, help="Whether to time cuDNN, cuBLAS and PyTorch too.")
 @click.option("--tuned", is_flag=True, help="Uses the tuning file, which is otherwise ignored here.")
 @click.option("--full-size", is_flag=True, help="Does not scale a workloads file down on the CPU; nor does --tuned.")

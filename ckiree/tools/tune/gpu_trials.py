@@ -19,7 +19,7 @@ _kernel = functools.lru_cache(maxsize=64)(Kernel.from_bytes)
 @functools.lru_cache(maxsize=1)
 def _sample(problem: Problem) -> tuple[dict[str, Any], list[torch.Tensor]]:
     """Inputs, and their results."""
-    inputs = sample_tensors(problem, "cuda", "uneven")
+    inputs = sample_tensors(problem, "cuda", "top-k")
     return inputs, reference.expected(problem, inputs, _OLD)
 
 

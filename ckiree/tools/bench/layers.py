@@ -1,0 +1,81 @@
+"""A whole expert layer in PyTorch, as a peer and as a reference. A problem that `keeps` stands for both passes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from ckiree.ops import Experts
+from ckiree.ops.gemm.reference import NUMBERS
+from ckiree.runtime.torch_internals import grouped_mm
+from ckiree.tools.bench.cases import TRAINED
+from ckiree.tools.bench.pytorch import swiglu
+from ckiree.torch import experts
+
+Inputs = dict[str, Any]
+
+
+def passes(problem: Experts, layer: Callable[..., torch.Tensor], inputs: Inputs) -> Callable[[], Any]:
+    """A call that gives the result, and if the problem keeps, the gradients too. x doubles as the result's gradient."""
+    if not problem.keeps:
+        return lambda: layer(**inputs)
+    leaves = {name: inputs[name].detach().requires_grad_() for name in TRAINED}
+
+    def both() -> tuple[torch.Tensor, ...]:
+        result = layer(**inputs | leaves)
+        return result.detach(), *torch.autograd.grad(result, list(leaves.values()), inputs["x"])
+
+    return both
+
+
+def ours(problem: Experts, inputs: Inputs) -> Callable[[], Any]:
+    return passes(problem, lambda **given: experts(**given, packing=problem.packing), inputs)
+
+
+def dequantised(problem: Experts, inputs: Inputs) -> Inputs:
+    """With matrices in the type of x."""
+    plain = dict(inputs)
+    for name in ("up", "down"):
+        if blocks := problem.blocks(name):
+            pairs = zip(inputs[name].mT, plain.pop(f"{name}_scale").mT)
+            plain[name] = torch.stack([_decoded(problem, *each, blocks).to(inputs["x"].dtype) for each in pairs]).mT
+    return plain
+
+
+def _decoded(problem: Experts, stored: torch.Tensor, scale: torch.Tensor, blocks: dict[str, int]) -> torch.Tensor:
+    """Of one matrix [N, K]."""
+    if problem.packing:
+        codes = torch.stack([stored & 15, stored >> 4], -1).flatten(1).int()
+        stored = torch.tensor(NUMBERS[problem.packing], dtype=torch.float32, device=stored.device)[codes]
+    scale = torch.exp2(scale.float() - 127) if scale.dtype == torch.uint8 else scale.float()
+    scale = scale.repeat_interleave(blocks["n"], 0).repeat_interleave(blocks["k"], 1)
+    return stored.float() * scale[: stored.shape[0], : stored.shape[1]]
+
+
+def sorted_layer(x: Any, up: Any, down: Any, index: Any, weights: Any) -> torch.Tensor:
+    """On PyTorch's grouped product."""
+    chosen, order = index.flatten().sort(stable=True)
+    ends = torch.searchsorted(chosen, torch.arange(1, len(up) + 1, device=x.device), out_int32=True)
+    tokens = order // index.shape[1]
+    hidden = swiglu(grouped_mm(x.index_select(0, tokens), up, offs=ends)) * weights.flatten().gather(0, order)[:, None]
+    return torch.zeros_like(x).index_add_(0, tokens, grouped_mm(hidden, down, offs=ends))
+
+
+def looped_layer(x: Any, up: Any, down: Any, index: Any, weights: Any) -> torch.Tensor:
+    """One expert after another."""
+    places, parts = [], []
+    for expert, (first, second) in enumerate(zip(up.unbind(), down.unbind())):
+        tokens, choices = torch.where(index == expert)
+        hidden = swiglu(functional.linear(x[tokens], first.mT))
+        places.append(tokens)
+        parts.append(functional.linear(hidden, second.mT) * weights[tokens, choices, None])
+    return torch.zeros_like(x).index_add(0, torch.cat(places), torch.cat(parts))
+
+
+def expected(problem: Experts, inputs: Inputs, wide: torch.dtype) -> list[torch.Tensor]:
+    exact = {
+        name: each.to(wide) if each.is_floating_point() else each for name, each in dequantised(problem, inputs).items()
+    }
+    found = passes(problem, looped_layer, exact)()
+    return list(found) if problem.keeps else [found]
