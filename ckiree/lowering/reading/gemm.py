@@ -89,16 +89,17 @@ class GemmReader:
             parts=len(columns),
             column=column.rewrite(renaming) if is_moved else Poly.of("n"),
             elements=elements,
-            typical=self._typical(sizes.values()),
+            typical=self._typical(sizes.values(), len(columns)),
             options=product.options(),
         )
 
-    def _typical(self, sizes: Iterable[Poly]) -> Any:
-        given = attributes.read(self.product.op.attributes, "ck.typical")
-        given = given or [UNKNOWN_SIZE if size.static is None else size.static for size in sizes]
+    def _typical(self, sizes: Iterable[Poly], parts: int) -> Any:
+        """The attribute has the product's columns, and a spec those of one part."""
+        if not (given := attributes.read(self.product.op.attributes, "ck.typical")):
+            return tuple(UNKNOWN_SIZE if size.static is None else size.static for size in sizes)
         if not (isinstance(given, list) and len(given) == 4 and all(type(n) is int and n >= 0 for n in given)):
             raise ArgumentError(f"ck.typical is {given!r}; it must be four sizes: groups, M, N and K")
-        return tuple(given)
+        return given[0], given[1], -(-given[2] // parts), given[3]
 
 
 def _in_parts(tracer: Tracer, needed: Pieces, name: str) -> tuple[Epilogue, Mapping[str, Poly], list[Poly]]:
