@@ -30,19 +30,14 @@ class Experts(nn.Module):
         experts, order = self.chosen.flatten().sort(stable=True)
         ends = torch.searchsorted(experts, torch.arange(1, len(self.up) + 1, device=order.device), out_int32=True)
         tokens, weights = order // self.chosen.shape[1], self.weights.flatten().gather(0, order)
-        return self.mix(tokens, ends, weights.unsqueeze(1))
-
-    def mix(self, tokens: Tensor, ends: Tensor, weights: Tensor) -> Tensor:
         gate, up = grouped_mm(self.x.index_select(0, tokens), self.up.mT, ends).chunk(2, 1)
-        rows = grouped_mm(nn.functional.silu(gate) * up * weights, self.down.mT, ends)
+        rows = grouped_mm(nn.functional.silu(gate) * up * weights.unsqueeze(1), self.down.mT, ends)
         return torch.zeros_like(self.x).index_add_(0, tokens, rows)
 
 
 class OurExperts(Experts):
-    def mix(self, tokens: Tensor, ends: Tensor, weights: Tensor) -> Tensor:
-        hidden = ckt.grouped_mm(self.x, self.up.mT, ends, gather=tokens, activation="swiglu")
-        rows = ckt.grouped_mm(hidden * weights, self.down.mT, ends)
-        return ckt.scatter_add_rows(rows, tokens, len(self.x))
+    def forward(self) -> Tensor:
+        return ckt.experts(self.x, self.up.mT, self.down.mT, self.chosen, self.weights)
 
 
 @click.command(help=__doc__)
