@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from iree.compiler import ir
 from iree.compiler.dialects import llvm, nvvm
 
-from ckiree.dialects.dtypes import BOOL, I32
+from ckiree.dialects.dtypes import BOOL, F16, I16, I32
 from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Bool, Int, Value, constant, ir_type, pack, select, value_of
 
@@ -71,6 +71,11 @@ def wait_for_copies(pending_groups: int) -> None:
 def prefetch(source: Pointer) -> None:
     """Starts bringing a sector of global memory into L2. LLVM knows this instruction only from sm_90 on."""
     nvvm.inline_ptx([], [source.address.ir], [], "prefetch.global.L2 [{$r0}];")
+
+
+def prefetch_run(source: Pointer, size_bytes: Int) -> None:
+    """The same for whole, aligned vectors, on Hopper."""
+    nvvm.inline_ptx([], [source.address.ir, i32(size_bytes)], [], "cp.async.bulk.prefetch.L2.global [{$r0}], {$r1};")
 
 
 def finish_copies() -> None:
@@ -167,6 +172,15 @@ def paired(op: str, left: Value, right: Value) -> Value:
         fused = ir.Operation.create("llvm.intr.fma", [pair], [llvm.bitcast(pair, each.ir) for each in operands])
         results.append(Value(llvm.bitcast(ir_type(I32), fused.result), I32))
     return pack(results).bitcast(dtype)
+
+
+def widened_e4m3(value: Value) -> Value:
+    """As f16, a pair to an instruction, from sm_89 on."""
+    sizes, pairs = ir.DenseI32ArrayAttr.get([]), value.bitcast(I16).elements()
+    calls = (
+        llvm.call_intrinsic(ir_type(F16, 2), "llvm.nvvm.e4m3x2.to.f16x2.rn", [each.ir], [], sizes) for each in pairs
+    )
+    return pack([Value(call, F16, 2) for call in calls])
 
 
 def logistic_of_negated(exponent: Value) -> Value:

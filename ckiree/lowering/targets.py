@@ -48,6 +48,11 @@ class Target:
         return self.matrix_unit == "wgmma"
 
     @property
+    def widens_fp8(self) -> bool:
+        """Whether it has NVIDIA's instruction for that, which came with sm_89."""
+        return self.is_cuda and self.name not in ("sm_80", "sm_86")
+
+    @property
     def bytes_per_clock(self) -> float:
         """One processor's share of the memory bandwidth."""
         return self.memory_gb_per_s / self.clock_ghz / self.processors

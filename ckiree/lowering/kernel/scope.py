@@ -14,7 +14,7 @@ from ckiree.dialects import nibbles, nvvm
 from ckiree.dialects.combiners import apply_op
 from ckiree.dialects.control import fold
 from ckiree.dialects.convert import convert
-from ckiree.dialects.dtypes import BF16, F16, F32, F64, I8, I32, I64, DType
+from ckiree.dialects.dtypes import BF16, E4M3, F16, F32, F64, I8, I32, I64, DType
 from ckiree.dialects.erf import erf
 from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Bool, Int, Value, constant, ir_type, on_device, pack, select, value_of, within
@@ -80,6 +80,8 @@ class Scope:
         return value_of(evaluation.run(expr), expr.dtype).broadcast(lanes)
 
     def convert(self, value: Value, dtype: DType) -> Value:
+        if self.target.widens_fp8 and value.dtype == E4M3 != dtype and value.lanes % 2 == 0:
+            value = nvvm.widened_e4m3(value)
         return convert(value, dtype, cuda=self.target.is_cuda)
 
     def holds(self, condition: Expr | None) -> Bool:

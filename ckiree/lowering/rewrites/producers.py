@@ -7,7 +7,7 @@ from itertools import combinations
 
 from ckiree.dialects.dtypes import common_type
 from ckiree.lowering.rewrites.detour import Detour, copy_of, dense
-from ckiree.lowering.spec.expressions import Load, Name, Operand, Poly
+from ckiree.lowering.spec.expressions import Derived, Load, Name, Operand, Poly
 from ckiree.lowering.spec.specs import Elementwise, Gemm, typical
 from ckiree.lowering.spec.strides import distance, main_load, sharers
 
@@ -35,6 +35,13 @@ def read_bytes(gemm: Gemm) -> int:
     return total
 
 
+def _is_gathered_in_depth(gemm: Gemm, operand: Operand) -> bool:
+    """Every tile would read its indices again in every step."""
+    return gemm.k.name == "count" and any(
+        "k" in each.names for load in operand.find(Load) for each in load.offset.find(Load)
+    )
+
+
 def _is_quantised(operand: Operand) -> bool:
     """Such weights were made small to save memory, so they get no wider copy."""
     loads = operand.value.find(Load)
@@ -46,7 +53,12 @@ def _copy(gemm: Gemm, name: str) -> tuple[Elementwise, Operand] | None:
     """The copy of an operand, and the operand that reads it."""
     operand, (a, b) = getattr(gemm, name), (gemm.a.value.dtype, gemm.b.value.dtype)
     dtype = a if a == b else operand.value.dtype if a.is_fp8 and b.is_fp8 else common_type(a, b, gemm.sum_type)
-    if operand.plain and operand.value.dtype == dtype or _is_quantised(operand):
+    if (
+        operand.plain
+        and operand.value.dtype == dtype
+        and not _is_gathered_in_depth(gemm, operand)
+        or _is_quantised(operand)
+    ):
         return None
     columns = gemm.column.rewrite({"n": gemm.n - 1, "part": gemm.parts - 1}) + 1
     sizes = {"k": gemm.k, **({"m": gemm.m} if name == "a" else {"n": columns})}
@@ -64,5 +76,8 @@ def _copy(gemm: Gemm, name: str) -> tuple[Elementwise, Operand] | None:
     sizes = ({"g": gemm.groups} if "g" in whole.names else {}) | dict(reversed(sizes.items()) if is_k_major else sizes)
     if not all(isinstance(each, Name) and "." in each.text for size in sizes.values() for each in size.children):
         return None  # Only the device knows its size.
+    if gemm.ragged and shifts:
+        groups, m, _, k = gemm.typical
+        sizes |= {axis: Derived.of("planned", gemm.ragged.limit, groups * (k if axis == "k" else m)) for axis in shifts}
     place = dense(f"written_{name}", dtype, sizes)
     return copy_of(whole, sizes, place), Operand(place.rewrite(shifts))

@@ -24,7 +24,7 @@ from ckiree.lowering.spec.specs import Sort
 from ckiree.lowering.targets import Target
 
 _WITHIN, _COUNTS = "ranks_in_block", "block_counts"
-_MOST_THREADS, _MOST_BLOCKS, _MOST_SHARED_BYTES = 1024, 64, 48 << 10
+_MOST_THREADS, _MOST_BLOCKS, _MOST_SHARED_BYTES = 1024, 128, 48 << 10
 _ROUNDS_OF_A_LAUNCH = 2  # One block takes so many more rounds in the time of a second launch.
 
 

@@ -13,7 +13,8 @@ from functools import cached_property, partial
 from ckiree.dialects import nvvm
 from ckiree.dialects.control import fold, loop, when
 from ckiree.dialects.dtypes import BF16, F16, F32, I32, DType
-from ckiree.dialects.values import Bool, Int, Value, ceil_div, constant, maximum, minimum, select, unravel
+from ckiree.dialects.memory import Pointer
+from ckiree.dialects.values import Bool, Int, Value, ceil_div, constant, maximum, minimum, round_up, select, unravel
 from ckiree.dialects.warp_matrix import mma_sync
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.dispatch import Dispatch
@@ -30,7 +31,10 @@ from ckiree.lowering.targets import Target
 
 _ROWS, _COLUMNS, _QUAD = 8, 16, 4  # An instruction's, and the lanes that share one of those.
 _MOST_ROWS = 32
-_REGISTER_FILE, _OTHER_REGISTERS, _MOST_REGISTERS = 65536, 32, 232
+_REGISTER_FILE, _OTHER_REGISTERS, _MOST_REGISTERS = 65536, 24, 232
+_DECODING, _STEP_INSTRUCTIONS, _TILE_INSTRUCTIONS = 3, 40, 200  # The first is for each number.
+_MOST_BLOCKS, _RESERVED_BYTES = 16, 1024
+_QUEUES_SHARE = 0.85  # The rest is L1, for a and the scales.
 _CANDIDATES = 2
 
 Sums = list[list[Value]]  # For each 16 columns and each 8 rows.
@@ -43,15 +47,16 @@ class ThinGemm:
     warps: int
     lanes: int  # Of a vector of the depth.
     vectors: int  # That a lane reads from a column in one step.
-    prefetch: int  # Steps ahead, into L2.
+    stages: int  # Steps of b in a lane's own queue, in shared memory.
 
 
 @dataclass(frozen=True, kw_only=True)
 class ThinCosts:
     launch_us: float
-    memory_share: float  # Of the bandwidth, at best.
+    short_run_bytes: float  # Each run that a block reads from a column takes as long as one so much longer.
     latency_us: float  # Of a step's loads.
     tile_us: float
+    clocks_of_a_warp: float  # From one of its instructions to the next.
     instructions_per_clock: float  # Of warps, on one processor.
 
 
@@ -61,6 +66,7 @@ class ThinKernel:
     schedule: ThinGemm
     dtype: DType
     stream: Load  # The large array behind b.
+    target: Target
 
     @cached_property
     def operands(self) -> tuple[Operand, Operand]:
@@ -68,7 +74,24 @@ class ThinKernel:
 
     @cached_property
     def fetches(self) -> list[Fetch]:
-        return [Fetch((each.value,), "k", self.schedule.lanes) for each in self.operands]
+        given = self.stream if self.schedule.stages else None
+        return [Fetch((each.value,), "k", self.schedule.lanes, own) for each, own in zip(self.operands, (None, given))]
+
+    @property
+    def vector_bytes(self) -> int:
+        return self.schedule.lanes * self.stream.dtype.bits // 8
+
+    @property
+    def table_bytes(self) -> int:
+        return self.schedule.warps * self.schedule.rows * self.schedule.columns * F32.bytes
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.schedule.warps * self.schedule.columns * self.depth * self.stream.dtype.bits // 8
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.table_bytes + self.schedule.stages * self.stage_bytes
 
     @property
     def depth(self) -> int:
@@ -82,9 +105,10 @@ class ThinKernel:
         lines = schedule.rows // _ROWS, schedule.columns // _ROWS
         loaded = sum(count * (2 * schedule.vectors * each.registers + 2) for count, each in zip(lines, self.fetches))
         registers = loaded + schedule.rows * schedule.columns // 32 + _OTHER_REGISTERS
-        return min(_REGISTER_FILE // (-(-registers // 8) * 8 * 32 * schedule.warps), 16) * (
-            registers <= _MOST_REGISTERS
-        )
+        registers = round_up(registers + schedule.lanes, 8)
+        by_memory = self.target.shared_bytes * _QUEUES_SHARE // (self.shared_bytes + _RESERVED_BYTES)
+        by_registers = _REGISTER_FILE // (registers * 32 * schedule.warps) * (registers <= _MOST_REGISTERS)
+        return int(min(by_memory, by_registers, _MOST_BLOCKS))
 
     def emit(self, blocks: Int, block: Block) -> None:
         schedule = self.schedule
@@ -126,27 +150,39 @@ class ThinKernel:
                 for side, (fetch, operand) in enumerate(zip(self.fetches, self.operands))
             ]
 
-        def prefetch(step: Int) -> None:
-            for scope, counts in vectors(step, 1):
-                nvvm.prefetch(scope.pointer(self.stream, where=counts if self.operands[1].guard else True))
+        def queue(turn: Int, number: int) -> Pointer:
+            place = (number * 32 * schedule.warps + block.thread) * self.vector_bytes
+            return block.shared + (turn % schedule.stages * self.stage_bytes + place + self.table_bytes)
 
-        def words(step: Int, side: int, loaded: list[Raw]) -> Iterator[list[Value]]:
-            value = converted(self.operands[side].value, self.dtype)
-            for (scope, counts), raw in zip(vectors(step, side), loaded):
+        def enqueue(turn: Int) -> None:
+            step = block.warp + turn * schedule.warps
+            with when(step < work.steps):
+                for number, (scope, counts) in enumerate(vectors(step, 1)):
+                    valid = counts if self.operands[1].guard else True
+                    nvvm.copy_async(queue(turn, number), scope.pointer(self.stream), self.vector_bytes, valid=valid)
+            nvvm.commit_copies()
+
+        def words(turn: Int, side: int, loaded: list[Raw]) -> Iterator[list[Value]]:
+            value, step = converted(self.operands[side].value, self.dtype), block.warp + turn * schedule.warps
+            for number, ((scope, counts), raw) in enumerate(zip(vectors(step, side), loaded)):
+                if self.fetches[side].given:
+                    raw = [*raw, queue(turn, number).cast(I32).load(self.vector_bytes // I32.bytes)]
                 vector = self.fetches[side].finish(scope, raw).evaluate(value, along="k", lanes=schedule.lanes)
                 yield select(counts, vector.bitcast(I32), 0).elements()
 
         zeros = [[constant(0, F32, 4)] * (schedule.rows // _ROWS) for _ in range(schedule.columns // _COLUMNS)]
         first = start(block.warp)
-        for distance in range(1, schedule.prefetch):
-            prefetch(block.warp + distance * schedule.warps)
 
-        @fold(block.warp, work.steps, (zeros, first), schedule.warps)
-        def state(step: Value, state: tuple[Sums, list[list[Raw]]]) -> tuple[Sums, list[list[Raw]]]:
-            (sums, loaded), following = state, start(step + schedule.warps)
-            if schedule.prefetch:
-                prefetch(step + schedule.prefetch * schedule.warps)
-            a, b = (words(step, side, each) for side, each in enumerate(loaded))
+        for turn in range(schedule.stages - 1):
+            enqueue(turn)
+
+        @fold(0, ceil_div(work.steps - block.warp, schedule.warps), (zeros, first))
+        def state(turn: Value, state: tuple[Sums, list[list[Raw]]]) -> tuple[Sums, list[list[Raw]]]:
+            (sums, loaded), following = state, start(block.warp + (turn + 1) * schedule.warps)
+            if schedule.stages:
+                enqueue(turn + (schedule.stages - 1))
+                nvvm.wait_for_copies(schedule.stages - 1)
+            a, b = (words(turn, side, each) for side, each in enumerate(loaded))
             for _ in range(schedule.vectors):
                 rows = [next(a) for _ in sums[0]]
                 for held in sums:
@@ -195,24 +231,16 @@ def kernels(gemm: Gemm, target: Target) -> Iterator[ThinKernel]:
     a, b = (stream_of(each.value, "k", gemm.k) for each in (gemm.a, gemm.b_of_part))
     if not a or not b or min(a[1], b[1]) < _ROWS:
         return
-    guards = [each.guard for each in (gemm.a, gemm.b) if each.guard]
-    for lanes, rows, columns, warps, vectors, prefetch in itertools.product(
-        {b[1], max(b[1] // 2, _ROWS)}, (8, 16, 32), (16, 32, 64), (1, 2, 4, 8, 16), (1, 2, 4), (0, 4)
+    guards, a_loads = [each.guard for each in (gemm.a, gemm.b) if each.guard], gemm.a.value.find(Load)
+    for lanes, rows, columns, warps, vectors, stages in itertools.product(
+        {b[1], max(b[1] // 2, _ROWS)}, (8, 16, 32), (16, 32, 64), (1, 2, 4, 8, 16), (1, 2, 4), (0, 2, 3, 4, 6)
     ):
-        is_even = all(step(each, "k", lanes) == 0 for each in guards) and all(
-            step(load.offset, "k", lanes) in (0, 1) for load in gemm.a.value.find(Load)
-        )
+        is_even = all(step(each, "k", lanes) == 0 for each in guards)
+        is_even &= all(step(load.offset, "k", lanes) in (0, 1) for load in a_loads)
         if is_even and columns % (_ROWS * gemm.parts) == 0 and rows < 4 * max(m, _QUAD):
-            schedule = ThinGemm(
-                rows=rows, columns=columns, warps=warps, lanes=lanes, vectors=vectors, prefetch=prefetch
-            )
-            kernel = ThinKernel(gemm, schedule, dtype, b[0])
-            if kernel.resident and _shared_bytes(schedule) * kernel.resident <= target.shared_bytes // 2:
+            schedule = ThinGemm(rows=rows, columns=columns, warps=warps, lanes=lanes, vectors=vectors, stages=stages)
+            if (kernel := ThinKernel(gemm, schedule, dtype, b[0], target)).resident:
                 yield kernel
-
-
-def _shared_bytes(schedule: ThinGemm) -> int:
-    return schedule.warps * schedule.rows * schedule.columns * F32.bytes
 
 
 def plan_of(kernel: ThinKernel, target: Target) -> Plan:
@@ -224,7 +252,7 @@ def plan_of(kernel: ThinKernel, target: Target) -> Plan:
         body=partial(kernel.emit, blocks),
         blocks=blocks,
         threads=32 * schedule.warps,
-        shared_bytes=_shared_bytes(schedule),
+        shared_bytes=kernel.shared_bytes,
         blocks_per_processor=kernel.resident,
     )
     return Plan(schedules=(schedule,), dispatches=(dispatch,), estimates=(partial(microseconds, kernel, target),))
@@ -236,11 +264,15 @@ def microseconds(kernel: ThinKernel, target: Target, costs: Costs) -> float:
     n *= kernel.gemm.parts
     row_tiles = ceil_div(m, schedule.rows) + (0.5 if kernel.gemm.ragged and m >= schedule.rows else 0)
     tiles, steps = max(groups * row_tiles * ceil_div(n, schedule.columns), 1), ceil_div(k, kernel.depth)
-    memory = groups * n * k * kernel.stream.dtype.bits / 8 / (target.memory_gb_per_s * 1e3 * fit.memory_share)
-    waves = math.ceil(tiles / (target.processors * kernel.resident))
-    waits = waves * (fit.tile_us + ceil_div(steps, schedule.warps) * fit.latency_us)
-    decoding = 0 if kernel.stream.dtype.bits == 16 else 3
-    per_step = schedule.columns * kernel.depth / 32 * (decoding + schedule.rows / 16) + 40
-    work = math.ceil(tiles / target.processors) * (steps * per_step + 200 * schedule.warps)
-    work /= fit.instructions_per_clock * target.clock_ghz * 1e3
+    bits, per_processor = kernel.stream.dtype.bits, math.ceil(tiles / target.processors)
+    run_bytes = schedule.warps * kernel.depth * bits / 8
+    memory = groups * n * k * bits / 8 / (target.memory_gb_per_s * 1e3) * (1 + fit.short_run_bytes / run_bytes)
+    instructions = (
+        kernel.depth / 32 * (schedule.columns * (_DECODING * (bits < 16) + schedule.rows / 16) + schedule.rows / 4)
+    )
+    instructions, clocks_per_us = instructions + _STEP_INSTRUCTIONS, target.clock_ghz * 1e3
+    turn = fit.latency_us / max(schedule.stages - 1, 1) + instructions * fit.clocks_of_a_warp / clocks_per_us
+    waits = math.ceil(per_processor / kernel.resident) * (fit.tile_us + ceil_div(steps, schedule.warps) * turn)
+    work = per_processor * (steps * instructions + _TILE_INSTRUCTIONS * schedule.warps)
+    work /= fit.instructions_per_clock * clocks_per_us
     return fit.launch_us + (memory**3 + waits**3 + work**3) ** (1 / 3)

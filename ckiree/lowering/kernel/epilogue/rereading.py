@@ -3,12 +3,12 @@
 The sums are regrouped before it, so that each thread loads and stores whole vectors, and computes all results at once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 
-from ckiree.dialects import nvvm, wgmma
-from ckiree.dialects.control import when
+from ckiree.dialects import nvvm
+from ckiree.dialects.control import fold, when
 from ckiree.dialects.memory import VECTOR_BYTES, Pointer
-from ckiree.dialects.values import Bool, Int, Value, pack, select, within
+from ckiree.dialects.values import Bool, Int, Value, minimum, pack, select, unravel, within
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.epilogue.fragments import Destination, Fragment, Team
 from ckiree.lowering.kernel.epilogue.stores import store_sums
@@ -17,8 +17,7 @@ from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.spec.epilogues import Epilogue
 from ckiree.lowering.spec.expressions import Load, Poly
 
-_LANES, _CHUNK_COLUMNS, _WARP_ROWS, _ROW_BYTES = 8, 32, 16, 128
-_REGISTERS_IN_FLIGHT = 32
+_LANES, _CHUNK_COLUMNS, _CHUNK_ROWS, _ROW_BYTES = 8, 64, 8, 256
 
 
 def fetch_of(epilogue: Epilogue, along: str) -> Fetch:
@@ -36,34 +35,43 @@ def suits(epilogue: Epilogue, row: str, along: str, multiple: Poly, columns: int
 
 
 def store(block: Block, epilogue: Epilogue, sums: Fragment, destination: Destination, team: Team) -> None:
+    """A warp takes a chunk at a time, four rows to an instruction, and loads for the next meanwhile.
+
+    The loop is not unrolled, since ptxas would then move the loads as it likes.
+    """
     lane, along, fetch = block.lane, destination.along, fetch_of(epilogue, destination.along)
-    staging = team.memory + sums.rows.warp * (_WARP_ROWS * _ROW_BYTES)
-    rows = [destination.locate(sums.rows.first + offset) for offset in sums.rows.offsets]
-    chunks = range(sums.columns.count // _CHUNK_COLUMNS)
+    staging = team.memory + sums.rows.warp * (_CHUNK_ROWS * _ROW_BYTES)
+    grid = len(sums.sums), sums.columns.count // _CHUNK_COLUMNS
+    chunks = grid[0] * grid[1]
 
-    def place(number: int, column: Int) -> Pointer:
-        offset = (lane // 4 + 8 * number) * _ROW_BYTES + column * (_ROW_BYTES // _CHUNK_COLUMNS)
-        return (staging + wgmma.swizzle(offset, _ROW_BYTES)).cast(sums.sums[0][0].dtype)
+    def place(row: Int, column: Int) -> Pointer:
+        """Neither the pairs that go in nor the fours that come out share a bank."""
+        unit = column // 4 ^ (row % 4 * 2 + column // 32)
+        return (staging + (row * _ROW_BYTES + unit * VECTOR_BYTES)).cast(sums.sums[0][0].dtype) + column % 4
 
-    def vectors(chunk: int) -> list[tuple[Scope, Bool]]:
-        column = rows[0].first + lane % 4 * _LANES + chunk * _CHUNK_COLUMNS
-        inside = within(column, destination.end)
-        return [(row.scope.bind(**{along: select(inside, column, 0)}), row.exists & inside) for row in rows]
+    def vectors(chunk: Int) -> Iterator[tuple[Scope, Bool]]:
+        down, across = unravel(chunk, grid)
+        for row in (0, 4):
+            scope, exists, first = destination.locate((sums.rows.warp * grid[0] + down) * _CHUNK_ROWS + lane // 8 + row)
+            inside = within(column := first + across * _CHUNK_COLUMNS + lane % 8 * _LANES, destination.end)
+            yield scope.bind(**{along: select(inside, column, 0)}), exists & inside
 
-    def regrouped(chunk: int) -> Sequence[Value]:
-        for number, held in enumerate(sums.sums):
-            for pair in range(0, _LANES, 2):
-                place(number, lane % 4 * 2 + 4 * pair).store(pack(held[chunk * _LANES + pair :][:2]))
+    def regrouped(chunk: Value) -> list[Value]:
+        for number in range(chunks):
+            down, across = divmod(number, grid[1])
+            with when(chunk.eq(number)):
+                for column in range(0, _CHUNK_COLUMNS, 8):
+                    pair = sums.sums[down][(across * _CHUNK_COLUMNS + column) // 4 :][:2]
+                    place(lane // 4, lane % 4 * 2 + column).store(pack(pair))
         nvvm.sync_warp()
-        quad = VECTOR_BYTES // 4
-        found = [pack([place(number, lane % 4 * _LANES + at).load(quad) for at in (0, quad)]) for number in range(2)]
+        found = [pack([place(lane // 8 + row, lane % 8 * _LANES + at).load(4) for at in (0, 4)]) for row in (0, 4)]
         nvvm.sync_warp()
         return found
 
-    distance, fetched = max(1, _REGISTERS_IN_FLIGHT // (len(rows) * fetch.registers)), dict[int, list[Raw]]()
-    for chunk in chunks:
-        for later in chunks[len(fetched) : chunk + distance + 1]:
-            fetched[later] = [fetch.start(scope) for scope, _ in vectors(later)]
-        for (scope, exists), raw, vector in zip(vectors(chunk), fetched[chunk], regrouped(chunk)):
+    @fold(0, chunks, [fetch.start(scope) for scope, _ in vectors(0)])
+    def _(chunk: Value, loaded: list[Raw]) -> list[Raw]:
+        following = [fetch.start(scope) for scope, _ in vectors(minimum(chunk + 1, chunks - 1))]
+        for (scope, exists), raw, vector in zip(vectors(chunk), loaded, regrouped(chunk)):
             with when(exists):
                 store_sums(fetch.finish(scope, raw), epilogue.stores, along, [vector])
+        return following

@@ -30,6 +30,7 @@ class HopperGemmCosts:
     window_line: float  # of a window, which checks its padding,
     pixel_line: float  # of a window that finds a new pixel for each line,
     tap_line: float  # and of one that also finds a new tap.
+    gathered_line: float  # To copy one whose index is read for each step.
     decoded_line: float  # To make one from quantised numbers.
     producer_wait: float
     exposed_loading: float  # The share of loading that multiplying does not hide.
@@ -90,6 +91,8 @@ def _step_clocks(kernel: HopperGemmKernel, strips: float, fit: HopperGemmCosts) 
 def _line_clocks(gemm: Gemm, side: Side, panel: Panel, fit: HopperGemmCosts) -> float:
     if side.is_decoded:
         return fit.decoded_line
+    if side.is_indirect_in_depth:
+        return fit.gathered_line
     if side.line_stride or gemm.ragged:
         return fit.matrix_line
     if side.k_major:

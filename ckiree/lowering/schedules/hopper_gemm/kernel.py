@@ -1,6 +1,7 @@
 """Hopper's GEMM: persistent blocks in which producers load panels, and two warpgroups multiply them with wgmma."""
 
 import itertools
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,7 +10,7 @@ from typing import Any
 from ckiree.dialects import nvvm, tma, wgmma
 from ckiree.dialects.control import branch, fold, when
 from ckiree.dialects.dtypes import I8
-from ckiree.dialects.memory import Pointer
+from ckiree.dialects.memory import VECTOR_BYTES, Pointer
 from ckiree.dialects.values import Int, Value, ceil_div, constant, minimum, round_up, select, unravel, value_of
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.copier import Copier, copier_for
@@ -17,12 +18,13 @@ from ckiree.lowering.kernel.epilogue import registers, rereading
 from ckiree.lowering.kernel.epilogue.fragments import Destination, Row
 from ckiree.lowering.kernel.panel import Panel
 from ckiree.lowering.kernel.ring import SCRATCH_OFFSET, Ring, Turn
-from ckiree.lowering.kernel.sides import Side, smallest_stride
+from ckiree.lowering.kernel.sides import Side
 from ckiree.lowering.kernel.tile_walk import Grid, Work, fill_spare_rows, share, walk
 from ckiree.lowering.schedules.hopper_gemm.boxes import Boxes, TableBoxes
 from ckiree.lowering.schedules.hopper_gemm.copiers import DecodingCopier, GatheringCopier, ReadingAhead
 from ckiree.lowering.schedules.hopper_gemm.scales import Scales
 from ckiree.lowering.schedules.partial_sums import Results
+from ckiree.lowering.spec.expressions import step as step_of
 from ckiree.lowering.spec.specs import Gemm
 
 CONSUMERS = 2
@@ -30,7 +32,6 @@ DEPTH_BYTES = 128
 DESCRIPTORS = "descriptors"
 FP8_COLUMNS = 128  # Of one instruction, whose sums need registers beside the totals.
 STAGING_BYTES = CONSUMERS * registers.STAGING_BYTES
-_LINE_BYTES = 128
 _A, _B = range(2)
 Sums = tuple[list[list[Value]], Turn]  # Each strip's registers, and the turn after their last step.
 
@@ -314,17 +315,21 @@ class HopperGemmKernel:
         return result[:2]
 
     def _prefetch(self, block: Block, work: Work, first_row: Value) -> None:
-        """What a strip's epilogue reads comes into L2 while its sums are taken. Each row has two threads."""
-        epilogue, thread = self.results.epilogue, block.thread % wgmma.THREADS
-        row = first_row + thread // 2
-        for load in (each for each in rereading.fetch_of(epilogue, "n").loads if "m" in each.names):
-            per_line = _LINE_BYTES // load.dtype.bytes // max(1, smallest_stride(load.offset, "n"))
-            if "n" in load.names and not per_line >= 1:
-                continue
-            for first in range(0, self.grid.columns, 2 * int(per_line)) if "n" in load.names else [0]:
-                column = work.column + first + thread % 2 * int(per_line)
-                with when((row < work.row_end) & (column < work.n)):
-                    nvvm.prefetch(work.scope.bind(m=row, n=column).pointer(load))
+        """What a strip's epilogue reads for its rows comes into L2 while its sums are taken."""
+        fetch, thread = rereading.fetch_of(self.results.epilogue, "n"), block.thread % wgmma.THREADS
+        if os.environ.get("NOPF"):
+            return
+        for number, load in enumerate(each for each in fetch.runs if "m" in each.names):
+            pitch = step_of(load.offset, "n", self.grid.columns)
+            is_aligned = load.offset.multiple({"n": self.grid.columns}) * load.dtype.bytes % VECTOR_BYTES == 0
+            row = first_row + thread // 2
+            with when((row < work.row_end) & (thread % 2).eq(number % 2)):
+                start = work.scope.bind(m=row, n=work.column).pointer(load)
+                if self.rereads and is_aligned and pitch == fetch.lanes_of(load) // fetch.lanes > 0:
+                    size_bytes = minimum(work.n - work.column, self.grid.columns) * (pitch * load.dtype.bytes)
+                    nvvm.prefetch_run(start, size_bytes & -VECTOR_BYTES)
+                else:
+                    nvvm.prefetch(start)
 
     def _write(self, block: Block, work: Work, first_row: Value, sums: list[Value]) -> None:
         gemm, epilogue = self.gemm, self.results.epilogue
@@ -337,4 +342,11 @@ class HopperGemmKernel:
 
         lines = first_row // wgmma.ROWS, work.column // self.grid.columns
         destination = Destination(locate=locate, along="n", end=work.n, multiple=gemm.n, parts=gemm.parts, lines=lines)
-        registers.finish_strip(block, epilogue, sums, destination, self.ring.memory(block, self.ring.stages))
+        registers.finish_strip(
+            block,
+            epilogue,
+            sums,
+            destination,
+            self.ring.memory(block, self.ring.stages),
+            rereading.store if self.rereads else None,
+        )

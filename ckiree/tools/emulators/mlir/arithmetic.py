@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from iree.compiler import ir
 
-from ckiree.tools.emulators.mlir.lanes import Value, select
+from ckiree.tools.emulators.mlir.lanes import Value, pack, select
 from ckiree.tools.emulators.mlir.operation import Op, Rules, Type, identity
 
 _INTEGER_TESTS = ("==", "!=", "<", "<=", ">", ">=", "<", "<=", ">", ">=")
@@ -104,7 +104,12 @@ def _flushed(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
     return lambda value: flush(function(flush(value)))
 
 
+def _widen_e4m3(pair: Value) -> Value:
+    return pack([np.uint8(pair >> shift & 0xFF).view("float8_e4m3fn").astype(np.float16) for shift in (0, 8)])
+
+
 _INTRINSICS: dict[str, Callable[[Value], Value]] = {
+    "llvm.nvvm.e4m3x2.to.f16x2.rn": _widen_e4m3,
     "llvm.nvvm.ex2.approx.ftz": _flushed(np.exp2),
     "llvm.nvvm.ex2.approx": np.exp2,
     "llvm.nvvm.rcp.approx.ftz": _flushed(np.reciprocal),
