@@ -112,6 +112,14 @@ def registers(sums: Value) -> list[Value]:
     return [Value(register, sums.dtype) for register in fields_of(pinned)]
 
 
+def added(totals: Value, sums: Value) -> Value:
+    """After `wait`. Unlike the instruction's own additions, these are rounded to nearest."""
+    result = totals.ir
+    for index, (total, each) in enumerate(zip(fields_of(totals.ir), registers(sums))):
+        result = llvm.insertvalue(result, (Value(total, each.dtype) + each).ir, [index])
+    return replace(totals, ir=result)
+
+
 def row(thread: Int, register: Int) -> Int:
     return thread % THREADS // 32 * 16 + thread % 32 // 4 + register // 2 % 2 * 8
 

@@ -13,7 +13,7 @@ from ckiree.dialects.tensors import Size, Tensor, as_index, cast, elementwise, f
 from ckiree.dialects.tile import Tile
 from ckiree.dialects.values import Value, select
 from ckiree.limits import MOST_INT32_PRODUCTS
-from ckiree.ops.problem import RUN_TIME, Contraction, Problem
+from ckiree.ops.problem import PRECISIONS, RUN_TIME, Contraction, Problem
 from ckiree.ops.signature import scalar_argument
 
 
@@ -60,7 +60,7 @@ def contract(
     attributes: dict[str, Any] = {
         "ck.tile": tile and tile.given(),
         "ck.split_k": problem.split_k,
-        "ck.precision": "tf32" if problem.compute_dtype == "tf32" else None,
+        "ck.precision": problem.compute_dtype if problem.compute_dtype in PRECISIONS else None,
         "ck.typical": typical,
         "ck.most_pixels": most_pixels,
     }

@@ -19,6 +19,7 @@ WIDE_FLOATS = ("float16", "bfloat16", "float32", "float64")
 FLOATS = (*WIDE_FLOATS, *FP8)
 INDICES = ("int32", "int64")
 ACTIVATIONS = ("relu", "gelu", "silu")
+PRECISIONS = ("tf32", "bf16x3")  # Less exact ways to multiply float32.
 RUN_TIME = "?"  # As alpha or beta, which is then an input.
 _ALIASES = {"fp16": "f16", "fp32": "f32", "fp64": "f64", "fp8": "f8E4M3FN", "bf8": "f8E5M2"}
 
@@ -200,7 +201,7 @@ class Contraction(Problem):
     bias: Any = None
     activation: str | None = None
     split_k: int | None = None
-    compute_dtype: Any = None  # "tf32", an fp8 type, or a pair of them for the two operands.
+    compute_dtype: Any = None  # One of PRECISIONS, an fp8 type, or a pair of them for the two operands.
 
     if TYPE_CHECKING:
 
@@ -215,9 +216,9 @@ class Contraction(Problem):
             raise DTypeError(f"{pair}; they must be the same, or an 8-bit type beside fp8 or a 16-bit float")
         if self.split_k is not None:
             self._set(split_k=integer(self.split_k, "split_k", 1, MOST_SPLITS))
-        if self.compute_dtype == "tf32":
+        if self.compute_dtype in PRECISIONS:
             if first.name != "float32":
-                raise DTypeError(f"compute_dtype='tf32' needs float32 operands, not {first}")
+                raise DTypeError(f"compute_dtype={self.compute_dtype!r} needs float32 operands, not {first}")
         elif self.compute_dtype is not None:
             pair_of_types = (
                 self.compute_dtype if isinstance(self.compute_dtype, list | tuple) else [self.compute_dtype] * 2
@@ -227,7 +228,9 @@ class Contraction(Problem):
                     f"compute_dtype={self.compute_dtype!r} must be one or two types, for floats of up to 32 bits"
                 )
             self._set(
-                compute_dtype=tuple(dtype_name(each, "compute_dtype, unless 'tf32',", FP8) for each in pair_of_types)
+                compute_dtype=tuple(
+                    dtype_name(each, "compute_dtype, unless 'tf32' or 'bf16x3',", FP8) for each in pair_of_types
+                )
             )
         widest = max(first, second, key=lambda dtype: dtype.bits)
         exact = not scaled and self.activation in (None, "relu")

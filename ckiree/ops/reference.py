@@ -16,7 +16,8 @@ from ckiree.ops.reduce.problem import EXTREMES, Reduce
 from ckiree.ops.reduce.reference import reduced
 
 _ROUNDOFF = {"float32": 2.0**-24, "float64": 2.0**-52}  # In float64 the reference errs as much as the kernel.
-_TF32_PRODUCT_ERROR = 2.0**-9  # Both operands may be truncated to 10 fraction bits.
+# Both operands may be cut to 10 fraction bits, or lose the product of what follows their first 7.
+_PRODUCT_ERRORS = {"tf32": 2.0**-9, "bf16x3": 2.0**-13}
 _FP8_STEP_ERROR = 2.0**-11  # Within each 128 terms, Hopper adds fp8 products with only about 14 bits.
 _COMPARED_AT_ONCE = 1 << 16  # Elements. Comparing takes many temporary arrays.
 _STEEPEST = 1.2  # No activation has a greater slope.
@@ -179,7 +180,7 @@ def _contraction(problem: Contraction, inputs: Sequence[Any], with_errors: bool)
         # Matrix units truncate after every 8 or more terms, which errs to one side. Activations are approximated.
         steps = terms / 8 + 16 * (problem.activation not in (None, "relu"))
         error = _roundoff(problem) * (_summation_error(terms, magnitude, value) + steps * abs(value))
-        error += _TF32_PRODUCT_ERROR * magnitude * (problem.compute_dtype == "tf32")
+        error += _PRODUCT_ERRORS.get(problem.compute_dtype, 0) * magnitude
         error += _FP8_STEP_ERROR * magnitude * both_fp8
         estimates.append(_activated(problem.activation, value, error))
     return estimates

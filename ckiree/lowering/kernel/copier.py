@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 from ckiree.dialects import amdgpu, nvvm
 from ckiree.dialects.control import when
-from ckiree.dialects.dtypes import I8
+from ckiree.dialects.dtypes import F32, I8
 from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Bool, Int, Value, minimum, select, value_of
 from ckiree.lowering.kernel.panel import Panel
+from ckiree.lowering.kernel.pieces import split
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.kernel.sides import Side
 from ckiree.lowering.kernel.tile_walk import Work
@@ -20,7 +22,7 @@ _SWIZZLE_LINES = 8
 def can_copy_async(side: Side, panel: Panel) -> bool:
     """Whether a CUDA thread can copy straight to shared memory, past its registers."""
     as_stored = side.operand.plain and side.dtype == panel.dtype and side.k_major == panel.k_major
-    return bool(as_stored and side.lanes * side.dtype.bytes >= 4)
+    return bool(as_stored and panel.pieces == 1 and side.lanes * side.dtype.bytes >= 4)
 
 
 class CopySlot(NamedTuple):
@@ -109,17 +111,19 @@ class Copier:
 
     def _masked(self, fetched: Fetched) -> Value:
         loaded, *valid = fetched
-        scope, dtype = self.work.scope, self.panel.dtype
+        scope, dtype = self.work.scope, self.panel.dtype if self.panel.pieces == 1 else F32
         if not scope.target.is_cuda and loaded.dtype != dtype and loaded.dtype.bits * loaded.lanes % 32 == 0:
             loaded = amdgpu.pinned(loaded)  # Else the conversion moves up to the load, and waits for it there.
         return select(valid[0] if valid else True, scope.convert(loaded, dtype), 0)
 
     def _store(self, base: Pointer, slot: CopySlot, fetched: Fetched) -> None:
-        width = self._store_width
+        panel, width = self.panel, self._store_width
         with when(slot.active):
-            value = self._masked(fetched)
-            for lane in range(0, value.lanes, width):
-                self._place(base, slot, lane).store(value if width == value.lanes else value[lane : lane + width])
+            whole = self._masked(fetched)
+            pieces = [whole] if panel.pieces == 1 else split(whole, panel.pieces, cuda=self.work.scope.target.is_cuda)
+            for (number, value), lane in product(enumerate(pieces), range(0, whole.lanes, width)):
+                place = panel.piece(self._place(base, slot, lane), number)
+                place.store(value if width == value.lanes else value[lane : lane + width])
 
 
 class _MatrixCopier(Copier):

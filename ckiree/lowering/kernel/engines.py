@@ -1,7 +1,8 @@
 """The instructions that multiply two panels. An engine says how its threads read them, and which sums each holds."""
 
+import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ckiree.dialects import nvvm, wgmma
@@ -13,6 +14,7 @@ from ckiree.dialects.warp_matrix import MMA_SYNC_TYPES, amd_matrix, mma_sync
 from ckiree.lowering.kernel.amd_instructions import FAMILIES, Family
 from ckiree.lowering.kernel.epilogue.fragments import Fragment, Lines
 from ckiree.lowering.kernel.panel import Panel
+from ckiree.lowering.kernel.pieces import PRODUCTS
 from ckiree.lowering.spec.specs import Gemm
 from ckiree.lowering.targets import Target
 
@@ -23,6 +25,9 @@ class Source(NamedTuple):
     panel: Panel
     base: Pointer
     starts: Sequence[Int]
+
+    def piece(self, number: int) -> "Source":
+        return self._replace(base=self.panel.piece(self.base, number))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +41,7 @@ class Engine:
     columns: int
     depth: int
     flops_per_clock: float
+    pieces: int = 1  # Of bf16, that stand for each f32 factor.
 
     @property
     def operand_types(self) -> tuple[DType, DType]:
@@ -43,7 +49,8 @@ class Engine:
 
     @property
     def type_name(self) -> str:
-        return " x ".join(map(str, dict.fromkeys(self.operand_types)))
+        name = " x ".join(map(str, dict.fromkeys(self.operand_types)))
+        return name if self.pieces == 1 else f"{name}, {len(PRODUCTS[self.pieces])} products"
 
     @property
     def transposes(self) -> bool:
@@ -54,9 +61,9 @@ class Engine:
         return constant(0, sum_type(self.dtype), self.rows * self.columns // self.threads)
 
     def multiply(self, lane: Value, a: Source, b: Source, sums: list[list[Value]]) -> list[list[Value]]:
-        for k in range(0, a.panel.depth, self.depth):
-            left = [self.load(lane, a, start, k, first=True) for start in a.starts]
-            right = [self.load(lane, b, start, k, first=False) for start in b.starts]
+        for (of_a, of_b), k in itertools.product(PRODUCTS[self.pieces], range(0, a.panel.depth, self.depth)):
+            left = [self.load(lane, a.piece(of_a), start, k, first=True) for start in a.starts]
+            right = [self.load(lane, b.piece(of_b), start, k, first=False) for start in b.starts]
             sums = [[self.apply(x, y, total) for y, total in zip(right, row)] for x, row in zip(left, sums)]
         return sums
 
@@ -77,7 +84,7 @@ class Wgmma(Engine):
     def zeros(self) -> Value:
         return wgmma.zeros(sum_type(self.dtype), self.columns)
 
-    def multiply(self, lane: Value, a: Source, b: Source, sums: list[list[Value]]) -> list[list[Value]]:
+    def multiply(self, lane: Value, a: Source, b: Source, sums: list[list[Any]]) -> list[list[Value]]:
         with wgmma.batch():
             return super().multiply(lane, a, b, sums)
 
@@ -87,8 +94,10 @@ class Wgmma(Engine):
     def load(self, lane: Value, source: Source, start: Int, k: int, *, first: bool) -> wgmma.Matrix:
         return source.panel.matrix(source.base, start).moved(source.panel.unswizzled(0, k))
 
-    def apply(self, a: wgmma.Matrix, b: wgmma.Matrix, sums: Value) -> Value:
-        return wgmma.multiply(sums, a, b)
+    def apply(self, a: wgmma.Matrix, b: wgmma.Matrix, sums: Value | None) -> Value:
+        """Without `sums`, it starts new ones."""
+        registers = wgmma.unset(sum_type(self.dtype), self.columns) if sums is None else sums
+        return wgmma.multiply(registers, a, b, add=sums is not None)
 
     def fragment(self, lane: Value, sums: Value, a: Panel, b: Panel) -> Fragment:
         return Fragment.of_wgmma(lane, wgmma.registers(sums))
@@ -207,9 +216,24 @@ def operand_type(gemm: Gemm, target: Target) -> DType:
     return BF16 if common == F16 and is_slow and F16 not in (a, b) else common
 
 
-def engines(gemm: Gemm, target: Target, columns: int) -> Iterator[Engine]:
+def piece_counts(gemm: Gemm, target: Target) -> list[int]:
+    """Into how many pieces the factors may be split. Only wgmma is so much faster than FMA that it repays three."""
+    if operand_type(gemm, target) != F32 or gemm.options.tile:
+        return [1]
+    return [1, 2] if gemm.options.precision else [1, 3] if target.has_wgmma else [1]
+
+
+def engines(gemm: Gemm, target: Target, columns: int, pieces: int = 1) -> Iterator[Engine]:
     """The engines for a GEMM, best first. A warpgroup's would span `columns`."""
-    dtype, peak = operand_type(gemm, target), target.matrix_flops_per_clock
+    if pieces == 1:
+        yield from _engines_of(operand_type(gemm, target), gemm, target, columns)
+    for each in _engines_of(BF16, gemm, target, columns) if pieces > 1 else ():
+        if isinstance(each, Wgmma) or pieces == 2 and not isinstance(each, Fma):
+            yield replace(each, pieces=pieces, flops_per_clock=each.flops_per_clock / len(PRODUCTS[pieces]))
+
+
+def _engines_of(dtype: DType, gemm: Gemm, target: Target, columns: int) -> Iterator[Engine]:
+    peak = target.matrix_flops_per_clock
     if target.is_cuda and dtype in MMA_SYNC_TYPES and (dtype != F32 or gemm.options.tf32):
         shape: dict[str, Any] = {"dtype": dtype, "depth": wgmma.DEPTH_BYTES // dtype.bytes}
         if target.has_wgmma and columns % 16 == 0 and 0 < columns <= 256:

@@ -19,10 +19,14 @@ class Panel:
     count: int
     depth: int
     k_major: bool
+    pieces: int = 1  # Of each f32 element. Each piece has a tile of its own.
 
     @property
     def bytes(self) -> int:
-        return self.count * self.depth * self.dtype.bytes
+        return self.pieces * self.count * self.depth * self.dtype.bytes
+
+    def piece(self, base: Pointer, number: int) -> Pointer:
+        return base + number * self.bytes // self.pieces // base.dtype.bytes if number else base
 
     @property
     def widest(self) -> int:

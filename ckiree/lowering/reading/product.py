@@ -14,6 +14,7 @@ from ckiree.lowering.reading.operations import Unsupported, dtype_of, repeats_a_
 from ckiree.lowering.reading.tracer import Tracer
 from ckiree.lowering.spec.expressions import Apply, Const, Expr, Load, Poly, Sum, added, converted
 from ckiree.lowering.spec.specs import Options
+from ckiree.ops.problem import PRECISIONS
 
 
 def loop_sizes(tracer: Tracer, op: Any) -> dict[str, Poly]:
@@ -108,7 +109,6 @@ class Product:
         split_k = tile.split_k if tile and split_k is None else split_k
         if split_k is not None and not (isinstance(split_k, int) and 1 <= split_k <= MOST_SPLITS):
             raise ArgumentError(f"ck.split_k is {split_k!r}; it must be an integer from 1 to {MOST_SPLITS}")
-        if precision not in (None, "tf32"):
-            raise ArgumentError(f'ck.precision is {precision!r}; it must be "tf32"')
-        tf32 = precision == "tf32" and self.sum_type == F32
-        return Options(tile=tile, split_k=split_k, tf32=tf32)
+        if precision not in (None, *PRECISIONS):
+            raise ArgumentError(f'ck.precision is {precision!r}; it must be "tf32" or "bf16x3"')
+        return Options(tile=tile, split_k=split_k, precision=precision if self.sum_type == F32 else None)

@@ -33,7 +33,11 @@ class Options:
 
     tile: Tile | None = None
     split_k: int | None = None
-    tf32: bool = False
+    precision: str | None = None  # The least that products of f32 need: "tf32", "bf16x3", or else f32's own.
+
+    @property
+    def tf32(self) -> bool:
+        return self.precision == "tf32"
 
 
 @dataclass(frozen=True, kw_only=True)

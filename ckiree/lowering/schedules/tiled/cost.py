@@ -46,6 +46,7 @@ def _slots(kernel: TiledKernel) -> list[int]:
 def resident_blocks(kernel: TiledKernel) -> int:
     """About how many blocks one processor holds."""
     sums = kernel.schedule.rows * kernel.schedule.columns * kernel.gemm.sum_type.bytes // 4 // kernel.threads
+    sums *= 1 + (kernel.engine.pieces == 3)  # A step's own, beside the totals.
     copies = zip(kernel.sides, kernel.panels, _slots(kernel))
     per_slot = (
         (
@@ -86,7 +87,9 @@ def microseconds(kernel: TiledKernel, costs: Costs) -> float:
     step = max(multiply, copy) + fit.exposed * min(multiply, copy)
     work = ceil_div(tiles, target.processors) * (steps * step + write)
 
-    step_latency = max(multiply + copy + fit.barrier, fit.memory_latency / max(schedule.stages - 1, 1))
+    step_latency = max(
+        (step if kernel.overlaps else multiply + copy) + fit.barrier, fit.memory_latency / max(schedule.stages - 1, 1)
+    )
     waves = ceil_div(tiles, target.processors * resident_blocks(kernel))
     waits = waves * (steps * step_latency + write + 2 * fit.memory_latency)
 

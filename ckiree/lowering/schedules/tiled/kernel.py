@@ -5,8 +5,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Any
 
-from ckiree.dialects import amdgpu, nvvm
+from ckiree.dialects import amdgpu, nvvm, wgmma
 from ckiree.dialects.control import fold, loop, when
 from ckiree.dialects.memory import Pointer
 from ckiree.dialects.tile import Tile
@@ -67,6 +68,10 @@ class TiledKernel:
         return max(self.schedule.stages - 1, 1) + self.holds_a_step
 
     @property
+    def overlaps(self) -> bool:
+        return self.holds_a_step and isinstance(self.engine, Wgmma)
+
+    @property
     def threads(self) -> int:
         return self.schedule.teams_m * self.schedule.teams_n * self.engine.threads
 
@@ -76,7 +81,13 @@ class TiledKernel:
         return [
             transfer.panel
             if transfer
-            else Panel(dtype=dtype, count=count, depth=schedule.depth, k_major=side.k_major or not engine.transposes)
+            else Panel(
+                dtype=dtype,
+                count=count,
+                depth=schedule.depth,
+                k_major=side.k_major or not engine.transposes,
+                pieces=engine.pieces,
+            )
             for side, transfer, dtype, count in zip(
                 self.sides, self.transfers, engine.operand_types, (schedule.rows, schedule.columns)
             )
@@ -183,6 +194,17 @@ class TiledKernel:
                 for store in start_copies(step):
                     store()
 
+        def while_multiplying(step: Value, state: _State) -> _State:
+            """wgmma runs by itself, so the threads meanwhile store the next step and load the one after it."""
+            (totals, held), adds_outside = state, engine.pieces == 3  # Its own additions lose more than f32 may.
+            a, b = map(Source, self.panels, bases(step), starts)
+            so_far: Any = [[None] * len(row) for row in totals] if adds_outside else totals
+            sums = engine.multiply(block.thread % engine.threads, a, b, so_far)
+            release(step + ahead, held)
+            held = hold(step + ahead + 1)
+            engine.finish()
+            return [list(map(wgmma.added, *rows)) for rows in zip(totals, sums)] if adds_outside else sums, held
+
         @fold(0, work.steps, ([[engine.zeros() for _ in starts[1]] for _ in starts[0]], hold(ahead)))
         def state(step: Value, state: _State) -> _State:
             sums, held = state
@@ -193,6 +215,8 @@ class TiledKernel:
             if isinstance(engine, Wgmma) and not all(copier.is_async for copier in copiers):
                 nvvm.fence_async_proxy()
             block.sync()
+            if self.overlaps:
+                return while_multiplying(step, state)
             if self.holds_a_step:
                 release(step + ahead, held)
                 pending, held = [], hold(step + ahead + 1)

@@ -10,7 +10,7 @@ from ckiree.dialects.values import ceil_div, maximum, minimum
 from ckiree.errors import TileError
 from ckiree.lowering.kernel.copier import can_copy_async
 from ckiree.lowering.kernel.dispatch import Dispatch
-from ckiree.lowering.kernel.engines import AmdMatrix, Engine, Wgmma, engines, operand_type
+from ckiree.lowering.kernel.engines import AmdMatrix, Engine, Wgmma, engines, operand_type, piece_counts
 from ckiree.lowering.kernel.epilogue.shuffle import PART_RUN
 from ckiree.lowering.kernel.panel import ALIGNMENT
 from ckiree.lowering.kernel.sides import Side, sides_of
@@ -30,6 +30,7 @@ from ckiree.lowering.targets import Target
 _SIDES = (128, 64, 32, 16)
 _MOST_SUM_REGISTERS = 128
 _ROOMY_REGISTERS = 128  # No kernel is squeezed into fewer.
+_PIECES_DEPTH = 32  # The shortest whose panels are whole periods of the swizzle.
 _CANDIDATES = 2
 
 
@@ -37,8 +38,9 @@ def candidates(gemm: Gemm, target: Target, breadth: int = 0) -> Iterator[Plan]:
     tile, sides, (_, m, n, _) = gemm.options.tile or Tile(), sides_of(gemm), gemm.typical
     failures: list[str] = []
     for smallest in reversed(_SIDES):  # A tile that just covers a small problem may be too small for the threads.
-        shapes = _shapes(gemm, tile, smallest)
-        if kernels := [kernel for shape in shapes if (kernel := _kernel(gemm, target, sides, *shape, failures))]:
+        shapes = itertools.product(piece_counts(gemm, target), _shapes(gemm, tile, smallest))
+        kernels = list(filter(None, (_kernel(gemm, target, sides, pieces, *each, failures) for pieces, each in shapes)))
+        if any(each.engine.pieces == 1 for each in kernels):
             break
     else:
         raise TileError(failures[-1])
@@ -88,12 +90,12 @@ def _shapes(gemm: Gemm, tile: Tile, smallest: int) -> Iterator[tuple[int, int, i
 
 
 def _arrangement(
-    gemm: Gemm, target: Target, rows: int, columns: int, depth: int, threads: int
+    gemm: Gemm, target: Target, pieces: int, rows: int, columns: int, depth: int, threads: int
 ) -> tuple[Engine, int, int] | None:
     """The best engine that tiles a block, and its teams along each axis."""
     tile, fitting = gemm.options.tile or Tile(), []
     for teams_n in (1, 2, 4, 8, 16):
-        for rank, engine in enumerate(engines(gemm, target, columns // teams_n)):
+        for rank, engine in enumerate(engines(gemm, target, columns // teams_n, pieces)):
             teams_m, spare = divmod(threads, engine.threads * teams_n)
             if spare or not teams_m or depth % engine.depth:
                 continue
@@ -108,7 +110,14 @@ def _arrangement(
 
 
 def _kernel(
-    gemm: Gemm, target: Target, sides: tuple[Side, Side], rows: int, columns: int, threads: int, failures: list[str]
+    gemm: Gemm,
+    target: Target,
+    sides: tuple[Side, Side],
+    pieces: int,
+    rows: int,
+    columns: int,
+    threads: int,
+    failures: list[str],
 ) -> TiledKernel | None:
     """The kernel of this shape, or None with the reason added to `failures`."""
     tile, dtype = gemm.options.tile or Tile(), operand_type(gemm, target)
@@ -122,9 +131,10 @@ def _kernel(
     depth = tile.k_step or (128 if min(a.lanes, b.lanes) * dtype.bytes >= 16 and target.is_cuda else 64) // max(
         dtype.bytes, 2
     )
+    depth = depth if pieces == 1 else _PIECES_DEPTH
     shape = f"a {rows}x{columns}x{depth} tile of {dtype} with {threads} threads"
     needed = (rows + columns) * depth * dtype.bytes
-    arrangement = _arrangement(gemm, target, rows, columns, depth, threads)
+    arrangement = _arrangement(gemm, target, pieces, rows, columns, depth, threads)
     sum_registers = rows * columns * gemm.sum_type.bytes // 4 // threads
     if needed > target.shared_bytes:
         failures.append(f"{shape} needs {needed} bytes of shared memory; {target.name} has {target.shared_bytes}")
@@ -153,7 +163,11 @@ def _kernel(
             return direct
         wanted = (tile.num_prefetch or (3 if all(map(kernel.is_async, kernel.sides, kernel.panels)) else 1)) + 1
         # As in CK, the furthest step ahead takes no LDS. It is loaded even for an empty sum, which has no indices.
-        holds_a_step = not target.is_cuda and wanted > 2 and not (a.is_indirect_in_depth or b.is_indirect_in_depth)
+        can_hold = not (a.is_indirect_in_depth or b.is_indirect_in_depth)
+        if pieces > 1 and target.is_cuda:
+            kernel = replace(kernel, holds_a_step=True)
+            return kernel if can_hold and kernel.shared_bytes + ALIGNMENT <= target.shared_bytes else None
+        holds_a_step = not target.is_cuda and wanted > 2 and can_hold
         kernel = _with_transfers(kernel, tile)
         for stages in range(min(wanted - holds_a_step, 9), 0, -1):
             kernel = replace(
