@@ -34,6 +34,7 @@ class Matrix:
     row_bytes: int
     transposed: bool = False
     next_run_bytes: Int = 16  # From a row to the one that continues it.
+    ahead_bytes: int = 0  # A constant part of the start.
 
     @staticmethod
     def at(tile: Pointer, row_bytes: int, *, transposed: bool = False, next_run_bytes: Int = 16) -> "Matrix":
@@ -43,6 +44,8 @@ class Matrix:
         )
 
     def moved(self, offset_bytes: Int) -> "Matrix":
+        if isinstance(offset_bytes, int):
+            return replace(self, ahead_bytes=self.ahead_bytes + offset_bytes)
         return replace(self, start=self.start + offset_bytes // 16)
 
     def opaque(self) -> "Matrix":
@@ -51,7 +54,8 @@ class Matrix:
 
     def descriptor(self) -> Value:
         high = _SWIZZLE_MODES[self.row_bytes] << 62 | 8 * self.row_bytes >> 4 << 32
-        return (self.start + self.next_run_bytes // 16 * (1 << 16)).resize(I64, signed=False) | high
+        start = self.start + self.ahead_bytes // 16
+        return (start + self.next_run_bytes // 16 * (1 << 16)).resize(I64, signed=False) | high
 
 
 def zeros(dtype: DType, columns: int) -> Value:

@@ -26,6 +26,7 @@ from tests.lowering.running import HOPPER, NVIDIA, build, run, verify
 
 pytestmark = pytest.mark.forced
 on_hopper = pytest.mark.parametrize("target", HOPPER)
+with_each_engine = pytest.mark.parametrize("target", [*HOPPER, "sm_80", "gfx942", "gfx1100", "gfx1201"])
 HALVES = ("f16", "bf16")
 WHOLE_VECTORS = dict(types=HALVES, channels=(8, 16, 24, 72), layouts=("N*C", "GN*C"))
 _MOST_EMULATED_BLOCKS = 300
@@ -67,6 +68,19 @@ def test_tiled_gemm(engine, types, target, data, random):
     verify(data.draw(gemms(types) | convs(types)), target, plan_for=plan_for)
 
 
+@pytest.mark.parametrize(
+    "compute_dtype, target",
+    [(None, "sm_90a"), *(("bf16x3", each) for each in ("sm_90a", "sm_80", "gfx942", "gfx1100"))]
+    + [pytest.param(each, "cuda", marks=NVIDIA.marks) for each in (None, "bf16x3")],
+)
+@seeded(3)
+@given(data=st.data(), random=st.randoms(use_true_random=False))
+def test_f32_in_pieces(compute_dtype, target, data, random):
+    plan_for = any_gemm_plan(tiled_plans, random, lambda schedule: "products" in schedule.instruction)
+    problem = replace(data.draw(gemms(["f32"]) | convs(["f32"])), compute_dtype=compute_dtype)
+    verify(problem, target, plan_for=plan_for)
+
+
 FEATURES = {
     "tma": (gemms(HALVES, [8]), lambda schedule: "threads" not in schedule.loads),
     "cluster": (gemms(HALVES, [8]), lambda schedule: schedule.cluster == 2),
@@ -98,7 +112,7 @@ def test_idle_processors_take_a_short_last_split(channels, processors, target):
     verify(ck.Conv(x=(3, 1001, channels), dy=(3, 999, 40), filter_size=3), target, plan_for=plan_for)
 
 
-@on_hopper
+@with_each_engine
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize(
     "shape", [WHOLE_VECTORS, dict(types=HALVES, channels=(4, 2, 1), layouts=["N*C"], groups=16)], ids=["wide", "merged"]

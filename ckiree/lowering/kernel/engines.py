@@ -152,12 +152,17 @@ class AmdMatrix(Engine):
         return sums
 
     def fragment(self, lane: Value, sums: Value, a: Panel, b: Panel) -> Fragment:
+        rows, columns, run = self.layout(lane)
+        return Fragment(rows=rows, columns=columns, run=run, sums=[sums.elements()])
+
+    def layout(self, lane: Int) -> tuple[Lines, Lines, int]:
+        """A fragment's rows, columns and run."""
         parts, run = self.threads // self.rows, self.family.run
         rows = Lines(first=lane % self.rows, offsets=[0], count=self.rows, masks=_masks(1, self.rows))
-        offsets = [i // run * parts * run + i % run for i in range(sums.lanes)]
+        offsets = [i // run * parts * run + i % run for i in range(self.columns // parts)]
         masks = _masks(self.rows, self.threads)
         columns = Lines(first=lane // self.rows * run, offsets=offsets, count=self.columns, masks=masks)
-        return Fragment(rows=rows, columns=columns, run=min(run, 4), sums=[sums.elements()])
+        return rows, columns, min(run, 4)
 
 
 class Fma(Engine):
@@ -226,15 +231,24 @@ def piece_counts(gemm: Gemm, target: Target) -> list[int]:
 def engines(gemm: Gemm, target: Target, columns: int, pieces: int = 1) -> Iterator[Engine]:
     """The engines for a GEMM, best first. A warpgroup's would span `columns`."""
     if pieces == 1:
-        yield from _engines_of(operand_type(gemm, target), gemm, target, columns)
-    for each in _engines_of(BF16, gemm, target, columns) if pieces > 1 else ():
+        own = gemm.a.value.dtype, gemm.b.value.dtype
+        yield from _engines_of(operand_type(gemm, target), target, columns, own, tf32=gemm.options.tf32)
+    for each in _engines_of(BF16, target, columns) if pieces > 1 else ():
         if isinstance(each, Wgmma) or pieces == 2 and not isinstance(each, Fma):
             yield replace(each, pieces=pieces, flops_per_clock=each.flops_per_clock / len(PRODUCTS[pieces]))
 
 
-def _engines_of(dtype: DType, gemm: Gemm, target: Target, columns: int) -> Iterator[Engine]:
+def warp_engine(dtype: DType, target: Target, side: int) -> Engine:
+    """The one of a 16-bit type whose instruction is a cube."""
+    return next(each for each in _engines_of(dtype, target) if (each.rows, each.depth) == (side, side))
+
+
+def _engines_of(
+    dtype: DType, target: Target, columns: int = 0, own: tuple[DType, DType] | None = None, *, tf32: bool = False
+) -> Iterator[Engine]:
+    """`own` are the operands' types before they become `dtype`."""
     peak = target.matrix_flops_per_clock
-    if target.is_cuda and dtype in MMA_SYNC_TYPES and (dtype != F32 or gemm.options.tf32):
+    if target.is_cuda and dtype in MMA_SYNC_TYPES and (dtype != F32 or tf32):
         shape: dict[str, Any] = {"dtype": dtype, "depth": wgmma.DEPTH_BYTES // dtype.bytes}
         if target.has_wgmma and columns % 16 == 0 and 0 < columns <= 256:
             yield Wgmma(
@@ -254,7 +268,7 @@ def _engines_of(dtype: DType, gemm: Gemm, target: Target, columns: int) -> Itera
             **shape,
         )
         return
-    if amd := _amd_engines(gemm, target, dtype):
+    if amd := _amd_engines(target, own or (dtype, dtype), dtype, tf32=tf32):
         yield from amd
     else:
         for rows, width in ((32, target.lanes // 2), (16, 16)):
@@ -270,9 +284,8 @@ def _engines_of(dtype: DType, gemm: Gemm, target: Target, columns: int) -> Itera
             )
 
 
-def _amd_engines(gemm: Gemm, target: Target, common: DType) -> list[Engine]:
+def _amd_engines(target: Target, own: tuple[DType, DType], common: DType, *, tf32: bool) -> list[Engine]:
     """Those for the operands' own fp8 types, if the target has any, and then those for their `common` type."""
-    own = (gemm.a.value.dtype, gemm.b.value.dtype)
     pairs = [own] * (common == F16 and all(each.is_fp8 for each in own)) + [(common, common)]
     return [
         AmdMatrix(
@@ -288,6 +301,6 @@ def _amd_engines(gemm: Gemm, target: Target, common: DType) -> list[Engine]:
         )
         for a, b in pairs
         for family in FAMILIES.get(target.matrix_generation, ())
-        if {a, b} <= set(family.dtypes) and (gemm.options.tf32 or not family.is_tf32)
+        if {a, b} <= set(family.dtypes) and (tf32 or not family.is_tf32)
         for side in family.sides
     ]

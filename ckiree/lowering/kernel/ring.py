@@ -18,7 +18,7 @@ MOST_STAGES = 16
 SHARED_BYTES_PER_CLOCK = 128
 HEADER_BYTES = ALIGNMENT  # The barriers, and scratch for tensor descriptors.
 SCRATCH_OFFSET = 2 * MOST_STAGES * 8
-_REGISTERS_PER_LANE = 512  # Of all warpgroups together.
+REGISTERS_PER_LANE = 512  # Of all warpgroups together.
 _CONSUMER_BARRIER = 1
 
 
@@ -55,7 +55,7 @@ class Ring:
     @property
     def launch_registers(self) -> int:
         """Each thread's share at the start. ptxas also wants every single instruction to fit in that."""
-        return min(248, _REGISTERS_PER_LANE // (self.consumers + self.producers) // 8 * 8)
+        return min(248, REGISTERS_PER_LANE // (self.consumers + self.producers) // 8 * 8)
 
     @property
     def consumer_registers(self) -> int:
@@ -121,7 +121,7 @@ class Ring:
     def sync_consumers(self) -> None:
         nvvm.sync_threads(_CONSUMER_BARRIER, self.consumers * wgmma.THREADS)
 
-    def fill(self, block: Block, producer: Int, steps: Int, copy: Callable[[Value, Pointer], None]) -> None:
+    def fill(self, block: Block, producer: Int, steps: Int, copy: Callable[[Value, Pointer], object]) -> None:
         """A producer's whole work, if `copy(step, stage)` starts asynchronous copies in all its threads."""
 
         @fold(producer, steps, Turn(producer), self.producers)

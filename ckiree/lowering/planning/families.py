@@ -94,9 +94,9 @@ def _convolutions(conv: Convolution, target: Target, breadth: int) -> Iterator[I
         yield from _in_place(implicit_gemm(conv), target, breadth)
     if is_free and not target.is_cpu:
         yield direct.candidates(conv, target, breadth)
-    if is_free and target.has_wgmma and target.has_tma:
-        for schedule in [weights_plans] if conv.direction == "w" else [resident_plans, streamed_plans]:
-            yield schedule.candidates(conv, target, breadth)
+        yield (weights_plans if conv.direction == "w" else resident_plans).candidates(conv, target, breadth)
+    if is_free and target.has_wgmma and target.has_tma and conv.direction != "w":
+        yield streamed_plans.candidates(conv, target, breadth)
 
 
 def _filled(spec: Elementwise, target: Target) -> Plan:

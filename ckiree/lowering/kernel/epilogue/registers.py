@@ -1,6 +1,7 @@
 """Stores a warpgroup's 64 rows of sums with no barrier: in pairs from the registers, or regrouped by each warp."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from ckiree.dialects import nvvm, wgmma
 from ckiree.dialects.control import when
@@ -13,6 +14,7 @@ from ckiree.lowering.kernel.epilogue.fragments import Destination, Fragment, Tea
 from ckiree.lowering.kernel.epilogue.stores import store_sums
 from ckiree.lowering.spec.epilogues import Epilogue, Store
 from ckiree.lowering.spec.expressions import Poly, vector_width
+from ckiree.lowering.targets import Target
 
 _WARP_ROWS, _CHUNK_COLUMNS, _ROW_BYTES = 16, 64, 128
 _VECTOR = VECTOR_BYTES // 2
@@ -22,19 +24,23 @@ STAGING_BYTES = wgmma.ROWS * _ROW_BYTES  # For each consumer.
 Parts = list[Sequence[Sequence[Value]]]  # The sums of each part, by row and column.
 
 
-def finish_strip(
-    block: Block, epilogue: Epilogue, registers: Sequence[Value], destination: Destination, staging: Pointer
-) -> None:
-    """`registers` are as wgmma leaves them, with the parts side by side. `staging` is that of all consumers."""
-    warpgroup = block.thread // wgmma.THREADS
+def finish_strip(block: Block, epilogue: Epilogue, sums: Fragment, destination: Destination, staging: Pointer) -> None:
+    """The parts lie side by side. `staging` is that of all consumers, who on AMD must all make this call."""
+    threads = sums.rows.warps * block.target.lanes
+    warpgroup = block.thread // threads
     team = Team(
-        thread=block.thread % wgmma.THREADS,
-        threads=wgmma.THREADS,
+        thread=block.thread % threads,
+        threads=threads,
         memory=staging + warpgroup * STAGING_BYTES,
         memory_bytes=STAGING_BYTES,
-        sync=lambda: nvvm.sync_threads(warpgroup + _FIRST_BARRIER, wgmma.THREADS),
+        sync=partial(nvvm.sync_threads, warpgroup + _FIRST_BARRIER, threads) if block.target.is_cuda else block.sync,
     )
-    finish(block, epilogue, Fragment.of_wgmma(block.thread, registers), destination, team, _store)
+    finish(block, epilogue, sums, destination, team, _store)
+
+
+def staging_bytes(epilogue: Epilogue, target: Target) -> int:
+    """For each consumer. A lane of AMD's holds runs that it can store as they are."""
+    return STAGING_BYTES * bool(target.is_cuda or epilogue.totals)
 
 
 def store_lanes(store: Store, along: str, multiple: int | Poly) -> int:
@@ -51,7 +57,7 @@ def _store(block: Block, epilogue: Epilogue, sums: Fragment, destination: Destin
     width = len(sums.columns.offsets) // destination.parts
     parts: Parts = [[row[part * width :][:width] for row in sums.sums] for part in range(destination.parts)]
     for store in reversed(epilogue.stores):
-        if is_staged(store, destination.along, destination.multiple):
+        if block.target.is_cuda and is_staged(store, destination.along, destination.multiple):
             staging = team.memory + sums.rows.warp * (_WARP_ROWS * _ROW_BYTES)
             _store_vectors(block, store, sums, parts, destination, staging)
         else:
@@ -62,10 +68,11 @@ def _store_pairs(block: Block, store: Store, sums: Fragment, parts: Parts, desti
     """If it can, a thread first trades pairs with its neighbour, to store four columns."""
     count, widest = len(parts[0][0]), store_lanes(store, destination.along, destination.multiple)
     widest = min(widest, VECTOR_BYTES // store.place.dtype.bytes)
-    lanes, is_odd = 4 if widest >= 4 and count % 4 == 0 else min(widest, 2), (block.lane & 1).eq(1)
+    trades, is_odd = sums.run == 2 and widest >= 4 and count % 4 == 0, (block.lane & 1).eq(1)
+    lanes = 4 if trades else min(widest, sums.run)
 
     def run(held: Sequence[Value], first: int) -> Value:
-        if lanes < 4:
+        if not trades:
             return pack(held[first : first + lanes])
         left, right = pack(held[first : first + 2]), pack(held[first + 2 : first + 4])
         traded = block.from_opposite_lane(select(is_odd, left, right), 1)
@@ -75,7 +82,7 @@ def _store_pairs(block: Block, store: Store, sums: Fragment, parts: Parts, desti
         row = destination.locate(sums.rows.first + offset)
         for first in range(0, count, lanes):
             column = row.first + (sums.columns.first + sums.columns.offsets[first])
-            column += select(is_odd, 6, 0) if lanes == 4 else 0
+            column += select(is_odd, 6, 0) if trades else 0
             values = [run(each[number], first) for each in parts]
             with when(row.exists & within(column, destination.end)):
                 store_sums(row.scope.bind(**{destination.along: column}), [store], destination.along, values)
@@ -98,11 +105,18 @@ def _store_vectors(
     def place(row: Int, vector: Int) -> Pointer:
         return staging + wgmma.swizzle(row * _ROW_BYTES + vector * VECTOR_BYTES, _ROW_BYTES)
 
+    def stage(matrices: list[Value], vector: int) -> None:
+        """Each holds a pair from 8 rows of a vector. Only Hopper has an instruction for several."""
+        if block.target.has_wgmma:
+            return nvvm.store_matrices(place(lane % 16, lane // 16 + vector), matrices)
+        for number, pair in enumerate(matrices):
+            (place(lane // 4 + number % 2 * 8, vector + number // 2).cast(I32) + lane % 4).store(pair)
+
     for chunk in range(0, count, chunk_sums):
         end = min(chunk + chunk_sums, count)
         for first in range(chunk, end, 4):
             matrices = [finished(number, pair) for pair in range(first, min(first + 4, end), 2) for number in (0, 1)]
-            nvvm.store_matrices(place(lane % 16, lane // 16 + (first - chunk) // 2), matrices)
+            stage(matrices, (first - chunk) // 2)
         nvvm.sync_warp()
         vectors = [
             place(lane // 8 + row, lane % 8).cast(store.place.dtype).load(_VECTOR) for row in range(0, _WARP_ROWS, 4)

@@ -10,7 +10,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from ckiree.dialects import nvvm, wgmma
@@ -32,13 +32,14 @@ from ckiree.dialects.values import (
 )
 from ckiree.limits import MOST_RUN_TIME_PIXELS
 from ckiree.lowering.kernel.block import Block
+from ckiree.lowering.kernel.streams import Stores
+from ckiree.lowering.kernel.strips import WARPS
 from ckiree.lowering.spec.expressions import Extent, Load
 from ckiree.lowering.spec.sizes import divides, extent, is_below, typical
 from ckiree.lowering.spec.specs import Convolution
 from ckiree.lowering.spec.strides import strides_of
 
 VECTOR = VECTOR_BYTES // 2  # Channels in one copy.
-_WARPS = wgmma.THREADS // 32
 _STRIP_WIDTHS = (30, 62)
 _RUN_TIME_WIDTHS = (14, *_STRIP_WIDTHS, 126)
 
@@ -300,7 +301,7 @@ class Plane:
 
     @property
     def rows(self) -> int:
-        return round_up(self.positions, 8 * _WARPS)
+        return round_up(self.positions, 8 * WARPS)
 
     @property
     def slab_bytes(self) -> int:
@@ -326,15 +327,17 @@ class Plane:
         return block.lane % self.lanes * VECTOR
 
     def copy(
-        self, block: Block, to: Pointer, source: Pointer, wanted: Bool, pixel_at: Callable[[Value], Value], used: Int
-    ) -> None:
-        """A warpgroup starts to fill the plane from each thread's `source` channels, or with zeros unless `wanted`.
+        self, block: Block, warps: int, to: Pointer, source: Pointer, wanted: Bool, pixel_at: Callable[[Value], Value],
+        used: Int,
+    ) -> Stores:  # fmt: skip
+        """So many warps start to fill the plane from each thread's `source` channels, or with zeros unless `wanted`.
 
         Each lane works out one row's pixel with `pixel_at`, and passes it to the lanes that copy that row. Only the
         `used` positions are loaded.
         """
-        per_warp, per_copy = self.rows // _WARPS, 32 // self.lanes
-        first_row, my_row, channel = block.warp % _WARPS * per_warp, block.lane // self.lanes, self.first_channel(block)
+        lanes, per_warp, stores = block.target.lanes, ceil_div(self.rows, warps), Stores()
+        per_copy, is_even = lanes // self.lanes, self.rows % warps == 0
+        first_row, my_row, channel = block.warp % warps * per_warp, block.lane // self.lanes, self.first_channel(block)
         column = channel // self.width * self.slab_bytes + channel % self.width * 2
         period = max(8, per_copy)  # The swizzle repeats every eight rows.
         places = [
@@ -342,15 +345,23 @@ class Plane:
             for row in range(0, period, per_copy)
         ]
         has_slab = self.lanes == self.vectors or channel < self.vectors * VECTOR
-        for batch in range(0, per_warp, 32):
+        own_rows = per_warp if is_even else minimum(per_warp, self.rows - first_row)
+        for batch in range(0, per_warp, lanes):
             row = first_row + batch + block.lane
             pixels = value_of(pixel_at(row))
             if used != self.rows:
                 pixels = select(row < used, pixels, -1)
-            for row in range(batch, min(batch + 32, per_warp), per_copy):
+            for row in range(batch, min(batch + lanes, per_warp), per_copy):
                 pixel = block.from_lane(pixels, my_row + (row - batch))
                 place = places[row % period // per_copy] + row // period * period * self.row_bytes
-                with when(has_slab & (row + per_copy <= per_warp or my_row < per_warp - row)):
-                    nvvm.copy_async(
-                        place, source + pixel.resize(I64) * VECTOR, VECTOR_BYTES, valid=wanted & (pixel >= 0)
-                    )
+                is_due = has_slab & (is_even and row + per_copy <= per_warp or my_row < own_rows - row)
+                stores += _copy_vector(block, place, source + pixel.resize(I64) * VECTOR, is_due, wanted & (pixel >= 0))
+        return stores
+
+
+def _copy_vector(block: Block, to: Pointer, source: Pointer, is_due: Bool, exists: Bool) -> Stores:
+    if not block.target.is_cuda:
+        return [partial(to.cast(source.dtype).store, source.load_if(is_due & exists, VECTOR), where=is_due)]
+    with when(is_due):
+        nvvm.copy_async(to, source, VECTOR_BYTES, valid=exists)
+    return []

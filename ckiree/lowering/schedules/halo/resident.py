@@ -1,6 +1,6 @@
 """Forward and backward-data on halo tiles, with a block's weights resident in shared memory.
 
-A tap is one wgmma on the same plane of pixels, a few rows further on. Narrow groups are multiplied several at a time,
+A tap is one product on the same plane of pixels, a few rows further on. Narrow groups are multiplied several at a time,
 with block-diagonal weights.
 """
 
@@ -9,15 +9,16 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from ckiree.dialects import nvvm, wgmma
-from ckiree.dialects.control import fold, loop
+from ckiree.dialects import wgmma
+from ckiree.dialects.control import loop
 from ckiree.dialects.dtypes import F32, I32
 from ckiree.dialects.memory import VECTOR_BYTES, Pointer
 from ckiree.dialects.values import Int, Value, ceil_div, constant, minimum, round_up, unravel
 from ckiree.lowering.kernel.block import Block
-from ckiree.lowering.kernel.epilogue.registers import STAGING_BYTES
+from ckiree.lowering.kernel.epilogue.registers import staging_bytes
 from ckiree.lowering.kernel.panel import ALIGNMENT, Panel
-from ckiree.lowering.kernel.ring import Ring, Turn
+from ckiree.lowering.kernel.streams import Copy, Release, Stores, Stream, Streams, streams_for
+from ckiree.lowering.kernel.strips import Strips
 from ckiree.lowering.schedules.halo.layout import VECTOR, Plane, Sets
 from ckiree.lowering.schedules.halo.sweep import Phase, Starts, Sweep
 from ckiree.lowering.spec.expressions import flatten
@@ -41,14 +42,14 @@ class HaloResident:
     positions: int  # In one stage.
     stages: int
     consumers: int
-    producers: int
+    producers: int  # With none, the consumers copy too.
 
 
 @dataclass(frozen=True)
 class ResidentKernel:
     sweep: Sweep
     schedule: HaloResident
-    processors: int
+    strips: Strips
 
     @property
     def conv(self) -> Convolution:
@@ -68,12 +69,12 @@ class ResidentKernel:
         return dict(zip(self.planes, itertools.accumulate((plane.bytes for plane in self.planes.values()), initial=0)))
 
     @cached_property
-    def ring(self) -> Ring:
+    def ring(self) -> Streams:
         schedule, stage_bytes = self.schedule, sum(plane.bytes for plane in self.planes.values())
-        return Ring(
+        return streams_for(
+            self.strips,
             stages=schedule.stages,
             stage_bytes=stage_bytes,
-            arrivals=wgmma.THREADS,
             consumers=schedule.consumers,
             producers=schedule.producers,
         )
@@ -95,7 +96,7 @@ class ResidentKernel:
     @property
     def resident_bytes(self) -> int:
         """The weights, and the consumers' staging."""
-        return self.weight_bytes + self.schedule.consumers * STAGING_BYTES
+        return self.weight_bytes + self.schedule.consumers * staging_bytes(self.conv.epilogue, self.strips.target)
 
     @property
     def set_columns(self) -> int:
@@ -116,7 +117,7 @@ class ResidentKernel:
 
     @property
     def shares(self) -> int:
-        most = self.processors // math.prod(self.item_sizes)
+        most = self.strips.target.processors // math.prod(self.item_sizes)
         return max(1, most if self.sweep.positions.varies else min(most, self.steps))
 
     @property
@@ -134,21 +135,23 @@ class ResidentKernel:
         # Shares take steps in turn, so that all blocks read nearby pixels at one time, and meet in L2.
         steps = ceil_div(ceil_div(self.sweep.positions.count, schedule.positions) - share, self.shares)
 
-        def first_position(step: Value) -> Value:
+        def first_position(step: Int) -> Value:
             return (step * self.shares + share) * schedule.positions
 
-        def produce(producer: Int) -> None:
-            sets = Sets(schedule.sets, schedule.in_width, schedule.merged)
+        def copier() -> Copy:
+            sets, warps = Sets(schedule.sets, schedule.in_width, schedule.merged), self.ring.copying_warps
             channels = self.sweep.source.channels(block, next(iter(self.planes.values())), sets, group)
 
-            def copy(step: Value, to: Pointer) -> None:
+            def copy(step: Int, stage: Pointer) -> Stores:
+                stores, first = Stores(), first_position(step)
                 for starts, plane in self.planes.items():
-                    self.sweep.copy(block, plane, to, channels, first_position(step), starts, schedule.positions)
-                    to += plane.bytes
+                    to = stage + self.plane_starts[starts]
+                    stores += self.sweep.copy(block, warps, plane, to, channels, first, starts, schedule.positions)
+                return stores
 
-            self.ring.fill(block, producer, steps, copy)
+            return copy
 
-        def consume(warpgroup: Value) -> None:
+        def consume(warpgroup: Value, stream: Stream) -> None:
             self._load_weights(block, group, first_out)
             outs, staging = self.sweep.out_channels, self.ring.memory(block, schedule.stages) + self.weight_bytes
             channels = (
@@ -156,25 +159,22 @@ class ResidentKernel:
                 minimum(group + schedule.merged * schedule.sets, self.conv.groups) * outs,
             )
 
-            @fold(0, steps, Turn())
-            def _(step: Value, turn: Turn) -> Turn:
-                stage, stride = self.ring.wait(block, turn), schedule.consumers * wgmma.ROWS
+            @stream.each
+            def _(step: Value, stage: Pointer, release: Release) -> None:
+                stride = schedule.consumers * wgmma.ROWS
                 for row in loop(warpgroup * wgmma.ROWS, schedule.positions, stride):
                     for phase in self.sweep.phases:
-                        sums = self._multiply(block, stage, row, phase)
-                        self.ring.release(
-                            block, turn, phase is self.sweep.phases[-1] and row + stride >= schedule.positions
-                        )
+                        sums = self.strips.fragment(block, self._multiply(block, stage, row, phase))
+                        release(phase is self.sweep.phases[-1] and row + stride >= schedule.positions)
                         self.sweep.write(
                             block, phase, first_position(step) + row, channels, self.group_run, sums, staging
                         )
-                return self.ring.after(turn)
 
-        self.ring.run(block, produce, consume)
+        self.ring.stream(block, steps, copier, consume)
 
     def _load_weights(self, block: Block, group: Int, first_out: Int) -> None:
         conv, schedule, panel = self.conv, self.schedule, self.panel
-        base, threads = self.ring.memory(block, schedule.stages), schedule.consumers * wgmma.THREADS
+        base, threads = self.ring.memory(block, schedule.stages), schedule.consumers * self.strips.threads
         outs = min(self.sweep.out_channels, schedule.out_width)
         k_size, c_size = (outs, conv.c) if self.sweep.forward else (conv.k, outs)
         # What no weight overwrites must be zero, or its NaN would start a search.
@@ -182,7 +182,7 @@ class ResidentKernel:
         if schedule.merged > 1 or self.sweep.source.width < schedule.in_width or has_spare_outs:
             for offset in loop(block.thread * VECTOR_BYTES, self.weight_bytes, threads * VECTOR_BYTES):
                 (base + offset).cast(I32).store(constant(0, I32, 4))
-            self.ring.sync_consumers()
+            self.ring.sync(block)
 
         weights = conv.inputs["w"]
         weights = weights.rewrite(flatten("tap", {f"f{n}": axis.filter for n, axis in enumerate(conv.axes)}, weights))
@@ -208,20 +208,21 @@ class ResidentKernel:
                 pending.append((base + wgmma.swizzle(offset, panel.row_bytes), exists, value))
             for place, exists, value in pending:
                 place.cast(panel.dtype).store(block.scope.convert(value, panel.dtype), where=exists)
-        nvvm.fence_async_proxy()
-        self.ring.sync_consumers()
+        self.strips.publish()
+        self.ring.sync(block)
 
     def _multiply(self, block: Block, stage: Pointer, row: Value, phase: Phase) -> list[Value]:
         """The registers of all sets, side by side."""
-        schedule, panel, kept = self.schedule, self.panel, round_up(self.set_columns, VECTOR) // 2
+        schedule, panel, strips = self.schedule, self.panel, self.strips
+        kept = strips.register_count(round_up(self.set_columns, strips.kept_unit))
         if not phase.taps:
             return [constant(0, F32)] * (kept * schedule.sets)
         row_bytes = next(iter(self.planes.values())).row_bytes
-        pixels = wgmma.Matrix.at(stage.cast(panel.dtype), row_bytes).moved(row * row_bytes).opaque()
-        weights = panel.matrix(self.ring.memory(block, schedule.stages)).opaque()
-        sums = [wgmma.unset(F32, schedule.out_width)] * schedule.sets
+        pixels = strips.anew(wgmma.Matrix.at(stage.cast(panel.dtype), row_bytes).moved(row * row_bytes))
+        weights = strips.anew(panel.matrix(self.ring.memory(block, schedule.stages)))
+        sums = [strips.unset(schedule.out_width)] * schedule.sets
         taps = [(starts, tap) for starts, each in phase.taps.items() for tap in each]
-        with wgmma.batch():
+        with strips.batch():
             for count, ((starts, tap), k) in enumerate(itertools.product(taps, range(0, panel.depth, STEP_CHANNELS))):
                 plane = self.planes[starts]
                 for number in range(schedule.sets):
@@ -229,6 +230,6 @@ class ResidentKernel:
                     a = self.sweep.positions.moved(pixels, tap.ahead)
                     a = a.moved(self.plane_starts[starts] + slab * plane.slab_bytes + 2 * channel)
                     b = weights.moved((number * self.conv.taps + tap.number) * panel.bytes + panel.unswizzled(0, k))
-                    sums[number] = wgmma.multiply(sums[number], a, b, add=count > 0)
-        wgmma.wait(0)
-        return [register for each in sums for register in wgmma.registers(each)[:kept]]
+                    sums[number] = strips.multiply(block, sums[number], a, b, add=count > 0)
+        strips.wait()
+        return [register for each in sums for register in strips.registers(each)[:kept]]

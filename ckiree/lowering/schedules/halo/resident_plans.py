@@ -9,9 +9,10 @@ from functools import partial
 from ckiree.dialects import wgmma
 from ckiree.dialects.values import ceil_div, round_up
 from ckiree.lowering.kernel.ring import room_bytes
+from ckiree.lowering.kernel.streams import most_stages
+from ckiree.lowering.kernel.strips import Strips
 from ckiree.lowering.schedules.costs import FITTED, Costs
 from ckiree.lowering.schedules.halo.cost import copy_clocks, overlapped, write_clocks
-from ckiree.lowering.schedules.halo.layout import VECTOR
 from ckiree.lowering.schedules.halo.resident import STEP_CHANNELS, HaloResident, ResidentKernel
 from ckiree.lowering.schedules.halo.sweep import Sweep
 from ckiree.lowering.schedules.plan import Plan
@@ -19,7 +20,7 @@ from ckiree.lowering.schedules.totals import finish_totals
 from ckiree.lowering.spec.specs import Convolution
 from ckiree.lowering.targets import Target
 
-_ROLES = ((4, 1), (3, 2), (2, 2))  # Consumers and producers.
+_ROLES, _LOCKSTEP_ROLES = ((4, 1), (3, 2), (2, 2)), ((4, 0), (2, 0))  # Consumers and producers.
 _MOST_COLUMNS = 128
 _MOST_CHANNELS = 256  # One warp copies a whole position.
 _MOST_INSTRUCTIONS = 300  # For 64 positions; more would compile slowly.
@@ -46,32 +47,40 @@ def plan_of(kernel: ResidentKernel, target: Target) -> Plan:
 
 def kernels(conv: Convolution, target: Target) -> Iterator[ResidentKernel]:
     for sweep, merging in zip(Sweep.choices(conv.for_kernel()), Sweep.choices(conv.for_kernel(adds_zeros=True))):
-        for shape, (consumers, producers), each in itertools.product(_channel_shapes(sweep), _ROLES, (1, 2)):
+        strips, roles = Strips.of(sweep.source.load.dtype, target), _ROLES if target.has_tma else _LOCKSTEP_ROLES
+        for shape, (consumers, producers), each in itertools.product(_channel_shapes(sweep, strips), roles, (1, 2)):
             schedule = HaloResident(
                 **shape, **sweep.positions.record,
                 positions=each * consumers * wgmma.ROWS, stages=2, consumers=consumers, producers=producers,
             )  # fmt: skip
-            kernel = ResidentKernel(merging if schedule.merged > 1 else sweep, schedule, target.processors)
-            stages = min(6, (room_bytes(target) - kernel.resident_bytes) // kernel.ring.stage_bytes)
-            fits = schedule.sets * schedule.out_width // 2 + _OTHER_REGISTERS <= kernel.ring.consumer_registers
-            if stages >= 2 and fits and _instructions(kernel) <= _MOST_INSTRUCTIONS:
+            kernel = ResidentKernel(merging if schedule.merged > 1 else sweep, schedule, strips)
+            stages = min(most_stages(strips), (room_bytes(target) - kernel.resident_bytes) // kernel.ring.stage_bytes)
+            fits = (
+                strips.register_count(schedule.sets * schedule.out_width) + _OTHER_REGISTERS
+                <= kernel.ring.consumer_registers
+            )
+            if (
+                stages >= 2
+                and fits
+                and _products(kernel) * strips.instructions(schedule.out_width) <= _MOST_INSTRUCTIONS
+            ):
                 yield replace(kernel, schedule=replace(schedule, stages=stages))
 
 
-def _channel_shapes(sweep: Sweep) -> Iterator[dict[str, int]]:
+def _channel_shapes(sweep: Sweep, strips: Strips) -> Iterator[dict[str, int]]:
     source, outs = sweep.source, sweep.out_channels
-    unit = VECTOR if sweep.forward else STEP_CHANNELS  # Transposed weights need rows of 32 bytes.
+    unit = strips.column_unit if sweep.forward else STEP_CHANNELS  # Transposed weights need rows of 32 bytes.
     for merged in source.merges(outs):
         in_width, whole = round_up(merged * source.width, STEP_CHANNELS), round_up(merged * outs, unit)
         tiles = {round_up(ceil_div(whole, ceil_div(whole, most)), 32) for most in (64, 128) if whole > most}
         for out_width in sorted(tiles | {whole}):
-            several = out_width == whole and merged * outs % VECTOR == 0
+            several = out_width == whole and merged * outs % strips.kept_unit == 0
             for sets in range(1, min(ceil_div(source.groups, merged), 4) + 1 if several else 2):
                 if sets * out_width <= _MOST_COLUMNS and sets * in_width <= _MOST_CHANNELS:
                     yield {"in_width": in_width, "out_width": out_width, "merged": merged, "sets": sets}
 
 
-def _instructions(kernel: ResidentKernel) -> int:
+def _products(kernel: ResidentKernel) -> int:
     return kernel.conv.taps * kernel.schedule.sets * kernel.schedule.in_width // STEP_CHANNELS
 
 
@@ -96,11 +105,11 @@ def microseconds(kernel: ResidentKernel, target: Target, costs: Costs) -> float:
     sweep, schedule, fit = kernel.sweep, kernel.schedule, costs[ResidentCosts]
     columns, strips = schedule.sets * kernel.set_columns, schedule.positions // wgmma.ROWS
     write = write_clocks(sweep, columns, sweep.store_lanes(kernel.group_run), costs)
-    multiply = _instructions(kernel) * wgmma.clocks(schedule.out_width)
+    multiply = _products(kernel) * kernel.strips.clocks(schedule.out_width, transposed=(False, not sweep.forward))
     # A consumer's own chain of waits shows unless the others fill the gaps.
     chain = strips * (write + fit.multiply_wait * multiply) / schedule.consumers
     compute = strips * (multiply + fit.exposed_writing * write) + chain
-    load = sum(copy_clocks(plane, schedule.producers, costs) for plane in kernel.planes.values())
+    load = sum(copy_clocks(plane, schedule.producers or schedule.consumers, costs) for plane in kernel.planes.values())
     step = overlapped(compute, load, fit.exposed_loading if schedule.stages > 2 else fit.exposed_loading_in_two_stages)
     waves = ceil_div(kernel.blocks, target.processors)
     steps = waves * ceil_div(kernel.steps, kernel.shares) * step
@@ -111,6 +120,6 @@ def microseconds(kernel: ResidentKernel, target: Target, costs: Costs) -> float:
     waste += fit.shared_sectors * (columns < channels and math.gcd(columns, channels) % _SECTOR_CHANNELS != 0)
     memory = sweep.moved_bytes * (1 + waste) / target.bytes_per_clock / target.processors
 
-    start = max(load * schedule.producers, kernel.weight_bytes / fit.weight_bytes_per_clock) + fit.start
+    start = max(load * (schedule.producers or 1), kernel.weight_bytes / fit.weight_bytes_per_clock) + fit.start
     clocks = max(steps, fit.memory_share * memory + compute / 2) + fit.exposed_memory * min(steps, memory)
     return fit.launch_us + (clocks + waves * start) / target.clock_ghz / 1000

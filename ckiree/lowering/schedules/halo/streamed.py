@@ -15,8 +15,10 @@ from ckiree.dialects.dtypes import F32, I8
 from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Int, Value, ceil_div, round_up, unravel, value_of
 from ckiree.lowering.kernel.block import Block
+from ckiree.lowering.kernel.epilogue.fragments import Fragment
 from ckiree.lowering.kernel.panel import Panel
 from ckiree.lowering.kernel.ring import SCRATCH_OFFSET, Ring, Turn
+from ckiree.lowering.kernel.strips import WARPS
 from ckiree.lowering.schedules.halo.layout import Plane, Sets
 from ckiree.lowering.schedules.halo.sweep import Phase, Sweep
 from ckiree.lowering.schedules.hopper_gemm.kernel import DESCRIPTORS
@@ -133,7 +135,9 @@ class StreamedKernel:
                     channels = sweep.source.channels(block, plane, Sets(1, DEPTH, 1), tile.group, channel)
                     # All planes' addresses would not fit in the registers, so they are worked out again each time.
                     first = nvvm.opaque(value_of(tile.position))
-                    sweep.copy(block, plane, self.planes.acquire(block, plane_turn), channels, first, starts, self.rows)
+                    sweep.copy(
+                        block, WARPS, plane, self.planes.acquire(block, plane_turn), channels, first, starts, self.rows
+                    )
                     nvvm.arrive_after_copies(self.planes.full(block, plane_turn))
                     plane_turn = self.planes.after(plane_turn)
                     for tap in taps:
@@ -190,7 +194,9 @@ class StreamedKernel:
                 (first + tile.column, first + sweep.out_channels),
                 tile.position + warpgroup * wgmma.ROWS,
             )
-            sweep.write(block, phase, position, channels, 1, wgmma.registers(after[0]), staging)
+            sweep.write(
+                block, phase, position, channels, 1, Fragment.of_wgmma(block.thread, wgmma.registers(after[0])), staging
+            )
             return after[1:]
 
         self._walk(block, run)

@@ -16,7 +16,8 @@ from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Bool, Int, Value, ceil_div, select
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.epilogue import registers
-from ckiree.lowering.kernel.epilogue.fragments import Destination, Row
+from ckiree.lowering.kernel.epilogue.fragments import Destination, Fragment, Row
+from ckiree.lowering.kernel.streams import Stores
 from ckiree.lowering.schedules.halo.layout import HaloAxis, HaloImage, Plane, Positions, forward_windows
 from ckiree.lowering.spec.axes import Axis
 from ckiree.lowering.spec.epilogues import Epilogue
@@ -100,17 +101,23 @@ class Sweep:
     def copy(
         self,
         block: Block,
+        warps: int,
         plane: Plane,
         to: Pointer,
         channels: tuple[Pointer, Bool],
         first: Value,
         starts: Starts,
         results: int,
-    ) -> None:
+    ) -> Stores:
         """Starts to fill the plane for so many results from `first`."""
         used = results + self.positions.actual(plane.positions - results)
-        plane.copy(
-            block, to, *channels, lambda row: self.source.vectors_to(self.positions.source(first + row, starts)), used
+        return plane.copy(
+            block,
+            warps,
+            to,
+            *channels,
+            lambda row: self.source.vectors_to(self.positions.source(first + row, starts)),
+            used,
         )
 
     def write(
@@ -120,7 +127,7 @@ class Sweep:
         first: Value,
         channels: tuple[Int, Int],
         groups: int,
-        sums: list[Value],
+        sums: Fragment,
         staging: Pointer,
     ) -> None:
         """Stores the 64 positions from `first`, for a range of channels. `groups` is as in `store_lanes`."""

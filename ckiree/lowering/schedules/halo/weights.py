@@ -1,6 +1,6 @@
 """Backward-weight on halo tiles: dw[k, tap, c] is the sum over positions p of dy[p, k] * x[p + tap, c].
 
-One wgmma covers several taps. Its columns are copies of x a tap apart, and, when channels are few, its rows are
+One product covers several taps. Its columns are copies of x a tap apart, and, when channels are few, its rows are
 copies of dy a filter row apart. Narrow groups are multiplied several at a time; only the diagonal blocks are kept.
 """
 
@@ -16,7 +16,8 @@ from ckiree.dialects.values import Bool, Int, Value, ceil_div, pack, round_up, s
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.epilogue import registers
 from ckiree.lowering.kernel.epilogue.fragments import Destination, Row
-from ckiree.lowering.kernel.ring import Ring, Turn
+from ckiree.lowering.kernel.streams import Copy, Stores, Stream, Streams, streams_for
+from ckiree.lowering.kernel.strips import Strips, Sums
 from ckiree.lowering.schedules.halo.layout import HaloImage, Plane, Positions, Sets
 from ckiree.lowering.schedules.partial_sums import Partials
 from ckiree.lowering.spec.epilogues import Epilogue
@@ -39,7 +40,7 @@ class HaloWeights:
     positions: int  # In one stage.
     stages: int
     consumers: int
-    producers: int
+    producers: int  # With none, the consumers copy too.
     cluster: int  # One block, or a pair that add their sums through shared memory.
     splits: int  # Partial sums in global memory.
 
@@ -105,6 +106,7 @@ class WeightsKernel:
     x: HaloImage
     starts: list[tuple[int, ...]]  # Of each plane of x, along the sliding axes.
     patches: list[Patch]
+    strips: Strips
 
     @cached_property
     def partials(self) -> Partials:
@@ -136,12 +138,12 @@ class WeightsKernel:
         ]
 
     @cached_property
-    def ring(self) -> Ring:
+    def ring(self) -> Streams:
         stage_bytes = self.dy_plane.bytes + sum(plane.bytes for plane in self.x_planes)
-        return Ring(
+        return streams_for(
+            self.strips,
             stages=self.schedule.stages,
             stage_bytes=stage_bytes,
-            arrivals=wgmma.THREADS,
             consumers=self.schedule.consumers,
             producers=self.schedule.producers,
         )
@@ -190,12 +192,12 @@ class WeightsKernel:
 
     @property
     def sum_registers(self) -> int:
-        return sum(map(self.columns, self.slots)) // 2
+        return self.strips.register_count(sum(map(self.columns, self.slots)))
 
     @property
     def staging_bytes(self) -> int:
         is_narrow = self.schedule.splits == 1 and any(each.place.dtype.bits == 16 for each in self.conv.epilogue.stores)
-        return self.schedule.consumers * registers.STAGING_BYTES * is_narrow
+        return self.schedule.consumers * registers.staging_bytes(self.conv.epilogue, self.strips.target) * is_narrow
 
     @property
     def beside_ring_bytes(self) -> int:
@@ -227,13 +229,17 @@ class WeightsKernel:
         steps = ceil_div(all_steps - item.share, self.shares)
         if schedule.cluster > 1:
             nvvm.arrive_in_cluster()
-        self.ring.run(
-            block,
-            lambda producer: self._produce(block, producer, item, steps),
-            lambda warpgroup: self._consume(block, warpgroup, item, steps, split, rank),
-        )
 
-    def _produce(self, block: Block, producer: Int, item: Item, steps: Value) -> None:
+        def meet_partner() -> None:
+            """Producers must reach the cluster's barriers too."""
+            if schedule.cluster > 1:
+                nvvm.wait_for_cluster()
+                nvvm.meet_cluster()
+
+        copier, consume = partial(self._copier, block, item), partial(self._consume, block, item, split, rank)
+        self.ring.stream(block, steps, copier, consume, meet_partner)
+
+    def _copier(self, block: Block, item: Item) -> Copy:
         positions, schedule = self.positions, self.schedule
         dy = self.dy.channels(
             block, self.dy_plane, Sets(schedule.sets, schedule.k_width, schedule.merged), item.group, item.k
@@ -246,10 +252,12 @@ class WeightsKernel:
         def used(plane: Plane) -> Int:
             return schedule.positions + positions.actual(plane.positions - schedule.positions)
 
-        def copy(step: Value, to: Pointer) -> None:
+        def copy(step: Int, to: Pointer) -> Stores:
             first, lead = (step * self.shares + item.share) * schedule.positions, positions.actual(self.lead)
-            self.dy_plane.copy(
+            warps = self.ring.copying_warps
+            stores = self.dy_plane.copy(
                 block,
+                warps,
                 to,
                 *dy,
                 lambda row: self.dy.vectors_to(positions.output(first + row - lead)),
@@ -258,29 +266,31 @@ class WeightsKernel:
             to += self.dy_plane.bytes
             for plane, sliding_starts in zip(self.x_planes, self.starts):
                 starts = [*outer_starts, *sliding_starts]
-                plane.copy(
-                    block, to, *x, lambda row: self.x.vectors_to(positions.source(first + row, starts)), used(plane)
+                stores += plane.copy(
+                    block,
+                    warps,
+                    to,
+                    *x,
+                    lambda row: self.x.vectors_to(positions.source(first + row, starts)),
+                    used(plane),
                 )
                 to += plane.bytes
+            return stores
 
-        self.ring.fill(block, producer, steps, copy)
-        if schedule.cluster > 1:
-            nvvm.wait_for_cluster()
-            nvvm.meet_cluster()
+        return copy
 
-    def _consume(self, block: Block, warpgroup: Value, item: Item, steps: Value, split: Int, rank: Int) -> None:
+    def _consume(self, block: Block, item: Item, split: Int, rank: Int, warpgroup: Value, stream: Stream) -> None:
         units = [self._own_placement(warpgroup, slot) for slot in self.slots]
 
-        def multiply(stage: Pointer, sums: list[Value]) -> list[Value]:
+        def multiply(stage: Pointer, sums: list[Sums]) -> list[Sums]:
             operands = [self._operands(stage, unit) for unit in units]
             for row in range(0, self.schedule.positions, STEP_POSITIONS):
                 moved = ((a.moved(row * a.row_bytes), b.moved(row * b.row_bytes)) for a, b in operands)
-                sums = [wgmma.multiply(each, *pair) for each, pair in zip(sums, moved)]
+                sums = [self.strips.multiply(block, each, *pair) for each, pair in zip(sums, moved)]
             return sums
 
-        zeros = [wgmma.zeros(F32, self.columns(slot)) for slot in self.slots]
-        sums, _ = self.ring.accumulate(block, Turn(), steps, zeros, multiply)
-        width = self.schedule.c_width // 2
+        sums = stream.accumulate([self.strips.zeros(self.columns(slot)) for slot in self.slots], multiply)
+        width = self.strips.register_count(self.schedule.c_width)
         by_tap = [[each[first : first + width] for first in range(0, len(each), width)] for each in sums]
         if self.schedule.cluster > 1:
             by_tap = self._add_partner(block, rank, by_tap)
@@ -359,4 +369,7 @@ class WeightsKernel:
 
         for column, sums in enumerate(taps):
             destination = Destination(locate=partial(locate, column), along="c", end=conv.c, multiple=conv.c)
-            registers.finish_strip(block, self.epilogue, sums, destination, self.ring.memory(block, self.ring.stages))
+            fragment = self.strips.fragment(block, sums)
+            registers.finish_strip(
+                block, self.epilogue, fragment, destination, self.ring.memory(block, self.ring.stages)
+            )

@@ -4,7 +4,6 @@ import functools
 import math
 from dataclasses import dataclass
 
-from ckiree.dialects import wgmma
 from ckiree.dialects.values import ceil_div
 from ckiree.lowering.schedules.costs import Costs
 from ckiree.lowering.schedules.halo.cost import copy_clocks, overlapped
@@ -38,13 +37,18 @@ class WeightsCosts:
 
 def step_clocks(kernel: WeightsKernel) -> float:
     """Of the matrix instructions for 16 positions."""
-    return kernel.schedule.consumers * sum(wgmma.clocks(kernel.columns(slot)) for slot in kernel.slots)
+    return kernel.schedule.consumers * sum(
+        kernel.strips.clocks(kernel.columns(slot), transposed=(True, True)) for slot in kernel.slots
+    )
 
 
 def microseconds(kernel: WeightsKernel, target: Target, costs: Costs) -> float:
     conv, schedule, fit = kernel.conv.typical, kernel.schedule, costs[WeightsCosts]
     multiply = step_clocks(kernel) * schedule.positions / STEP_POSITIONS * fit.instruction_gaps + fit.batch
-    load = sum(copy_clocks(plane, schedule.producers, costs) for plane in (kernel.dy_plane, *kernel.x_planes))
+    load = sum(
+        copy_clocks(plane, schedule.producers or schedule.consumers, costs)
+        for plane in (kernel.dy_plane, *kernel.x_planes)
+    )
     exposed = fit.exposed_loading if schedule.stages > 3 else fit.exposed_loading_in_three_stages
     waves = ceil_div(kernel.blocks, target.processors)
     # Over a class of sizes, the busiest share has half a step more than the mean.
@@ -57,7 +61,7 @@ def microseconds(kernel: WeightsKernel, target: Target, costs: Costs) -> float:
     memory = 2 * (conv.elements("x") + conv.elements("y")) * scattered / target.bytes_per_clock / target.processors
 
     exposed = fit.exposed_memory if row_bytes >= _LINE_BYTES else fit.exposed_memory_in_short_rows
-    ends = load * schedule.producers + _write_clocks(kernel, fit) + fit.start
+    ends = load * (schedule.producers or 1) + _write_clocks(kernel, fit) + fit.start
     clocks = max(steps, memory + multiply) + exposed * min(steps, memory) + waves * ends
     return fit.launch_us + clocks / target.clock_ghz / 1000
 

@@ -10,6 +10,8 @@ from ckiree.dialects import wgmma
 from ckiree.dialects.dtypes import F32
 from ckiree.dialects.values import ceil_div, round_up
 from ckiree.lowering.kernel.ring import room_bytes
+from ckiree.lowering.kernel.streams import most_stages
+from ckiree.lowering.kernel.strips import Strips
 from ckiree.lowering.schedules.costs import FITTED
 from ckiree.lowering.schedules.halo.layout import HaloImage, Positions, forward_windows
 from ckiree.lowering.schedules.halo.weights import STEP_POSITIONS, HaloWeights, Patch, WeightsKernel
@@ -21,6 +23,7 @@ from ckiree.lowering.targets import Target
 
 _WIDTHS = (16, 32, 64)
 _ROLES = ((3, 1), (2, 2), (3, 2), (2, 1), (1, 2))  # Consumers and producers.
+_LOCKSTEP_ROLES = ((4, 0), (3, 0), (2, 0))
 _OTHER_REGISTERS = 32  # Of a consumer, beside its sums.
 _MOST_INSTRUCTIONS = 96  # In one step; more would compile slowly.
 _STEP_LENGTHS = (64, 128, 192, 256, 384)
@@ -57,6 +60,7 @@ def kernels(conv: Convolution, target: Target) -> Iterator[WeightsKernel]:
     ):
         return
     conv = conv.for_kernel(adds_zeros=conv.taps > 1)  # Positions between the rows have a gradient of zero.
+    strips = Strips.of(x.load.dtype, target)
     for positions, (k_width, c_width, merged) in itertools.product(
         Positions.choices(conv, forward_windows(conv)), _channel_shapes(conv, dy, x)
     ):
@@ -67,7 +71,7 @@ def kernels(conv: Convolution, target: Target) -> Iterator[WeightsKernel]:
                 positions=STEP_POSITIONS, stages=2, consumers=1, producers=1,
                 cluster=1, splits=1,
             )  # fmt: skip
-            for kernel in _with_roles(WeightsKernel(conv, schedule, positions, dy, x, starts, patches)):
+            for kernel in _with_roles(WeightsKernel(conv, schedule, positions, dy, x, starts, patches, strips)):
                 for cluster, splits in _split_choices(kernel, target):
                     shared = replace(kernel, schedule=replace(kernel.schedule, cluster=cluster, splits=splits))
                     yield from _with_stages(shared, target)
@@ -124,9 +128,9 @@ def _patches(positions: Positions, most_rows: int, most_columns: int) -> tuple[l
 def _with_roles(kernel: WeightsKernel) -> Iterator[WeightsKernel]:
     """The two divisions of the warpgroups that fit and repeat the least work."""
     fitting = []
-    for consumers, producers in _ROLES:
+    for consumers, producers in _ROLES if kernel.strips.target.has_tma else _LOCKSTEP_ROLES:
         trial = replace(kernel, schedule=replace(kernel.schedule, consumers=consumers, producers=producers))
-        registers, ring = [trial.columns(slot) // 2 for slot in trial.slots], trial.ring
+        registers, ring = [kernel.strips.register_count(trial.columns(slot)) for slot in trial.slots], trial.ring
         if (
             sum(registers) + _OTHER_REGISTERS <= ring.consumer_registers
             and max(registers) + _OTHER_REGISTERS <= ring.launch_registers
@@ -141,7 +145,7 @@ def _split_choices(kernel: WeightsKernel, target: Target) -> Iterator[tuple[int,
     """Blocks in a cluster, and partial sums."""
     items, conv = math.prod(kernel.item_sizes), kernel.conv
     room = max(1, WORKSPACE_BYTES // (conv.elements("w") * F32.bytes))
-    for cluster in (1, 2):
+    for cluster in (1, 2) if target.has_tma else (1,):
         per_wave = target.processors / (items * cluster)
         waves = [1] if per_wave >= 4 else [1, 2, 3]
         counts = {conv.options.split_k or max(1, min(int(per_wave * each), room)) for each in waves}
@@ -150,15 +154,18 @@ def _split_choices(kernel: WeightsKernel, target: Target) -> Iterator[tuple[int,
 
 def _with_stages(kernel: WeightsKernel, target: Target) -> Iterator[WeightsKernel]:
     """A few step lengths that fit, each trimmed so that static shares come out even."""
-    most = _MOST_INSTRUCTIONS // len(kernel.slots) * STEP_POSITIONS
+    instructions = sum(kernel.strips.instructions(kernel.columns(slot)) for slot in kernel.slots)
+    most = _MOST_INSTRUCTIONS * (1 if target.has_wgmma else 2) // instructions * STEP_POSITIONS
     lengths = set(_STEP_LENGTHS)
     if not kernel.positions.varies:
         per_share = ceil_div(kernel.positions.count + kernel.lead, kernel.shares)
         lengths = {round_up(ceil_div(per_share, ceil_div(per_share, size)), STEP_POSITIONS) for size in lengths}
     for length in sorted(length for length in lengths if length <= most):
         trial = replace(kernel, schedule=replace(kernel.schedule, positions=length))
-        stages = min(6, (room_bytes(target) - trial.beside_ring_bytes) // trial.ring.stage_bytes)
-        if stages >= 3:
+        stages = min(
+            most_stages(kernel.strips), (room_bytes(target) - trial.beside_ring_bytes) // trial.ring.stage_bytes
+        )
+        if stages >= min(3, most_stages(kernel.strips)):
             yield replace(trial, schedule=replace(trial.schedule, stages=stages))
 
 

@@ -14,7 +14,7 @@ from ckiree.dialects.values import Int, Value, ceil_div, constant, minimum, roun
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.copier import copier_for
 from ckiree.lowering.kernel.epilogue import registers
-from ckiree.lowering.kernel.epilogue.fragments import Destination, Row
+from ckiree.lowering.kernel.epilogue.fragments import Destination, Fragment, Row
 from ckiree.lowering.kernel.panel import Panel
 from ckiree.lowering.kernel.ring import SCRATCH_OFFSET, Ring, Turn
 from ckiree.lowering.kernel.sides import Side
@@ -295,4 +295,5 @@ class HopperGemmKernel:
 
         lines = first_row // wgmma.ROWS, work.column // self.grid.columns
         destination = Destination(locate=locate, along="n", end=work.n, multiple=gemm.n, parts=gemm.parts, lines=lines)
-        registers.finish_strip(block, epilogue, sums, destination, self.ring.memory(block, self.ring.stages))
+        fragment = Fragment.of_wgmma(block.thread, sums)
+        registers.finish_strip(block, epilogue, fragment, destination, self.ring.memory(block, self.ring.stages))

@@ -1,0 +1,165 @@
+"""How a warpgroup, which is four warps, multiplies a strip of 64 rows from matrices in shared memory."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from ckiree.dialects import nvvm, wgmma
+from ckiree.dialects.dtypes import F32, DType
+from ckiree.dialects.memory import SHARED, VECTOR_BYTES, Pointer
+from ckiree.dialects.values import Int, Value
+from ckiree.dialects.wgmma import Matrix
+from ckiree.lowering.kernel.block import Block
+from ckiree.lowering.kernel.engines import AmdMatrix, Engine, Source, warp_engine
+from ckiree.lowering.kernel.epilogue.fragments import Fragment
+from ckiree.lowering.kernel.panel import Panel
+from ckiree.lowering.kernel.ring import SHARED_BYTES_PER_CLOCK
+from ckiree.lowering.targets import Target
+
+WARPS = 4
+SIDE = wgmma.ROWS // WARPS  # Of a warp's own instruction, which is as deep too.
+
+Sums = Any  # A thread's share of a strip.
+
+
+@dataclass(frozen=True)
+class Strips:
+    """With one wgmma, which runs by itself until `wait`."""
+
+    target: Target
+    column_unit = 8  # Of an instruction.
+
+    @staticmethod
+    def of(dtype: DType, target: Target) -> "Strips":
+        return Strips(target) if target.has_wgmma else WarpStrips(target, warp_engine(dtype, target, SIDE))
+
+    @property
+    def threads(self) -> int:
+        return WARPS * self.target.lanes
+
+    @property
+    def kept_unit(self) -> int:
+        """A list of registers can be cut, or joined to another, at a multiple of so many columns."""
+        return 8 if self.target.is_cuda else SIDE
+
+    def register_count(self, columns: int) -> int:
+        return columns * wgmma.ROWS // self.threads
+
+    def instructions(self, columns: int) -> int:
+        return 1
+
+    def clocks(self, columns: int, *, transposed: tuple[bool, bool]) -> float:
+        """Of one `multiply`, with a and b as in `Matrix`."""
+        return wgmma.clocks(columns)
+
+    def zeros(self, columns: int) -> Sums:
+        return wgmma.zeros(F32, columns)
+
+    def unset(self, columns: int) -> Sums:
+        """For a first `multiply` that does not add."""
+        return wgmma.unset(F32, columns)
+
+    def publish(self) -> None:
+        """Follows ordinary stores to matrices, before the barrier."""
+        nvvm.fence_async_proxy()
+
+    def anew(self, matrix: Matrix) -> Matrix:
+        """The same, for a caller whose many descriptors would not fit in the registers."""
+        return matrix.opaque()
+
+    def batch(self) -> AbstractContextManager[None]:
+        return wgmma.batch()
+
+    def multiply(self, block: Block, sums: Sums, a: Matrix, b: Matrix, *, add: bool = True) -> Sums:
+        return wgmma.multiply(sums, a, b, add=add)
+
+    def wait(self) -> None:
+        wgmma.wait(0)
+
+    def registers(self, sums: Sums) -> list[Value]:
+        """After `wait`."""
+        return wgmma.registers(sums)
+
+    def fragment(self, block: Block, registers: Sequence[Value]) -> Fragment:
+        return Fragment.of_wgmma(block.thread, registers)
+
+
+@dataclass(frozen=True)
+class WarpStrips(Strips):
+    """Each warp takes 16 rows, with an engine's instruction for every 16 columns."""
+
+    engine: Engine
+    column_unit = SIDE
+
+    def instructions(self, columns: int) -> int:
+        return columns // SIDE
+
+    def clocks(self, columns: int, *, transposed: tuple[bool, bool]) -> float:
+        """AMD reads a transposed matrix element by element, and RDNA3 reads every element twice."""
+        family = self.engine.family if isinstance(self.engine, AmdMatrix) else None
+        a, b = (family.copies * (family.elements // 2 if each else 1) if family else 1 for each in transposed)
+        read_bytes = WARPS * (a * SIDE + b * columns) * SIDE * self.engine.dtype.bytes
+        return max(2 * wgmma.ROWS * columns * SIDE / self.engine.flops_per_clock, read_bytes / SHARED_BYTES_PER_CLOCK)
+
+    def zeros(self, columns: int) -> Sums:
+        return [self.engine.zeros()] * (columns // SIDE)
+
+    unset = zeros
+
+    def publish(self) -> None:
+        pass
+
+    def anew(self, matrix: Matrix) -> Matrix:
+        return matrix
+
+    def batch(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def multiply(self, block: Block, sums: Sums, a: Matrix, b: Matrix, *, add: bool = True) -> Sums:
+        left = self._load(block, a, block.warp % WARPS * SIDE, first=True)
+        rights = (self._load(block, b, number * SIDE, first=False) for number in range(len(sums)))
+        return [self.engine.apply(left, right, total) for right, total in zip(rights, sums)]
+
+    def _load(self, block: Block, matrix: Matrix, index: Int, *, first: bool) -> Any:
+        """One instruction's operand, from a row of a or a column of b."""
+        along, row_bytes = index * matrix.dtype.bytes, matrix.row_bytes
+        distance = (
+            along // row_bytes * matrix.next_run_bytes + along % row_bytes if matrix.transposed else index * row_bytes
+        )
+        square = _Square(
+            dtype=matrix.dtype, count=SIDE, depth=SIDE, k_major=not matrix.transposed, whole=matrix.moved(distance)
+        )
+        return self.engine.load(block.lane, Source(square, block.shared, ()), 0, 0, first=first)
+
+    def wait(self) -> None:
+        pass
+
+    def registers(self, sums: Sums) -> list[Value]:
+        return [register for each in sums for register in each.elements()]
+
+    def fragment(self, block: Block, registers: Sequence[Value]) -> Fragment:
+        if not isinstance(self.engine, AmdMatrix):
+            return super().fragment(block, registers)
+        rows, columns, run = self.engine.layout(block.lane)
+        return Fragment(
+            rows=rows.repeated(block.warp % WARPS, WARPS, wgmma.ROWS),
+            columns=columns.repeated(0, 1, len(registers) // self.register_count(SIDE) * SIDE),
+            run=run,
+            sums=[registers],
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Square(Panel):
+    """The corner of a matrix, as engines read it."""
+
+    whole: Matrix
+
+    def place(self, base: Pointer, index: Int, k: Int) -> Pointer:
+        """Whole periods of the swizzle are added last, so that they become an immediate offset."""
+        matrix, (row, along) = self.whole, (index, k) if self.k_major else (k, index)
+        periods = matrix.ahead_bytes - matrix.ahead_bytes % (8 * matrix.row_bytes)
+        inside = row * matrix.row_bytes + along * self.dtype.bytes + (matrix.ahead_bytes - periods)
+        address = wgmma.swizzle(matrix.start * VECTOR_BYTES + inside, matrix.row_bytes)
+        return (Pointer.at(address, SHARED) + periods).cast(self.dtype)
