@@ -113,3 +113,14 @@ def test_a_kernel_may_take_more_scratch_than_this_cache_holds():
         return replace(plan, dispatches=tuple(replace(each, shared_bytes=3 << 19) for each in plan.dispatches))
 
     verify(ck.Reduce(x=(1000, 1000), axis=1, dtype="f32"), "cpu", plan_for=plan_for)
+
+
+@pytest.mark.parametrize("host, columns", [("avx2", 72), ("neon", 44)])
+def test_a_last_register_tile_writes_only_the_vectors_that_exist(host, columns):
+    problem = ck.Conv(direction="fwd", x=(1, 7, 12), w=(columns, 1, 12), dtype="float32")
+    tile = ck.Tile(m_per_block=48, n_per_block=128)
+    kernel = build(problem, "cpu", tile, plan_for=lambda spec, _: choice.plan_for(spec, HOSTS[host]))
+    memory = np.full(8 * columns + 16, np.nan, np.float32)
+    out = memory[-memory.ctypes.data % 64 // 4 :][: 7 * columns].reshape(1, 7, columns)
+    kernel(np.ones((1, 7, 12), np.float32), np.ones((columns, 1, 12), np.float32), out=out)
+    assert (out == 12).all() and np.count_nonzero(~np.isnan(memory)) == out.size

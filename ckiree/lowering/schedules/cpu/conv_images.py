@@ -232,7 +232,7 @@ class _Tile:
     def _mended(self, terms: Terms, sums: Sums, corner: Index, results: Region) -> Sums:
         def locate(offsets: Sequence[Int]) -> Lanes:
             at = {**corner, **{name: corner[name] + each for name, each in zip([*names, "k"], offsets)}}
-            lanes = results.lanes(at, "k", self.kernel.view.multiplier.lanes)
+            lanes = results.lanes(at, "k", self.kernel.view.multiplier.lanes, self.kernel.strip)
             return replace(lanes, exist=reduce(and_, (at[name] < results.extents[name] for name in names), lanes.exist))
 
         names = self.kernel.pixel_names

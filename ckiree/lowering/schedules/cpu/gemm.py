@@ -212,7 +212,7 @@ class _Task:
         epilogue = Results.of(kernel.gemm, kernel.schedule.splits).epilogue
 
         def locate(at: Sequence[Int]) -> Lanes:
-            found = region.lanes({"m": row + at[0], "n": column + at[2]}, "n", lanes)
+            found = region.lanes({"m": row + at[0], "n": column + at[2]}, "n", lanes, kernel.strip)
             return replace(found, exist=work.row + row + at[0] < work.row_end)
 
         if epilogue.terms:
@@ -220,5 +220,5 @@ class _Task:
         for i in range(kernel.schedule.register_rows):
             with when(i == 0 or work.row + row + i < work.row_end):
                 for n in range(0, kernel.strip, lanes):
-                    place = region.lanes({"m": row + i, "n": column + n}, "n", lanes)
+                    place = region.lanes({"m": row + i, "n": column + n}, "n", lanes, kernel.strip)
                     place.write(epilogue.stores, [sums[i, part, n] for part in range(kernel.gemm.parts)])

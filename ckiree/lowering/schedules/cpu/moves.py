@@ -80,13 +80,14 @@ class Region:
     conditions: Sequence[Expr] = ()  # Unless they all hold, an element counts as zero and is not accessed.
     aligned: frozenset[str] = field(default=frozenset())  # The names whose origins are multiples of any vector.
 
-    def lanes(self, at: Index, along: str, count: int) -> Lanes:
+    def lanes(self, at: Index, along: str, count: int, strip: int = 0) -> Lanes:
+        """A caller that visits a whole `strip` at a time may ask for vectors past the end."""
         scope = self.scope.bind(**{name: start + at.get(name, 0) for name, start in self.origin.items()})
         lanes = Lanes(
             scope=scope, along=along, count=count, target=self.multiplier.target, aligned=along in self.aligned
         )
         extent = self.extents[along]
-        if not isinstance(extent, int) or extent % count:
+        if not isinstance(extent, int) or extent % (strip or count):
             lanes = lanes.first(extent - at.get(along, 0))
         return lanes.where(*self.conditions)
 
