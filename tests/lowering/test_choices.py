@@ -28,6 +28,9 @@ CHOICES = """
     reduce/everything               h100    GpuReduce GpuReduce
     conv_fwd/resnet_3x3_14          a100    TiledGemm
     conv_fwd/mobilenet_56           a100    Direct
+    conv_fwd/resnext_28             a100    HaloResident
+    conv_bwd_weight/resnext_28      a100    HaloWeights GpuReduce
+    conv_fwd/regnet_width24         mi300x  HaloResident
     gemm_ragged/qwen3_up            mi300x  TiledGemm
     conv_fwd/resnext_56             cpu     CpuConv
     conv_fwd/resnet_3x3_14          cpu     CpuConv
@@ -35,7 +38,9 @@ CHOICES = """
 """
 
 
-@pytest.mark.parametrize("row", map(str.split, CHOICES.strip().splitlines()), ids=lambda row: "-".join(row[:2]))
+@pytest.mark.parametrize(
+    "row", [each.split() for each in CHOICES.strip().splitlines()], ids=lambda row: "-".join(row[:2])
+)
 def test_the_default_choice(row):
     name, target, *schedules = row
     plan = plan_for(spec_of(representative(PROBLEMS[name])), find_target(target))

@@ -39,13 +39,15 @@ FEATURES = {
     "direct weights": (conv("bwd_weight", 1, dtype="f32"), "Direct", {}),
     "extremes": (ck.Reduce(x=(3001, 70), axis=0, op="max", return_indices=True), "GpuReduce", {}),
     "integers": (ck.Reduce(x=(9, 1003), axis=1, dtype="int64", op="mean"), "GpuReduce", {}),
+    "merged groups": (conv("fwd", 4), "HaloResident", {"merged": 4}),
+    "halo weights": (conv("bwd_weight", 16, dtype="bf16"), "HaloWeights", {}),
 }
 HOPPER_FEATURES = {
     "cluster": (gemm_problem(**RAGGED), "HopperGemm", {"cluster": 2}),
     "list": (gemm_problem(mnk=[(128, 128, 128)] * 2, dtype="fp8"), "HopperGemm", {"loads": ("tma", "tma")}),
     "threads": (conv("fwd", 64, groups=1), "HopperGemm", {"producers": 2}),
     "hopper totals": (with_totals(), "HopperGemm", {}),
-    "merged groups": (conv("fwd", 4), "HaloResident", {"merged": 4}),
+    "six products": (conv("fwd", 64, groups=1, dtype="f32"), "TiledGemm", {"instruction": lambda text: "6 p" in text}),
     "streamed": (conv("bwd_data", 128, groups=1, stride=2), "HaloStreamed", {}),
     "pairs": (conv("bwd_weight", 64, split_k=1), "HaloWeights", {"cluster": 2}),
     "reduce in a cluster": (ck.Reduce(x=(4, 1 << 16), axis=1), "GpuReduce", {"in_cluster": True}),

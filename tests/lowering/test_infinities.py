@@ -19,9 +19,12 @@ WHOLE_VECTORS = dict(types=HALVES, channels=(8, 16, 24), layouts=["N*C"])
 SCHEDULES = {
     "TiledGemm": (dict(types=(*HALVES, "f32")), ["sm_80", "gfx942", CUDA]),
     "HopperGemm": (WHOLE_VECTORS, ["sm_90a", NVIDIA]),
-    "HaloResident": (dict(types=HALVES, channels=(4, 8, 2, 24), layouts=["N*C"], groups=4), ["sm_90a", NVIDIA]),
+    "HaloResident": (
+        dict(types=HALVES, channels=(4, 8, 2, 24), layouts=["N*C"], groups=4),
+        ["sm_90a", "gfx942", NVIDIA],
+    ),
     "HaloStreamed": (WHOLE_VECTORS, ["sm_90a", NVIDIA]),
-    "HaloWeights": (WHOLE_VECTORS, ["sm_90a", NVIDIA]),
+    "HaloWeights": (WHOLE_VECTORS, ["sm_90a", "gfx942", NVIDIA]),
     "Direct": (dict(types=("bf16", "f32"), channels=(1, 1, 2), groups=4), ["sm_90a", "gfx942", CUDA]),
     "Copy": (dict(types=HALVES, channels=(3, 1, 5), groups=1, dilation=1), ["sm_90a", CUDA]),
     "CpuConv": (dict(types=("f32", "bf16"), channels=(1, 3, 8, 24, 40)), ["cpu"]),

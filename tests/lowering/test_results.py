@@ -18,6 +18,7 @@ def on_gpus(*schedules):
 
 GEMMS = [("CpuGemm", "cpu"), ("TiledGemm", "sm_80"), ("TiledGemm", "gfx942"), *on_gpus("TiledGemm", "HopperGemm")]
 CONVS = [("CpuConv", "cpu"), ("TiledGemm", "gfx1100"), *on_gpus("HopperGemm", "HaloResident", "HaloStreamed")]
+CONVS += [("HaloResident", "sm_80"), ("HaloResident", "gfx942")]
 each_gemm = pytest.mark.parametrize("schedule, target", GEMMS)
 WINDOW = "{dilations = dense<1> : vector<2xi64>, strides = dense<1> : vector<2xi64>}"
 

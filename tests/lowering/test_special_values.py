@@ -8,6 +8,7 @@ import ckiree as ck
 from ckiree.compilation import lowered
 from ckiree.dialects.dtypes import BY_NAME
 from ckiree.lowering.module.backend import assembly
+from ckiree.lowering.schedules.tiled import plans as tiled
 from ckiree.lowering.targets import find_target
 from ckiree.ops.reduce.problem import EXTREMES, OPS
 from ckiree.ops.reference import check
@@ -93,6 +94,7 @@ SCHEDULES = [
     ("CpuGemm", "float32", 8, "cpu"),
     *(("TiledGemm", "float16", 8, target) for target in ("gfx90a", "gfx950")),
     ("Direct", "float32", 1, "gfx942"),
+    ("Halo", "float16", 8, "gfx90a"),
     *(pytest.param(name, "float16", 8, "cuda", marks=NVIDIA.marks) for name in ("TiledGemm", "HopperGemm", "Halo")),
     pytest.param("Direct", "float32", 1, "cuda", marks=CUDA.marks),
 ]
@@ -184,3 +186,20 @@ def test_integer_reductions_widen_with_their_length():
 
 def test_the_callers_thread_keeps_its_own_mode():
     assert ck.reduce(np.full(4, 1e-310)) == 4e-310 and np.float64(1e-310) * 2 == 2e-310
+
+
+@pytest.mark.parametrize("compute_dtype", [None, "bf16x3"])
+@pytest.mark.parametrize("target", ["sm_90a", NVIDIA])
+def test_f32_in_pieces_gives_the_products_of_infinities_and_of_the_largest_numbers(target, compute_dtype):
+    def in_pieces(spec, found):
+        return next(each for each in tiled.candidates(spec, found, 99) if "products" in each.schedules[0].instruction)
+
+    largest = 3.402e38  # Rounded to bf16, it would be infinite.
+    factors = np.array([np.inf, -np.inf, np.nan, 0, 1, -1 + 2**-20, 0.3, -1e-20, largest, -largest], np.float32)
+    a, b = np.zeros((64, 8), np.float32), np.zeros((1, 8, 64), np.float32)
+    a[:10, 3], b[0, 3, :8] = factors, factors[:8]
+    problem = ck.GroupedGemm(a=a.shape, b=b.shape, offsets=(1,), dtype="float32", compute_dtype=compute_dtype)
+    result = run(build(problem, target, plan_for=in_pieces), problem, [a, b, np.array([64], np.int32)])
+    with np.errstate(all="ignore"):
+        expected = np.outer(a[:, 3].astype(np.float64), b[0, 3])
+    np.testing.assert_allclose(result, expected, rtol=2**-13 if compute_dtype else 2**-21, atol=1e-38)
