@@ -170,7 +170,7 @@ def _experts(problem: Experts, inputs: Sequence[Any]) -> tuple[Any, Any]:
         )
     terms = max(problem.x.shape[1], problem.inner)
     error = _roundoff(problem) * (_summation_error(terms, 1, 1) + terms / 8)
-    error += _TF32_PRODUCT_ERROR * (problem.compute_dtype == "tf32")
+    error += _PRODUCT_ERRORS.get(problem.compute_dtype, 0)
     return experts.layer(problem, dict(zip(problem.inputs(), map(np.asarray, inputs), strict=True)), error)
 
 
