@@ -71,6 +71,7 @@ def _second_cache_bytes() -> int:
     return _LEAST_CACHE_BYTES
 
 
+PROCESSORS_VARIABLE, _MOST_PROCESSORS = "CKIREE_PROCESSORS", 1024
 _LEAST_CACHE_BYTES = 128 << 10
 _CPU = cpu_with(devices.cpu_features(), os.cpu_count() or 1, _second_cache_bytes())
 _X86_V3 = [
@@ -159,11 +160,20 @@ def find_target(name: str) -> Target:
     return _fitted(TARGETS[key])
 
 
+def _given_processors() -> int:
+    text = os.environ.get(PROCESSORS_VARIABLE) or ""
+    if text and not (text.isdecimal() and 1 <= int(text) <= _MOST_PROCESSORS):
+        raise ArgumentError(f"{PROCESSORS_VARIABLE} is {text!r}; it must be a number from 1 to {_MOST_PROCESSORS}")
+    return int(text or 0)
+
+
 def _fitted(target: Target) -> Target:
     """With the cores, SMs or CUs that this process has, if it has such a device."""
     if target is _CPU:
         return replace(target, cores=devices.cpu_cores(), processors=max(target.processors, devices.cpu_cores()))
-    if target.is_cpu or not (count := devices.processors(devices.GPU_KINDS[target.driver], target.name)):
+    if target.is_cpu or not (
+        count := _given_processors() or devices.processors(devices.GPU_KINDS[target.driver], target.name)
+    ):
         return target
     if target.has_clusters:  # They take SMs in pairs.
         count = max(2, count // 2 * 2)

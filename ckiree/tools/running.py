@@ -42,9 +42,10 @@ def chosen_target(given: str | None) -> str:
     return find_target(given or best_target()).name
 
 
-def present_target(given: str | None) -> str:
-    """The chosen target, which this machine must have."""
-    if (target := chosen_target(given)) not in ("cpu", best_target()):
+def present_target(given: str | None, *, or_earlier: bool = False) -> str:
+    """The chosen target, which this machine must have. Every NVIDIA GPU that we know also runs sm_80's code."""
+    earlier = ["sm_80"] * (or_earlier and best_target().startswith("sm_"))
+    if (target := chosen_target(given)) not in ("cpu", best_target(), *earlier):
         raise ArgumentError(f"this machine's device is {best_target()}, so it cannot time {target}")
     return target
 

@@ -14,22 +14,36 @@ from ckiree.torch.conv_problems import GRADIENTS, Layer, output_size
 from ckiree.torch.operators import FLOATS
 from ckiree.torch.precision import FEW_FLOPS
 
+_STEM_CHANNELS = 4
 _WIDE_CHANNELS = 64  # A group with so many is as a dense layer.
+_WINOGRAD_CHANNELS = 256
 
 
 def why_slower(problem: Conv, space: Space) -> str | None:
     """The kinds of problem on which our kernels lose, as found on an H100. Narrow this as they improve."""
     if space is HOST or problem.flops <= FEW_FLOPS:
         return None
-    if problem.compute_dtype == "tf32":
-        return "ckiree's TF32 kernels are slower on most layers, and less exact"
-    sizes, is_pointwise = problem.sizes(), set(problem.filter_size) == {1}
-    if sizes["g"] > 1 and min(sizes["c"], sizes["k"]) < _WIDE_CHANNELS:
+    sizes, is_channels_first = problem.sizes(), problem.out_order[-1] != 1
+    width, is_grouped = min(sizes["c"], sizes["k"]), sizes["g"] > 1
+    if not is_grouped and sizes["c"] <= _STEM_CHANNELS and problem.dtype != "float64":
         return None
-    if problem.dtype == "float64" or problem.dtype == "float32" and (not is_pointwise or problem.direction == "fwd"):
-        return f"ckiree is slower on dense layers of {problem.dtype}"
-    is_channels_first = problem.out_order[-1] != 1
-    if is_pointwise and is_channels_first and problem.dtype != "float32" and problem.direction != "bwd_weight":
+    if problem.compute_dtype:  # cuDNN's grouped kernels are for widths that are powers of two.
+        is_odd_width = is_grouped and width < _WIDE_CHANNELS and width.bit_count() > 1
+        return None if is_odd_width and not is_channels_first else "PyTorch's TF32 kernels are faster on such layers"
+    if is_grouped and width < _WIDE_CHANNELS:
+        return None
+    if problem.dtype == "float64":
+        return "ckiree is slower on dense layers of float64"
+    if not find_target(space.target()).has_wgmma:
+        return "ckiree's dense layers keep up with PyTorch's only on Hopper"
+    if problem.dtype == "float32":
+        is_winograd = problem.filter_size == (3, 3) and max(problem.stride) == 1 and width >= _WINOGRAD_CHANNELS
+        return (
+            "ckiree is slower on wide 3 x 3 layers of float32"
+            if is_winograd and problem.direction == "bwd_weight"
+            else None
+        )
+    if set(problem.filter_size) == {1} and is_channels_first and problem.direction != "bwd_weight":
         return "ckiree is slower on 1 x 1 layers whose channels come first"
     return None
 

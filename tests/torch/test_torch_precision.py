@@ -34,18 +34,19 @@ def compute_dtype(*arguments, **keywords):
 
 
 def test_which_kinds_of_layer_a_gpu_leaves_to_pytorch():
-    def reason(*arguments, **keywords):
-        return why_slower(problem(*arguments, **keywords), SimpleNamespace())
+    def reason(*arguments, target="sm_90a", **keywords):
+        return why_slower(problem(*arguments, **keywords), SimpleNamespace(target=lambda: target))
 
     assert "TF32" in reason() and "1 x 1" in reason(dtype="bfloat16", taps=1)
     assert reason(4) is reason(dtype="bfloat16") is reason(dtype="bfloat16", taps=1, channels_last=True) is None
     assert reason(2, batch=1) is reason(taps=1, batch=1) is None
+    assert "Hopper" in reason(dtype="bfloat16", target="sm_80") and not reason(16, "bfloat16", target="sm_80")
     cudnn.allow_tf32 = False
-    assert "float32" in reason() and reason(32) is None
+    assert "float64" in reason(dtype="float64") and reason() is reason(32) is None
 
 
-def test_by_default_only_wide_float32_layers_on_nvidia_gpus_take_tf32():
-    assert compute_dtype() == "tf32"
+def test_by_default_only_wide_float32_layers_on_nvidia_gpus_take_three_products():
+    assert compute_dtype() == "bf16x3"
     assert compute_dtype(1) is compute_dtype(dtype="float64") is compute_dtype(driver="local-task") is None
 
 
@@ -70,7 +71,7 @@ def test_each_way_to_allow_tf32_for_matrix_products(allow):
     on_gpu = SimpleNamespace(dtype=torch.float32, is_cuda=True)
     assert matmul_compute_dtype(on_gpu) is None
     allow()
-    assert matmul_compute_dtype(on_gpu) == "tf32" and matmul_compute_dtype(torch.ones(1)) is None
+    assert matmul_compute_dtype(on_gpu) == "bf16x3" and matmul_compute_dtype(torch.ones(1)) is None
 
 
 def errors(convolve, x, w, dy):
@@ -110,9 +111,9 @@ def test_a_models_errors_are_no_greater_than_pytorchs(groups, on_ours):
 def test_the_functions_follow_a_change_of_setting():
     tensors = operands(1)
     for cudnn.allow_tf32 in (True, False, True):
-        assert all((1e-4 < each < 1e-3) if cudnn.allow_tf32 else each < 2e-6 for each in errors(ckt.conv2d, *tensors))
-    a, b = torch.randn(2, 256, 256, device="cuda"), torch.randn(2, 256, 256, device="cuda")
-    for setting, least, most in [("high", 1e-4, 1e-3), ("highest", 0, 1e-6)]:
+        assert all((2e-6 < each < 1e-4) if cudnn.allow_tf32 else each < 2e-6 for each in errors(ckt.conv2d, *tensors))
+    a, b = torch.randn(2, 1024, 1024, device="cuda"), torch.randn(2, 1024, 1024, device="cuda")
+    for setting, least, most in [("high", 2e-6, 1e-4), ("highest", 0, 1e-6)]:
         torch.set_float32_matmul_precision(setting)
         exact = a.double() @ b.double()
         assert least < (ckt.grouped_mm(a, b) - exact).norm() / exact.norm() < most

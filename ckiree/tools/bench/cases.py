@@ -1,7 +1,7 @@
 """What to time: the entries of a workloads file, or CK's examples, as problems."""
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from typing import Any
 
@@ -9,7 +9,7 @@ from ckiree.compilation import compile
 from ckiree.errors import ArgumentError, CkireeError
 from ckiree.ops import Conv, GroupedGemm, Reduce
 from ckiree.ops.conv.problem import ARGUMENTS
-from ckiree.ops.problem import FP8, Problem, choice, dtype_name
+from ckiree.ops.problem import FP8, PRECISIONS, Problem, choice, dtype_name
 from ckiree.runtime.bound import BoundKernel
 from ckiree.runtime.kernel import Kernel
 from ckiree.tools import examples
@@ -88,6 +88,11 @@ def _problems(entry: dict[str, Any], settings: Settings) -> list[Problem]:
     entry = {key: value for key, value in entry.items() if key != "name"}
     op, dtype = entry.pop("op"), entry.pop("dtype", "float16")
     choice(op, "op", ("conv", "grouped_gemm", "reduce"))
+    if settings.dtype in PRECISIONS:
+        contractions: list[Any] = (
+            _problems(entry | {"op": op}, replace(settings, dtype="f32")) if op != "reduce" else []
+        )
+        return [replace(each, compute_dtype=settings.dtype) for each in contractions]
     dtype = dtype_name(settings.dtype or dtype, "dtype", ("float16", "bfloat16", "float32", *FP8))
     if dtype in FP8 and entry.get("form") != "ragged_m":
         return []  # PyTorch has no other fp8 peer.

@@ -12,7 +12,8 @@ import torch
 
 from ckiree.errors import DeviceError, first_line
 from ckiree.ops import Conv, GroupedGemm
-from ckiree.ops.problem import FP8
+from ckiree.ops.problem import FP8, PRECISIONS
+from ckiree.runtime.devices import best_target
 from ckiree.tools.bench import reference, timing
 from ckiree.tools.bench.cases import Case, Settings
 from ckiree.tools.bench.peers import Routes, peers
@@ -29,7 +30,7 @@ _LAUNCH_US = 2.0
 def start(settings: Settings) -> str:
     """Sets PyTorch up, and names the device. It raises once a kernel has faulted."""
     warnings.simplefilter("ignore")
-    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = settings.dtype in PRECISIONS
     if settings.target == "cpu":
         return f"the CPU ({torch.get_num_threads()} threads), PyTorch {torch.__version__}"
     if not torch.cuda.is_available():
@@ -48,7 +49,8 @@ def warm_peers(case: Case, settings: Settings) -> None:
 def measure(case: Case, settings: Settings) -> dict[str, Any]:
     on_gpu = settings.target != "cpu"
     inputs = sample_tensors(case.problem, "cuda" if on_gpu else "cpu", settings.routing)
-    ours = function_call(case.problem, list(inputs.values()))
+    is_earlier = on_gpu and settings.target != best_target()
+    ours = function_call(case.problem, list(inputs.values()), **{"target": settings.target} if is_earlier else {})
     kernel = case.kernel(settings.target)
     if settings.runtime == "iree":
         ours = functools.partial(kernel.through_iree(), **inputs)

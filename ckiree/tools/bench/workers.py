@@ -7,7 +7,9 @@ from functools import partial
 
 from ckiree import tuning
 from ckiree.errors import one_line
+from ckiree.lowering.targets import PROCESSORS_VARIABLE, find_target
 from ckiree.processes import Pool, Worker
+from ckiree.runtime.devices import best_target
 from ckiree.tools.bench.cases import Case, Settings
 
 MEASURE = "ckiree.tools.bench.measure"
@@ -25,6 +27,8 @@ def worker_for(module: str, settings: Settings) -> Worker:
         environment |= {
             name: os.environ.get(name, value) for name, value in (("OMP_PROC_BIND", "true"), ("OMP_PLACES", "cores"))
         }
+    elif settings.target != best_target():  # An earlier GPU's code should still fill this one.
+        environment[PROCESSORS_VARIABLE] = str(find_target(best_target()).processors)
     return Worker(module, (settings,), **environment)
 
 

@@ -163,7 +163,9 @@ def describe(what: str, tile: str | None, target: str | None, as_json: bool, mod
 @target_option
 @click.option("--runtime", type=click.Choice(["direct", "iree"]), default="direct", help="What launches our kernels.")
 @click.option("--layout", type=_BENCH_LAYOUTS, help="The convolutions' layout.")
-@click.option("--dtype", help="f16, bf16, f32 or fp8, in place of each case's own. fp8 keeps only ragged M.")
+@click.option(
+    "--dtype", help="f16, bf16, f32, tf32, bf16x3 or fp8, in place of each case's own. fp8 keeps only ragged M."
+)
 @click.option("--routing", type=_ROUTINGS, default="uneven", help="How ragged rows are shared out.")
 @click.option("--peers/--no-peers", default=True, help="Whether to time cuDNN, cuBLAS and PyTorch too.")
 @click.option("--tuned", is_flag=True, help="Uses the tuning file, which is otherwise ignored here.")
@@ -203,7 +205,7 @@ def bench(
             return draw(read_json(saved), chart)
         if not options["peers"]:
             raise ArgumentError("--chart needs the peers' times, so leave out --no-peers")
-    target = present_target(target)
+    target = present_target(target, or_earlier=True)
     scaled = target == "cpu" and bool(workloads) and not full_size and not options["tuned"]
     settings = cases.Settings(target=target, scaled=scaled, **options)
     chosen = cases.cases(read_json(workloads) if workloads else cases.CK_EXAMPLES, settings)

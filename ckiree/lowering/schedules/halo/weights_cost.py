@@ -26,6 +26,7 @@ class WeightsCosts:
     step: float
     exposed_loading: float
     exposed_loading_in_three_stages: float
+    exposed_loading_in_lockstep: float
     short_rows: float  # What a row shorter than a cache line wastes, for each length that it lies from the next.
     exchange: float  # For a pair of blocks to meet,
     sent_register: float  # and for a consumer to send one of its sums.
@@ -50,6 +51,7 @@ def microseconds(kernel: WeightsKernel, target: Target, costs: Costs) -> float:
         for plane in (kernel.dy_plane, *kernel.x_planes)
     )
     exposed = fit.exposed_loading if schedule.stages > 3 else fit.exposed_loading_in_three_stages
+    exposed = exposed if schedule.producers else fit.exposed_loading_in_lockstep
     waves = ceil_div(kernel.blocks, target.processors)
     # Over a class of sizes, the busiest share has half a step more than the mean.
     turns = kernel.steps / kernel.shares + 0.5 if kernel.positions.varies else ceil_div(kernel.steps, kernel.shares)

@@ -21,6 +21,7 @@ class TiledCosts:
     copied_vectors_per_clock: float
     fused_instructions_per_clock: float
     fused_operand: float  # How much slower a kernel is whose operand passes through registers to be computed.
+    lone_pieces_per_clock: float  # Elements that are loaded, split and stored one by one.
     written_sums_per_clock: float
     barrier: float
     exposed: float  # The share of the shorter of copying and multiplying that the longer does not hide.
@@ -83,6 +84,9 @@ def microseconds(kernel: TiledKernel, costs: Costs) -> float:
         for side, each in zip(kernel.sides, kernel.panels)
     )
     copy += fused / fit.fused_instructions_per_clock
+    if kernel.engine.pieces > 1:
+        lone = sum(each.count * each.depth for side, each in zip(kernel.sides, kernel.panels) if side.lanes == 1)
+        copy += lone / fit.lone_pieces_per_clock
     write = schedule.rows * schedule.columns / fit.written_sums_per_clock * (1 + 1 / kernel.results.lanes)
     step = max(multiply, copy) + fit.exposed * min(multiply, copy)
     work = ceil_div(tiles, target.processors) * (steps * step + write)

@@ -200,10 +200,13 @@ class TiledKernel:
             a, b = map(Source, self.panels, bases(step), starts)
             so_far: Any = [[None] * len(row) for row in totals] if adds_outside else totals
             sums = engine.multiply(block.thread % engine.threads, a, b, so_far)
-            release(step + ahead, held)
-            held = hold(step + ahead + 1)
+            following = []
+            for copier, base, fetched in zip(copiers, bases(step + ahead), held):
+                for store in copier.stores(base, fetched):
+                    store()
+                following.append(copier.fetch(step + ahead + 1))
             engine.finish()
-            return [list(map(wgmma.added, *rows)) for rows in zip(totals, sums)] if adds_outside else sums, held
+            return [list(map(wgmma.added, *rows)) for rows in zip(totals, sums)] if adds_outside else sums, following
 
         @fold(0, work.steps, ([[engine.zeros() for _ in starts[1]] for _ in starts[0]], hold(ahead)))
         def state(step: Value, state: _State) -> _State:
