@@ -6,6 +6,7 @@ import pytest
 
 import ckiree as ck
 from ckiree.compilation import lowered
+from ckiree.errors import ArgumentError
 from ckiree.lowering.targets import TARGETS, find_target
 from ckiree.ops.reference import check
 from ckiree.ops.samples import sample_inputs
@@ -75,3 +76,11 @@ def test_a_kernel_for_another_count_is_right_here(problem, count):
     with mock.patch.object(devices, "processors", lambda kind, target: count):
         kernel, inputs = ck.compile(problem, target="cuda"), sample_inputs(problem)
     check(problem, run(kernel, problem, inputs), *inputs)
+
+
+def test_the_count_can_be_given(monkeypatch):
+    monkeypatch.setenv("CKIREE_PROCESSORS", "114")
+    assert find_target("h100").processors == find_target("a100").processors == 114
+    monkeypatch.setenv("CKIREE_PROCESSORS", "many")
+    with pytest.raises(ArgumentError, match="CKIREE_PROCESSORS is 'many'"):
+        find_target("h100")
