@@ -3,9 +3,9 @@
 from iree.compiler import ir
 from iree.compiler.dialects import amdgpu, llvm, rocdl
 
-from ckiree.dialects.dtypes import I32
+from ckiree.dialects.dtypes import I16, I32
 from ckiree.dialects.memory import Pointer
-from ckiree.dialects.values import Value
+from ckiree.dialects.values import Value, ir_type
 
 # The DPP control that gives each lane the value of lane ^ mask: two permutations of four lanes, and a rotation of 16.
 XOR_CONTROLS = {1: 0b10_11_00_01, 2: 0b01_00_11_10, 8: 0x128}
@@ -27,6 +27,11 @@ def pinned(value: Value) -> Value:
     words = value.bitcast(I32)
     same = llvm.inline_asm(words.ir.type, [words.ir], "", "=v,0", has_side_effects=True)
     return Value(same, I32, words.lanes).bitcast(value.dtype)
+
+
+def load_transposed(place: Pointer) -> Value:
+    """Each 16 lanes point at 4 rows of 16 elements of 16 bits, with 4 lanes to a row. Each gets one column of those."""
+    return Value(rocdl.ds_read_tr16_b64_(ir_type(I16, 4), place.ir), I16, 4).bitcast(place.dtype)
 
 
 def load_to_lds(first: Pointer, source: Pointer, size: int) -> None:

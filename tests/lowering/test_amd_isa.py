@@ -162,3 +162,21 @@ def test_a_loaded_artifact_describes_its_resources(target, tmp_path):
     found = re.findall(r"(\d+) VGPRs, (\d+) SGPRs, (\d+) LDS bytes", description)
     assert len(found) == 2 and [tuple(map(int, each)) for each in found] == list(expected)
     assert target != "gfx942" or "occupancy 1 of 8 waves" in description  # Its LDS admits one block of four waves.
+
+
+@pytest.mark.parametrize(
+    "problem, wanted",
+    [
+        (gemm_problem(form="ragged_k", mnk=[(72, 40, 150)], groups=2), "ds_read_b64_tr_b16"),
+        (gemm_problem(form="ragged_m", mnk=[(70, 64, 208)], groups=2, dtype="fp8", b_dtype="bf8"), "_f8f6f4"),
+    ],
+    ids=["transposing reads", "wide fp8"],
+)
+def test_the_instructions_that_only_gfx950_has(problem, wanted):
+    for tile in (
+        ck.Tile(m_per_block=side, n_per_block=side, m_per_xdl=side, n_per_xdl=side, k_per_block=128)
+        for side in (16, 32)
+    ):
+        text = verify_assembly(problem, "gfx950", tile)[1]
+        assert wanted in text and "ds_read_u16" not in text
+    verify(problem, "gfx950", tile, lockstep=True)

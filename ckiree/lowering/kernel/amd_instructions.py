@@ -17,6 +17,7 @@ class Family:
     copies: int = 1  # The lanes that hold each element of an operand.
     is_tf32: bool = False
     as_f32: bool = False  # Whether each element is widened, and gets an f32 instruction of its own.
+    reads_transposed: bool = False  # Whether LDS can turn an operand that is not K-major as it is read.
 
     def depth(self, side: int, lanes: int) -> int:
         return self.elements * lanes // side // self.copies
@@ -57,10 +58,11 @@ FAMILIES: dict[str, list[Family]] = {
     ],
     # It doubles the depth of CDNA3's instructions. Theirs remain, for K steps that are too short.
     "cdna4": [
-        *_each(replace(_HALF, elements=8), F16, BF16),
-        *_each(replace(_HALF, rate=1 / 2), F16, BF16),
+        *_each(replace(_HALF, elements=8, reads_transposed=True), F16, BF16),
+        *_each(replace(_HALF, rate=1 / 2, reads_transposed=True), F16, BF16),
         replace(_BYTE, elements=16),
         replace(_BYTE, rate=1),
+        replace(_BYTE, dtypes=(E4M3, E5M2), elements=32),
         replace(_BYTE, dtypes=(E4M3, E5M2), rate=1),
         replace(_F32, rate=1 / 16),
         replace(_F64, rate=1 / 32),

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from ckiree.dialects import nvvm, wgmma
+from ckiree.dialects import amdgpu, nvvm, wgmma
 from ckiree.dialects.convert import convert
 from ckiree.dialects.dtypes import BF16, F16, F32, DType, common_type, sum_type
 from ckiree.dialects.memory import VECTOR_BYTES, Pointer
@@ -141,6 +141,11 @@ class AmdMatrix(Engine):
     def load(self, lane: Value, source: Source, start: Int, k: int, *, first: bool) -> Value:
         panel, elements = source.panel, self.family.elements
         index, depth = start + lane % self.rows, lane // self.rows * elements % self.depth + k
+        if not panel.k_major and self.family.reads_transposed:
+            index, depth = start + (lane % self.rows & 16) + lane % 4 * 4, depth + lane % 16 // 4
+            return pack(
+                [amdgpu.load_transposed(panel.place(source.base, index, depth + i)) for i in range(0, elements, 4)]
+            )
         width = min(elements, panel.widest) if panel.k_major else 1
         return pack([panel.place(source.base, index, depth + i).load(width) for i in range(0, elements, width)])
 

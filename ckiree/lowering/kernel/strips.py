@@ -96,9 +96,12 @@ class WarpStrips(Strips):
         return columns // SIDE
 
     def clocks(self, columns: int, *, transposed: tuple[bool, bool]) -> float:
-        """AMD reads a transposed matrix element by element, and RDNA3 reads every element twice."""
+        """Most of AMD's read a transposed matrix element by element, and RDNA3 reads every element twice."""
         family = self.engine.family if isinstance(self.engine, AmdMatrix) else None
-        a, b = (family.copies * (family.elements // 2 if each else 1) if family else 1 for each in transposed)
+        a, b = (
+            family.copies * (family.elements // 2 if each and not family.reads_transposed else 1) if family else 1
+            for each in transposed
+        )
         read_bytes = WARPS * (a * SIDE + b * columns) * SIDE * self.engine.dtype.bytes
         return max(2 * wgmma.ROWS * columns * SIDE / self.engine.flops_per_clock, read_bytes / SHARED_BYTES_PER_CLOCK)
 

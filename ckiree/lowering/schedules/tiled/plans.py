@@ -131,7 +131,8 @@ def _kernel(
     depth = tile.k_step or (128 if min(a.lanes, b.lanes) * dtype.bytes >= 16 and target.is_cuda else 64) // max(
         dtype.bytes, 2
     )
-    depth = depth if pieces == 1 else _PIECES_DEPTH
+    best_instruction = 0 if tile.k_step else next(engines(gemm, target, 0)).depth
+    depth = max(depth, best_instruction) if pieces == 1 else _PIECES_DEPTH
     shape = f"a {rows}x{columns}x{depth} tile of {dtype} with {threads} threads"
     needed = (rows + columns) * depth * dtype.bytes
     arrangement = _arrangement(gemm, target, pieces, rows, columns, depth, threads)

@@ -183,6 +183,19 @@ def _shared_pair(instruction: Instruction) -> Step:
     return store if is_write else load
 
 
+def _transposing_read(instruction: Instruction) -> Step:
+    data, address = instruction.operands
+    place = _local("shared", instruction.number("offset"), address)
+
+    def step(waves: Waves) -> None:
+        if (waves.live != waves.active).any():
+            raise EmulationError("a transposing read needs all lanes")
+        rows = place.load(waves, 8).view(np.uint16).reshape(waves.count, -1, 4, 16)
+        waves.set_bytes(data, rows.swapaxes(2, 3).reshape(waves.count, LANES, 4))
+
+    return step
+
+
 def _scalar_load(instruction: Instruction) -> Step:
     data, *terms = instruction.operands
     # An immediate offset is signed.
@@ -205,6 +218,7 @@ DECODERS: Decoders = {
     f"buffer_{_VERBS}": _spill,
     f"ds_(read_{_WIDTH}|write_{_WIDTH}(_d16_hi)?)": _within("shared"),
     "ds_(read|write)2(st64)?_b(32|64)": _shared_pair,
+    "ds_read_b64_tr_b16": _transposing_read,
     "s_load_dword(x2|x4|x8|x16)?": _scalar_load,
     "s_waitcnt": _wait,
 }

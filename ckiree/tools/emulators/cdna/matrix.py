@@ -17,7 +17,7 @@ _ELEMENTS = {
     "f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32, "xf32": np.float32, "f64": np.float64,
     "i8": np.int8,
 }  # fmt: skip
-_OPCODE = rf"v_mfma_(f32|f64|i32)_(16|32)x\2x(\d+)_?(?:({'|'.join(_ELEMENTS)})(?:_1k)?|(fp8|bf8)_(fp8|bf8))"
+_OPCODE = rf"v_mfma_(f32|f64|i32)_(16|32)x\2x(\d+)_?(?:({'|'.join(_ELEMENTS)})(?:_1k)?|(fp8|bf8)_(fp8|bf8)|f8f6f4)"
 
 
 def _fp8_type(name: str, target: str) -> Any:
@@ -25,6 +25,14 @@ def _fp8_type(name: str, target: str) -> Any:
     if target == "gfx950":
         return ml_dtypes.float8_e4m3fn if name == "fp8" else ml_dtypes.float8_e5m2
     return ml_dtypes.float8_e4m3fnuz if name == "fp8" else ml_dtypes.float8_e5m2fnuz
+
+
+def _formats(instruction: Instruction) -> list[str]:
+    """Those of f8f6f4's operands. Its lanes hold k in another order, but one that both share."""
+    numbers = [instruction.number(name) for name in ("cbsz", "blgp")]
+    if max(numbers) > 1:
+        raise EmulationError("only the 8-bit formats are modelled")
+    return [("fp8", "bf8")[each] for each in numbers]
 
 
 @functools.cache
@@ -47,7 +55,8 @@ def _multiply(instruction: Instruction) -> Step:
     parts = re.fullmatch(_OPCODE, instruction.opcode)
     assert parts
     kind, side, depth = parts[1], int(parts[2]), int(parts[3])
-    types = [_ELEMENTS[parts[4]] if parts[4] else _fp8_type(name, instruction.target) for name in (parts[5], parts[6])]
+    names = [parts[5], parts[6]] if parts[4] or parts[5] else _formats(instruction)
+    types = [_ELEMENTS[parts[4]] if parts[4] else _fp8_type(name, instruction.target) for name in names]
     (d, a, b, c), dtype = instruction.operands, DTYPES[kind]
     groups, run = LANES // side, 1 if kind == "f64" else 4
     if (4 * a.count * groups, 4 * d.count * LANES) != (depth * np.dtype(types[0]).itemsize, side**2 * dtype.itemsize):

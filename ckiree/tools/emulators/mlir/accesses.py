@@ -101,6 +101,12 @@ def _load_matrices(strand: Strand, mask: Mask, pointer: Value, count: int, trans
     return registers[0] if count == 1 else tuple(registers)
 
 
+def _load_transposed(strand: Strand, mask: Mask, pointer: Value) -> Value:
+    strand.require_whole_warps(mask)
+    rows = _gather(strand, mask, pointer, 8, 8).view(np.uint16).reshape(-1, 4, 16)
+    return rows.swapaxes(0, 1).reshape(4, strand.threads)
+
+
 def _store_matrices(strand: Strand, mask: Mask, pointer: Value, registers: Sequence[Value], transposed: bool) -> None:
     words = np.empty((4, strand.threads), np.uint32)
     words[: len(registers)] = pack(registers)
@@ -133,6 +139,7 @@ RULES: Rules = {
     "nvvm.cp.async.wait.group": lambda op: op.act(lambda strand, mask, n: strand.copies.wait(mask, n), op.get("n")),
     "rocdl.load.async.to.lds": lambda op: op.act(_copy_by_wave, op.get("size"), *op.arguments),
     "amdgpu.memory_counter_wait": lambda op: op.act(lambda strand, mask: strand.copies.wait(mask, 0)),
+    "rocdl.ds.read.tr16.b64": lambda op: op.act(_load_transposed, *op.arguments),
     "nvvm.ldmatrix": lambda op: op.act(_load_matrices, *op.arguments, op.get("num"), _is_transposed(op)),
     "nvvm.stmatrix": lambda op: op.act(_store_matrices, op.arguments[0], op.arguments[1:], _is_transposed(op)),
 }
