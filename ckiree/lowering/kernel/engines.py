@@ -1,10 +1,11 @@
 """The instructions that multiply two panels. An engine says how its threads read them, and which sums each holds."""
 
+import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from ckiree.dialects import nvvm, wgmma
+from ckiree.dialects import amdgpu, nvvm, wgmma
 from ckiree.dialects.convert import convert
 from ckiree.dialects.dtypes import BF16, F16, F32, DType, common_type, sum_type
 from ckiree.dialects.memory import VECTOR_BYTES, Pointer
@@ -13,6 +14,7 @@ from ckiree.dialects.warp_matrix import MMA_SYNC_TYPES, amd_matrix, mma_sync
 from ckiree.lowering.kernel.amd_instructions import FAMILIES, Family
 from ckiree.lowering.kernel.epilogue.fragments import Fragment, Lines
 from ckiree.lowering.kernel.panel import Panel
+from ckiree.lowering.kernel.pieces import PRODUCTS
 from ckiree.lowering.spec.specs import Gemm
 from ckiree.lowering.targets import Target
 
@@ -23,6 +25,9 @@ class Source(NamedTuple):
     panel: Panel
     base: Pointer
     starts: Sequence[Int]
+
+    def piece(self, number: int) -> "Source":
+        return self._replace(base=self.panel.piece(self.base, number))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +41,7 @@ class Engine:
     columns: int
     depth: int
     flops_per_clock: float
+    pieces: int = 1  # Of bf16, that stand for each f32 factor.
 
     @property
     def operand_types(self) -> tuple[DType, DType]:
@@ -43,7 +49,8 @@ class Engine:
 
     @property
     def type_name(self) -> str:
-        return " x ".join(map(str, dict.fromkeys(self.operand_types)))
+        name = " x ".join(map(str, dict.fromkeys(self.operand_types)))
+        return name if self.pieces == 1 else f"{name}, {len(PRODUCTS[self.pieces])} products"
 
     @property
     def transposes(self) -> bool:
@@ -54,9 +61,9 @@ class Engine:
         return constant(0, sum_type(self.dtype), self.rows * self.columns // self.threads)
 
     def multiply(self, lane: Value, a: Source, b: Source, sums: list[list[Value]]) -> list[list[Value]]:
-        for k in range(0, a.panel.depth, self.depth):
-            left = [self.load(lane, a, start, k, first=True) for start in a.starts]
-            right = [self.load(lane, b, start, k, first=False) for start in b.starts]
+        for (of_a, of_b), k in itertools.product(PRODUCTS[self.pieces], range(0, a.panel.depth, self.depth)):
+            left = [self.load(lane, a.piece(of_a), start, k, first=True) for start in a.starts]
+            right = [self.load(lane, b.piece(of_b), start, k, first=False) for start in b.starts]
             sums = [[self.apply(x, y, total) for y, total in zip(right, row)] for x, row in zip(left, sums)]
         return sums
 
@@ -77,7 +84,7 @@ class Wgmma(Engine):
     def zeros(self) -> Value:
         return wgmma.zeros(sum_type(self.dtype), self.columns)
 
-    def multiply(self, lane: Value, a: Source, b: Source, sums: list[list[Value]]) -> list[list[Value]]:
+    def multiply(self, lane: Value, a: Source, b: Source, sums: list[list[Any]]) -> list[list[Value]]:
         with wgmma.batch():
             return super().multiply(lane, a, b, sums)
 
@@ -87,8 +94,10 @@ class Wgmma(Engine):
     def load(self, lane: Value, source: Source, start: Int, k: int, *, first: bool) -> wgmma.Matrix:
         return source.panel.matrix(source.base, start).moved(source.panel.unswizzled(0, k))
 
-    def apply(self, a: wgmma.Matrix, b: wgmma.Matrix, sums: Value) -> Value:
-        return wgmma.multiply(sums, a, b)
+    def apply(self, a: wgmma.Matrix, b: wgmma.Matrix, sums: Value | None) -> Value:
+        """Without `sums`, it starts new ones."""
+        registers = wgmma.unset(sum_type(self.dtype), self.columns) if sums is None else sums
+        return wgmma.multiply(registers, a, b, add=sums is not None)
 
     def fragment(self, lane: Value, sums: Value, a: Panel, b: Panel) -> Fragment:
         return Fragment.of_wgmma(lane, wgmma.registers(sums))
@@ -132,6 +141,11 @@ class AmdMatrix(Engine):
     def load(self, lane: Value, source: Source, start: Int, k: int, *, first: bool) -> Value:
         panel, elements = source.panel, self.family.elements
         index, depth = start + lane % self.rows, lane // self.rows * elements % self.depth + k
+        if not panel.k_major and self.family.reads_transposed:
+            index, depth = start + (lane % self.rows & 16) + lane % 4 * 4, depth + lane % 16 // 4
+            return pack(
+                [amdgpu.load_transposed(panel.place(source.base, index, depth + i)) for i in range(0, elements, 4)]
+            )
         width = min(elements, panel.widest) if panel.k_major else 1
         return pack([panel.place(source.base, index, depth + i).load(width) for i in range(0, elements, width)])
 
@@ -143,12 +157,17 @@ class AmdMatrix(Engine):
         return sums
 
     def fragment(self, lane: Value, sums: Value, a: Panel, b: Panel) -> Fragment:
+        rows, columns, run = self.layout(lane)
+        return Fragment(rows=rows, columns=columns, run=run, sums=[sums.elements()])
+
+    def layout(self, lane: Int) -> tuple[Lines, Lines, int]:
+        """A fragment's rows, columns and run."""
         parts, run = self.threads // self.rows, self.family.run
         rows = Lines(first=lane % self.rows, offsets=[0], count=self.rows, masks=_masks(1, self.rows))
-        offsets = [i // run * parts * run + i % run for i in range(sums.lanes)]
+        offsets = [i // run * parts * run + i % run for i in range(self.columns // parts)]
         masks = _masks(self.rows, self.threads)
         columns = Lines(first=lane // self.rows * run, offsets=offsets, count=self.columns, masks=masks)
-        return Fragment(rows=rows, columns=columns, run=min(run, 4), sums=[sums.elements()])
+        return rows, columns, min(run, 4)
 
 
 class Fma(Engine):
@@ -207,10 +226,34 @@ def operand_type(gemm: Gemm, target: Target) -> DType:
     return BF16 if common == F16 and is_slow and F16 not in (a, b) else common
 
 
-def engines(gemm: Gemm, target: Target, columns: int) -> Iterator[Engine]:
+def piece_counts(gemm: Gemm, target: Target) -> list[int]:
+    """Into how many pieces the factors may be split. Only wgmma is so much faster than FMA that it repays three."""
+    if operand_type(gemm, target) != F32 or gemm.options.tile:
+        return [1]
+    return [1, 2] if gemm.options.precision else [1, 3] if target.has_wgmma else [1]
+
+
+def engines(gemm: Gemm, target: Target, columns: int, pieces: int = 1) -> Iterator[Engine]:
     """The engines for a GEMM, best first. A warpgroup's would span `columns`."""
-    dtype, peak = operand_type(gemm, target), target.matrix_flops_per_clock
-    if target.is_cuda and dtype in MMA_SYNC_TYPES and (dtype != F32 or gemm.options.tf32):
+    if pieces == 1:
+        own = gemm.a.value.dtype, gemm.b.value.dtype
+        yield from _engines_of(operand_type(gemm, target), target, columns, own, tf32=gemm.options.tf32)
+    for each in _engines_of(BF16, target, columns) if pieces > 1 else ():
+        if isinstance(each, Wgmma) or pieces == 2 and not isinstance(each, Fma):
+            yield replace(each, pieces=pieces, flops_per_clock=each.flops_per_clock / len(PRODUCTS[pieces]))
+
+
+def warp_engine(dtype: DType, target: Target, side: int) -> Engine:
+    """The one of a 16-bit type whose instruction is a cube."""
+    return next(each for each in _engines_of(dtype, target) if (each.rows, each.depth) == (side, side))
+
+
+def _engines_of(
+    dtype: DType, target: Target, columns: int = 0, own: tuple[DType, DType] | None = None, *, tf32: bool = False
+) -> Iterator[Engine]:
+    """`own` are the operands' types before they become `dtype`."""
+    peak = target.matrix_flops_per_clock
+    if target.is_cuda and dtype in MMA_SYNC_TYPES and (dtype != F32 or tf32):
         shape: dict[str, Any] = {"dtype": dtype, "depth": wgmma.DEPTH_BYTES // dtype.bytes}
         if target.has_wgmma and columns % 16 == 0 and 0 < columns <= 256:
             yield Wgmma(
@@ -230,7 +273,7 @@ def engines(gemm: Gemm, target: Target, columns: int) -> Iterator[Engine]:
             **shape,
         )
         return
-    if amd := _amd_engines(gemm, target, dtype):
+    if amd := _amd_engines(target, own or (dtype, dtype), dtype, tf32=tf32):
         yield from amd
     else:
         for rows, width in ((32, target.lanes // 2), (16, 16)):
@@ -246,9 +289,8 @@ def engines(gemm: Gemm, target: Target, columns: int) -> Iterator[Engine]:
             )
 
 
-def _amd_engines(gemm: Gemm, target: Target, common: DType) -> list[Engine]:
+def _amd_engines(target: Target, own: tuple[DType, DType], common: DType, *, tf32: bool) -> list[Engine]:
     """Those for the operands' own fp8 types, if the target has any, and then those for their `common` type."""
-    own = (gemm.a.value.dtype, gemm.b.value.dtype)
     pairs = [own] * (common == F16 and all(each.is_fp8 for each in own)) + [(common, common)]
     return [
         AmdMatrix(
@@ -264,6 +306,6 @@ def _amd_engines(gemm: Gemm, target: Target, common: DType) -> list[Engine]:
         )
         for a, b in pairs
         for family in FAMILIES.get(target.matrix_generation, ())
-        if {a, b} <= set(family.dtypes) and (gemm.options.tf32 or not family.is_tf32)
+        if {a, b} <= set(family.dtypes) and (tf32 or not family.is_tf32)
         for side in family.sides
     ]

@@ -81,7 +81,7 @@ def _step_clocks(kernel: HopperGemmKernel, strips: float, fit: HopperGemmCosts) 
     load, issue, own_bytes = 0.0, 0.0, (a_bytes, b.bytes / schedule.cluster)
     for side, panel, how, size in zip(kernel.sides, kernel.panels, schedule.loads, own_bytes):
         straddles = side.operand.plain and _straddles(side.operand.plain, side.along, _SECTOR_BYTES)
-        load += size * _stored_bytes(side) / side.dtype.bytes * (fit.straddling_loads if straddles else 1)
+        load += size * side.stored_bytes / side.dtype.bytes * (fit.straddling_loads if straddles else 1)
         issue += panel.count * _line_clocks(kernel.gemm, side, panel, fit) if how != "tma" else 0
     load /= fit.l2_bytes_per_clock
     bound = max(multiply, shared, load, issue / schedule.producers + fit.producer_wait)
@@ -113,14 +113,10 @@ def _moved_bytes(kernel: HopperGemmKernel, fit: HopperGemmCosts) -> float:
     gemm, splits, out_bytes = kernel.gemm, kernel.schedule.splits, kernel.results.epilogue.stored_bytes
     groups, m, n, k = gemm.typical
     counts = zip(kernel.sides, (m, n * gemm.parts))
-    matrices = sum(count * k * _stored_bytes(side) for side, count in counts if side.is_read_once)
+    matrices = sum(count * k * side.stored_bytes for side, count in counts if side.is_read_once)
     is_long = splits == 1 and n * out_bytes > _LINE_BYTES
     is_torn = is_long and _straddles(gemm.epilogue.place, kernel.results.along, _LINE_BYTES)
     return groups * (matrices + m * n * out_bytes * splits * (fit.torn_lines if is_torn else 1))
-
-
-def _stored_bytes(side: Side) -> float:
-    return min(load.dtype.bits for load in side.operand.find(Load)) / 8 if side.is_decoded else side.dtype.bytes
 
 
 def _straddles(place: Load | None, along: str, unit_bytes: int) -> bool:

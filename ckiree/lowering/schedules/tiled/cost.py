@@ -21,6 +21,7 @@ class TiledCosts:
     copied_vectors_per_clock: float
     fused_instructions_per_clock: float
     fused_operand: float  # How much slower a kernel is whose operand passes through registers to be computed.
+    lone_pieces_per_clock: float  # Elements that are loaded, split and stored one by one.
     written_sums_per_clock: float
     barrier: float
     exposed: float  # The share of the shorter of copying and multiplying that the longer does not hide.
@@ -46,6 +47,7 @@ def _slots(kernel: TiledKernel) -> list[int]:
 def resident_blocks(kernel: TiledKernel) -> int:
     """About how many blocks one processor holds."""
     sums = kernel.schedule.rows * kernel.schedule.columns * kernel.gemm.sum_type.bytes // 4 // kernel.threads
+    sums *= 1 + (kernel.engine.pieces == 3)  # A step's own, beside the totals.
     copies = zip(kernel.sides, kernel.panels, _slots(kernel))
     per_slot = (
         (
@@ -82,16 +84,22 @@ def microseconds(kernel: TiledKernel, costs: Costs) -> float:
         for side, each in zip(kernel.sides, kernel.panels)
     )
     copy += fused / fit.fused_instructions_per_clock
+    if kernel.engine.pieces > 1:
+        lone = sum(each.count * each.depth for side, each in zip(kernel.sides, kernel.panels) if side.lanes == 1)
+        copy += lone / fit.lone_pieces_per_clock
     write = schedule.rows * schedule.columns / fit.written_sums_per_clock * (1 + 1 / kernel.results.lanes)
     step = max(multiply, copy) + fit.exposed * min(multiply, copy)
     work = ceil_div(tiles, target.processors) * (steps * step + write)
 
-    step_latency = max(multiply + copy + fit.barrier, fit.memory_latency / max(schedule.stages - 1, 1))
+    step_latency = max(
+        (step if kernel.overlaps else multiply + copy) + fit.barrier, fit.memory_latency / max(schedule.stages - 1, 1)
+    )
     waves = ceil_div(tiles, target.processors * resident_blocks(kernel))
     waits = waves * (steps * step_latency + write + 2 * fit.memory_latency)
 
     groups, m, n, k = kernel.gemm.typical
-    matrices = sum(count * k * side.dtype.bytes for side, count in zip(kernel.sides, (m, n)) if side.line_stride)
+    counts = zip(kernel.sides, (m, kernel.gemm.typical_columns))
+    matrices = sum(count * k * side.stored_bytes for side, count in counts if side.is_read_once)
     written = m * n * kernel.results.epilogue.stored_bytes * schedule.splits
     memory = groups * (matrices + written) / target.bytes_per_clock / target.processors
 
