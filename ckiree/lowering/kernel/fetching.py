@@ -1,6 +1,5 @@
 """Splits the reading of a vector in two, so that its loads are in flight long before it is computed from them."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -31,37 +30,21 @@ class Fetch:
         return list(dict.fromkeys(load for value in self.values for load in value.find(Load) if load not in indices))
 
     @cached_property
-    def _partners(self) -> dict[Load, Load]:
-        """Loads that take every second element, and those that take the others. They are read as one."""
-        pairs = ((load, replace(load, offset=load.offset + 1)) for load in self.loads if not load.dtype.is_packed)
-        is_even = {
-            load: load.offset.multiple() % 2 == 0 and step(load.offset, self.along, self.lanes) == 2
-            for load in self.loads
-        }
-        return {even: odd for even, odd in pairs if odd in self.loads and is_even[even]}
-
-    @cached_property
-    def runs(self) -> list[Load]:
-        """Where each access starts."""
-        return [load for load in self.loads if load != self.given and load not in self._partners.values()]
+    def _own(self) -> list[Load]:
+        return [load for load in self.loads if load != self.given]
 
     def lanes_of(self, load: Load) -> int:
-        return 1 if step(load.offset, self.along, self.lanes) == 0 else self.lanes * (1 + (load in self._partners))
+        return 1 if step(load.offset, self.along, self.lanes) == 0 else self.lanes
 
     @property
     def registers(self) -> int:
-        return sum(-(-self.lanes_of(load) * load.dtype.bits // 32) for load in self.runs)
+        return sum(-(-self.lanes_of(load) * load.dtype.bits // 32) for load in self._own)
 
     def start(self, scope: Scope, where: Bool = True) -> Raw:
         """As whole words where it can be, since a loop would carry narrower lanes in a register each."""
         raw = []
-        for load in self.runs:
-            lanes = self.lanes_of(load)
-            if load in self._partners:
-                aligned = math.gcd(load.offset.multiple({self.along: self.lanes}), lanes)
-                value = scope.pointer(load, where=where).load(lanes, aligned=aligned)
-            else:
-                value = scope.evaluate(load, along=self.along, lanes=lanes, where=where)
+        for load in self._own:
+            value = scope.evaluate(load, along=self.along, lanes=self.lanes_of(load), where=where)
             value = Value(value.ir, I8, value.lanes // 2) if load.dtype.is_packed else value
             raw.append(value.bitcast(I32) if value.lanes * value.dtype.bits % 32 == 0 else value)
         return raw
@@ -70,11 +53,8 @@ class Fetch:
         """A scope in which the values can be evaluated with no load."""
         loaded: dict[Node, Value] = {
             load: nibbles.packed(each, load.dtype) if load.dtype.is_packed else each.bitcast(load.dtype)
-            for load, each in zip([*self.runs, *filter(None, [self.given])], raw)
+            for load, each in zip([*self._own, *filter(None, [self.given])], raw)
         }
-        whole = dict(loaded)
-        for even, odd in self._partners.items():
-            loaded |= {even: whole[even][::2], odd: whole[even][1::2]}
         return replace(scope, hoisted={**scope.hoisted, **loaded})
 
 

@@ -14,13 +14,13 @@ from iree.compiler.dialects import arith, func, linalg, tensor
 from ckiree.dialects import tensors
 from ckiree.dialects.dtypes import BY_NAME
 from ckiree.dialects.tensors import Tensor, as_index, cast, converted, renamed, scalar
-from ckiree.dialects.values import Value
+from ckiree.dialects.values import Value, select
 from ckiree.ops.experts.classes import typical_groups
 from ckiree.ops.experts.gates import activated
-from ckiree.ops.experts.layer import Layer
+from ckiree.ops.experts.layer import Layer, own_kernel
 from ckiree.ops.experts.one_token import OneToken
 from ckiree.ops.experts.problem import Experts
-from ckiree.ops.experts.routing import Routing
+from ckiree.ops.experts.routing import Routing, loop_index
 from ckiree.ops.gemm.linalg import over_groups
 from ckiree.ops.problem import ArrayType, SizeClass
 from ckiree.ops.signature import Slot, begin_function
@@ -93,19 +93,29 @@ class _Sorted(Layer):
     def _backward(self) -> tuple[Tensor, Tensor]:
         """The gradient of the activation's input, and the terms whose sum is that of a row's weight."""
         problem, dy = self.problem, self.routing.spread(self.inputs["dy"], "mk")
-        of_hidden = self._product(dy, renamed(self.matrices("down"), k="n", n="k"))
+        of_hidden = converted(self._product(dy, renamed(self.matrices("down"), k="n", n="k")), self.dtype)
         parts = self.parts(self._sorted("sums"))
 
-        def of_part(number: int) -> Tensor:
-            def body(gradient: Value, weight: Value, *parts: Value) -> Value:
-                return gradient * weight * activated(problem, parts)[1][number]
-
-            return self.each(self.dtype, [of_hidden, self.row_weights, *parts], body)
+        def of_part(number: int) -> Callable[..., Value]:
+            return lambda weight, gradient, *parts: gradient * weight * activated(problem, parts)[1][number]
 
         # A term may exceed float16's range where its factors do not.
         dtype = self.real if problem.dtype == "float16" else self.dtype
         terms = self.each(dtype, [of_hidden, *parts], lambda gradient, *parts: gradient * activated(problem, parts)[0])
-        return self._joined([of_part(number) for number in range(len(parts))]), terms
+        inputs, whole = [self.row_weights, of_hidden, *parts], {"m": self.rows, "n": problem.columns}
+        if problem.activation != "gpt_oss":
+            halves = [self.each(self.dtype, inputs, of_part(number)) for number in range(len(parts))]
+            return tensors.concatenated(halves, "n", whole) if problem.is_gated else halves[0], terms
+
+        # An epilogue would store interleaved columns one by one.
+        def of_pair(*values: Value) -> Value:
+            return select(loop_index(2).eq(0), of_part(0)(*values[:-1]), of_part(1)(*values[:-1]))
+
+        pairs = own_kernel(
+            self.each(self.dtype, [*inputs, tensors.empty({**of_hidden.axes, "p": 2}, self.dtype)], of_pair)
+        )
+        type_ = tensors.tensor_type(list(whole.values()), self.dtype)
+        return Tensor(tensors.collapse(pairs, ["m", "np"], type_), whole), own_kernel(terms)
 
     def _of_weights(self, terms: Tensor) -> Tensor:
         """A dropped choice has the gradient 0."""
@@ -137,17 +147,6 @@ class _Sorted(Layer):
         given = self.inputs[name]
         return tensors.expand(given.ir, ["m", "n"], {"m": self.rows, "n": given.axes["n"]})
 
-    def _joined(self, parts: list[Tensor]) -> Tensor:
-        """The inverse of `parts`."""
-        if len(parts) == 1:
-            return parts[0]
-        whole, pairs = {"m": self.rows, "n": self.problem.columns}, {**parts[0].axes, "p": 2}
-        if self.problem.activation != "gpt_oss":
-            return tensors.concatenated(parts, "n", whole)
-        halves = [tensors.expand(each.ir, ["m", "np"], pairs | {"p": 1}) for each in parts]
-        type_ = tensors.tensor_type(list(whole.values()), self.dtype)
-        return Tensor(tensors.collapse(tensors.concatenated(halves, "p", pairs), ["m", "np"], type_), whole)
-
     def _product(self, a: Tensor, b: Tensor, *bias: Tensor | None) -> Tensor:
         """Each expert's rows of a [m, k] times its b [g, k, n], plus the product of the factors of `bias`."""
         typical = (*typical_groups(self.problem), b.axes["n"], b.axes["k"])
@@ -171,4 +170,4 @@ class _Sorted(Layer):
         typical = (self.problem.experts, sizes[axes[0]], sizes[axes[1]], max(1, groups * rows // sizes["g"]))
         zeros = tensors.filled({each: sizes[each] for each in (like.axes if "k" in like.axes else "gkn")}, self.real, 0)
         sums = over_groups(self.routing.ends, "m", [a, b], zeros, lambda *pair: self.contract(pair, axes, typical))
-        return converted(tensors.without_ones(sums, like.axes), like.dtype)
+        return tensors.without_ones(converted(sums, like.dtype), like.axes)

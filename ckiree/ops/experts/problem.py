@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from ckiree.errors import ArgumentError, DTypeError
 from ckiree.limits import LARGEST_SIZE, MOST_CHOICES, MOST_EXPERTS, require_at_most
 from ckiree.ops.gemm.blocks import NARROW, PACKINGS, SCALES, Blocks, check_packing, unpacked
-from ckiree.ops.problem import INDICES, WIDE_FLOATS, ArrayType, Problem, choice, integer, switch
+from ckiree.ops.problem import INDICES, PRECISIONS, WIDE_FLOATS, ArrayType, Problem, choice, integer, switch
 
 UNGATED = ("relu", "relu2", "gelu", "gelu_tanh", "silu")
 GATED = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "reglu": "relu", "gpt_oss": None}
@@ -90,9 +90,9 @@ class Experts(Problem):
             if scale and weights.dtype == self.dtype:
                 raise DTypeError(f"{name}_scale needs weights of 8 or 4 bits, and {name} is {weights.dtype}")
             self._set(**{name: check_packing(self.packing, weights, scale, name, f"{name}_scale")})
-        choice(self.compute_dtype, "compute_dtype", (None, "tf32"))
+        choice(self.compute_dtype, "compute_dtype", (None, *PRECISIONS))
         if self.compute_dtype and self.dtype != "float32":
-            raise DTypeError(f"compute_dtype='tf32' needs float32 operands, not {self.dtype}")
+            raise DTypeError(f"compute_dtype={self.compute_dtype!r} needs float32 operands, not {self.dtype}")
 
     def _check_shapes(self) -> None:
         x, index = self.x.shape, self.index.shape

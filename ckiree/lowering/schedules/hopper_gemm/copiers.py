@@ -63,7 +63,7 @@ class DecodingCopier(ReadingAhead):
 
     def ahead(self, step: Int) -> list[Raw]:
         any_step, stream = self.work.steps > 0, max(self._fetch.loads, key=self._fetch.lanes_of)
-        for scope, _ in self._scopes(step + _PREFETCHED_STEPS) if not __import__("os").environ.get("NOPF") else ():
+        for scope, _ in self._scopes(step + _PREFETCHED_STEPS):
             nvvm.prefetch(scope.pointer(stream, where=any_step))
         return [self._fetch.start(scope, any_step) for scope, _ in self._scopes(step)]
 

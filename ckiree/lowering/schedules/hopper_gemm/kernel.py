@@ -1,7 +1,6 @@
 """Hopper's GEMM: persistent blocks in which producers load panels, and two warpgroups multiply them with wgmma."""
 
 import itertools
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,12 +9,13 @@ from typing import Any
 from ckiree.dialects import nvvm, tma, wgmma
 from ckiree.dialects.control import branch, fold, when
 from ckiree.dialects.dtypes import I8
-from ckiree.dialects.memory import VECTOR_BYTES, Pointer
+from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Int, Value, ceil_div, constant, minimum, round_up, select, unravel, value_of
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.copier import Copier, copier_for
-from ckiree.lowering.kernel.epilogue import registers, rereading
+from ckiree.lowering.kernel.epilogue import registers
 from ckiree.lowering.kernel.epilogue.fragments import Destination, Fragment, Row
+from ckiree.lowering.kernel.fetching import Fetch
 from ckiree.lowering.kernel.panel import Panel
 from ckiree.lowering.kernel.ring import SCRATCH_OFFSET, Ring, Turn
 from ckiree.lowering.kernel.sides import Side
@@ -24,7 +24,6 @@ from ckiree.lowering.schedules.hopper_gemm.boxes import Boxes, TableBoxes
 from ckiree.lowering.schedules.hopper_gemm.copiers import DecodingCopier, GatheringCopier, ReadingAhead
 from ckiree.lowering.schedules.hopper_gemm.scales import Scales
 from ckiree.lowering.schedules.partial_sums import Results
-from ckiree.lowering.spec.expressions import step as step_of
 from ckiree.lowering.spec.specs import Gemm
 
 CONSUMERS = 2
@@ -118,11 +117,6 @@ class HopperGemmKernel:
     def descriptor_bytes(self) -> int:
         """For each block. A group's descriptors must outlive its loads, which a full lap of the ring ensures."""
         return (self.schedule.stages + 2) * len(self.sides) * tma.DESCRIPTOR_BYTES
-
-    @cached_property
-    def rereads(self) -> bool:
-        is_by_rows = self.gemm.parts == 1 and self.results.along == "n"
-        return is_by_rows and rereading.suits(self.results.epilogue, "m", "n", self.gemm.n, self.schedule.columns)
 
     @property
     def copying_threads(self) -> int:
@@ -315,21 +309,12 @@ class HopperGemmKernel:
         return result[:2]
 
     def _prefetch(self, block: Block, work: Work, first_row: Value) -> None:
-        """What a strip's epilogue reads for its rows comes into L2 while its sums are taken."""
-        fetch, thread = rereading.fetch_of(self.results.epilogue, "n"), block.thread % wgmma.THREADS
-        if os.environ.get("NOPF"):
-            return
-        for number, load in enumerate(each for each in fetch.runs if "m" in each.names):
-            pitch = step_of(load.offset, "n", self.grid.columns)
-            is_aligned = load.offset.multiple({"n": self.grid.columns}) * load.dtype.bytes % VECTOR_BYTES == 0
-            row = first_row + thread // 2
-            with when((row < work.row_end) & (thread % 2).eq(number % 2)):
-                start = work.scope.bind(m=row, n=work.column).pointer(load)
-                if self.rereads and is_aligned and pitch == fetch.lanes_of(load) // fetch.lanes > 0:
-                    size_bytes = minimum(work.n - work.column, self.grid.columns) * (pitch * load.dtype.bytes)
-                    nvvm.prefetch_run(start, size_bytes & -VECTOR_BYTES)
-                else:
-                    nvvm.prefetch(start)
+        """What a strip's epilogue reads for each row comes into L2 while its sums are taken."""
+        epilogue, row = self.results.epilogue, first_row + block.thread % wgmma.THREADS
+        for load in Fetch(tuple(each.value for each in epilogue.stores), "n", 1).loads:
+            if "m" in load.names and "n" not in load.names:
+                with when(row < minimum(work.row_end, first_row + wgmma.ROWS)):
+                    nvvm.prefetch(work.scope.bind(m=row).pointer(load))
 
     def _write(self, block: Block, work: Work, first_row: Value, sums: list[Value]) -> None:
         gemm, epilogue = self.gemm, self.results.epilogue

@@ -122,7 +122,7 @@ def _is_transposed(op: Op) -> bool:
 
 def prefetch(op: Op) -> str:
     """Its address is checked as a load's is."""
-    return op.act(_gather, op.arguments[0], 1, 1)
+    return op.act(_gather, *op.arguments, 1, 1)
 
 
 def _alignment(op: Op, type_: Type) -> int:
