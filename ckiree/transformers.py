@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import activations
-from transformers.integrations import moe
+from transformers.integrations import finegrained_fp8, moe
 
 from ckiree.ops.experts.problem import GATED
+from ckiree.ops.gemm.blocks import LONGEST_SHORT_BLOCK
 from ckiree.torch import experts
 
 NAME = "ckiree"
@@ -24,6 +25,11 @@ _FUNCTIONS = {
 }
 _GATES = {function: name for name, function in GATED.items() if function}
 _GPT_OSS_GATE = "transformers.models.gpt_oss.modeling_gpt_oss", "GptOssExperts._apply_gate"
+_FP8_CLAMPS = ("gate_softcap", "swiglu_alpha", "limit")
+
+
+def _is_fp8(module: Any) -> bool:
+    return hasattr(module, "down_proj_scale_inv")
 
 
 def _activation(module: Any) -> dict[str, Any] | None:
@@ -34,19 +40,38 @@ def _activation(module: Any) -> dict[str, Any] | None:
     if getattr(module, "has_gate", True):
         if (gate.__module__, gate.__qualname__) == _GPT_OSS_GATE:
             return {"activation": "gpt_oss", "limit": float(module.limit), "slope": float(module.alpha)}
-        name = _GATES.get(name or "") if gate is moe._default_apply_gate else None
+        is_plain = gate is moe._default_apply_gate or (
+            gate is finegrained_fp8.FP8Experts._apply_gate
+            and all(getattr(module, each, None) is None for each in _FP8_CLAMPS)
+        )
+        name = _GATES.get(name or "") if is_plain else None
     return {"activation": name} if name else None
 
 
+def _has_blocks(module: Any) -> bool:
+    """Whether its fp8 weights have blocks that their scales' shapes tell."""
+    sizes = module.block_size or (0,)
+    return module.down_proj.is_floating_point() and all(size and LONGEST_SHORT_BLOCK % size == 0 for size in sizes)
+
+
+def _scales(stored: Tensor) -> Tensor:
+    return (stored.view(torch.uint8) if stored.element_size() == 1 else stored).detach().mT
+
+
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    if not (options := _activation(module)):
+    is_fp8 = _is_fp8(module)
+    if not (options := _activation(module)) or is_fp8 and not _has_blocks(module):
         if not torch.compiler.is_compiling():
-            warnings.warn(
-                f"ckiree lacks the activation of {type(module).__name__}, so grouped_mm runs it", stacklevel=2
-            )
-        return moe.grouped_mm_experts_forward(module, hidden_states, top_k_index, top_k_weights)
+            what = "quantisation" if options else "activation"
+            warnings.warn(f"ckiree lacks the {what} of {type(module).__name__}, so grouped_mm runs it", stacklevel=2)
+        stock = finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS if is_fp8 else moe.ALL_EXPERTS_FUNCTIONS
+        return stock["grouped_mm"](module, hidden_states, top_k_index, top_k_weights)
     first = "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj"
     up, down = getattr(module, first), module.down_proj
+    if is_fp8:
+        up, down = up.detach(), down.detach()
+        options["up_scale"] = _scales(getattr(module, f"{first}_scale_inv"))
+        options["down_scale"] = _scales(module.down_proj_scale_inv)
     if not module.is_transposed:
         up, down = up.mT, down.mT
     if module.has_bias:
@@ -56,3 +81,4 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
 
 
 moe.ExpertsInterface.register(NAME, experts_forward)
+finegrained_fp8.FP8ExpertsInterface.register(NAME, experts_forward)

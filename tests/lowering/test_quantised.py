@@ -128,3 +128,11 @@ def test_the_function_takes_a_checkpoints_arrays():
 def test_a_mistake_is_named(changes, message):
     with pytest.raises(ck.CkireeError, match=message):
         replace(PROBLEMS["mxfp4"], **changes)
+
+
+@pytest.mark.parametrize(
+    "size, count, length", [(7168, 56, 128), (960, 8, 128), (1536, 2, 768), (300, 1, 300), (96, 96, 1)]
+)
+def test_a_blocks_length_follows_from_the_scales_shape(size, count, length):
+    problem = ck.GroupedGemm(a=(4, size), b=column((1, size, 8), FP8), offsets=(1,), scale_b=(1, count, 8))
+    assert problem.blocks("b") == {"g": 1, "k": length, "n": 1}

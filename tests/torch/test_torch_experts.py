@@ -182,3 +182,20 @@ def test_an_unknown_activation_is_left_to_transformers_with_a_warning():
     (stock, fast), ids = models("mixtral", "cpu", hidden_act="mish"), torch.randint(50, (2, 9))
     with pytest.warns(UserWarning, match="lacks the activation of MixtralExperts"):
         torch.testing.assert_close(fast(ids).logits, stock(ids).logits, rtol=1e-3, atol=1e-4)
+
+
+def test_a_checkpoints_fp8_blocks_run_as_they_are(device):
+    stock, fast = (each.model.layers[0].mlp.experts for each in models("qwen3_moe", device))
+    from transformers.integrations import finegrained_fp8 as fp8
+    from transformers.integrations.moe import use_experts_implementation
+
+    kind = type("Quantised", (fp8.FP8Experts,), {})
+    kind = use_experts_implementation(kind, experts_interface=fp8.ALL_FP8_EXPERTS_FUNCTIONS)
+    quantised = kind(fast.config, block_size=(4, 8)).to(device)
+    for name in ("gate_up_proj", "down_proj"):
+        exact, scale = getattr(stock, name).data, getattr(quantised, f"{name}_scale_inv").data.uniform_(0.5, 2)
+        numbers = getattr(quantised, name).data.copy_(exact)
+        exact.copy_(numbers.float() * scale.repeat_interleave(4, 1).repeat_interleave(8, 2))
+    index, x, *_, weights = operands(device)
+    routed = x, index.clamp(0, E - 1), weights
+    torch.testing.assert_close(quantised(*routed), stock(*routed), rtol=1e-4, atol=1e-4)

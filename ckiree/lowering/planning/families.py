@@ -10,7 +10,7 @@ from ckiree.lowering.rewrites import producers, repack
 from ckiree.lowering.rewrites.detour import Detour
 from ckiree.lowering.rewrites.implicit import implicit_gemm, keeps_totals
 from ckiree.lowering.rewrites.integers import in_short_shares
-from ckiree.lowering.schedules import copy, counting_sort, reductions, thin_gemm, vectors
+from ckiree.lowering.schedules import copy, counting_sort, reductions, vectors
 from ckiree.lowering.schedules.cpu import conv_plans as cpu_conv
 from ckiree.lowering.schedules.cpu import gemm_plans as cpu_gemm
 from ckiree.lowering.schedules.direct import plans as direct
@@ -18,6 +18,7 @@ from ckiree.lowering.schedules.halo import resident_plans, streamed_plans, weigh
 from ckiree.lowering.schedules.hopper_gemm import plans as hopper_gemm
 from ckiree.lowering.schedules.partial_sums import WORKSPACE_BYTES
 from ckiree.lowering.schedules.plan import NOTHING, Plan, fastest
+from ckiree.lowering.schedules.thin_gemm import plans as thin_gemm
 from ckiree.lowering.schedules.tiled import plans as tiled
 from ckiree.lowering.spec.expressions import Poly, Span
 from ckiree.lowering.spec.specs import Convolution, Elementwise, Gemm, Reduction, Sort, Spec, typical

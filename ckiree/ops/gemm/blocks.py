@@ -9,6 +9,7 @@ PACKINGS = ("mxfp4", "int4", "uint4")
 UINT4_ZERO = 8
 NARROW = (*FP8, "int8", "uint8")
 SCALES = (*WIDE_FLOATS, "uint8")  # A byte is an exponent, in the format E8M0.
+LONGEST_SHORT_BLOCK = 128  # Up to this power of two, a block need not divide its axis.
 _MX_BLOCK = 32
 
 
@@ -23,7 +24,7 @@ class Blocks(dict[str, int]):
             blocked = ", ".join(f"{size} / block" for size in shape[1:])
             raise ArgumentError(
                 f"{argument} has shape {scales}; it must be [{shape[0]}, {blocked}], rounded up if a block is a power "
-                "of two"
+                f"of two up to {LONGEST_SHORT_BLOCK}"
             )
         return Blocks(zip(axes, [1, *lengths]))
 
@@ -33,7 +34,9 @@ def _block_length(size: int, count: int) -> int:
     if count < 1:
         return int(size == count)
     power = 1 << (-(-size // count) - 1).bit_length()
-    return power if -(-size // power) == count else 0 if size % count else size // count
+    return (
+        power if power <= LONGEST_SHORT_BLOCK and -(-size // power) == count else 0 if size % count else size // count
+    )
 
 
 def unpacked(stored: ArrayType, packing: str | None) -> tuple[int, ...]:

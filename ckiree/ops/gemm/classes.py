@@ -20,6 +20,8 @@ def typical(problem: GroupedGemm) -> tuple[int, int, int, int]:
     m, n, k = problem.shapes[0]
     per_group = (m if problem.form == "ragged_m" else k) / problem.groups
     size = 32 if per_group <= 48 else 256 if per_group <= 384 else 1024 if per_group <= 3072 else 8192
+    if problem.is_quantised and per_group <= 48:  # Decoding has no time to spare for absent rows.
+        size = 2 if per_group <= 6 else 16
     return (problem.groups, size, n, k) if problem.form == "ragged_m" else (problem.groups, m, n, size)
 
 

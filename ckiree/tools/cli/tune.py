@@ -96,7 +96,10 @@ def _cases(what: str | None, commands_file: str | None, flags: dict[str, Any], s
     path = what or str(commands_file)
     given_flags(flags, path)
     if what:
-        return cases(read_json(path), settings)
+        chosen = cases(read_json(path), settings)
+        if layer := next((case for case in chosen if case.family.startswith("experts")), None):
+            raise ArgumentError(f"{layer.label} is a whole layer, and tune takes single operations; use --only")
+        return chosen
     found = []
     for command in parse_file(read_text(path), path, {})[0]:
         try:

@@ -32,6 +32,7 @@ class HopperGemmCosts:
     tap_line: float  # and of one that also finds a new tap.
     gathered_line: float  # To copy one whose index is read for each step.
     decoded_line: float  # To make one from quantised numbers.
+    short_gather: float  # A lone producer of gathered rows is no faster on a group's short last tile.
     producer_wait: float
     exposed_loading: float  # The share of loading that multiplying does not hide.
     step: float
@@ -85,6 +86,9 @@ def _step_clocks(kernel: HopperGemmKernel, strips: float, fit: HopperGemmCosts) 
         issue += panel.count * _line_clocks(kernel.gemm, side, panel, fit) if how != "tma" else 0
     load /= fit.l2_bytes_per_clock
     bound = max(multiply, shared, load, issue / schedule.producers + fit.producer_wait)
+    gathers_alone = kernel.gemm.ragged and schedule.loads[0] == "threads" and schedule.producers == 1
+    if gathers_alone and kernel.gemm.m.static is None and kernel.gemm.typical[1] >= schedule.rows:
+        bound += fit.short_gather * max(1 - strips * wgmma.ROWS / schedule.rows, 0)
     return bound + fit.exposed_loading * (load + issue) + fit.step
 
 

@@ -284,12 +284,9 @@ class HopperGemmKernel:
         # The fp8 instruction keeps about 14 bits of its sums, so each step's are added up in f32 outside it.
         width = min(columns, FP8_COLUMNS)
         parts = list(itertools.product(range(len(first_rows)), range(0, columns, width)))
-        scales = parts and self.scales and self.scales.reader(work, block.thread, first_rows, columns, self.gemm.parts)
-        zeros = [[constant(0, dtype)] * (columns // 2) for _ in first_rows]
 
-        @fold(0, work.steps, (zeros, turn, scales.read(0) if scales else ()))
-        def result(step: Value, state: Any) -> Any:
-            (totals, turn, factors), following = state, scales.read(step + 1) if scales else ()
+        def added(state: Sums, add: Callable[[Value, Value, int, int], Value]) -> Sums:
+            totals, turn = state
             stage = ring.wait(block, turn)
             for strip, column in parts:
                 sums = wgmma.unset(dtype, width)
@@ -299,14 +296,14 @@ class HopperGemmKernel:
                 wgmma.wait(0)
                 ring.release(block, turn, (strip, column) == parts[-1])
                 for register, each in enumerate(wgmma.registers(sums), column // 2):
-                    total = totals[strip][register]
-                    totals[strip][register] = (
-                        scales.added(total, each, factors, strip, register) if scales else total + each
-                    )
+                    totals[strip][register] = add(totals[strip][register], each, strip, register)
             ring.release(block, turn, not parts)
-            return totals, ring.after(turn), following
+            return totals, ring.after(turn)
 
-        return result[:2]
+        start = [[constant(0, dtype)] * (columns // 2) for _ in first_rows], turn
+        if self.scales and parts:
+            return self.scales.reader(block, work, first_rows, columns, self.gemm.parts).over_steps(start, added)
+        return fold(0, work.steps, start)(lambda _, state: added(state, lambda total, sums, *_: total + sums))
 
     def _prefetch(self, block: Block, work: Work, first_row: Value) -> None:
         """What a strip's epilogue reads for each row comes into L2 while its sums are taken."""

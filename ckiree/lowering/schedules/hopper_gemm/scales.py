@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from ckiree.dialects import wgmma
+from ckiree.dialects.control import State, fold
 from ckiree.dialects.dtypes import F32
 from ckiree.dialects.values import Int, Value, fma, minimum, select
+from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.kernel.tile_walk import Work
 from ckiree.lowering.spec.expressions import Apply, Const, Expr, step
 from ckiree.lowering.spec.specs import Gemm, Operand
 
+_STEPS = 4
 _DEPTH = 128
 _BLOCK = 8  # Of a thread's columns, a pair lies in each.
 
-Factors = tuple[
-    list[list[Value]], list[Value]
-]  # For the two rows of each strip, and for the places of `Scales._places`.
+Factors = tuple[list[list[Value]], list[Value]]  # For each strip's two rows, and for the places in b.
 
 
 @dataclass(frozen=True)
@@ -55,39 +56,67 @@ class Scales:
             for n in (own if self.run(width) == 1 else range(0, width, self.run(width)))
         ]
 
-    def reader(self, work: Work, thread: Value, first_rows: Sequence[Value], columns: int, parts: int) -> _Reader:
+    def reader(self, block: Block, work: Work, first_rows: Sequence[Value], columns: int, parts: int) -> _Reader:
         """Rows and columns past the end take the first one's scales."""
 
         def at(name: str, index: Int, end: Int, expr: Expr, **names: int) -> Scope:
             return work.scope.bind(**{name: select(index < end, index, 0)}, **names).hoist(expr)
 
         rows = [
-            [at("m", work.row + first + wgmma.row(thread, register), work.row_end, self.a) for register in (0, 2)]
+            [at("m", work.row + first + wgmma.row(block.thread, register), work.row_end, self.a) for register in (0, 2)]
             for first in first_rows
         ]
         places = [
-            at("n", work.column + n, work.n, self.b, part=part) for part, n in self._places(thread, columns, parts)
+            at("n", work.column + n, work.n, self.b, part=part)
+            for part, n in self._places(block.thread, columns, parts)
         ]
-        return _Reader(self, work, rows, places, columns // 2)
+        return _Reader(self, block, work, rows, places, columns // 2)
 
 
 @dataclass(frozen=True)
 class _Reader:
+    """Lanes that need the same scale each read that of another of `_STEPS` steps, and pass them round."""
+
     scales: Scales
+    block: Block
     work: Work
     rows: list[list[Scope]]
     places: list[Scope]
     registers: int
 
-    def read(self, step: Int) -> Factors:
-        """A step past the end repeats the last."""
-        k = self.work.k_start + minimum(step, self.work.steps - 1) * _DEPTH
-        of_a = [
-            [each.bind(k=k).evaluate(self.scales.a, where=self.work.steps > 0) for each in row] for row in self.rows
-        ]
-        return of_a, [each.bind(k=k).evaluate(self.scales.b, where=self.work.steps > 0) for each in self.places]
+    def over_steps(self, start: State, added: Callable[..., State]) -> State:
+        """A loop of `state = added(state, add)`, where `add(total, sums, strip, register)` scales a step's sums."""
 
-    def added(self, total: Value, sums: Value, factors: Factors, strip: int, register: int) -> Value:
+        @fold(0, self.work.steps, (start, self._read(0)), _STEPS)
+        def result(first: Value, state: tuple[State, Factors]) -> tuple[State, Factors]:
+            following = self._read(first + _STEPS)
+
+            @fold(0, minimum(self.work.steps - first, _STEPS), state[0])
+            def after(number: Value, so_far: State) -> State:
+                return added(so_far, functools.partial(self._add, self._of_step(state[1], number)))
+
+            return after, following
+
+        return result[0]
+
+    def _read(self, first_step: Int) -> Factors:
+        """A step past the end repeats the last."""
+        work, lane = self.work, self.block.lane
+
+        def at(scope: Scope, scale: Expr, step: Value) -> Value:
+            k = work.k_start + minimum(first_step + step % _STEPS, work.steps - 1) * _DEPTH
+            return scope.bind(k=k).evaluate(scale, where=work.steps > 0)
+
+        of_a = [[at(each, self.scales.a, lane) for each in row] for row in self.rows]
+        return of_a, [at(each, self.scales.b, lane // _STEPS) for each in self.places]
+
+    def _of_step(self, held: Factors, number: Value) -> Factors:
+        """For a step out of those that were read."""
+        lane, from_lane = self.block.lane, self.block.from_lane
+        of_a = [[from_lane(each, lane - lane % _STEPS + number) for each in row] for row in held[0]]
+        return of_a, [from_lane(each, number * _STEPS + lane % _STEPS) for each in held[1]]
+
+    def _add(self, factors: Factors, total: Value, sums: Value, strip: int, register: int) -> Value:
         by_pair = 2 * len(self.places) == self.registers
         place = register // 4 * 2 + register % 2 if by_pair else register * len(self.places) // self.registers
         return fma(sums, factors[0][strip][register // 2 % 2] * factors[1][place], total)
