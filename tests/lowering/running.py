@@ -138,3 +138,13 @@ def filled(problem, value=1):
 
 def schedule_names(kernel):
     return [each["schedule"] for each in kernel.manifest.schedules]
+
+
+def placed(cases):
+    """Parametrises `case` over a dict of (case, *targets), each on its own targets and on a real GPU."""
+    rows = [
+        pytest.param(case, target, id=f"{name}-{target}", marks=[pytest.mark.gpu] * (target == "cuda"))
+        for name, (case, *targets) in cases.items()
+        for target in (*targets, "cuda")
+    ]
+    return pytest.mark.parametrize("case, target", rows)

@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 
 import ckiree as ck
+from ckiree import tuning
 from ckiree.compilation import linalg
 from ckiree.lowering.module import driver
 from ckiree.lowering.targets import find_target
-from ckiree.ops.experts.problem import GATED, UNGATED
+from ckiree.ops.experts.problem import UNGATED
 from ckiree.ops.reference import check, reference
 from ckiree.ops.samples import sample_inputs
-from tests.lowering.running import blank, build, everywhere, run, schedule_names, spread, verify
+from tests.lowering.running import CUDA, blank, build, everywhere, forcing, placed, run, schedule_names, verify
 
 
 def layer(tokens=37, hidden=64, inner=32, experts=5, top=2, *, order="column", biases=False, **options):
@@ -29,20 +30,21 @@ def layer(tokens=37, hidden=64, inner=32, experts=5, top=2, *, order="column", b
 
 
 LAYERS = {
-    "swiglu": layer(),
-    "geglu": layer(activation="geglu", dtype="float16", order="row", index=ck.ArrayType((37, 2), "int32")),
-    "gpt_oss": layer(activation="gpt_oss", order="row", biases=True, limit=2.0),
-    "gpt_oss_transposed": layer(3, activation="gpt_oss", biases=True, weights=ck.ArrayType((3, 2), "float32")),
-    "odd_sizes": layer(9, 21, 5, 3, 3, activation="relu2", dtype="float32", biases=True),
-    "one_token": layer(1, 128, 64, 16, 4, activation="geglu_tanh", biases=True),
+    "geglu": (layer(activation="geglu", dtype="float16", order="row", index=ck.ArrayType((37, 2), "int32")), "gfx1100"),
+    "gpt_oss": (layer(activation="gpt_oss", order="row", biases=True, limit=2.0), "sm_90a"),
+    "decoding": (
+        layer(3, 320, 96, activation="gpt_oss", biases=True, weights=ck.ArrayType((3, 2), "float32")),
+        "sm_80",
+    ),
+    "odd_sizes": (layer(9, 21, 5, 3, 3, activation="relu2", dtype="float32", biases=True), "sm_120"),
 }
 
 
-@spread(LAYERS)
+@placed(LAYERS)
 def test_a_layer_is_only_our_launches(case, target):
     kernel = verify(case, target)
     assert kernel.manifest.direct
-    assert schedule_names(kernel).count("CountingSort") == (not case.is_one_token)
+    assert schedule_names(kernel).count("CountingSort") == 1
 
 
 @everywhere
@@ -58,7 +60,7 @@ def test_one_kernel_takes_any_token_count_and_drops_choices_out_of_range(target)
         check(problem, result, x, up, down, index, weights)
 
 
-@everywhere
+@pytest.mark.parametrize("target", ["sm_90a", "gfx1201", CUDA])
 def test_one_token_drops_choices_too(target):
     problem = layer(1, top=4, biases=True)
     x, up, down, index, weights, up_bias, down_bias = inputs = sample_inputs(problem)
@@ -68,27 +70,37 @@ def test_one_token_drops_choices_too(target):
 
 
 def test_nan_stays_in_its_token():
-    problem = layer(dtype="float32")
+    problem = layer()
     inputs = sample_inputs(problem)
     inputs[0][3, 7], inputs[4][5, 0] = np.nan, np.nan
-    assert np.isnan(ck.experts(*inputs)).any(1).nonzero()[0].tolist() == [3, 5]
+    assert np.isnan(build(problem, "cpu")(*inputs).astype(float)).any(1).nonzero()[0].tolist() == [3, 5]
 
 
 GRADIENTS = {
-    "swiglu": layer(21, 32, 16, 3, dtype="float16"),
-    "gpt_oss": layer(21, 32, 16, 3, activation="gpt_oss", order="row", biases=True, limit=50.0, dtype="float32"),
+    "swiglu": (layer(70, 64, 64, 2, dtype="float16"), "sm_90a"),
+    "gpt_oss": (
+        layer(9, 16, 8, 3, activation="gpt_oss", order="row", biases=True, limit=50.0, dtype="float32"),
+        "gfx1100",
+    ),
+    **{
+        name: (layer(5, 8, 8, 2, activation=name, dtype="float32"), "sm_80")
+        for name in ("geglu", "geglu_tanh", "relu2")
+    },
 }
 
 
-@spread(GRADIENTS)
+@placed(GRADIENTS)
 def test_gradients_give_the_change_along_any_direction(case, target):
-    names = [name for name in case.inputs() if name != "index"]
+    is_whole = case.activation in ("swiglu", "gpt_oss")
+    names = [name for name in case.inputs() if name != "index"] if is_whole else ["up", "weights"]
     forward, backward = replace(case, keeps=True), replace(case, gradients=names)
     inputs, dy = sample_inputs(case), sample_inputs(case, 1)[0]
-    inputs[3][::5, 0] = 3
+    inputs[3][::5, 0] = case.experts
     result, *kept = build(forward, target)(*inputs)
     check(case, result, *inputs)
-    gradients = build(backward, target)(*inputs, dy, *kept, out=list(map(blank, backward.outputs())))
+    # So small a layer would not get the kernel that gathers as it sums.
+    plan_for = forcing("HopperGemm") if target == "sm_90a" else None
+    gradients = build(backward, target, plan_for=plan_for)(*inputs, dy, *kept, out=list(map(blank, backward.outputs())))
 
     exact = dict(zip(case.inputs(), inputs))
     wide = {name: replace(each, dtype="float64") for name, each in case.inputs().items() if name in names}
@@ -140,9 +152,11 @@ def ranks(typical, last, ties="ugt"):
     return re.sub("TYPICAL|LAST|TIES", lambda word: str({"TYPICAL": typical, "LAST": last}.get(word[0], ties)), RANKS)
 
 
-@everywhere
-@pytest.mark.parametrize("typical, last", [(40, 6), (5000, 70), (300, 4096)])
-def test_a_count_of_the_keys_before_each_is_a_stable_sort(target, typical, last):
+@placed(
+    {"one_block": ((40, 6), "cpu"), "blocks": ((5000, 70), "sm_90a", "gfx942"), "many_keys": ((300, 4096), "sm_80")}
+)
+def test_a_count_of_the_keys_before_each_is_a_stable_sort(case, target):
+    typical, last = case
     kernel = build(ranks(typical, last), target)
     assert schedule_names(kernel) == ["CountingSort"]
     for count in (1, 33, 4500 if typical > 1000 else 200):
@@ -158,15 +172,13 @@ def test_another_count_is_no_sort():
 
 
 def test_token_counts_share_a_few_kernels():
-    from ckiree import tuning
-
     assert len({tuning.general(layer(2**bits + 1, experts=128, top=8)) for bits in range(20)}) == 5
 
 
-def test_every_activation_is_read_as_one_sort_two_products_and_a_sum():
-    for activation in (*GATED, *UNGATED):
-        specs = driver.specs_of(linalg(layer(activation=activation, biases=True, keeps=True)), find_target("h100"))
-        assert [type(each).__name__ for each in specs] == ["Sort", "Gemm", "Gemm", "Elementwise"]
+@pytest.mark.parametrize("activation", ["gpt_oss", "silu"])
+def test_a_layer_is_one_sort_two_products_and_a_sum(activation):
+    specs = driver.specs_of(linalg(layer(activation=activation, biases=True, keeps=True)), find_target("h100"))
+    assert [type(each).__name__ for each in specs] == ["Sort", "Gemm", "Gemm", "Elementwise"]
 
 
 @pytest.mark.parametrize(

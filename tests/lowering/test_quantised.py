@@ -11,7 +11,7 @@ from ckiree.compilation import lowered
 from ckiree.lowering.targets import find_target
 from ckiree.ops.reference import check
 from ckiree.ops.samples import sample_inputs
-from tests.lowering.running import build, everywhere, schedule_names, spread, verify
+from tests.lowering.running import HOPPER, build, forcing, placed, schedule_names, verify
 
 FP8 = "float8_e4m3fn"
 
@@ -44,35 +44,50 @@ def layer(kind, tokens, hidden=128, inner=64, **options):
     )  # fmt: skip
 
 
+MXFP4 = gemm("mxfp4", 170, 40, 160)
 PROBLEMS = {
-    "fp8_blocks": gemm("fp8", 200, 192, 336, dtype=FP8),
-    "fp8_gathered": gemm("fp8", 40, 256, 256, dtype=FP8, gather=(50,), activation="swiglu"),
-    "fp8_weights": gemm("fp8", 9, 136, 256, bias=(3, 136)),
-    "mxfp4": gemm("mxfp4", 170, 40, 160),
-    "int4_short_run": gemm("int4", 5, 7, 70, dtype="float16"),
-    "uint4_layer": layer("uint4", 5),
-    "gpt_oss_layer": layer("mxfp4", 1, activation="gpt_oss", up_bias=(4, 128), down_bias=(4, 128)),
+    "fp8_blocks": (gemm("fp8", 200, 192, 656, dtype=FP8), "cpu", "sm_90a"),
+    "fp8_gathered": (gemm("fp8", 40, 256, 256, dtype=FP8, gather=(50,), activation="swiglu"), "sm_90a", "gfx1201"),
+    "fp8_weights": (gemm("fp8", 9, 136, 256, bias=(3, 136)), "sm_90a"),
+    "mxfp4": (MXFP4, "sm_80"),
+    "int4_short_run": (gemm("int4", 5, 7, 70, dtype="float16"), "cpu", "sm_90a"),
+    "uint4_layer": (layer("uint4", 5), "sm_120"),
+    "gpt_oss_layer": (layer("mxfp4", 1, activation="gpt_oss", up_bias=(4, 128), down_bias=(4, 128)), "sm_90a"),
 }
 
 
-@spread(PROBLEMS)
+@placed(PROBLEMS)
 def test_quantised_operands_are_read_as_they_are_stored(case, target):
     kernel = verify(case, target)
     assert kernel.manifest.direct and "Copy" not in schedule_names(kernel)
     assert schedule_names(kernel).count("Vectors") <= isinstance(case, ck.Experts)
 
 
-@everywhere
-@pytest.mark.parametrize("kind, dtype", [("mxfp4", "bfloat16"), ("int4", "bfloat16"), ("uint4", "float16")])
-def test_every_code_is_decoded_exactly(target, kind, dtype):
+@pytest.mark.parametrize("target", HOPPER)
+@pytest.mark.parametrize("schedule, rows", [("HopperGemm", 170), ("ThinGemm", 5), ("ThinGemm", 40)])
+def test_each_schedule_decodes_a_sum_that_ends_within_a_step(target, schedule, rows):
+    assert schedule_names(verify(gemm("mxfp4", rows, 40, 416), target, plan_for=forcing(schedule))) == [schedule]
+
+
+@placed(
+    {
+        "mxfp4": (("mxfp4", "bfloat16"), "cpu", "sm_90a", "gfx942"),
+        "mxfp4_f16": (("mxfp4", "float16"), "sm_90a"),
+        "int4": (("int4", "bfloat16"), "sm_90a"),
+        "uint4": (("uint4", "float16"), "sm_90a"),
+    }
+)
+def test_every_code_is_decoded_exactly(case, target):
     """The rows of a are those of the identity. Each column has all the codes, and a scale of its own."""
+    kind, dtype = case
     problem = gemm(kind, 32, 256, 32, 1, dtype, out_dtype="float32")
     _, b, offsets, scale = sample_inputs(problem)
     a, codes = np.eye(32, dtype=dtype), np.arange(32) % 16
     b[...] = (codes[::2] | codes[1::2] << 4)[:, None]
     if kind == "mxfp4":
-        scale[...] = np.where(np.arange(256) // 2 == 126, 127, np.arange(256)).clip(2 * (target != "cpu"))
-        scale[..., 254] = 127  # These overflow, and an infinity would spread down its column.
+        # Larger scales overflow, and an infinity would spread down its column.
+        least, most = (2, 252) if dtype == "bfloat16" else (100, 140)
+        scale[...] = np.append(np.arange(255).clip(least, most), 255)
     numbers = {"mxfp4": codes.astype(np.uint8).view("float4_e2m1fn"), "int4": (codes ^ 8) - 8, "uint4": codes - 8}[kind]
     factors = scale.view("float8_e8m0fnu") if kind == "mxfp4" else scale
     expected = (numbers.astype(float)[:, None] * factors[0].astype(float)).astype(dtype).astype(np.float32)
@@ -88,7 +103,7 @@ def on_tensor_cores(text):
     return schedule["schedule"] in ("HopperGemm", "ThinGemm") or "mma" in schedule["instruction"]
 
 
-@everywhere
+@pytest.mark.parametrize("target", ["cpu", *HOPPER])
 def test_a_module_takes_4_bit_integers_as_bytes(target):
     random, text = np.random.default_rng(0), module("int4_weights")
     a, b = random.integers(-4, 5, (64, 256)).astype(np.float16), random.integers(-8, 8, (64, 256))
@@ -97,7 +112,7 @@ def test_a_module_takes_4_bit_integers_as_bytes(target):
     assert on_tensor_cores(text)
 
 
-@everywhere
+@pytest.mark.parametrize("target", ["cpu", *HOPPER])
 def test_a_module_scales_blocks_of_fp8(target):
     random, text = np.random.default_rng(0), module("block_scaled_fp8").replace("256", "80")
     a, b = random.integers(-4, 5, (2, 80, 4, 128)).astype(FP8)
@@ -108,7 +123,7 @@ def test_a_module_scales_blocks_of_fp8(target):
 
 
 def test_the_function_takes_a_checkpoints_arrays():
-    problem = PROBLEMS["mxfp4"]
+    problem = MXFP4
     a, b, offsets, scale = inputs = sample_inputs(problem)
     assert b.mT.flags.c_contiguous
     check(problem, ck.grouped_gemm(a, b, offsets=offsets, scale_b=scale, packing="mxfp4"), *inputs)
@@ -127,7 +142,7 @@ def test_the_function_takes_a_checkpoints_arrays():
 )
 def test_a_mistake_is_named(changes, message):
     with pytest.raises(ck.CkireeError, match=message):
-        replace(PROBLEMS["mxfp4"], **changes)
+        replace(MXFP4, **changes)
 
 
 @pytest.mark.parametrize(

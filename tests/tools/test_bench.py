@@ -135,17 +135,20 @@ def test_routings():
 
 @pytest.mark.usefixtures("torch")
 @pytest.mark.parametrize("extra", [{"training": True}, {"quantised": "mxfp4"}])
-def test_a_layer_is_checked_and_has_peers(extra):
-    from ckiree.tools.bench.measure import measure
+def test_a_layers_check_passes_its_peers_and_fails_another_result(extra):
+    from ckiree.tools.bench.peers import peers
     from ckiree.tools.bench.reference import expected, worst_error
     from ckiree.tools.bench.tensors import sample_tensors
 
     entry = {"op": "experts", "tokens": 9, "hidden": 32, "inner": 32, "experts": 4, "top": 2, "dtype": "bfloat16"}
-    case = cases([entry | extra], CPU)[-1]
-    record = measure(case, CPU)
-    assert record["valid"] and record["peers_us"].keys() == {"eager", "loop"}
-    wanted = expected(case.problem, sample_tensors(case.problem, "cpu", "top-k"))
-    assert worst_error(case.problem, [each.bfloat16() * 1.1 for each in wanted], wanted) > 1
+    problem = cases([entry | extra], CPU)[-1].problem
+    inputs = sample_tensors(problem, "cpu", "top-k")
+    wanted = expected(problem, inputs)
+    for route in peers(problem, inputs, on_gpu=False).values():
+        assert worst_error(problem, route(), wanted) <= 1
+    assert worst_error(problem, [each.bfloat16() * 1.1 for each in wanted], wanted) > 1
+    if not problem.keeps:
+        assert worst_error(problem, function_call(problem, list(inputs.values()))(), wanted) <= 1
     assert cases(json.loads((Path(__file__).parents[2] / "benchmarks/experts.json").read_text()), CPU)
 
 

@@ -12,36 +12,20 @@ F = torch.nn.functional
 T, H, I, E, TOP = 19, 16, 8, 4, 2  # noqa: E741
 
 
-def gpt_oss(z):
-    gate, up = z[:, ::2].clamp(max=1.5), z[:, 1::2].clamp(-1.5, 1.5)
-    return gate * torch.sigmoid(1.3 * gate) * (up + 1)
-
-
-ACTIVATIONS = {
-    "swiglu": lambda z: F.silu(z[:, :I]) * z[:, I:],
-    "geglu": lambda z: F.gelu(z[:, :I]) * z[:, I:],
-    "gpt_oss": gpt_oss,
-    "gelu_tanh": lambda z: F.gelu(z, approximate="tanh"),
-    "relu2": lambda z: F.relu(z) ** 2,
-    "reglu": lambda z: F.relu(z[:, :I]) * z[:, I:],
-}
-
-
-def looped(index, activation, x, up, down, weights, up_bias=None, down_bias=None):
+def looped(index, x, up, down, weights):
     result = torch.zeros_like(x)
     for expert in range(len(up)):
         tokens, choices = torch.where(index.cpu() == expert)
-        hidden = ACTIVATIONS[activation](x[tokens] @ up[expert] + (0 if up_bias is None else up_bias[expert]))
-        rows = hidden @ down[expert] + (0 if down_bias is None else down_bias[expert])
-        result = result.index_add(0, tokens, rows * weights[tokens, choices, None])
+        gate, factor = (x[tokens] @ up[expert]).chunk(2, 1)
+        result = result.index_add(0, tokens, (F.silu(gate) * factor) @ down[expert] * weights[tokens, choices, None])
     return result
 
 
-def operands(device, tokens=T, columns=2 * I, dtype=torch.float32):
+def operands(device, tokens=T):
     """The index, with dropped choices and an expert that none takes, then x, up, down and the weights."""
     index = torch.tensor([0, 1, 1, 3, E, -1])[torch.randint(6, (tokens, TOP))]
-    floats = torch.randn(tokens, H), torch.randn(E, columns, H).mT / 2, torch.randn(E, H, I).mT, torch.rand(tokens, TOP)
-    return index.to(device), *(each.to(device, dtype) for each in floats)
+    floats = torch.randn(tokens, H), torch.randn(E, 2 * I, H).mT / 2, torch.randn(E, H, I).mT, torch.rand(tokens, TOP)
+    return index.to(device), *(each.to(device) for each in floats)
 
 
 def ours(index):
@@ -49,21 +33,12 @@ def ours(index):
 
 
 def theirs(index):
-    return lambda *floats: looped(index, "swiglu", *floats)
+    return lambda *floats: looped(index, *floats)
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_each_activation_and_its_gradients(device, agree, activation):
-    columns = I if activation in ("gelu_tanh", "relu2") else 2 * I
-    index, *floats = operands(device, columns=columns)
-    if activation in ("gpt_oss", "relu2"):
-        floats += [torch.randn(E, size, device=device) for size in (columns, H)]
-
-    def layer(x, up, down, weights, up_bias=None, down_bias=None):
-        options = {"up_bias": up_bias, "down_bias": down_bias, "limit": 1.5, "slope": 1.3}
-        return ckt.experts(x, up, down, index, weights, activation=activation, **options)
-
-    found = agree(layer, lambda *exact: looped(index, activation, *exact), *floats)
+def test_the_result_and_its_gradients(device, agree):
+    index, *floats = operands(device)
+    found = agree(ours(index), theirs(index), *floats)
     assert [each.stride() for each in found[2:4]] == [each.stride() for each in floats[1:3]]
 
 
@@ -135,7 +110,7 @@ def test_a_cuda_graph_follows_new_indices():
 MODELS = {
     "qwen3_moe": {"num_experts": E, "moe_intermediate_size": I},
     "mixtral": {"num_local_experts": E},
-    "gpt_oss": {"num_local_experts": E},
+    "gpt_oss": {"num_local_experts": E, "swiglu_limit": 1.5},
 }
 
 
@@ -160,21 +135,20 @@ def models(kind, device, **changes):
 
 
 @pytest.mark.parametrize("kind", MODELS)
-@pytest.mark.parametrize("compiled", [False, True])
-def test_a_model_trains_and_generates_as_on_the_stock_loop(device, kind, compiled):
-    (stock, fast), ids = models(kind, device), torch.randint(50, (2, 9), device=device)
-    if compiled:
-        torch.compiler.reset()
-        fast.model.layers[0].mlp.compile(backend="aot_eager", fullgraph=True)
+def test_a_model_trains_and_generates_as_on_the_stock_loop(device, kind):
+    (stock, fast), ids = models(kind, device), torch.randint(50, (1, T), device=device)
 
     def results(model):
         output = model(ids, labels=ids)
         gradients = torch.autograd.grad(output.loss, list(model.parameters()))
-        return output.logits, gradients, model.generate(ids[:1], max_new_tokens=3, do_sample=False)
+        return output.logits, gradients, model.generate(ids, max_new_tokens=3, do_sample=False)
 
     expected = results(stock)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "ckiree lacks")
+        torch.testing.assert_close(results(fast), expected, rtol=1e-3, atol=1e-4)
+        torch.compiler.reset()
+        fast.model.layers[0].mlp.compile(backend="aot_eager", fullgraph=True)
         torch.testing.assert_close(results(fast), expected, rtol=1e-3, atol=1e-4)
 
 

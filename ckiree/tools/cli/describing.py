@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ckiree.builder import Description
-from ckiree.ops import problem_from_dict
+from ckiree.ops import Experts, problem_from_dict
 from ckiree.tools.cli.flag_problems import problem_of
 from ckiree.tools.cli.flags import OPS
 from ckiree.tools.cli.model_options import ModelOptions
@@ -20,7 +20,7 @@ def descriptions(
         problem = problem_of(what, flags)
         yield Description.of(problem, read_tile_fields(tile, problem)).detailed() + "\n"
     kernel = kernel_of(what, tile, target, flags, model)
-    if what not in OPS and kernel.manifest.problem:
+    if what not in OPS and kernel.manifest.problem and kernel.manifest.problem["kind"] != Experts.kind:
         yield Description.of(problem_from_dict(kernel.manifest.problem), kernel.manifest.tile).detailed() + "\n"
     for each in kernel.functions.values() if not model.function else [kernel]:
         yield each.describe()
