@@ -20,21 +20,25 @@ _QUIET_SECONDS = 1
 _IDLE_SECONDS = 10  # A model's first pass asks for kernels layer by layer, so the bar and the processes wait for more.
 
 
+def _standing_for(problem: Problem | str) -> Problem | str:
+    return problem if isinstance(problem, str) else representative(problem)
+
+
 class _Queue:
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
         self._pool = Pool(functools.partial(Worker, compilation.__name__))
-        self._pending: dict[tuple[Problem, Space], futures.Future[None]] = {}
-        self._ready: set[tuple[Problem, Space]] = set()
+        self._pending: dict[tuple[Problem | str, Space], futures.Future[None]] = {}
+        self._ready: set[tuple[Problem | str, Space]] = set()
         self._lock, self._idle = threading.Lock(), threading.Timer(0, self._rest)
         self._progress: tqdm[NoReturn] | None = None
         self._is_shown = self._is_closed = False
 
-    def start(self, problem: Problem, space: Space) -> None:
+    def start(self, problem: Problem | str, space: Space) -> None:
         """Returns at once. A failure is left for the kernel's first call to meet."""
-        key = (representative(problem), space)
+        key = (_standing_for(problem), space)
         with self._lock:
             if key in self._pending or key in self._ready:
                 return
@@ -42,7 +46,7 @@ class _Queue:
             self._count(0)
         job.add_done_callback(lambda _: self._finish(key))
 
-    def _finish(self, key: tuple[Problem, Space]) -> None:
+    def _finish(self, key: tuple[Problem | str, Space]) -> None:
         with self._lock:
             del self._pending[key]
             if len(self._ready) >= _MOST_READY:
@@ -74,9 +78,9 @@ class _Queue:
             self._progress.close()
         self._progress, self._is_shown = None, False
 
-    def kernel(self, problem: Problem, space: Space) -> Kernel:
+    def kernel(self, problem: Problem | str, space: Space) -> Kernel:
         """The kernel, now: one that is still waiting for its turn is compiled by the caller."""
-        problem = representative(problem)
+        problem = _standing_for(problem)
         if (job := self._pending.get((problem, space))) and not job.cancel():
             futures.wait([job])
         return compilation.compile(problem, target=space.target())
@@ -92,7 +96,7 @@ class _Queue:
             jobs = list(self._pending.values())
         futures.wait(jobs)
 
-    def _compile(self, problem: Problem, space: Space) -> None:
+    def _compile(self, problem: Problem | str, space: Space) -> None:
         compilation.BUILD.set(self._build)
         compilation.compile(problem, target=space.target()).preload(space.index)
 
@@ -103,7 +107,7 @@ class _Queue:
                     desc="ckiree: compiling", total=len(self._pending), unit="kernel", leave=False,
                     delay=_QUIET_SECONDS, mininterval=0, miniters=0, smoothing=0,
                 )  # fmt: skip
-        return self._pool.call("build", *arguments)
+        return self._pool.call("build", *arguments, False)
 
 
 queue = _Queue()

@@ -87,13 +87,19 @@ def _check(problem: object, tile: object) -> None:
         raise TileError(f"tile is a {type(tile).__name__}; this problem takes a {names}")
 
 
-def build(problem: Source, tile: AnyTile | None, target: Target, schedules: tuning.Schedules | None) -> bytes:
+def build(
+    problem: Source,
+    tile: AnyTile | None,
+    target: Target,
+    schedules: tuning.Schedules | None,
+    shows_progress: bool = True,
+) -> bytes:
     """A vmfb with these schedules, if they are legal, and else with the cost model's."""
     try:
         importlib.import_module("iree.compiler")
     except ImportError as error:
         raise CompileError(f"compiling needs the iree-base-compiler package: {error}") from error
-    if isinstance(problem, Problem):
+    if isinstance(problem, Problem) or not shows_progress:
         return _lowered(problem, tile, target, schedules).compiled(target)
     from ckiree.progress import progress_bar
 

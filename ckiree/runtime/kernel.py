@@ -14,10 +14,10 @@ from ckiree.runtime.cpu import CpuLauncher
 from ckiree.runtime.description import describe
 from ckiree.runtime.files import read_artifact, write_atomically
 from ckiree.runtime.gpu import GpuLauncher
-from ckiree.runtime.launcher import Executor
+from ckiree.runtime.launcher import Executor, Launcher
 from ckiree.runtime.lists import ListCall
 from ckiree.runtime.manifest import Manifest
-from ckiree.runtime.spaces import HOST
+from ckiree.runtime.spaces import HOST, Space
 from ckiree.runtime.vm import VmExecutor, read_manifests
 
 
@@ -83,8 +83,12 @@ class Kernel:
             devices.require_cuda_driver(manifest.target, space.index)
         executor: Executor = self._executor or self._vm
         if manifest.direct and not self._executor and space.driver == manifest.driver:
-            executor = self._cpu_launcher if space is HOST else self._gpu_launcher
+            executor = self.launcher(space)
         return (ListCall if self.takes_lists else DenseCall)(manifest, executor, space, arguments)
+
+    def launcher(self, space: Space) -> Launcher:
+        """Of a list of launches, for callers that check its arrays themselves."""
+        return self._cpu_launcher if space is HOST else self._gpu_launcher
 
     @functools.cached_property
     def _cpu_launcher(self) -> CpuLauncher:

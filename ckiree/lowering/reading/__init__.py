@@ -155,8 +155,9 @@ def _read_root(tracer: Tracer, op: Any) -> Match:
     if repeats_a_loop(maps[-1]):
         raise Unsupported("an op that writes only a diagonal")
     try:
-        product = Product.read(tracer, op)
-        return (read_gemm if all(index.name for each in maps for index in each) else read_conv)(product)
+        if "ck.reduction" not in op.attributes or "ck.tile" in op.attributes:
+            product = Product.read(tracer, op)
+            return (read_gemm if all(index.name for each in maps for index in each) else read_conv)(product)
     except Unsupported:
         # A contraction's tile cannot steer a reduction, so the reason that matters is this one.
         if isinstance(tile := attributes.read(op.attributes, "ck.tile"), dict) and tile.keys() & vars(Tile()):

@@ -1,0 +1,21 @@
+"""`torch.compile(model, backend="ckiree")`. docs/torch-compile.md explains it.
+
+Inductor traces, differentiates and partitions the model as ever. Before it lowers a graph, we take the convolutions and
+the work around them: `translation` gives arrays, `storage` picks those to store, `units` groups them, `linalg` writes
+each group's module, and `rewriting` puts runs of those into the graph as `regions`.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from ckiree.runtime.torch_internals import inductor_with
+from ckiree.torch.backend.rewriting import take_over
+
+
+def compile_graph(
+    module: GraphModule, examples: Sequence[Any], *, mode: str | None = None, options: dict[str, Any] | None = None
+) -> Callable[..., Any]:
+    """`mode` and `options` are Inductor's."""
+    return inductor_with(take_over, mode, options)(module, examples)

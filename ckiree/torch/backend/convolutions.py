@@ -1,0 +1,121 @@
+"""Finds the convolutions of a graph that are ours, and runs those that join no region as `enable` does."""
+
+import contextlib
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from ckiree.errors import CkireeError
+from ckiree.ops.problem import Problem
+from ckiree.runtime.torch_internals import tree_map_only
+from ckiree.torch import conv_plans, lookahead, reports
+from ckiree.torch.conv_problems import GRADIENTS, OUTPUT, Layer, memory_order
+from ckiree.torch.operators import library
+from ckiree.torch.routing import route
+
+aten = torch.ops.aten
+FORWARD, BACKWARD = aten.convolution.default, aten.convolution_backward.default
+
+
+def _twin(original: Any, run: Any) -> Any:
+    """An operator with the same arguments and results, whose operands Inductor lays out as we say."""
+    schema = str(original._schema).replace("aten::", "laid_out_")
+    name = library.define(schema, tags=(torch.Tag.needs_exact_strides,))
+    library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"ckiree::{name}", original, lib=library)
+    return getattr(torch.ops.ckiree, name).default
+
+
+_TWINS = {FORWARD: _twin(FORWARD, conv_plans.forward), BACKWARD: _twin(BACKWARD, conv_plans.backward)}
+_CONVERTED = {torch.ops.ckiree.convolution.default: FORWARD, torch.ops.ckiree.convolution_backward.default: BACKWARD}
+
+
+class Routed(NamedTuple):
+    layer: Layer  # At the sizes that it is traced with.
+    problems: dict[str, Problem | str]  # For each result that is wanted, or else why it is left.
+
+    @property
+    def is_all_ours(self) -> bool:
+        return not any(isinstance(each, str) for each in self.problems.values())
+
+
+def call(graph: Graph, target: Any, *arguments: Any) -> Node:
+    """A new node, with its value."""
+    node = graph.call_function(target, arguments)
+    with arguments[0].meta["val"].fake_mode:
+        node.meta["val"] = target(*tree_map_only(Node, lambda each: each.meta["val"], arguments))
+    return node
+
+
+def routed_convolutions(graph: Graph) -> dict[Node, Routed]:
+    """Those of which we compute something. Their biases become nodes of their own, which may join any kernel."""
+    found = {}
+    for node in [each for each in graph.nodes if each.target in _TWINS or each.target in _CONVERTED]:
+        node.target = _CONVERTED.get(node.target, node.target)
+        if (routed := _routed(node)) and not all(isinstance(each, str) for each in routed.problems.values()):
+            found[node] = routed
+            (_add_bias_after if node.target is FORWARD else _sum_bias_apart)(node)
+        elif routed:
+            reports.record_routes(routed.layer, routed.problems)
+    return found
+
+
+def _routed(node: Node) -> Routed | None:
+    arguments = tree_map_only(Node, lambda each: each.meta["val"], list(node.args))
+    if node.target is FORWARD:
+        x, w, _, *window = arguments
+        wanted = [OUTPUT]
+    else:
+        _, x, w, _, *window, needs = arguments
+        wanted = [name for name, is_needed in zip(GRADIENTS[:2], needs) if is_needed]
+    if x.device.type not in ("cpu", "cuda") or not (layer := lookahead.traced_layer(x, w, None, *window)):
+        return None
+    layer = Layer(**vars(layer) | {"window": layer.window._replace(channels_last=True)})
+    with contextlib.suppress(CkireeError):
+        return Routed(layer, route(layer, wanted))
+    return None
+
+
+def _add_bias_after(node: Node) -> None:
+    graph, bias = node.graph, node.args[2]
+    if bias is None:
+        return
+    users = list(node.users)
+    node.update_arg(2, None)
+    with graph.inserting_before(node.next):
+        for _ in node.meta["val"].shape[2:]:
+            bias = call(graph, aten.unsqueeze.default, bias, -1)
+        biased = call(graph, aten.add.Tensor, node, bias)
+    for user in users:
+        user.replace_input_with(node, biased)
+
+
+def _sum_bias_apart(node: Node) -> None:
+    graph, dy, needs = node.graph, node.args[0], node.args[-1]
+    for user in [each for each in node.users if each.target is operator.getitem and each.args[1] == 2 and needs[2]]:
+        with graph.inserting_before(node):
+            total = call(graph, aten.sum.dim_IntList, dy, [0, *range(2, dy.meta["val"].dim())])
+        user.replace_all_uses_with(total)
+        graph.erase_node(user)
+    node.update_arg(len(node.args) - 1, [*needs[:2], False])
+    node.meta["val"] = (*node.meta["val"][:2], None)
+
+
+def serve_alone(node: Node, routed: Routed) -> None:
+    """Images are turned channels last, as Inductor turns those of PyTorch's own operator."""
+    lookahead.start(routed.layer, routed.problems)
+    values = tree_map_only(Node, lambda each: each.meta["val"], list(node.args))
+    with values[0].fake_mode:
+        values = tree_map_only(Tensor, _channels_last, values)
+        node.target = _TWINS[node.target]
+        node.meta |= {"val": node.target(*values), "eager_input_vals": (tuple(values), {})}
+    for user in node.users if node.target is _TWINS[BACKWARD] else ():
+        user.meta["val"] = node.meta["val"][user.args[1]]
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    order = memory_order(tensor.dim(), tensor.dim() > 3)
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device)

@@ -1,0 +1,161 @@
+"""Replaces what we take of a graph by regions."""
+
+import operator
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch.fx import Graph, Node
+
+from ckiree.background import queue
+from ckiree.errors import CkireeError
+from ckiree.runtime.kernel import Kernel
+from ckiree.runtime.spaces import Space, dense_strides
+from ckiree.runtime.torch_internals import is_static, stride_forcer
+from ckiree.torch import reports
+from ckiree.torch.backend.arrays import Array
+from ckiree.torch.backend.convolutions import Routed, call, routed_convolutions, serve_alone
+from ckiree.torch.backend.linalg import module_of
+from ckiree.torch.backend.regions import Form, Region, Step, region_operator
+from ckiree.torch.backend.storage import Storage
+from ckiree.torch.backend.translation import Translation
+from ckiree.torch.backend.units import Unit, units_of
+from ckiree.torch.conv_problems import Layer
+
+_MOST_UNITS = 40  # In a region. Its inputs cannot be freed before it ends.
+_RUN_TIME_SIZES = "its sizes are known only at run time"
+
+
+def take_over(graph: Graph) -> None:
+    convolutions, nodes = routed_convolutions(graph), {}
+    strides = _strides_that_matter(graph) if convolutions else {}
+    for node, routed in convolutions.items():
+        if routed.is_all_ours and all(is_static(each.meta["val"]) for each in node.all_input_nodes):
+            nodes[node] = routed
+    if nodes:
+        device = next(iter(nodes.values())).layer.device
+        _fuse(graph, {node: routed for node, routed in nodes.items() if routed.layer.device == device})
+    for node, routed in convolutions.items():
+        if node.users:
+            serve_alone(node, routed)
+        else:
+            reports.record_routes(routed.layer, routed.problems)
+    for node, original in strides.items():
+        if node.users and isinstance(node.args[0], Node):
+            with graph.inserting_before(node):
+                node.update_arg(0, call(graph, stride_forcer(), node.args[0], original))
+
+
+def _strides_that_matter(graph: Graph) -> dict[Node, list[int]]:
+    """The nodes that address their operand's memory, and its strides before we turn any image channels last."""
+    nodes = [node for node in graph.nodes if "as_strided" in str(node.target) and node.args[0].op != "placeholder"]
+    operands = {node: node.args[0].meta["val"] for node in nodes}
+    return {
+        node: list(tensor.stride())
+        for node, tensor in operands.items()
+        if is_static(tensor) and sum(size > 1 for size in tensor.shape[1:]) > 1 and not tensor._is_view()
+    }
+
+
+def _fuse(graph: Graph, convolutions: dict[Node, Routed]) -> None:
+    layer, refused = next(iter(convolutions.values())).layer, set[Node]()
+    while True:
+        storage = Storage(Translation(graph, convolutions, refused), graph.output_node())
+        units = units_of(storage)
+        kernels = _compiled({unit: module_of(unit, storage.in_memory) for unit in units}, layer.space)
+        if len(kernels) == len(units):
+            break
+        for node in (array.node for unit in units if unit not in kernels for array in unit.arrays if array.node):
+            refused.update([node, node.args[0]] if node.target is operator.getitem else [node])
+    nodes, values = list(graph.nodes), {each: each.node for each in storage.borrowed}
+    runs = list(_runs(units))
+    for number, run in enumerate(runs):
+        later = {each for others in runs[number + 1 :] for unit in others for each in unit.inputs}
+        with graph.inserting_before(nodes[run[0].position]):
+            values |= _insert_region(
+                graph, run, kernels, values, later | storage.exported | storage.updates.keys(), layer
+            )
+    for unit in units:
+        for array in unit.outputs:
+            if array in unit.overwrites:
+                graph.erase_node(storage.updates[array])
+            elif array in values and array.node:
+                array.node.replace_all_uses_with(values[array])
+    graph.eliminate_dead_code()
+
+
+def _compiled(modules: dict[Unit, str], space: Space) -> dict[Unit, Kernel]:
+    """Without the units that cannot be built, or not as lists of launches."""
+    kernels = {}
+    for text in modules.values():
+        queue.start(text, space)
+    queue.wait()
+    for unit, text in modules.items():
+        try:
+            kernel = queue.kernel(text, space)
+            kernel.preload(space.index)
+            reason = None if kernel.manifest.direct else kernel.manifest.left_to_iree[0].reason
+        except CkireeError as error:
+            reason = str(error)
+        if reason:
+            reports.record(
+                f"nodes {', '.join(str(each.node) for each in unit.arrays if each.node)}", ["fusion"], reason
+            )
+        else:
+            kernels[unit] = kernel
+    return kernels
+
+
+def _runs(units: Sequence[Unit]) -> Iterator[list[Unit]]:
+    """Each can run where its first unit can."""
+    run: list[Unit] = []
+    written = {array for unit in units for array in unit.arrays}
+    for unit in units:
+        borrowed = (each for each in unit.inputs if each not in written)
+        if run and (len(run) == _MOST_UNITS or any(each.position >= run[0].position for each in borrowed)):
+            yield run
+            run = []
+        run.append(unit)
+    yield from [run] * bool(run)
+
+
+def _insert_region(
+    graph: Graph,
+    units: list[Unit],
+    kernels: dict[Unit, Kernel],
+    values: dict[Array, Node],
+    wanted: set[Array],
+    layer: Layer,
+) -> dict[Array, Node]:
+    """Gives the nodes of its results that are `wanted` elsewhere."""
+    overwrites = {new: old for unit in units for new, old in unit.overwrites.items()}
+    fresh = [array for unit in units for array in unit.outputs if array not in overwrites]
+    updated = list(overwrites.values())
+    inputs = list(dict.fromkeys(each for unit in units for each in unit.inputs if each not in fresh + updated))
+    slots = {array: slot for slot, array in enumerate([*inputs, *updated, *fresh])}
+    forms, results = list(map(_form, slots)), [each for each in fresh if each in wanted]
+    slots |= {new: slots[old] for new, old in overwrites.items()}
+    steps = [Step(kernels[unit], [slots[each] for each in unit.inputs + unit.outputs]) for unit in units]
+    given = len(inputs) + len(updated)
+    region = Region(forms, given, steps, [slots[each] for each in results], layer.space, layer.device)
+
+    operands = [values[each] for each in inputs], [values[each] for each in updated]
+    node = graph.call_function(region_operator(len(results)), (region.number, *operands))
+    with (operands[0] + operands[1])[0].meta["val"].fake_mode:
+        expected = [form.empty(layer.device) for form in forms[:given]]
+        arguments = (region.number, expected[: len(inputs)], expected[len(inputs) :])
+        node.meta |= {"val": node.target(*arguments), "eager_input_vals": (arguments, {})}
+    if len(results) <= 1:
+        return dict.fromkeys(results, node)
+    found = {array: graph.call_function(operator.getitem, (node, number)) for number, array in enumerate(results)}
+    for item, value in zip(found.values(), node.meta["val"]):
+        item.meta["val"] = value
+    return found
+
+
+def _form(array: Array) -> Form:
+    """With the strides that it was traced with, if those differ only on axes of size 1."""
+    ones = [axis for axis, size in enumerate(array.shape) if size == 1]
+    strides = dense_strides(array.shape, [*ones, *array.order])
+    traced = array.node.meta["val"].stride() if array.node else strides
+    is_same = all(traced[axis] == strides[axis] for axis in array.order)
+    return Form(array.shape, traced if is_same else strides, getattr(torch, array.dtype.name))

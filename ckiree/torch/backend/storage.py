@@ -1,0 +1,207 @@
+"""Decides which arrays are in memory, in which order, and whether our kernels or Inductor's write them."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from ckiree.torch.backend.arrays import Array, Convolved, Map, Sum, View, is_outside
+from ckiree.torch.backend.translation import Translation
+
+_MOST_READS = 2  # Of whole arrays, behind an element that several kernels compute.
+_MOST_DEPTH = 64  # Of maps in one kernel. They are walked by recursion.
+
+
+class Storage:
+    """Our kernels write the `stored` arrays, and compute other maps where they read them, but for the `borrowed`."""
+
+    def __init__(self, translation: Translation, output: Any) -> None:
+        self._arrays, self.views = translation.arrays, (views := translation.views)
+        self.updates: dict[Array, Any] = {}  # The `copy_` nodes that write arrays over inputs.
+        self.exported: set[Array] = set()  # What Inductor's nodes read.
+        for node in translation.foreign:
+            operands = node.all_input_nodes
+            if _is_update(node, views):
+                self.updates[views[node.args[1]].array], operands = node, []
+            self.exported.update(views[each].array for each in operands if each in views)
+        returned = {views[each].array for each in output.all_input_nodes if each in views}
+        self._wanted = returned | self.updates.keys()
+        self._wanted.update(each for array in self._arrays if isinstance(array, Convolved) for each in array.operands)
+        self._kept = self._worth_keeping()
+        self._choose_orders(_promised_orders(output, views))
+        self.stored: list[Array] = []
+        self.borrowed: set[Array] = set()
+        self._share_out()
+        self.in_memory = self.borrowed.union(self.stored)
+
+    def _worth_keeping(self) -> set[Array]:
+        """What is in memory, whoever writes it."""
+        kept = self._wanted | {each for each in self._arrays if not isinstance(each, Map)}
+        ends: dict[Array, frozenset[Any]] = {}  # The kernels that would compute a map.
+        for array in reversed(self._arrays):
+            later = (frozenset([each]) if each in kept else ends[each] for each in array.readers)
+            ends[array] = frozenset([None] * (array in self.exported)).union(*later)
+        reads: dict[Array, set[Array]] = {}
+        depths: dict[Array, int] = {}
+        dear: set[Array] = set()
+        for array in (each for each in self._arrays if isinstance(each, Map)):
+            inlined = [each for each in array.operands if each not in kept]
+            whole = (each for each in array.operands if each.volume == array.volume)
+            reads[array] = set().union(*({each} if each in kept else reads[each] for each in whole))
+            depths[array] = 1 + max(map(depths.__getitem__, inlined), default=0)
+            if array.is_costly or not dear.isdisjoint(inlined) or any(isinstance(each, Sum) for each in array.operands):
+                dear.add(array)
+            readers = list(_past_widenings(array))
+            is_repeated = any(math.prod(each.reads[0].shape) > array.volume for each in readers)
+            is_shared = all(each in kept or ends[each] != ends[array] for each in readers) and len(ends[array]) > 1
+            # A convolution's epilogue can store it in place of the convolution's own result.
+            is_free = any(
+                isinstance(each, Convolved) and each not in self._wanted and ends[each] == ends[array]
+                for each in reads[array]
+            )
+            is_whole_node = array.node is not None and any(each.node is None for each in array.operands)
+            if (
+                is_repeated and array in dear
+                or is_shared and not _is_widening(array) and len(reads[array]) > _MOST_READS - is_free
+                or is_whole_node and array in self.exported
+                or array.node is not None and depths[array] > _MOST_DEPTH
+            ):  # fmt: skip
+                kept.add(array)
+        return kept
+
+    def _choose_orders(self, promised: dict[Array, tuple[int, ...]]) -> None:
+        """Convolutions take and give their channels last, and other arrays follow what they read."""
+        follows_convolution: set[Array] = set()
+        for array in self._arrays:
+            operands = [read for each in array.readers if isinstance(each, Convolved) for read in each.reads]
+            as_operand = next((read for read in operands if read.array is array), None)
+            whole = [read for read in array.reads if read.is_whole]
+            leading = next((read for read in whole if read.array in follows_convolution), whole[0] if whole else None)
+            if array.is_input:
+                order = _order_of(array.node.meta["val"])
+            elif isinstance(array, Convolved):
+                is_weight = array.problem.direction == "bwd_weight"
+                order = _promised_to(array, promised) if is_weight else None
+                order = order or _channels_last(array.view)
+            elif as_operand:
+                order = _channels_last(as_operand)
+            elif array in promised or not leading:
+                order = promised.get(array) or (_order_of(array.node.meta["val"]) if array.node else None)
+            else:
+                axes = leading.axes(leading.array.order)
+                if isinstance(array, Sum):
+                    places = {index.name: number for number, index in enumerate(array.kept)}
+                    axes = [places[f"d{each}"] for each in axes if f"d{each}" in places]
+                order = tuple(axes)
+            array.order = tuple(each for each in order or range(len(array.shape)) if array.shape[each] > 1)
+            if as_operand or isinstance(array, Convolved) or leading and leading.array in follows_convolution:
+                follows_convolution.add(array)
+
+    def _judge(self) -> tuple[set[Array], set[Array], set[Array]]:
+        """The arrays that Inductor would fuse with work of its own; those after a convolution; and those beside it."""
+        theirs: set[Array] = set()
+        by_rows: set[Array] = set()  # Inductor does a sum along rows in one kernel with the maps that follow it.
+        anchored: set[Array] = set()
+        beside: set[Array] = set()
+        for array in self._arrays:
+            if is_outside(array):
+                theirs.update([array] * (not array.is_input))
+                continue
+            if isinstance(array, Convolved):
+                anchored.add(array)
+                continue
+            whole = [read.array for read in array.reads if read.array.volume == math.prod(read.shape)]
+            if isinstance(array, Sum) and _sums_rows(array) or not by_rows.isdisjoint(array.operands):
+                by_rows.add(array)
+            if array in by_rows or any(each in theirs and not self._is_in_memory_anyway(each) for each in whole):
+                theirs.add(array)
+            elif not anchored.isdisjoint(array.operands):
+                anchored.add(array)
+            elif any(each in theirs or each in beside for each in whole):
+                beside.add(array)
+        return theirs, anchored, beside
+
+    def _is_in_memory_anyway(self, array: Array) -> bool:
+        return array in self._wanted or isinstance(array, Map) and array in self._kept
+
+    def _share_out(self) -> None:
+        """From the last array back: we compute what follows our convolutions, and what our kernels need."""
+        theirs, anchored, beside = self._judge()
+        needed: set[Array] = set()  # By our kernels.
+        for array in reversed(self._arrays):
+            is_exported = array in self.exported or array in self.updates
+            if not (is_exported or array in needed):
+                continue
+            if array in needed and array.node is None:
+                is_ours = True
+            elif is_outside(array) or array in theirs:
+                is_ours = False
+            elif array in self._kept:
+                is_counter = array in self.updates and array.volume == 1
+                is_needed = array in needed and (array not in beside or array not in self._wanted)
+                is_ours = array in anchored or is_needed or is_counter
+            else:
+                is_ours = array in needed
+            if is_ours:
+                needed.update(array.operands)
+                self.stored += [array] * (array in self._kept)
+            else:
+                self.borrowed.update([array] * (array in needed))
+            is_taken = is_ours and array in self._kept and array.node is not None
+            if not is_taken and (is_exported or not is_ours):
+                self.exported.update(array.operands)
+        self.stored.reverse()
+
+
+def _is_update(node: Any, views: dict[Any, View]) -> bool:
+    if node.target is not torch.ops.aten.copy_.default or node.users or not all(each in views for each in node.args):
+        return False
+    old, new = (views[each] for each in node.args[:2])
+    is_alike = new == new.array.view and (old.shape, old.array.dtype) == (new.shape, new.array.dtype)
+    others = [each for each in node.args[1].users if each.target is node.target and each is not node]
+    return is_alike and node.args[0].op == "placeholder" and isinstance(new.array, Map) and not others
+
+
+def _is_widening(array: Array) -> bool:
+    return isinstance(array, Map) and not array.function and array.dtype.bits > array.operands[0].dtype.bits
+
+
+def _past_widenings(array: Array) -> Iterable[Array]:
+    for reader in array.readers:
+        yield from _past_widenings(reader) if _is_widening(reader) and reader.readers else [reader]
+
+
+def _sums_rows(total: Sum) -> bool:
+    (read,) = total.reads
+    innermost = read.axes(read.array.order)[-1:] if read.is_whole else []
+    return not innermost or all(index.name != f"d{innermost[0]}" for index in total.kept)
+
+
+def _channels_last(view: View) -> tuple[int, ...]:
+    """The order of a whole view's array in which the view has its channels last."""
+    places = {index.name: number for number, index in enumerate(view.indices)}
+    return tuple(places[f"d{each}"] for each in (0, *range(2, len(view.shape)), 1) if f"d{each}" in places)
+
+
+def _order_of(tensor: torch.Tensor, strides: Sequence[int] = ()) -> tuple[int, ...]:
+    strides = strides or tensor.stride()
+    if not all(stride for size, stride in zip(tensor.shape, strides) if size > 1):
+        return tuple(range(tensor.dim()))
+    return tuple(sorted(range(tensor.dim()), key=lambda each: -strides[each]))
+
+
+def _promised_orders(output: Any, views: dict[Any, View]) -> dict[Array, tuple[int, ...]]:
+    """Of the results that the caller sees. Inductor would copy one that has other strides."""
+    visible, strides = (output.meta.get(key, ()) for key in ("user_visible_output_idxs", "original_output_strides"))
+    nodes = [(output.args[0][number], strides[number]) for number in visible if number < len(strides)]
+    return {
+        views[node].array: _order_of(node.meta["val"], each)
+        for node, each in nodes
+        if isinstance(node, torch.fx.Node) and node in views and views[node] == views[node].array.view
+    }
+
+
+def _promised_to(array: Array, promised: dict[Array, tuple[int, ...]]) -> tuple[int, ...] | None:
+    """Its own order, or that of its conversion."""
+    return next((promised[each] for each in (array, *array.readers) if each in promised), None)
