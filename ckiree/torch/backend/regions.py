@@ -62,9 +62,9 @@ class Region:
     def run(self, inputs: list[Tensor], updated: list[Tensor]) -> list[Tensor]:
         tensors: list[Any] = inputs + updated
         addresses = list(map(Tensor.data_ptr, tensors))
-        if list(map(Tensor.stride, tensors)) != self._strides or math.gcd(*addresses) % ALIGNMENT:
-            if not all(map(_serves, tensors, self._given)):
-                return self._run_on_copies(inputs, updated)
+        is_usual = list(map(Tensor.stride, tensors)) == self._strides and not math.gcd(*addresses) % ALIGNMENT
+        if not is_usual and not all(map(_serves, tensors, self._given)):
+            return self._run_on_copies(inputs, updated)
         spare = self._slots - len(tensors)
         tensors += [None] * spare
         addresses += [0] * spare
