@@ -123,33 +123,5 @@ def looks_channels_last(tensor: Tensor) -> bool:
     return suggest_memory_format(tensor) is not torch.contiguous_format
 
 
-def inductor_with(rewrite: Callable[[Any], None], mode: str | None, options: dict[str, Any] | None) -> Any:
-    """Inductor as a backend, with `rewrite` after the user's own pass over each partitioned graph.
-
-    Inductor caches no graph that a plain function has changed.
-    """
-    backend, name = torch._TorchCompileInductorWrapper(mode, options, None), "post_grad_custom_pre_pass"
-    earlier = backend.config.get(name, getattr(torch._inductor.config, name))
-
-    def passes(graph: Any) -> None:
-        for each in [*earlier, rewrite] if isinstance(earlier, list | tuple) else filter(None, [earlier, rewrite]):
-            each(graph)
-
-    backend.config[name] = passes
-    return backend
-
-
-def stride_forcer() -> Any:
-    """The operator that makes Inductor lay a tensor out in the order of some strides."""
-    from torch._inductor.inductor_prims import force_stride_order
-
-    return force_stride_order
-
-
-def is_static(tensor: Any) -> bool:
-    """Whether it is a tensor with no symbolic size."""
-    return isinstance(tensor, Tensor) and all(type(each) is int for each in (*tensor.shape, *tensor.stride()))
-
-
 def onednn_linear(*arguments: Any) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(*arguments)

@@ -19,6 +19,7 @@ from ckiree.dialects.erf import erf
 from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Bool, Int, Value, constant, ir_type, on_device, pack, select, value_of, within
 from ckiree.lowering.spec.expressions import (
+    APPROXIMATE,
     Apply,
     Const,
     Digit,
@@ -128,11 +129,14 @@ class _Evaluation:
                 if self._step(item) != 0:
                     return self._lane_by_lane(item)
                 return within(self.polynomial(index, wide=False), self.polynomial(size, wide=False))
-            case Apply(op="arith.divf") if self.approximates and (exponent := _logistic_exponent(item)):
+            case Apply(op="arith.divf") if self._may_approximate(item) and (exponent := _logistic_exponent(item)):
                 return self.run(item.arguments[0]) * nvvm.logistic_of_negated(self.run(exponent))
             case Apply():
                 return _apply(self.scope, item, [self.run(argument) for argument in item.arguments])
         raise AssertionError(item)
+
+    def _may_approximate(self, item: Apply) -> bool:
+        return self.approximates or self.scope.target.is_cuda and item.attributes == APPROXIMATE
 
     def polynomial(self, poly: Poly, *, wide: bool) -> Int:
         """The value in the first lane."""
@@ -218,7 +222,7 @@ def _apply(scope: Scope, item: Apply, arguments: list[Any]) -> Any:
 
     lanes, dtype = max(value.lanes for value in values), working_type(item.dtype)
     operands = [scope.convert(value, working_type(value.dtype)).broadcast(lanes).ir for value in values]
-    attributes = {name: ir.Attribute.parse(text) for name, text in item.attributes}
+    attributes = {name: ir.Attribute.parse(text) for name, text in item.attributes if name != "fastmath"}
     op = "arith.extui" if item.op == "arith.index_castui" else item.op
     if op == "arith.extui" and values[0].dtype.bits >= dtype.bits:
         return values[0].resize(dtype)

@@ -10,6 +10,7 @@ from ckiree.lowering.rewrites import producers, repack
 from ckiree.lowering.rewrites.detour import Detour
 from ckiree.lowering.rewrites.implicit import implicit_gemm, keeps_totals
 from ckiree.lowering.rewrites.integers import in_short_shares
+from ckiree.lowering.rewrites.totals import in_short_runs
 from ckiree.lowering.schedules import copy, reductions, vectors
 from ckiree.lowering.schedules.cpu import conv_plans as cpu_conv
 from ckiree.lowering.schedules.cpu import gemm_plans as cpu_gemm
@@ -78,7 +79,7 @@ def _in_place(spec: Spec, target: Target, breadth: int) -> Iterator[Iterable[Pla
             for launches in dict.fromkeys(len(plan.dispatches) for plan in plans):
                 yield [plan for plan in plans if len(plan.dispatches) == launches]
         case Gemm():
-            gemm = in_short_shares(spec)
+            gemm = in_short_runs(in_short_shares(spec))
             yield (cpu_gemm if target.is_cpu else tiled).candidates(gemm, target, breadth)
             if target.has_wgmma and target.has_tma and not gemm.options.tile:
                 yield hopper_gemm.candidates(gemm, target, breadth)
@@ -96,7 +97,7 @@ def _convolutions(conv: Convolution, target: Target, breadth: int) -> Iterator[I
         yield direct.candidates(conv, target, breadth)
     if is_free and target.has_wgmma and target.has_tma:
         for schedule in [weights_plans] if conv.direction == "w" else [resident_plans, streamed_plans]:
-            yield schedule.candidates(conv, target, breadth)
+            yield schedule.candidates(in_short_runs(conv), target, breadth)
 
 
 def _filled(spec: Elementwise, target: Target) -> Plan:

@@ -80,6 +80,7 @@ class Planner:
         joined = replace(
             first, spec=spec, reads=list(dict.fromkeys(first.reads + others)), writes=first.writes + reduction.writes
         )
+        kernels = (replace(spec, finishes=()), spec.finishes[-1])
         with suppress(NoPlan):
-            return self._step(joined) if len(buffers_of(spec)) <= MOST_BUFFERS else None
+            return self._step(joined) if all(len(buffers_of(each)) <= MOST_BUFFERS for each in kernels) else None
         return None

@@ -36,7 +36,6 @@ from ckiree.lowering.spec.expressions import Expr, Load, Poly, converted
 from ckiree.lowering.spec.specs import Spec, buffers_of
 
 _MOST_FUSED = 48  # Ops. Expressions are walked by recursion.
-_MOST_RESULTS = 4
 _MOST_BUFFERS = 8  # That an epilogue reads. A dispatch also binds its operands, results and scratch.
 
 
@@ -80,7 +79,7 @@ class Match:
         return Match(spec=spec, root=root, reads=reads, writes=writes, initial=initial and tracer.buffers.name(initial))
 
 
-def fusions(tracer: Tracer, root: Any, results: Mapping[ir.Value, Term]) -> Iterator[Pieces]:
+def fusions(tracer: Tracer, root: Any, results: Mapping[ir.Value, Term], most_results: int = 4) -> Iterator[Pieces]:
     """Each way to fuse `root` with what follows it, longest first, as the tensors that it must then store."""
     terms = {value: [term] for value, term in results.items()}
     fused = _consumers(tracer, root, terms)
@@ -88,7 +87,7 @@ def fusions(tracer: Tracer, root: Any, results: Mapping[ir.Value, Term]) -> Iter
         needed = _to_store(_without_last_views(fused, tracer))
         if needed and all(value in terms and is_storable(value) for value in needed):
             buffers = {load.buffer for value in needed for term in terms[value] for load in term.value.find(Load)}
-            if len(needed) <= _MOST_RESULTS and len(buffers) <= _MOST_BUFFERS or len(fused) == 1:
+            if len(needed) <= most_results and len(buffers) <= _MOST_BUFFERS or len(fused) == 1:
                 tracer.orders.clear()
                 yield {value: terms[value] for value in needed}
         fused.pop()

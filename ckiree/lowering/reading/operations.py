@@ -11,7 +11,7 @@ from iree.compiler.dialects import linalg
 
 from ckiree.dialects.attributes import from_attribute
 from ckiree.dialects.dtypes import BY_MLIR, I64, DType
-from ckiree.lowering.spec.expressions import Apply, Const, Digit, Expr, Poly, converted, digits
+from ckiree.lowering.spec.expressions import APPROXIMATE, Apply, Const, Digit, Expr, Poly, converted, digits
 
 Item = TypeVar("Item")
 
@@ -248,5 +248,7 @@ def apply(op: Any, arguments: Sequence[Expr]) -> Expr:
     if op.name in ("arith.extf", "arith.truncf", "arith.sitofp", "arith.fptosi", "arith.extsi", "arith.index_cast"):
         return Poly.of(converted(arguments[0], I64)) if is_index else converted(arguments[0], dtype)
     attributes = tuple((name, str(op.attributes[name])) for name in ("predicate",) if name in op.attributes)
+    if op.name == "arith.divf" and "afn" in str(op.attributes["fastmath"]):
+        attributes = APPROXIMATE
     result = Apply(op.name, dtype, tuple(arguments), attributes)
     return Poly.of(result) if is_index else result

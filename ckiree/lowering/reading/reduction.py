@@ -21,7 +21,7 @@ from ckiree.lowering.spec.sizes import Limit, extent
 from ckiree.lowering.spec.specs import Elements, Reduction
 from ckiree.lowering.spec.strides import count, index_type
 
-_MOST_COMBINERS = 4
+_MOST_COMBINERS, _MOST_RESULTS = 4, 8
 _TYPICAL_ELEMENTS, _LEAST_TYPICAL = 1 << 24, 16  # Of all axes and of one, unless the module says otherwise.
 
 
@@ -59,7 +59,10 @@ def read_reduction(tracer: Tracer, op: Any) -> Match:
 
     extents = {name: sizes[name] for name in kept}
     for needed in fusions(
-        tracer, op, {each: Term(tuple(maps[-1]), value, extents) for each, value in zip(op.results, values)}
+        tracer,
+        op,
+        {each: Term(tuple(maps[-1]), value, extents) for each, value in zip(op.results, values)},
+        _MOST_RESULTS,
     ):
         terms = [(tensor, term) for tensor, pieces in needed.items() for term in pieces]
         if all(term.extents == extents for _, term in terms):
@@ -71,6 +74,7 @@ def read_reduction(tracer: Tracer, op: Any) -> Match:
                 elements=Elements(tuple(converted(each, sum_type(each.dtype)) for each in elements)),
                 combiners=combiners,
                 position=position,
+                has_short_runs=attributes.read(op.attributes, "ck.precision") == "f32_runs",
                 epilogue=epilogue.rewrite({each: Sum(each.slot, each.dtype) for each in epilogue.find(Sum)}),
                 tile=tile_on(op, ReduceTile),
             )

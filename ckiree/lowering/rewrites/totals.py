@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
+from ckiree.dialects.dtypes import F32, F64
 from ckiree.lowering.spec.epilogues import LINE, Store, Total
-from ckiree.lowering.spec.expressions import Load, Poly
+from ckiree.lowering.spec.expressions import Apply, Expr, Load, Poly, converted
 from ckiree.lowering.spec.specs import Convolution, Elements, Gemm, Reduction, Spec, sizes_of
 from ckiree.lowering.spec.strides import count, row_major, static_strides
 
+Contraction = TypeVar("Contraction", Gemm, Convolution)
 Runs = dict[tuple[int, int], dict[str, int]]  # Names that step through memory as one axis, by its stride and length.
 
 _MOST_TOTALS = 4
@@ -90,7 +92,35 @@ def _joined(
     line, totals, parts = Poly.of(LINE) * count(reduction.kept), list(spec.epilogue.totals), []
     for value, combiner in zip(elements.values, reduction.combiners):
         place = Load(f"total{len(totals)}", value.dtype, line + number, wide=True)
-        totals.append(Total(place, value, combiner, over_rows))
-        parts.append(replace(place, offset=line + their_number))
+        total = Total(place, value, combiner, over_rows, reduction.has_short_runs)
+        same = next((each for each in totals[len(spec.epilogue.totals) :] if replace(each, place=place) == total), None)
+        totals += [] if same else [total]
+        parts.append(replace((same or total).place, offset=line + their_number))
     finish = replace(reduction, reduced={LINE: 0}, elements=Elements(tuple(parts)))
     return replace(spec, epilogue=replace(spec.epilogue, totals=tuple(totals)), finishes=(*spec.finishes, finish))
+
+
+def in_short_runs(spec: Contraction) -> Contraction:
+    """For schedules that total a tile at a time: in f32, where that is allowed. Tiles are still added up in f64."""
+    narrowed = {each.place.buffer for each in spec.epilogue.totals if each.has_short_runs and each.value.dtype == F64}
+    if not narrowed:
+        return spec
+    totals = tuple(
+        replace(each, place=replace(each.place, dtype=F32), value=_in_f32(each.value))
+        if each.place.buffer in narrowed
+        else each
+        for each in spec.epilogue.totals
+    )
+    loads = [load for each in spec.finishes for load in each.elements.find(Load) if load.buffer in narrowed]
+    widened = {load: converted(replace(load, dtype=F32), F64) for load in loads}
+    finishes = tuple(replace(each, elements=each.elements.rewrite(widened)) for each in spec.finishes)
+    return replace(spec, epilogue=replace(spec.epilogue, totals=totals), finishes=finishes)
+
+
+def _in_f32(value: Expr) -> Expr:
+    match value:
+        case Apply(op="convert", arguments=(source,)) if value.dtype == F64:
+            return _in_f32(source)
+        case Apply(op="arith.mulf") if value.dtype == F64:
+            return Apply(value.op, F32, tuple(map(_in_f32, value.arguments)))
+    return converted(value, F32)

@@ -13,7 +13,7 @@ from itertools import product
 from ckiree.dialects.control import when
 from ckiree.dialects.dtypes import DType
 from ckiree.dialects.memory import VECTOR_BYTES
-from ckiree.dialects.values import Bool, Int, Value, ceil_div, minimum, pack, select, unravel, value_of
+from ckiree.dialects.values import Bool, Int, Value, ceil_div, minimum, on_device, pack, select, unravel, value_of
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.dispatch import Dispatch
 from ckiree.lowering.kernel.scope import Scope
@@ -34,7 +34,7 @@ from ckiree.lowering.spec.expressions import (
 )
 from ckiree.lowering.spec.sizes import divides, extent, typical
 from ckiree.lowering.spec.specs import Elementwise
-from ckiree.lowering.spec.strides import count, distance, index_type, main_load
+from ckiree.lowering.spec.strides import count, distance, index_type, main_load, row_major
 from ckiree.lowering.targets import Target
 
 _THREADS = 256
@@ -42,6 +42,9 @@ _SECTOR_BYTES = 32
 _WIDEST_BAND = 64
 _LARGEST_PATCH = 128  # In elements.
 _BYTES_IN_FLIGHT = 64  # For each thread.
+_THREAD_REGISTERS, _OTHER_REGISTERS = 65536 // _THREADS, 24
+_ROW, _SHARING_ROWS = "shared_row", 4
+_SHARING_SPAN, _FEWEST_SHARING = 1 << 13, 1 << 21  # In elements.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,23 +66,32 @@ class _Task:
     destination: Load
     load: Load | None
 
+    @property
+    def loads(self) -> list[Load]:
+        return self.source.value.find(Load)
+
+    @property
+    def streams(self) -> list[Load]:
+        """The main load, and those of other buffers that move as it does."""
+        alike = [each for each in self.loads if self.load and each.indices == self.load.indices]
+        return list({each.buffer: each for each in alike}.values())
+
 
 def candidates(spec: Elementwise, target: Target, breadth: int = 0) -> Iterator[Plan]:
     """For sizes that are static and not 0, or bounded."""
     sizes, destination = {name: extent(size) for name, size in spec.sizes.items()}, spec.store.place
     dtype = index_type(spec.elements.static or spec.most_elements or 0)
-    task = _merged(sizes, Operand(spec.store.value, spec.guard), destination)
+    task = _with_shared_loads(_merged(sizes, Operand(spec.store.value, spec.guard), destination))
     schedule = _schedule(task, target)
     blocks = ceil_div(math.prod(_grid(task, schedule)), _THREADS * schedule.repeats)
-    patch_bytes = count(dict(schedule.patch)) * (task.load or destination).dtype.bytes
     dispatch = Dispatch(
         name="copy",
         body=lambda block: _emit(task, schedule, dtype, block),
         blocks=blocks,
         threads=_THREADS,
-        blocks_per_processor=4 if patch_bytes <= 128 else 2,  # Leaves registers for a patch and its transpose.
+        blocks_per_processor=_resident_blocks(task, schedule),
     )
-    moved_bytes = typical(count(sizes)) * (destination.dtype.bytes + (task.load.dtype.bytes if task.load else 0))
+    moved_bytes = typical(count(sizes)) * sum(each.dtype.bytes for each in (destination, *task.streams))
     yield Plan(schedules=(schedule,), dispatches=(dispatch,), estimates=(partial(microseconds, moved_bytes, target),))
 
 
@@ -108,6 +120,31 @@ def _merged(sizes: Mapping[str, Extent], source: Operand, destination: Load) -> 
     return _Task(merged or {"flat": 1}, source, destination.rewrite(unused), main_load(source.value, merged))
 
 
+def _with_shared_loads(task: _Task) -> _Task:
+    """If some loads are the same in all rows, as a scale for each channel is, a thread takes several rows."""
+    (outer, size), *inner = task.sizes.items()
+    shared = [each for each in task.loads if inner and inner[-1][0] in each.names and outer not in each.names]
+    if not shared or not isinstance(total := count(task.sizes), int) or distance(task.load, inner[-1][0]) != 1:
+        return task
+    assert isinstance(size, int)
+    rows = math.gcd(size, _SHARING_ROWS if total >= _FEWEST_SHARING else 1)
+    # Between a thread's rows lie those of its neighbours.
+    most = max(1, _SHARING_SPAN // (total // size))
+    between = next(each for each in range(most, 0, -1) if size // rows % each == 0)
+    sizes: dict[str, Extent] = {f"{outer}_block": size // rows // between, _ROW: rows, outer: between}
+    source, destination = (each.rewrite({outer: row_major(sizes)}) for each in (task.source, task.destination))
+    return _Task(sizes | dict(inner), source, destination, task.load and task.load.rewrite({outer: row_major(sizes)}))
+
+
+def _resident_blocks(task: _Task, schedule: Copy) -> int:
+    """It leaves registers for a patch and its transpose, or for all the loads of a thread."""
+    patch = dict(schedule.patch)
+    if count(patch) * (task.load or task.destination).dtype.bytes > 128:
+        return 2
+    loaded = sum(each.dtype.bytes * math.prod(patch.get(name, 1) for name in each.names) for each in task.loads)
+    return max(2, min(4, _THREAD_REGISTERS // (_OTHER_REGISTERS + loaded * schedule.repeats // 4)))
+
+
 def _schedule(task: _Task, target: Target) -> Copy:
     sizes, load, element_bytes = task.sizes, task.load, task.destination.dtype.bytes
     patch, room = dict.fromkeys(sizes, 1), VECTOR_BYTES // element_bytes
@@ -124,6 +161,7 @@ def _schedule(task: _Task, target: Target) -> Copy:
         most = _guarded_width(task.source.guard, across, min(most, VECTOR_BYTES // load_bytes))
         load_vector = vector_width(load.offset, across, sizes[across], most)
     patch[across] = max(patch[across], load_vector)
+    patch |= {_ROW: typical(sizes[_ROW])} if _ROW in sizes else {}
 
     # Bands are narrow, so that loads stay long, unless their stores would then split sectors.
     patches = math.prod(sizes[name] // patch[name] for name in _after(sizes, across))
@@ -139,7 +177,7 @@ def _schedule(task: _Task, target: Target) -> Copy:
         store_vector=store_vector,
         across=across,
         lanes=lanes,
-        repeats=max(1, min(_BYTES_IN_FLIGHT // (count(patch) * load_bytes), spare, 2)),
+        repeats=max(1, min(_BYTES_IN_FLIGHT // (count(patch) * load_bytes * len(task.streams or [0])), spare, 2)),
     )
 
 
@@ -174,7 +212,9 @@ def _emit(task: _Task, schedule: Copy, dtype: DType, block: Block) -> None:
     grid, patch = _grid(task, schedule), dict(schedule.patch)
     inner = [task.sizes[name] // patch[name] for name in _after(task.sizes, schedule.across)]
     total = math.prod(grid)
-    first = value_of(block.index, dtype) * (_THREADS * schedule.repeats) + block.thread
+    # From the end: L2 still holds what the kernel before wrote last, and will hold what the next one reads first.
+    blocks = ceil_div(total, _THREADS * schedule.repeats)
+    first = (on_device(blocks - 1) - value_of(block.index, dtype)) * (_THREADS * schedule.repeats) + block.thread
 
     # Spare threads load another thread's patch, so that no branch separates the loads.
     pending = []

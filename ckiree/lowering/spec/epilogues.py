@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from ckiree.lowering.spec.expressions import Expr, Extent, Load, Node, Operand, Poly, Sum, both, node
@@ -30,6 +31,7 @@ class Total(Node):
     value: Expr
     combiner: str
     over_rows: bool
+    has_short_runs: bool = False  # As in a reduction.
 
 
 @node
@@ -72,6 +74,18 @@ class Epilogue(Node):
     def stored_bytes(self) -> int:
         """For each element."""
         return sum(each.place.dtype.bytes for each in self.stores)
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        """What its values read, apart from indices."""
+        values = [each.value for each in (*self.stores, *self.totals)]  # type: ignore[attr-defined]
+        indices = {load for value in values for poly in value.find(Poly) for load in poly.find(Load)}
+        return list(dict.fromkeys(load for value in values for load in value.find(Load) if load not in indices))
+
+    @property
+    def images(self) -> list[Load]:
+        """The loads that have an element for each result."""
+        return [load for load in self.loads if load.indices >= self.place.indices]
 
     def mapped(self, change: Callable[[Any], Any]) -> Epilogue:
         return Epilogue(

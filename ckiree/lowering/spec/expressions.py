@@ -405,6 +405,11 @@ class Apply(Node):
     attributes: tuple[tuple[str, str], ...] = ()
 
 
+APPROXIMATE = (
+    ("fastmath", "#arith.fastmath<afn>"),
+)  # The attributes of a logistic's quotient that may be a little off.
+
+
 @node
 class Span(Node):
     """The sum of `value`, in order, as a name runs from `start` up to `end`."""

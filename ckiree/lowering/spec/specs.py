@@ -154,6 +154,7 @@ class Reduction:
     elements: Elements
     combiners: tuple[str, ...]  # Out of `combiners.COMBINERS`.
     position: Poly | None = None
+    has_short_runs: bool = False  # Whether a few hundred elements of an f64 sum may be computed and added in f32.
     epilogue: Epilogue
     tile: ReduceTile | None = None
     limits: tuple[Limit, ...] = ()

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from ckiree.runtime.torch_internals import inductor_with
+from ckiree.torch.backend import inductor, tracing
 from ckiree.torch.backend.rewriting import take_over
 
 
@@ -18,4 +18,9 @@ def compile_graph(
     module: GraphModule, examples: Sequence[Any], *, mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
     """`mode` and `options` are Inductor's."""
-    return inductor_with(take_over, mode, options)(module, examples)
+    inductor.spare_static_graph(module, examples)
+    passes = {"joint_custom_pre_pass": tracing.recompute_masks, "post_grad_custom_pre_pass": take_over}
+    return inductor.compile_with(module, examples, mode, options, passes, tracing.decompositions)
+
+
+compile_graph.reset = inductor.reset  # type: ignore[attr-defined]  # `torch.compiler.reset` calls it.

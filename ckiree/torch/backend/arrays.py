@@ -16,6 +16,7 @@ Shape = tuple[int, ...]
 Indices = tuple[Poly, ...]  # In terms of a reader's axes d0, d1... An axis of size 1 always has the index 0.
 
 ZERO = Poly()
+SMALL = 1 << 19  # Elements. Work on so few takes about as long as its launch, however they are read.
 
 
 @functools.cache
@@ -63,9 +64,19 @@ class View(NamedTuple):
         """Whether it shows each element once, with at most the axes in another order."""
         return self.is_plain and math.prod(self.shape) == self.array.volume
 
+    @property
+    def is_image(self) -> bool:
+        """Whether each of its axes moves along one of the array's, as with a whole view, a slice or a window."""
+        names = [index.names for index in self.indices if index.names]
+        return all(len(each) == 1 for each in names) and len({*names}) == len(names) == len(self.moving_axes)
+
+    @property
+    def moving_axes(self) -> list[int]:
+        return [number for number, size in enumerate(self.shape) if size > 1]
+
     def axes(self, order: Sequence[int]) -> list[int]:
-        """A plain view's axes that stand for these of the array's."""
-        return [int(self.indices[each].name[1:]) for each in order if self.array.shape[each] > 1]
+        """An image's axes that move along these of the array's."""
+        return [int(name[1:]) for each in order for name in self.indices[each].names]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -106,7 +117,9 @@ class Map(Array):
     """`function` takes an element of each read in its working type. Without one, this is a conversion."""
 
     function: Callable[..., Any] | None = None
+    places: Indices = ()  # Integers that it takes after those.
     is_costly: bool = False
+    gathers: bool = False  # Whether it reads each element of its operands several times.
 
 
 @dataclass(eq=False, kw_only=True, repr=False)

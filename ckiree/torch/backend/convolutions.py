@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -41,6 +42,13 @@ class Routed(NamedTuple):
     def is_all_ours(self) -> bool:
         return not any(isinstance(each, str) for each in self.problems.values())
 
+    def without_skipped_pixels(self) -> Layer | None:
+        """A strided 1 x 1 layer, on just the pixels that it reads. The input's gradient is zero at the others."""
+        layer, window = self.layer, self.layer.window
+        if layer.output_size or set(layer.w[2:]) != {1} or max(window.stride) == 1 or any(window.before):
+            return None
+        return replace(layer, x=(*layer.x[:2], *layer.y[2:]), window=window._replace(stride=(1,) * len(window.stride)))
+
 
 def call(graph: Graph, target: Any, *arguments: Any) -> Node:
     """A new node, with its value."""
@@ -73,7 +81,7 @@ def _routed(node: Node) -> Routed | None:
         wanted = [name for name, is_needed in zip(GRADIENTS[:2], needs) if is_needed]
     if x.device.type not in ("cpu", "cuda") or not (layer := lookahead.traced_layer(x, w, None, *window)):
         return None
-    layer = Layer(**vars(layer) | {"window": layer.window._replace(channels_last=True)})
+    layer = replace(layer, window=layer.window._replace(channels_last=True))
     with contextlib.suppress(CkireeError):
         return Routed(layer, route(layer, wanted))
     return None

@@ -8,7 +8,7 @@ from iree.compiler.dialects import arith, func, linalg, tensor
 
 from ckiree.dialects import tensors
 from ckiree.dialects.attributes import new_context
-from ckiree.dialects.dtypes import BOOL, DType
+from ckiree.dialects.dtypes import BOOL, I32, DType
 from ckiree.dialects.tensors import Tensor, cast
 from ckiree.dialects.values import Value, constant, select
 from ckiree.lowering.normalising import RELAXED
@@ -20,7 +20,7 @@ from ckiree.ops.signature import Slot, begin_function
 from ckiree.torch.backend.arrays import Array, Convolved, Indices, Map, Sum, View, composed, working_type
 from ckiree.torch.backend.units import Unit, leaves
 
-Element = Callable[[View], Value]
+Element = Callable[[View | Poly], Value]
 
 
 def module_of(unit: Unit, in_memory: set[Array]) -> str:
@@ -72,8 +72,8 @@ class _Writer:
 
     def _summed(self) -> list[ir.Value]:
         shape, found = self._sums[0].reads[0].shape, [leaves(each, self._in_memory) for each in self._sums]
-        whole = [leaf for each in found for leaf in each if leaf.is_whole]
-        order = whole[0].axes(whole[0].array.order) if whole else [n for n, size in enumerate(shape) if size > 1]
+        images = [leaf for each in found for leaf in each if leaf.is_image]
+        order = images[0].axes(images[0].array.order) if images else self._sums[0].reads[0].moving_axes
         zeros = [
             tensors.filled({total.kept[each].name: total.shape[each] for each in total.order}, total.dtype, 0)
             for total in self._sums
@@ -85,7 +85,9 @@ class _Writer:
 
         attributes = {"ck.reduction": 1, "ck.precision": "f32_runs" if self._sums[0].has_short_runs else None}
         loops = {f"d{each}": shape[each] for each in order}
-        return self._generic(list(loops), self._sums, zeros, body, attributes, None if whole else loops)
+        return self._generic(
+            list(loops), self._sums, zeros, body, attributes, None if any(leaf.is_whole for leaf in images) else loops
+        )
 
     def _generic(
         self,
@@ -109,7 +111,9 @@ class _Writer:
         def block(*arguments: ir.Value) -> list[ir.Value]:
             known = {leaf[:2]: _widened(each, leaf.array.dtype) for leaf, each in zip(plain, arguments)}
 
-            def element(view: View) -> Value:
+            def element(view: View | Poly) -> Value:
+                if isinstance(view, Poly):
+                    return Value(arith.index_cast(ir.Type.parse(I32.mlir), _index(view, loops)), I32)
                 array, indices = key = view[:2]
                 if key not in known and array in self._in_memory:
                     at = [_index(indices[each], loops) for each in array.order]
@@ -160,6 +164,7 @@ def _widened(element: ir.Value, dtype: DType) -> Value:
 def _computed(array: Array, indices: Indices, element: Element) -> Value:
     assert isinstance(array, Map)
     operands = [element(View(read.array, composed(read.indices, indices), ())) for read in array.reads]
+    operands += map(element, composed(array.places, indices))
     value, dtype = array.function(*operands) if array.function else operands[0], working_type(array.dtype)
     if value.dtype == BOOL != dtype:
         return select(value, constant(1, dtype), 0)

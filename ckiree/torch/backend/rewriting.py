@@ -10,10 +10,10 @@ from ckiree.background import queue
 from ckiree.errors import CkireeError
 from ckiree.runtime.kernel import Kernel
 from ckiree.runtime.spaces import Space, dense_strides
-from ckiree.runtime.torch_internals import is_static, stride_forcer
 from ckiree.torch import reports
 from ckiree.torch.backend.arrays import Array
 from ckiree.torch.backend.convolutions import Routed, call, routed_convolutions, serve_alone
+from ckiree.torch.backend.inductor import force_stride_order, is_static
 from ckiree.torch.backend.linalg import module_of
 from ckiree.torch.backend.regions import Form, Region, Step, region_operator
 from ckiree.torch.backend.storage import Storage
@@ -22,7 +22,6 @@ from ckiree.torch.backend.units import Unit, units_of
 from ckiree.torch.conv_problems import Layer
 
 _MOST_UNITS = 40  # In a region. Its inputs cannot be freed before it ends.
-_RUN_TIME_SIZES = "its sizes are known only at run time"
 
 
 def take_over(graph: Graph) -> None:
@@ -42,7 +41,7 @@ def take_over(graph: Graph) -> None:
     for node, original in strides.items():
         if node.users and isinstance(node.args[0], Node):
             with graph.inserting_before(node):
-                node.update_arg(0, call(graph, stride_forcer(), node.args[0], original))
+                node.update_arg(0, call(graph, force_stride_order, node.args[0], original))
 
 
 def _strides_that_matter(graph: Graph) -> dict[Node, list[int]]:

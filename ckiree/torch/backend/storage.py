@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ckiree.torch.backend.arrays import Array, Convolved, Map, Sum, View, is_outside
+from ckiree.torch.backend.arrays import SMALL, Array, Convolved, Map, Sum, View, is_outside
 from ckiree.torch.backend.translation import Translation
 
 _MOST_READS = 2  # Of whole arrays, behind an element that several kernels compute.
@@ -27,7 +27,7 @@ class Storage:
             self.exported.update(views[each].array for each in operands if each in views)
         returned = {views[each].array for each in output.all_input_nodes if each in views}
         self._wanted = returned | self.updates.keys()
-        self._wanted.update(each for array in self._arrays if isinstance(array, Convolved) for each in array.operands)
+        self._wanted.update(each for array in self._arrays if _reads_often(array) for each in array.operands)
         self._kept = self._worth_keeping()
         self._choose_orders(_promised_orders(output, views))
         self.stored: list[Array] = []
@@ -47,7 +47,7 @@ class Storage:
         dear: set[Array] = set()
         for array in (each for each in self._arrays if isinstance(each, Map)):
             inlined = [each for each in array.operands if each not in kept]
-            whole = (each for each in array.operands if each.volume == array.volume)
+            whole = (read.array for read in array.reads if read.is_image)
             reads[array] = set().union(*({each} if each in kept else reads[each] for each in whole))
             depths[array] = 1 + max(map(depths.__getitem__, inlined), default=0)
             if array.is_costly or not dear.isdisjoint(inlined) or any(isinstance(each, Sum) for each in array.operands):
@@ -76,7 +76,7 @@ class Storage:
         for array in self._arrays:
             operands = [read for each in array.readers if isinstance(each, Convolved) for read in each.reads]
             as_operand = next((read for read in operands if read.array is array), None)
-            whole = [read for read in array.reads if read.is_whole]
+            whole = [read for read in array.reads if read.is_image]
             leading = next((read for read in whole if read.array in follows_convolution), whole[0] if whole else None)
             if array.is_input:
                 order = _order_of(array.node.meta["val"])
@@ -111,7 +111,7 @@ class Storage:
             if isinstance(array, Convolved):
                 anchored.add(array)
                 continue
-            whole = [read.array for read in array.reads if read.array.volume == math.prod(read.shape)]
+            whole = [read.array for read in array.reads if read.is_image or read.array.volume >= math.prod(read.shape)]
             if isinstance(array, Sum) and _sums_rows(array) or not by_rows.isdisjoint(array.operands):
                 by_rows.add(array)
             if array in by_rows or any(each in theirs and not self._is_in_memory_anyway(each) for each in whole):
@@ -163,6 +163,10 @@ def _is_update(node: Any, views: dict[Any, View]) -> bool:
     return is_alike and node.args[0].op == "placeholder" and isinstance(new.array, Map) and not others
 
 
+def _reads_often(array: Array) -> bool:
+    return isinstance(array, Convolved) or isinstance(array, Map) and array.gathers
+
+
 def _is_widening(array: Array) -> bool:
     return isinstance(array, Map) and not array.function and array.dtype.bits > array.operands[0].dtype.bits
 
@@ -175,7 +179,8 @@ def _past_widenings(array: Array) -> Iterable[Array]:
 def _sums_rows(total: Sum) -> bool:
     (read,) = total.reads
     innermost = read.axes(read.array.order)[-1:] if read.is_whole else []
-    return not innermost or all(index.name != f"d{innermost[0]}" for index in total.kept)
+    is_kept = any(index.name == f"d{each}" for index in total.kept for each in innermost)
+    return not is_kept and math.prod(read.shape) > SMALL
 
 
 def _channels_last(view: View) -> tuple[int, ...]:

@@ -14,15 +14,14 @@ from ckiree.dialects.tensors import cast
 from ckiree.dialects.values import Value, constant
 from ckiree.lowering.spec.expressions import Poly, digits
 from ckiree.ops.conv.problem import Conv
-from ckiree.runtime.torch_internals import is_static
-from ckiree.torch.backend import pointwise
-from ckiree.torch.backend.arrays import ZERO, Array, Convolved, Map, Shape, Sum, View, own_indices, working_type
+from ckiree.torch.backend import pointwise, windows
+from ckiree.torch.backend.arrays import SMALL, ZERO, Array, Convolved, Map, Shape, Sum, View, own_indices, working_type
 from ckiree.torch.backend.convolutions import Routed
-from ckiree.torch.conv_problems import GRADIENTS, OUTPUT
+from ckiree.torch.backend.inductor import is_static
+from ckiree.torch.conv_problems import GRADIENTS, OUTPUT, per_axis
 
 _TYPES = {getattr(torch, each.name): each for each in (BOOL, I8, I64, F16, BF16, F32, F64)}
 _RESHAPES = ("view", "reshape", "_unsafe_view", "squeeze", "unsqueeze", "alias")
-_MOST_RESHAPED = 1 << 19  # Elements. Other reshapes than those of unit axes are read one element at a time.
 
 
 class Foreign(Exception):
@@ -65,6 +64,8 @@ class Translation:
             found = self._tuples[node.args[0]][node.args[1]] if node.args[0] in self._tuples else None
         elif getattr(node.target, "namespace", "") not in ("aten", "prims"):
             raise Foreign
+        elif node.target is torch.ops.aten.max_pool2d_with_indices_backward.default:
+            found = self._max_pool_gradient(node)
         else:
             results = node.meta.get("val")
             results = results if isinstance(results, tuple | list) else [results]
@@ -95,6 +96,8 @@ class Translation:
         match name, arguments:
             case "expand", [x, *_]:
                 return x.broadcast(shape)
+            case "slice", [x, *window] if node.target.namespace == "aten":
+                return self._sliced(x, shape, *window)
             case "permute", [x, axes]:
                 places = dict(zip((each % len(shape) for each in axes), own_indices(shape)))
                 return x.at(tuple(places[each] for each in range(len(shape))), shape)
@@ -113,12 +116,33 @@ class Translation:
         if [size for size in x.shape if size > 1] == [size for size in shape if size > 1]:
             moving = (index for index in own_indices(shape) if index != ZERO)
             return x.at(tuple(next(moving) if size > 1 else ZERO for size in x.shape), shape)
-        if math.prod(shape) > _MOST_RESHAPED:
+        if math.prod(shape) > SMALL:
             raise Foreign
         flat = Poly()
         for index, size in zip(own_indices(shape), shape):
             flat = flat * size + index
-        return x.at(tuple(digits(flat, {str(number): size for number, size in enumerate(x.shape)}).values()), shape)
+        at = tuple(digits(flat, {str(number): size for number, size in enumerate(x.shape)}).values())
+        return self._map(None, x.array.dtype, x.at(at, shape), is_costly=True)
+
+    def _sliced(self, x: View, shape: Shape, axis: int = 0, start: Any = None, end: Any = None, step: int = 1) -> View:
+        at = list(own_indices(shape))
+        at[axis] = at[axis] * step + range(x.shape[axis])[start:end][0]
+        return x if shape == x.shape else self._map(None, x.array.dtype, x.at(tuple(at), shape))
+
+    def _max_pool_gradient(self, node: Node) -> View:
+        """Inductor keeps each maximum's place in its window, and would work out its place in the image from that."""
+        dy, _, window, strides, padding, dilation, _, places = node.args
+        if "_low_memory_max_pool_offsets_to_indices" not in str(places.target) or set(dilation) != {1}:
+            raise Foreign
+        if not (self._is_usable(node.meta["val"]) and dy in self.views and places.args[0] in self.views):
+            raise Foreign
+        shape, window = (
+            tuple(node.meta["val"].shape),
+            [per_axis(each, "", 2) for each in (window, strides or window, padding)],
+        )
+        if not (fields := windows.max_pool_gradient(self.views[dy], self.views[places.args[0]], shape, *window)):
+            raise Foreign
+        return self._add(Map, shape, self.views[dy].array.dtype, *fields.pop("reads"), **fields)
 
     def _converted(self, x: View, dtype: DType) -> View:
         if x.array.dtype != dtype and not (dtype.is_float and (x.array.dtype.is_float or x.array.dtype == BOOL)):
@@ -185,16 +209,22 @@ class Translation:
     def _convolution(self, routed: Routed, name: str, *arguments: Any) -> Any:
         layer, dtype = routed.layer, BY_NAME[str(routed.layer.dtype).removeprefix("torch.")]
 
+        def wholes(*operands: View) -> list[View]:
+            return [each if each.is_whole else self._map(None, dtype, each) for each in operands]
+
         def convolved(result: str, shape: Shape, *operands: View) -> View | None:
             if not isinstance(problem := routed.problems.get(result), Conv):
                 return None
-            whole = [each if each.is_whole else self._map(None, dtype, each) for each in operands]
-            return self._add(Convolved, shape, dtype, *whole, problem=problem)
+            return self._add(Convolved, shape, dtype, *wholes(*operands), problem=problem)
 
         if name == "convolution":
             return convolved(OUTPUT, layer.y, *arguments[:2])
         dy, x, w = arguments[:3]
         to_weights = convolved(GRADIENTS[1], layer.w, *((dy, x) if layer.output_size else (x, dy)))
+        if GRADIENTS[0] in routed.problems and (dense := routed.without_skipped_pixels()):
+            compact = self._add(Convolved, dense.x, dtype, *wholes(dy, w), problem=dense.problem(GRADIENTS[0]))
+            fields = windows.spread(compact, layer.x, layer.window.stride)
+            return self._add(Map, layer.x, dtype, *fields.pop("reads"), **fields), to_weights, None
         return convolved(GRADIENTS[0], layer.x, dy, w), to_weights, None
 
 

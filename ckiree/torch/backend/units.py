@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -76,7 +77,7 @@ class _Grouping:
 
     def _hosts(self, array: Array) -> Iterator[Unit]:
         """The units that write what it reads, and those whose sums read that too."""
-        operands = {leaf.array for leaf in self._leaves[array] if leaf.is_whole}
+        operands = {leaf.array for leaf in self._leaves[array] if leaf.array.volume >= math.prod(leaf.shape)}
         for unit in reversed(self._units[-8:] if isinstance(array, Sum) else ()):
             if any(leaf.array in operands for total in unit.sums for leaf in self._leaves[total]):
                 yield unit

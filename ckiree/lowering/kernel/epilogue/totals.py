@@ -1,7 +1,7 @@
 """Combines a tile's results over its rows or its columns: in each thread, then across lanes, then across warps."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ckiree.dialects.combiners import identity
 from ckiree.dialects.control import loop, when
@@ -12,13 +12,30 @@ from ckiree.lowering.kernel.epilogue.fragments import Destination, Fragment, Lin
 from ckiree.lowering.spec.epilogues import LINE, Total
 from ckiree.lowering.spec.expressions import Poly
 
+_WHOLE_WARP = 64  # Lines. With other counts, some lanes may hold none.
+
 
 def accumulate(block: Block, totals: Sequence[Total], sums: Fragment, destination: Destination, team: Team) -> None:
-    """Totals share the team's memory, and its barriers, as far as they fit."""
+    parts = (
+        across_lanes(block, total, _in_thread(block, total, sums, destination), *_kept_and_folded(total, sums))
+        for total in totals
+    )
+    write_totals(block, totals, parts, sums, destination, team)
+
+
+def write_totals(
+    block: Block,
+    totals: Sequence[Total],
+    parts: Iterable[list[tuple[Int, Value]]],
+    sums: Fragment,
+    destination: Destination,
+    team: Team,
+) -> None:
+    """From each warp's `parts` of each. Totals share the team's memory, and its barriers, as far as they fit."""
     team.sync()
     waiting: list[tuple[Total, int]] = []
     used = 0
-    for total in totals:
+    for total, lines in zip(totals, parts):
         kept, folded = _kept_and_folded(total, sums)
         size = folded.warps * kept.count * total.value.dtype.bytes
         assert size <= team.memory_bytes
@@ -26,8 +43,8 @@ def accumulate(block: Block, totals: Sequence[Total], sums: Fragment, destinatio
             _across_warps(block, waiting, sums, destination, team)
             waiting, used = [], 0
         table = (team.memory + used).cast(total.value.dtype) + folded.warp * kept.count
-        for line, value in _across_lanes(block, total, _in_thread(block, total, sums, destination), kept, folded):
-            (table + line).store(value)
+        for line, value in lines:
+            (table + line).store(value, where=kept.count % _WHOLE_WARP == 0 or line < kept.count)
         waiting.append((total, used))
         used += size
     _across_warps(block, waiting, sums, destination, team)
@@ -56,7 +73,7 @@ def _in_thread(block: Block, total: Total, sums: Fragment, destination: Destinat
     return [pairwise_tree(lambda *pair: combined(block.target, total.combiner, *pair), each) for each in lines]
 
 
-def _across_lanes(
+def across_lanes(
     block: Block, total: Total, values: list[Value], kept: Lines, folded: Lines
 ) -> list[tuple[Int, Value]]:
     """A warp's value for each line. Where it can, a lane hands half of its lines to the other, and keeps the rest."""
