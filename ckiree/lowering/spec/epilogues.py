@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from ckiree.lowering.spec.expressions import Expr, Extent, Load, Node, Operand, Poly, Sum, both, node
+from ckiree.lowering.spec.expressions import Apply, Expr, Extent, Load, Node, Operand, Poly, Sum, both, node
 
 TERM, LINE = "term", "line"
 
@@ -86,6 +86,16 @@ class Epilogue(Node):
     def images(self) -> list[Load]:
         """The loads that have an element for each result."""
         return [load for load in self.loads if load.indices >= self.place.indices]
+
+    @cached_property
+    def rounded(self) -> Epilogue | None:
+        """The same, without terms, for sums that come rounded to 16 bits, if it has no other use for them."""
+        bare = replace(self, terms=None)
+        uses = [each for each in bare.find(Apply) if any(isinstance(operand, Sum) for operand in each.arguments)]
+        if len(uses) != 1 or uses[0].op != "convert" or uses[0].dtype.bits != 16 or len(bare.find(Sum)) > 1:
+            return None
+        rounded = bare.rewrite({uses[0]: Sum(0, uses[0].dtype)})
+        return rounded if len(rounded.find(Sum)) == 1 else None
 
     def mapped(self, change: Callable[[Any], Any]) -> Epilogue:
         return Epilogue(

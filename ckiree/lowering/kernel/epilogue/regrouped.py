@@ -20,27 +20,18 @@ from ckiree.lowering.kernel.epilogue.mending import mended_fragment
 from ckiree.lowering.kernel.epilogue.stores import store_sums
 from ckiree.lowering.kernel.epilogue.totals import across_lanes, write_totals
 from ckiree.lowering.spec.epilogues import Epilogue
-from ckiree.lowering.spec.expressions import Apply, Load, Poly, Sum, step, vector_width
+from ckiree.lowering.spec.expressions import Load, Poly, Sum, step, vector_width
 
 WARP_ROWS, CHUNK_COLUMNS, ROW_BYTES = 16, 64, 128
 VECTOR = VECTOR_BYTES // 2
 _SECTOR_BYTES, _SECTORS_IN_A_LINE = 32, 4
 
 
-def after_rounding(epilogue: Epilogue, along: str, multiple: int | Poly) -> Epilogue | None:
-    """The epilogue of the rounded sums, if it uses no others, stores whole vectors, and has anything to gain."""
-    bare = replace(epilogue, terms=None)
-    uses = [each for each in bare.find(Apply) if any(isinstance(operand, Sum) for operand in each.arguments)]
-    if len(uses) != 1 or uses[0].op != "convert" or uses[0].dtype.bits != 16 or len(bare.find(Sum)) > 1:
-        return None
-    rounded = bare.rewrite({uses[0]: Sum(0, uses[0].dtype)})
-    has_vectors = all(vector_width(each.place.offset, along, multiple, VECTOR) == VECTOR for each in bare.stores)
-    gains = bare.totals or bare.loads
-    return rounded if gains and has_vectors and len(rounded.find(Sum)) == 1 and _over_rows(bare) else None
-
-
-def _over_rows(epilogue: Epilogue) -> bool:
-    return all(each.over_rows for each in epilogue.totals)
+def suits(epilogue: Epilogue, along: str, multiple: int | Poly) -> bool:
+    """Whether it takes only rounded sums, stores whole vectors, and has anything to gain."""
+    has_vectors = all(vector_width(each.place.offset, along, multiple, VECTOR) == VECTOR for each in epilogue.stores)
+    over_rows = all(each.over_rows for each in epilogue.totals)
+    return bool((epilogue.totals or epilogue.loads) and has_vectors and over_rows and epilogue.rounded)
 
 
 def staged_at(staging: Pointer, row: Int, vector: Int) -> Pointer:
@@ -60,10 +51,9 @@ def stage(block: Block, staging: Pointer, pairs: Sequence[Sequence[Value]]) -> N
     nvvm.sync_warp()
 
 
-def finish_regrouped(
-    block: Block, whole: Epilogue, epilogue: Epilogue, sums: Fragment, destination: Destination, team: Team
-) -> None:
-    """`epilogue` is the `whole` one after rounding."""
+def finish_regrouped(block: Block, whole: Epilogue, sums: Fragment, destination: Destination, team: Team) -> None:
+    epilogue = whole.rounded
+    assert epilogue
     if whole.terms:
         sums = mended_fragment(block, whole.terms, sums, destination)
     dtype, staging = epilogue.find(Sum)[0].dtype, team.memory + sums.rows.warp * (WARP_ROWS * ROW_BYTES)

@@ -78,6 +78,11 @@ def step_of(work: Division, storage: Storages) -> Step:
     addresses += 8 * channels * storage[work.held].planar
     fused = min(_MOST_FUSED_REGISTERS, int(max(each.instructions for each in storage.values())) // 2)
 
+    (for_pixels, for_channels), totals = work.epilogue_loads, work.conv.epilogue.totals
+    kept = sum(each.dtype.bytes for each in [*for_channels, *(total.value for total in totals)])
+    fused += ceil_div(channels * kept, 4) + sum(held * ceil_div(channels * each.dtype.bytes, 4) for each in for_pixels)
+    finishing = sum(1 + total.value.dtype.bytes / 2 for total in totals) + len(for_pixels) * (1 + 1 / channels)
+
     def accesses(image: str) -> float:
         lanes = work.channels(image)
         return pixels[image] * (
@@ -87,7 +92,7 @@ def step_of(work: Division, storage: Storages) -> Step:
     products = math.prod(len(each.links) for each in work.windows) * work.source_width * channels
     arithmetic = products * (1 if work.conv.sum_type == F32 else 2) + work.thread_weights * (parts > 1)
     each_part = arithmetic + _OTHER_CLOCKS * (accesses(work.source) + early / 2 + _LOOP_INSTRUCTIONS)
-    once = _OTHER_CLOCKS * (accesses(work.held) + carried * work.sums_weights)
+    once = _OTHER_CLOCKS * (accesses(work.held) + carried * work.sums_weights) + held * channels * finishing
 
     share = math.prod(len(each.share) for each in work.windows) * work.source_width / work.held_width
     new_bytes = share * storage[work.source].element_bytes + work.sums_weights * held * storage[work.held].element_bytes
@@ -186,6 +191,7 @@ def _memory_nanoseconds(work: Division, step: Step, storage: Storages, target: T
         return 1 + fit.split_lines * (1 - image.line_use(schedule.groups)) + image.planar  # Planes have short runs.
 
     moved = sum(size * slowdown(storage[image]) for image, size in sizes.items()) - min(written, _UNWRITTEN_BYTES)
+    moved += sum(work.conv.elements(work.held) * each.dtype.bytes for each in work.conv.epilogue.images) * bool(written)
     overlaps = (schedule.segments - 1) * work.overlap / work.walk.steps.length
     surplus = max(0, written - sizes[work.source])
     moved += (fit.reread * overlaps * sizes[work.source] + fit.scattered_writes * surplus) / waves

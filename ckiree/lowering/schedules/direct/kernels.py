@@ -3,13 +3,15 @@
 import functools
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ckiree.dialects.control import branch, fold, when
-from ckiree.dialects.values import Bool, Int, Value, constant, fma, select, unravel
+from ckiree.dialects.values import Bool, Int, Value, constant, fma, maximum, select, unravel
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.combining import pairwise_tree
 from ckiree.lowering.schedules.direct.filters import Filters, Weights, filter_keys
 from ckiree.lowering.schedules.direct.images import Interval, Pixels
+from ckiree.lowering.schedules.direct.results import Totals, neutral_totals, put_totals, write_totals
 from ckiree.lowering.schedules.direct.schedule import Division
 from ckiree.lowering.schedules.direct.walk import Reads, Walk, fold_reads, widened
 from ckiree.lowering.spec.epilogues import Epilogue
@@ -20,11 +22,11 @@ class _Place:
     """Where a thread is in the grid. Channels vary fastest, so that neighbours read neighbouring memory."""
 
     def __init__(self, work: Division, block: Block) -> None:
-        self.row, column = unravel(block.index, (work.blocks // work.group_blocks, work.group_blocks))
+        self.row, self.column = unravel(block.index, (work.blocks // work.group_blocks, work.group_blocks))
         self.slot, lane = unravel(block.thread, (work.tiles_per_block, work.lanes))
-        self.channel = (column * work.lanes + lane) * work.schedule.channels
+        self.channel = (self.column * work.lanes + lane) * work.schedule.channels
         self.active = (self.slot < work.tiles_per_block) & (self.channel < work.conv.groups * work.held_width)
-        self.filters = Filters(work, block, column, lane * work.schedule.channels)
+        self.filters = Filters(work, block, self.column, lane * work.schedule.channels)
 
 
 def sum_image(work: Division, block: Block) -> None:
@@ -34,8 +36,10 @@ def sum_image(work: Division, block: Block) -> None:
     with when(active):
         walk.prefetch_start(work.part(0))
     place.filters.stage()
+    put_totals(work, block, neutral_totals(work))
 
     with when(active):
+        walk.held.load_channels()
         weights = place.filters.read(work.part(0)) if work.parts == 1 else {}
         # A later segment's first steps lack the source rows before it. They belong to the segment before.
         complete_from = select(walk.segment > 0, walk.start + window.lead, 0)
@@ -46,12 +50,14 @@ def sum_image(work: Division, block: Block) -> None:
         # Padding times a weight that is not finite would be NaN.
         if not work.conv.epilogue.terms:
             fast()
-        elif _may_update(work.conv.epilogue):
+        elif work.conv.epilogue.totals or _may_update(work.conv.epilogue):
             branch(_are_finite(work, place.filters, weights), fast, exact)
         else:
             fast()  # Testing afterwards holds up none of the first loads.
             with when(~_are_finite(work, place.filters, weights)):
                 exact()
+    if work.conv.epilogue.totals:
+        write_totals(work, block, place.row, place.column)
 
 
 def _may_update(epilogue: Epilogue) -> bool:
@@ -95,21 +101,29 @@ def _walk_image(walk: Walk, filters: Filters, weights: Weights, complete_from: I
     def read(step: Int) -> Reads:
         return walk.read_source(step, first_part) if weights else {}
 
-    @fold_reads(walk.start, walk.stop, dict.fromkeys(carried, zero), read, ahead=schedule.read_ahead)
-    def unfinished(step: Value, reads: Reads, inherited: Pixels) -> Pixels:
+    initial = dict.fromkeys(carried, zero), neutral_totals(work)
+
+    @fold_reads(walk.start, walk.stop, initial, read, ahead=schedule.read_ahead)
+    def walked(step: Value, reads: Reads, state: tuple[Pixels, Totals]) -> tuple[Pixels, Totals]:
+        (inherited, totals), written = state, Interval(step, 0, last_step)
+        operands = walk.read_operands(replace(written, value=maximum(step, complete_from)), owned)
         walk.prefetch_after(step, first_part)
         sums = zeros | inherited
         sums = add_products(sums, reads, weights, first_part) if weights else add_parts(sums, step)
-        with when(step >= complete_from if window.lead else True):
-            walk.write_held(Interval(step, 0, last_step), {pixel: sums[pixel] for pixel in owned})
+        write = functools.partial(walk.write_held, written, {pixel: sums[pixel] for pixel in owned}, operands, totals)
+        totals = branch(step >= complete_from if window.lead else True, write, lambda: state[1], totals)
         # Each sum moves to its next register with its first multiply-add, so this costs no instructions.
-        return {pixel: sums[walk.earlier(pixel, 1)] for pixel in carried}
+        return {pixel: sums[walk.earlier(pixel, 1)] for pixel in carried}, totals
 
-    # The last rows would meet only padding from here on, so they are complete as they are.
-    with when(is_last):
+    def write_last_rows() -> Totals:
+        """They would meet only padding from here on, so they are complete as they are."""
         last = [walk.earlier(pixel, later) for later in range(window.late_steps) for pixel in owned]
         after = Interval(stop, stop, stop, stop) if isinstance(stop, int) else Interval(stop, start + 1, window.tiles)
-        walk.write_held(after, {pixel: unfinished.get(pixel, zero) for pixel in last})
+        sums = {pixel: unfinished.get(pixel, zero) for pixel in last}
+        return walk.write_held(after, sums, walk.read_operands(after, last), totals)
+
+    unfinished, totals = walked
+    put_totals(work, walk.block, branch(is_last, write_last_rows, lambda: totals, totals))
 
 
 def sum_weights(work: Division, epilogue: Epilogue, block: Block) -> None:

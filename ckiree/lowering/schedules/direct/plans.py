@@ -14,6 +14,7 @@ from ckiree.lowering.schedules.direct.schedule import Direct, Division
 from ckiree.lowering.schedules.direct.search import Choice, choices, covers
 from ckiree.lowering.schedules.partial_sums import Partials
 from ckiree.lowering.schedules.plan import Plan
+from ckiree.lowering.schedules.totals import with_finishes
 from ckiree.lowering.spec.expressions import Extent
 from ckiree.lowering.spec.specs import Convolution
 from ckiree.lowering.targets import Target
@@ -30,11 +31,7 @@ def candidates(conv: Convolution, target: Target, breadth: int = 0) -> Iterator[
         return (choice.estimate(costs) + found.estimate(costs)) * slowdown
 
     is_channels_last = has_channels_last(conv)
-    for choice in (
-        choices(conv.typical, target, breadth)[: breadth or _CANDIDATES]
-        if covers(conv) and not conv.epilogue.totals
-        else ()
-    ):
+    for choice in choices(conv.typical, target, breadth)[: breadth or _CANDIDATES] if covers(conv) else ():
         found = plan(conv, choice.schedule, target, choice.resident_blocks)
         yield replace(found, estimates=(partial(estimate, choice, found),))
 
@@ -55,7 +52,10 @@ def plan(conv: Convolution, schedule: Direct, target: Target, resident: int = 0)
         # On AMD, LLVM needs more registers than the model counts, and would spill to meet a limit.
         blocks_per_processor=resident if target.is_cuda else 0,
     )
-    return partials.added_up(Plan(schedules=(schedule,), dispatches=(dispatch,)), target)
+    alone = Plan(schedules=(schedule,), dispatches=(dispatch,))
+    if conv.epilogue.totals:
+        return with_finishes(alone, conv, target, row_tiles=work.blocks // work.group_blocks)
+    return partials.added_up(alone, target)
 
 
 def _run_time_segments(conv: Convolution, schedule: Direct, target: Target, resident: int) -> Extent:

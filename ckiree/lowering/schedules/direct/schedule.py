@@ -4,10 +4,11 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from ckiree.dialects.values import Int, ceil_div, maximum, unravel
+from ckiree.dialects.memory import VECTOR_BYTES
+from ckiree.dialects.values import Int, ceil_div, maximum, round_up, unravel
 from ckiree.lowering.schedules.direct.axes import ThreadAxis, window
 from ckiree.lowering.spec.axes import Axis
-from ckiree.lowering.spec.expressions import Extent
+from ckiree.lowering.spec.expressions import Extent, Load
 from ckiree.lowering.spec.specs import Convolution
 
 
@@ -120,6 +121,21 @@ class Division:
         return partials * self.conv.elements("w") * self.conv.sum_type.bytes if partials > 1 else 0
 
     @property
+    def epilogue_loads(self) -> tuple[list[Load], list[Load]]:
+        """What an image's epilogue reads for each pixel, and for each channel alone, as far as it is read ahead."""
+        conv, epilogue = self.conv, self.conv.epilogue
+        if self.sums_weights or conv.most_pixels or not (epilogue.totals or epilogue.images):
+            return [], []
+        for_channels = [load for load in epilogue.loads if load.names <= {"g", "k", "c"}]
+        return [load for load in epilogue.loads if load not in for_channels], for_channels
+
+    @property
     def shared_bytes(self) -> int:
+        each = sum(total.value.dtype.bytes for total in self.conv.epilogue.totals)
+        return self.weight_bytes + each * self.schedule.threads * self.schedule.channels
+
+    @property
+    def weight_bytes(self) -> int:
         copies = ceil_div(self.schedule.threads, self.lanes) if self.sums_weights else 1
-        return copies * math.prod(self.filter_sizes.values()) * self.conv.sum_type.bytes
+        size = copies * math.prod(self.filter_sizes.values()) * self.conv.sum_type.bytes
+        return round_up(size, VECTOR_BYTES) if self.conv.epilogue.totals else size

@@ -9,6 +9,7 @@ from ckiree.dialects.values import Int, Value, look_up, minimum, pack, unravel
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.schedules.direct.filters import Key
 from ckiree.lowering.schedules.direct.images import Interval, Offsets, Pixels, ThreadImage
+from ckiree.lowering.schedules.direct.results import Results, Totals
 from ckiree.lowering.schedules.direct.schedule import Division
 
 Reads = dict[ThreadImage, Pixels]
@@ -21,7 +22,7 @@ class Walk:
         self.work, self.block, self.axis = work, block, work.schedule.walk
         source_channel = channel // work.held_width * work.source_width
         self.source = ThreadImage(work.conv, work.source, block.scope, source_channel, work.source_channels)
-        self.held = ThreadImage(work.conv, work.held, block.scope, channel, work.schedule.channels)
+        self.held = Results(work, block, channel)
 
         extents = [extent for count, window in zip(work.counts, work.windows) for extent in (count, window.phases)]
         places = [Interval.counting(index, 0, extent) for index, extent in zip(unravel(tile, extents), extents)]
@@ -44,8 +45,12 @@ class Walk:
     def read_held(self, step: Int, rows: Sequence[int]) -> Reads:
         return {self.held: self.held.read(self._held_origin(self._span(step)), self.held_pixels(rows))}
 
-    def write_held(self, step: Interval, sums: Pixels) -> None:
-        self.held.write(self._held_origin(step), sums)
+    def read_operands(self, step: Interval, pixels: Sequence[Offsets]) -> list[Pixels]:
+        """Those of the epilogue."""
+        return [each.read(self._held_origin(step), pixels) for each in self.held.operands]
+
+    def write_held(self, step: Interval, sums: Pixels, operands: list[Pixels], totals: Totals) -> Totals:
+        return self.held.finish(self._held_origin(step), sums, operands, totals)
 
     def write_from_terms(self, start: Int, stop: Int) -> None:
         """The held pixels of some steps, one at a time."""
@@ -83,6 +88,8 @@ class Walk:
         windows, lane = self.work.windows, self.block.thread
         with when(step < self.stop):
             self.source.prefetch(self._source_origin(step, part), [window.share for window in windows], lane)
+            for each in self.held.operands:
+                each.prefetch(self._held_origin(self._span(step)), [window.owned for window in windows], lane)
             if self.work.sums_weights:
                 self.held.prefetch(self._held_origin(self._span(step)), [window.fresh for window in windows], lane)
 

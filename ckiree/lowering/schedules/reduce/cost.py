@@ -18,7 +18,7 @@ from ckiree.lowering.schedules.reduce.schedule import (
     REST_LOADS,
     GpuReduce,
 )
-from ckiree.lowering.spec.expressions import Apply, Digit, flatten, vector_width
+from ckiree.lowering.spec.expressions import Apply, Digit, Load, flatten, vector_width
 from ckiree.lowering.spec.sizes import typical
 from ckiree.lowering.spec.strides import count, distance, innermost_run
 from ckiree.lowering.targets import Target
@@ -70,6 +70,8 @@ class Workload:
     pitch: float  # Elements between neighbours along the other axis.
     vector: int
     element_bytes: int
+    streams: float  # How many times the main load's bytes are read for each element.
+    held_bytes: int  # That are read once for each result.
     partial_bytes: int
     output_bytes: int
     operations: int  # To compute an element.
@@ -93,6 +95,8 @@ class Workload:
         digits = spec.elements.rewrite(flatten("flat", spec.reduced, spec.elements)).find(Digit)
         # Scratch memory, which is any buffer but an argument, has just been written.
         is_scratch = load is not None and not re.fullmatch(r"in\d+", load.buffer)
+        loads = spec.elements.find(Load)
+        moving = [each for each in loads if not each.names.isdisjoint(spec.reduced)]
         return Workload(
             sizes=sizes,
             rest=typical(count(form.rest.reduced)) if form.rest else 0,
@@ -101,6 +105,8 @@ class Workload:
             pitch=min((distance(load, name) for name in (spec.reduced, spec.kept)[contiguous]), default=0),
             vector=vector,
             element_bytes=element_bytes,
+            streams=max(1, sum(each.dtype.bytes for each in moving) / element_bytes),
+            held_bytes=sum(each.dtype.bytes for each in loads if each not in moving),
             partial_bytes=sum(dtype.bytes for dtype in form.dtypes),
             output_bytes=spec.epilogue.stored_bytes,
             operations=len(spec.elements.find(Apply)) + len(spec.combiners) - 1 + 4 * bool(load and load.dtype.is_fp8),
@@ -120,13 +126,13 @@ def resident_blocks(work: Workload, schedule: GpuReduce, target: Target) -> int:
 def _registers(work: Workload, schedule: GpuReduce) -> int:
     results = schedule.per_thread(KEPT)
     loads = results * schedule.per_thread(REDUCED) // schedule.vector
-    loaded = loads * ceil_div(schedule.vector * work.element_bytes, 4)
+    loaded = math.ceil(loads * work.streams) * ceil_div(schedule.vector * work.element_bytes, 4)
     if work.has_positions:  # Comparisons keep widened elements alive.
         loaded = max(loaded, loads * schedule.width(KEPT) // 2)
     addresses = loads * schedule.vector // (2 if work.rest else 16) if work.divisions else 0
     rest = 2 * results * min(REST_LOADS, ceil_div(work.rest, schedule.threads_along(REDUCED)))
     partials = 2 * results * work.partial_bytes // 4 + work.has_positions * schedule.width(REDUCED)
-    return round_up(14 + loaded + addresses + rest + partials, 8)
+    return round_up(14 + loaded + results * work.held_bytes // 4 + addresses + rest + partials, 8)
 
 
 def microseconds(work: Workload, schedule: GpuReduce, target: Target, costs: Costs) -> float:
@@ -178,7 +184,7 @@ def _traffic_bytes(work: Workload, schedule: GpuReduce, fit: ReduceCosts) -> flo
         waste += fit.peeled_ends_bytes / (work.run * work.element_bytes)
     written = work.output_bytes if schedule.finishes else work.partial_bytes * schedule.splits
     return work.sizes[KEPT] * (
-        (work.sizes[REDUCED] + work.rest) * work.element_bytes * (1 + waste) + written * fit.written
+        (work.sizes[REDUCED] + work.rest) * work.element_bytes * work.streams * (1 + waste) + written * fit.written
     )
 
 
@@ -195,7 +201,7 @@ def _instructions(work: Workload, schedule: GpuReduce, loads: float, twice: bool
     """Of one thread."""
     merge = 1 + fit.position_instructions * work.has_positions
     merges = schedule.vector + merge if twice else schedule.vector * merge
-    per_load = fit.load_instructions + 4 * work.divisions + schedule.vector * work.operations + merges
+    per_load = fit.load_instructions * work.streams + 4 * work.divisions + schedule.vector * work.operations + merges
     rest = ceil_div(work.rest, schedule.threads_along(REDUCED) * schedule.splits)
     per_result = 6 + 2 * merge * math.log2(schedule.lanes[REDUCED]) + fit.rest_instructions * rest
     across_warps = (schedule.warps[REDUCED] - 1) * (1 + merge) * schedule.block_tile(KEPT) / schedule.threads

@@ -168,5 +168,5 @@ def _evened(schedule: GpuReduce, work: Workload) -> GpuReduce:
     patches = max(1, ceil_div(work.sizes[REDUCED], schedule.span(REDUCED) * schedule.splits))
     most = schedule.repeats[REDUCED]
     if patches > most:
-        most = min(most, _MOST_BYTES_IN_A_STEP // (schedule.vector * work.element_bytes))
+        most = min(most, max(1, int(_MOST_BYTES_IN_A_STEP / (schedule.vector * work.element_bytes * work.streams))))
     return replace(schedule, repeats=(schedule.repeats[KEPT], ceil_div(patches, ceil_div(patches, most))))

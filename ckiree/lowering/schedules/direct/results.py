@@ -1,0 +1,116 @@
+"""A thread's results, where the epilogue reads other tensors or has totals."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial, reduce
+from operator import and_
+
+from ckiree.dialects.combiners import identity
+from ckiree.dialects.control import branch, loop, when
+from ckiree.dialects.memory import Pointer
+from ckiree.dialects.values import Int, Value, constant, within
+from ckiree.lowering.kernel.block import Block
+from ckiree.lowering.kernel.combining import combined, pairwise_tree
+from ckiree.lowering.kernel.epilogue.mending import exact_sum
+from ckiree.lowering.kernel.epilogue.stores import store_sums
+from ckiree.lowering.kernel.scope import Scope
+from ckiree.lowering.schedules.direct.images import Interval, Offsets, Pixels, ThreadImage
+from ckiree.lowering.schedules.direct.schedule import Division
+from ckiree.lowering.spec.epilogues import LINE, Epilogue
+from ckiree.lowering.spec.expressions import Sum
+
+Totals = list[Value]  # With a lane for each of the thread's channels.
+
+
+def tables(work: Division, block: Block) -> list[Pointer]:
+    """For each total, the threads' parts in shared memory."""
+    start, found = block.shared + work.weight_bytes, []
+    for total in work.conv.epilogue.totals:
+        found.append(start.cast(total.value.dtype))
+        start += work.schedule.threads * work.schedule.channels * total.value.dtype.bytes
+    return found
+
+
+def neutral_totals(work: Division) -> Totals:
+    types = [(each.combiner, each.value.dtype) for each in work.conv.epilogue.totals]
+    return [constant(identity(combiner, dtype), dtype, work.schedule.channels) for combiner, dtype in types]
+
+
+def put_totals(work: Division, block: Block, totals: Totals) -> None:
+    for table, values in zip(tables(work, block), totals):
+        (table + block.thread * work.schedule.channels).store(values)
+
+
+def write_totals(work: Division, block: Block, row: Int, column: Int) -> None:
+    """Combines the parts of the block's tiles, in a fixed order. All its threads call this."""
+    channels, width = dict(list(work.conv.sizes(work.held).items())[-2:]), work.lanes * work.schedule.channels
+    block.sync()
+    for own in loop(block.thread, width, work.schedule.threads):
+        scope = block.scope.bind(channel=column * width + own, **{LINE: row})
+        with when(scope.names["channel"] < work.conv.groups * work.held_width):
+            for total, table in zip(work.conv.epilogue.totals, tables(work, block)):
+                parts = [(table + own + tile * width).load() for tile in range(work.tiles_per_block)]
+                value = pairwise_tree(partial(combined, block.target, total.combiner), parts)
+                scope.pointer(total.place.flattened("channel", channels)).store(value)
+
+
+class Results(ThreadImage):
+    """What the epilogue reads for each channel stays in registers, and what it reads for each pixel is loaded early."""
+
+    def __init__(self, work: Division, block: Block, channel: Int) -> None:
+        conv, lanes = work.conv, work.schedule.channels
+        super().__init__(conv, work.held, block.scope, channel, lanes)
+        self._work, self._block = work, block
+        for_pixels, for_channels = work.epilogue_loads
+        self._types = [load.dtype for load in for_pixels]
+        self.operands = [
+            ThreadImage(replace(conv, inputs={work.held: load}), work.held, block.scope, channel, lanes)
+            for load in for_pixels
+        ]
+        slots = {load: Sum(slot, load.dtype) for slot, load in enumerate([*for_pixels, *for_channels], 1)}
+        channels = dict(list(conv.sizes(work.held).items())[-2:])
+        self._on_vectors = replace(conv.epilogue, terms=None).rewrite(slots).flattened("channel", channels)
+        self._for_channels = [load.flattened("channel", channels) for load in for_channels]
+        self._held: list[Value] = []
+
+    def load_channels(self) -> None:
+        self._held = [self._scope.evaluate(load, along="channel", lanes=self._lanes) for load in self._for_channels]
+
+    def finish(self, origin: Sequence[Interval], sums: Pixels, operands: Sequence[Pixels], totals: Totals) -> Totals:
+        """Writes the pixels, given what has been read of the `operands`, and adds them to the totals."""
+        if not (self.operands or self._held or totals):
+            self.write(origin, sums)
+            return totals
+        scope = self._scope_at(origin)
+
+        def finish_all(pixels: Sequence[Offsets], totals: Totals) -> Totals:
+            for pixel in pixels:
+                read = [each[pixel].bitcast(dtype)[: self._lanes] for each, dtype in zip(operands, self._types)]
+                totals = self._finish(
+                    scope, self._at(self._on_vectors, pixel), [sums[pixel], *read, *self._held], totals
+                )
+            return totals
+
+        for inside, alike in self._by_mask(origin, sums):
+            totals = branch(inside, partial(finish_all, alike, totals), lambda: totals, totals)
+        return totals
+
+    def write_from_terms(self, pixel: Sequence[Int]) -> None:
+        """One pixel, if it exists, without multiplying any padding. Its totals go straight to shared memory."""
+        assert self._epilogue.terms
+        with when(reduce(and_, map(within, pixel, self._sizes.values()))):
+            for lane in loop(0, self._lanes):
+                scope = self._scope.bind(**dict(zip(self._sizes, pixel)), channel=self._scope.names["channel"] + lane)
+                total = scope.convert(exact_sum(scope, self._epilogue.terms), self._sum_type)
+                own = [table + (self._block.thread * self._lanes + lane) for table in tables(self._work, self._block)]
+                for place, value in zip(own, self._finish(scope, self._epilogue, [total], [at.load() for at in own])):
+                    place.store(value)
+
+    @staticmethod
+    def _finish(scope: Scope, epilogue: Epilogue, vectors: list[Value], totals: Totals) -> Totals:
+        values = [
+            scope.evaluate(each.value, along="channel", lanes=vectors[0].lanes, sums=vectors)
+            for each in epilogue.totals
+        ]
+        store_sums(scope, epilogue.stores, "channel", vectors)
+        return [combined(scope.target, each.combiner, *pair) for each, *pair in zip(epilogue.totals, totals, values)]
