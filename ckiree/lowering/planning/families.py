@@ -92,15 +92,16 @@ def _in_place(spec: Spec, target: Target, breadth: int) -> Iterator[Iterable[Pla
 
 def _convolutions(conv: Convolution, target: Target, breadth: int) -> Iterator[Iterable[Plan]]:
     is_free = conv.batch and not conv.options.tile and conv.sum_type != I64
+    tiled_conv = in_short_runs(conv)
     if is_free and target.is_cpu:
         yield cpu_conv.candidates(conv, target, breadth)
     if keeps_totals(conv) or not conv.epilogue.totals:
         yield from _in_place(implicit_gemm(conv), target, breadth)
     if is_free and not target.is_cpu:
         yield direct.candidates(conv, target, breadth)
-    if is_free and target.has_wgmma and target.has_tma:
-        for schedule in [weights_plans] if conv.direction == "w" else [resident_plans, streamed_plans]:
-            yield schedule.candidates(in_short_runs(conv), target, breadth)
+        yield (weights_plans if conv.direction == "w" else resident_plans).candidates(tiled_conv, target, breadth)
+    if is_free and target.has_wgmma and target.has_tma and conv.direction != "w":
+        yield streamed_plans.candidates(tiled_conv, target, breadth)
 
 
 def _filled(spec: Elementwise, target: Target) -> Plan:
