@@ -87,6 +87,11 @@ class Epilogue(Node):
         """The loads that have an element for each result."""
         return [load for load in self.loads if load.indices >= self.place.indices]
 
+    @property
+    def moved_bytes(self) -> int:
+        """For each element."""
+        return self.stored_bytes + sum(each.dtype.bytes for each in self.images)
+
     @cached_property
     def rounded(self) -> Epilogue | None:
         """The same, without terms, for sums that come rounded to 16 bits, if it has no other use for them."""

@@ -72,12 +72,12 @@ class Storage:
 
     def _choose_orders(self, promised: dict[Array, tuple[int, ...]]) -> None:
         """Convolutions take and give their channels last, and other arrays follow what they read."""
-        follows_convolution: set[Array] = set()
+        weights: dict[Array, int] = {}  # An order counts most if a convolution chose it, and least if nothing did.
         for array in self._arrays:
             operands = [read for each in array.readers if isinstance(each, Convolved) for read in each.reads]
             as_operand = next((read for read in operands if read.array is array), None)
             whole = [read for read in array.reads if read.is_image]
-            leading = next((read for read in whole if read.array in follows_convolution), whole[0] if whole else None)
+            leading = max(whole, key=lambda read: weights[read.array], default=None)
             if array.is_input:
                 order = _order_of(array.node.meta["val"])
             elif isinstance(array, Convolved):
@@ -95,8 +95,8 @@ class Storage:
                     axes = [places[f"d{each}"] for each in axes if f"d{each}" in places]
                 order = tuple(axes)
             array.order = tuple(each for each in order or range(len(array.shape)) if array.shape[each] > 1)
-            if as_operand or isinstance(array, Convolved) or leading and leading.array in follows_convolution:
-                follows_convolution.add(array)
+            is_chosen = as_operand or isinstance(array, Convolved)
+            weights[array] = 2 if is_chosen else weights[leading.array] if leading else is_outside(array)
 
     def _judge(self) -> tuple[set[Array], set[Array], set[Array]]:
         """The arrays that Inductor would fuse with work of its own; those after a convolution; and those beside it."""

@@ -7,19 +7,27 @@ from ckiree.dialects import nvvm, wgmma
 from ckiree.dialects.control import when
 from ckiree.dialects.dtypes import I32
 from ckiree.dialects.memory import VECTOR_BYTES, Pointer
-from ckiree.dialects.values import Int, Value, pack, select, within
+from ckiree.dialects.values import Value, pack, select, within
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.epilogue import finish
 from ckiree.lowering.kernel.epilogue.fragments import Destination, Fragment, Team
+from ckiree.lowering.kernel.epilogue.regrouped import (
+    CHUNK_COLUMNS,
+    ROW_BYTES,
+    VECTOR,
+    WARP_ROWS,
+    finish_regrouped,
+    stage,
+    staged_at,
+    suits,
+)
 from ckiree.lowering.kernel.epilogue.stores import store_sums
 from ckiree.lowering.spec.epilogues import Epilogue, Store
 from ckiree.lowering.spec.expressions import Poly, vector_width
 from ckiree.lowering.targets import Target
 
-_WARP_ROWS, _CHUNK_COLUMNS, _ROW_BYTES = 16, 64, 128
-_VECTOR = VECTOR_BYTES // 2
 _FIRST_BARRIER = 2  # The block and the ring have those before.
-STAGING_BYTES = wgmma.ROWS * _ROW_BYTES  # For each consumer.
+STAGING_BYTES = wgmma.ROWS * ROW_BYTES  # For each consumer.
 
 Parts = list[Sequence[Sequence[Value]]]  # The sums of each part, by row and column.
 
@@ -35,6 +43,8 @@ def finish_strip(block: Block, epilogue: Epilogue, sums: Fragment, destination: 
         memory_bytes=STAGING_BYTES,
         sync=partial(nvvm.sync_threads, warpgroup + _FIRST_BARRIER, threads) if block.target.is_cuda else block.sync,
     )
+    if block.target.is_cuda and destination.parts == 1 and suits(epilogue, destination.along, destination.multiple):
+        return finish_regrouped(block, epilogue, sums, destination, team)
     finish(block, epilogue, sums, destination, team, _store)
 
 
@@ -44,12 +54,12 @@ def staging_bytes(epilogue: Epilogue, target: Target) -> int:
 
 
 def store_lanes(store: Store, along: str, multiple: int | Poly) -> int:
-    return vector_width(store.place.offset, along, multiple, _VECTOR)
+    return vector_width(store.place.offset, along, multiple, VECTOR)
 
 
 def is_staged(store: Store, along: str, multiple: int | Poly) -> bool:
     """A thread holds pairs of columns. Only 16-bit pairs are too narrow to store as they are, and can be regrouped."""
-    return store.place.dtype.bits == 16 and store_lanes(store, along, multiple) == _VECTOR
+    return store.place.dtype.bits == 16 and store_lanes(store, along, multiple) == VECTOR
 
 
 def _store(block: Block, epilogue: Epilogue, sums: Fragment, destination: Destination, team: Team) -> None:
@@ -58,7 +68,7 @@ def _store(block: Block, epilogue: Epilogue, sums: Fragment, destination: Destin
     parts: Parts = [[row[part * width :][:width] for row in sums.sums] for part in range(destination.parts)]
     for store in reversed(epilogue.stores):
         if block.target.is_cuda and is_staged(store, destination.along, destination.multiple):
-            staging = team.memory + sums.rows.warp * (_WARP_ROWS * _ROW_BYTES)
+            staging = team.memory + sums.rows.warp * (WARP_ROWS * ROW_BYTES)
             _store_vectors(block, store, sums, parts, destination, staging)
         else:
             _store_pairs(block, store, sums, parts, destination)
@@ -92,9 +102,9 @@ def _store_vectors(
     block: Block, store: Store, sums: Fragment, parts: Parts, destination: Destination, staging: Pointer
 ) -> None:
     """Each warp finishes 64 columns at a time, and regroups them in shared memory into whole cache lines."""
-    count, lane, along, chunk_sums = len(parts[0][0]), block.lane, destination.along, _CHUNK_COLUMNS // 4
+    count, lane, along, chunk_sums = len(parts[0][0]), block.lane, destination.along, CHUNK_COLUMNS // 4
     held = [destination.locate(sums.rows.first + offset) for offset in sums.rows.offsets]
-    stored = [destination.locate(sums.rows.warp * _WARP_ROWS + lane // 8 + row) for row in range(0, _WARP_ROWS, 4)]
+    stored = [destination.locate(sums.rows.warp * WARP_ROWS + lane // 8 + row) for row in range(0, WARP_ROWS, 4)]
 
     def finished(number: int, first: int) -> Value:
         column = held[number].first + (sums.columns.first + sums.columns.offsets[first])
@@ -102,28 +112,14 @@ def _store_vectors(
         pairs = [pack(each[number][first : first + 2]) for each in parts]
         return scope.evaluate(store.value, along=along, lanes=2, sums=pairs).bitcast(I32)
 
-    def place(row: Int, vector: Int) -> Pointer:
-        return staging + wgmma.swizzle(row * _ROW_BYTES + vector * VECTOR_BYTES, _ROW_BYTES)
-
-    def stage(matrices: list[Value], vector: int) -> None:
-        """Each holds a pair from 8 rows of a vector. Only Hopper has an instruction for several."""
-        if block.target.has_wgmma:
-            return nvvm.store_matrices(place(lane % 16, lane // 16 + vector), matrices)
-        for number, pair in enumerate(matrices):
-            (place(lane // 4 + number % 2 * 8, vector + number // 2).cast(I32) + lane % 4).store(pair)
-
     for chunk in range(0, count, chunk_sums):
         end = min(chunk + chunk_sums, count)
-        for first in range(chunk, end, 4):
-            matrices = [finished(number, pair) for pair in range(first, min(first + 4, end), 2) for number in (0, 1)]
-            stage(matrices, (first - chunk) // 2)
-        nvvm.sync_warp()
-        vectors = [
-            place(lane // 8 + row, lane % 8).cast(store.place.dtype).load(_VECTOR) for row in range(0, _WARP_ROWS, 4)
-        ]
+        stage(block, staging, ((finished(0, pair), finished(1, pair)) for pair in range(chunk, end, 2)))
+        rows = range(0, WARP_ROWS, 4)
+        vectors = [staged_at(staging, lane // 8 + row, lane % 8).cast(store.place.dtype).load(VECTOR) for row in rows]
         has_sums = end - chunk == chunk_sums or lane % 8 < (end - chunk) // 2
         for row, vector in zip(stored, vectors):
-            column = row.first + lane % 8 * _VECTOR + 4 * chunk
+            column = row.first + lane % 8 * VECTOR + 4 * chunk
             where = row.exists & has_sums & within(column, destination.end)
             row.scope.bind(**{along: column}).pointer(store.place).store(vector, where=where)
         nvvm.sync_warp()

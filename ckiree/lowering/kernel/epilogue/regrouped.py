@@ -3,7 +3,7 @@
 In the matrix instructions' own layout, a thread would read other images four bytes at a time.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -12,7 +12,7 @@ from ckiree.dialects.combiners import identity
 from ckiree.dialects.control import branch, when
 from ckiree.dialects.dtypes import I32, DType
 from ckiree.dialects.memory import VECTOR_BYTES, Pointer
-from ckiree.dialects.values import Int, Value, constant, pack, select, within
+from ckiree.dialects.values import Int, Value, ceil_div, constant, pack, select, within
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.combining import combined
 from ckiree.lowering.kernel.epilogue.fragments import Destination, Fragment, Lines, Row, Team
@@ -34,15 +34,25 @@ def suits(epilogue: Epilogue, along: str, multiple: int | Poly) -> bool:
     return bool((epilogue.totals or epilogue.loads) and has_vectors and over_rows and epilogue.rounded)
 
 
+def registers_for(epilogue: Epilogue, columns: int) -> int:
+    """About those that a thread needs for so many columns, with their sums, beyond a plain epilogue's."""
+    if not (epilogue.rounded and (epilogue.totals or epilogue.loads)):
+        return columns // 2
+    rows, images = min(4, ceil_div(columns, 2 * VECTOR)), epilogue.images
+    loaded = sum(load.dtype.bytes * (rows if load in images else 1) for load in epilogue.loads)
+    totals = sum(each.value.dtype.bytes for each in epilogue.totals)
+    return max(columns // 2, columns // 4 + (loaded + totals) * VECTOR // 4)
+
+
 def staged_at(staging: Pointer, row: Int, vector: Int) -> Pointer:
     return staging + wgmma.swizzle(row * ROW_BYTES + vector * VECTOR_BYTES, ROW_BYTES)
 
 
-def stage(block: Block, staging: Pointer, pairs: Sequence[Sequence[Value]]) -> None:
-    """A thread's two rows, each with a pair of results from each of a chunk's vectors."""
-    lane = block.lane
-    for vector in range(0, len(pairs[0]), 2):
-        matrices = [pair for both in zip(*(row[vector : vector + 2] for row in pairs)) for pair in both]
+def stage(block: Block, staging: Pointer, pairs: Iterable[Sequence[Value]]) -> None:
+    """For each of a chunk's vectors, a thread has a pair of results in each of its two rows."""
+    lane, pending = block.lane, enumerate(pairs)
+    for vector, first in pending:
+        matrices = [*first, *next(pending, (0, ()))[1]]
         if block.target.has_wgmma:  # Only Hopper has an instruction for several.
             nvvm.store_matrices(staged_at(staging, lane % 16, lane // 16 + vector), matrices)
             continue
@@ -70,7 +80,7 @@ def finish_regrouped(block: Block, whole: Epilogue, sums: Fragment, destination:
             firsts = (sums.rows.warp * WARP_ROWS + rows.first + offset for offset in rows.offsets)
             located[len(rows.offsets)] = list(map(destination.locate, firsts))
         places = list(_with_loads(epilogue, destination, located[len(rows.offsets)], columns))
-        stage(block, staging, chunk)
+        stage(block, staging, zip(*chunk))
         inside = (columns.first - first) // VECTOR
         vectors = [staged_at(staging, rows.first + row, inside).cast(dtype).load(VECTOR) for row in rows.offsets]
         totals = _finish_rows(block, epilogue, destination.along, places, vectors)
@@ -136,5 +146,5 @@ def _prefetch_row(load: Load, row: Row, destination: Destination, sector: Int, c
     for start in range(0, columns, each * _SECTORS_IN_A_LINE):
         offset = start + sector * each
         is_needed = start + each * _SECTORS_IN_A_LINE <= columns or offset < columns
-        with when(within(row.first + offset, destination.end) & is_needed):
+        with when(row.exists & within(row.first + offset, destination.end) & is_needed):
             nvvm.prefetch(row.scope.bind(**{destination.along: row.first + offset}).pointer(load))

@@ -164,6 +164,9 @@ class ResidentKernel:
                 stride = schedule.consumers * wgmma.ROWS
                 for row in loop(warpgroup * wgmma.ROWS, schedule.positions, stride):
                     for phase in self.sweep.phases:
+                        self.sweep.prefetch(
+                            block, phase, first_position(step) + row, channels, schedule.sets * self.set_columns
+                        )
                         sums = self.strips.fragment(block, self._multiply(block, stage, row, phase))
                         release(phase is self.sweep.phases[-1] and row + stride >= schedule.positions)
                         self.sweep.write(

@@ -8,6 +8,7 @@ from functools import partial
 
 from ckiree.dialects import wgmma
 from ckiree.dialects.values import ceil_div, round_up
+from ckiree.lowering.kernel.epilogue.regrouped import registers_for
 from ckiree.lowering.kernel.ring import room_bytes
 from ckiree.lowering.kernel.streams import most_stages
 from ckiree.lowering.kernel.strips import Strips
@@ -41,7 +42,7 @@ def plan_of(kernel: ResidentKernel, target: Target) -> Plan:
         schedules=(kernel.schedule,), dispatches=(dispatch,), estimates=(partial(microseconds, kernel, target),)
     )
     return finish_totals(
-        plan, kernel.conv, target, row_tiles=kernel.sweep.lines(kernel.steps * kernel.schedule.positions)
+        plan, kernel.conv, target, regroups=True, row_tiles=kernel.sweep.lines(kernel.steps * kernel.schedule.positions)
     )
 
 
@@ -55,8 +56,10 @@ def kernels(conv: Convolution, target: Target) -> Iterator[ResidentKernel]:
             )  # fmt: skip
             kernel = ResidentKernel(merging if schedule.merged > 1 else sweep, schedule, strips)
             stages = min(most_stages(strips), (room_bytes(target) - kernel.resident_bytes) // kernel.ring.stage_bytes)
+            columns = schedule.sets * schedule.out_width
             fits = (
-                strips.register_count(schedule.sets * schedule.out_width) + _OTHER_REGISTERS
+                max(strips.register_count(columns), registers_for(sweep.epilogue, columns) * target.is_cuda)
+                + _OTHER_REGISTERS
                 <= kernel.ring.consumer_registers
             )
             if (

@@ -170,6 +170,13 @@ class StreamedKernel:
             return sums
 
         def run(tile: StreamedTile, phase: Phase, turns: Any) -> Any:
+            first, staging = tile.group * sweep.out_channels, self.planes.memory(block, self.planes.stages)
+            channels, position = (
+                (first + tile.column, first + sweep.out_channels),
+                tile.position + warpgroup * wgmma.ROWS,
+            )
+            sweep.prefetch(block, phase, position, channels, self.schedule.columns)
+
             @fold(0, sweep.source.width, (wgmma.zeros(F32, self.schedule.columns), *turns), DEPTH)
             def after(_: Value, state: Any) -> Any:
                 sums, plane_turn, weight_turn = state
@@ -189,11 +196,6 @@ class StreamedKernel:
                     plane_turn = self.planes.after(plane_turn)
                 return sums, plane_turn, weight_turn
 
-            first, staging = tile.group * sweep.out_channels, self.planes.memory(block, self.planes.stages)
-            channels, position = (
-                (first + tile.column, first + sweep.out_channels),
-                tile.position + warpgroup * wgmma.ROWS,
-            )
             sweep.write(
                 block, phase, position, channels, 1, Fragment.of_wgmma(block.thread, wgmma.registers(after[0])), staging
             )

@@ -9,6 +9,7 @@ from functools import partial
 from ckiree.dialects import tma, wgmma
 from ckiree.dialects.values import ceil_div, round_up
 from ckiree.lowering.kernel.epilogue.registers import STAGING_BYTES
+from ckiree.lowering.kernel.epilogue.regrouped import registers_for
 from ckiree.lowering.kernel.ring import SHARED_BYTES_PER_CLOCK, room_bytes
 from ckiree.lowering.schedules.costs import FITTED, Costs
 from ckiree.lowering.schedules.halo.cost import copy_clocks, overlapped, write_clocks
@@ -23,6 +24,7 @@ from ckiree.lowering.spec.specs import Convolution
 from ckiree.lowering.spec.strides import static_strides
 from ckiree.lowering.targets import Target
 
+_OTHER_REGISTERS = 56  # Of a consumer, beside its sums and what their epilogue loads.
 _WIDEST = {2: 256, 3: 192, 4: 128}  # Columns that fit in the registers, by the number of consumers.
 _MOST_TAPS = 49
 _MOST_WEIGHT_STAGES = 10
@@ -44,7 +46,11 @@ def plan_of(kernel: StreamedKernel, target: Target) -> Plan:
         scratch={DESCRIPTORS: Poly.of(kernel.blocks * tma.DESCRIPTOR_BYTES)},
     )
     return finish_totals(
-        plan, kernel.sweep.conv, target, row_tiles=kernel.sweep.lines(kernel.tile_counts[1] * kernel.rows)
+        plan,
+        kernel.sweep.conv,
+        target,
+        regroups=True,
+        row_tiles=kernel.sweep.lines(kernel.tile_counts[1] * kernel.rows),
     )
 
 
@@ -79,8 +85,11 @@ def kernels(conv: Convolution, target: Target) -> Iterator[StreamedKernel]:
                 plane_stages=plane_stages, weight_stages=1,
             )  # fmt: skip
             kernel = StreamedKernel(sweep, schedule, *layout, target.processors)
+            fits = registers_for(sweep.epilogue, columns) <= max(
+                widest // 2, kernel.planes.consumer_registers - _OTHER_REGISTERS
+            )
             room = room_bytes(target) - kernel.planes.bytes - consumers * STAGING_BYTES
-            if (stages := min(room // kernel.panel.bytes, _MOST_WEIGHT_STAGES)) >= 4:
+            if (stages := min(room // kernel.panel.bytes, _MOST_WEIGHT_STAGES)) >= 4 and fits:
                 yield replace(kernel, schedule=replace(schedule, weight_stages=stages))
 
 

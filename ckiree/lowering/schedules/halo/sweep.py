@@ -17,6 +17,7 @@ from ckiree.dialects.values import Bool, Int, Value, ceil_div, select
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.epilogue import registers
 from ckiree.lowering.kernel.epilogue.fragments import Destination, Fragment, Row
+from ckiree.lowering.kernel.epilogue.regrouped import prefetch_strip
 from ckiree.lowering.kernel.streams import Stores
 from ckiree.lowering.schedules.halo.layout import HaloAxis, HaloImage, Plane, Positions, forward_windows
 from ckiree.lowering.spec.axes import Axis
@@ -131,6 +132,17 @@ class Sweep:
         staging: Pointer,
     ) -> None:
         """Stores the 64 positions from `first`, for a range of channels. `groups` is as in `store_lanes`."""
+        destination = self._destination(block, phase, first, channels, groups)
+        registers.finish_strip(block, self.epilogue, sums, destination, staging)
+
+    def prefetch(self, block: Block, phase: Phase, first: Value, channels: tuple[Int, Int], columns: int) -> None:
+        """What `write` will read comes into L2 while the sums are taken."""
+        if self.epilogue.images:
+            prefetch_strip(block, self.epilogue, self._destination(block, phase, first, channels, 1), columns)
+
+    def _destination(
+        self, block: Block, phase: Phase, first: Value, channels: tuple[Int, Int], groups: int
+    ) -> Destination:
         sizes = {name: size for name, size in self.conv.sizes(self.conv.direction).items() if name[0] in "io"}
 
         def locate(row: Value) -> Row:
@@ -143,14 +155,13 @@ class Sweep:
             return Row(scope, exists, channels[0])
 
         line = self.lines(first) + self.phases.index(phase)
-        destination = Destination(
+        return Destination(
             locate=locate, along="channel", end=channels[1], multiple=self.out_channels * groups, lines=(line, 0)
         )
-        registers.finish_strip(block, self.epilogue, sums, destination, staging)
 
     @property
     def moved_bytes(self) -> int:
-        results = self.conv.typical.elements(self.conv.direction) * self.epilogue.stored_bytes
+        results = self.conv.typical.elements(self.conv.direction) * self.epilogue.moved_bytes
         return results + self.conv.typical.elements("x" if self.forward else "y") * self.source.load.dtype.bytes
 
 

@@ -113,6 +113,7 @@ def _moved_bytes(kernel: HopperGemmKernel, fit: HopperGemmCosts) -> float:
     matrices = sum(count * k * _stored_bytes(side) for side, count in counts if side.is_read_once)
     is_long = splits == 1 and n * out_bytes > _LINE_BYTES
     is_torn = is_long and _straddles(gemm.epilogue.place, kernel.results.along, _LINE_BYTES)
+    matrices += m * n * sum(each.dtype.bytes for each in gemm.epilogue.images)
     return groups * (matrices + m * n * out_bytes * splits * (fit.torn_lines if is_torn else 1))
 
 

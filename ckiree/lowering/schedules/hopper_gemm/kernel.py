@@ -13,7 +13,7 @@ from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Int, Value, ceil_div, constant, minimum, round_up, select, unravel, value_of
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.copier import Copier, copier_for
-from ckiree.lowering.kernel.epilogue import registers, rereading
+from ckiree.lowering.kernel.epilogue import registers, regrouped, rereading
 from ckiree.lowering.kernel.epilogue.fragments import Destination, Fragment, Row
 from ckiree.lowering.kernel.panel import Panel
 from ckiree.lowering.kernel.ring import SCRATCH_OFFSET, Ring, Turn
@@ -316,6 +316,8 @@ class HopperGemmKernel:
     def _prefetch(self, block: Block, work: Work, first_row: Value) -> None:
         """What a strip's epilogue reads comes into L2 while its sums are taken. Each row has two threads."""
         epilogue, thread = self.results.epilogue, block.thread % wgmma.THREADS
+        if self.gemm.parts == 1 and regrouped.suits(epilogue, "n", self.gemm.n):
+            return regrouped.prefetch_strip(block, epilogue, self._destination(work, first_row), self.grid.columns)
         row = first_row + thread // 2
         for load in (each for each in rereading.fetch_of(epilogue, "n").loads if "m" in each.names):
             per_line = _LINE_BYTES // load.dtype.bytes // max(1, smallest_stride(load.offset, "n"))
@@ -327,6 +329,10 @@ class HopperGemmKernel:
                     nvvm.prefetch(work.scope.bind(m=row, n=column).pointer(load))
 
     def _write(self, block: Block, work: Work, first_row: Value, sums: list[Value]) -> None:
+        fragment, staging = Fragment.of_wgmma(block.thread, sums), self.ring.memory(block, self.ring.stages)
+        registers.finish_strip(block, self.results.epilogue, fragment, self._destination(work, first_row), staging)
+
+    def _destination(self, work: Work, first_row: Value) -> Destination:
         gemm, epilogue = self.gemm, self.results.epilogue
 
         def locate(row: Int) -> Row:
@@ -336,6 +342,4 @@ class HopperGemmKernel:
             )
 
         lines = first_row // wgmma.ROWS, work.column // self.grid.columns
-        destination = Destination(locate=locate, along="n", end=work.n, multiple=gemm.n, parts=gemm.parts, lines=lines)
-        fragment = Fragment.of_wgmma(block.thread, sums)
-        registers.finish_strip(block, epilogue, fragment, destination, self.ring.memory(block, self.ring.stages))
+        return Destination(locate=locate, along="n", end=work.n, multiple=gemm.n, parts=gemm.parts, lines=lines)

@@ -115,7 +115,12 @@ def plan_of(kernel: HopperGemmKernel, target: Target) -> Plan:
     )
     _, m, n, _ = kernel.gemm.typical
     plan = finish_totals(
-        plan, kernel.gemm, target, row_tiles=ceil_div(m, wgmma.ROWS), column_tiles=ceil_div(n, kernel.grid.columns)
+        plan,
+        kernel.gemm,
+        target,
+        regroups=True,
+        row_tiles=ceil_div(m, wgmma.ROWS),
+        column_tiles=ceil_div(n, kernel.grid.columns),
     )
     return finish_splits(plan, kernel.gemm, kernel.schedule.splits, target)
 
