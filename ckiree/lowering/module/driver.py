@@ -123,7 +123,7 @@ def lower(
 def _read(module: ir.Module, entries: list[Any], target: Target) -> dict[str, Reading]:
     """On a GPU, a module that is all ours need not wait for IREE's stream. A CPU gains only a model's layouts."""
     relaxed = is_relaxed(module)
-    takes_leftovers = relaxed or not target.is_cpu
+    takes_leftovers = relaxed or not target.is_cpu or "ck.all_launches" in module.operation.attributes
     readings = {
         each.name.value: read_function(each, takes_leftovers=takes_leftovers and each in entries)
         for each in functions_of(module)

@@ -16,7 +16,9 @@ from torch._inductor.inductor_prims import force_stride_order
 
 from ckiree.runtime.torch_internals import example_size
 
-__all__ = ["compile_with", "force_stride_order", "is_static", "reset", "spare_static_graph"]
+__all__ = ["add_to_each", "compile_with", "copy_each", "force_stride_order", "is_static", "reset", "spare_static_graph"]
+
+add_to_each, copy_each = torch._foreach_add_, torch._foreach_copy_
 
 Pass = Callable[[torch.fx.Graph], None]
 

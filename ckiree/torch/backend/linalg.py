@@ -11,7 +11,6 @@ from ckiree.dialects.attributes import new_context
 from ckiree.dialects.dtypes import BOOL, I32, DType
 from ckiree.dialects.tensors import Tensor, cast
 from ckiree.dialects.values import Value, constant, select
-from ckiree.lowering.normalising import RELAXED
 from ckiree.lowering.spec.expressions import Digit, Name, Node, Poly
 from ckiree.ops.conv.linalg import convolve
 from ckiree.ops.conv.problem import ARGUMENTS, RESULTS
@@ -27,7 +26,7 @@ def module_of(unit: Unit, in_memory: set[Array]) -> str:
     """Units that do the same work have the same text."""
     with new_context(), ir.Location.unknown():
         module = ir.Module.create()
-        module.operation.attributes[RELAXED] = ir.UnitAttr.get()
+        module.operation.attributes["ck.all_launches"] = ir.UnitAttr.get()
         with ir.InsertionPoint(module.body):
             block, arguments = begin_function(_slots("x", unit.inputs), _slots("y", unit.outputs))
         with ir.InsertionPoint(block):

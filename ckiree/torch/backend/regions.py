@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +25,9 @@ class Form(NamedTuple):
 
 
 class Step(NamedTuple):
-    kernel: Kernel
+    kernel: (
+        Kernel | Callable[[list[Tensor]], Any]
+    )  # A function takes all its tensors, and does many small jobs at once.
     slots: list[int]  # Of its inputs and outputs.
 
 
@@ -50,7 +52,10 @@ class Region:
         self._steps = [
             (
                 [(slot, forms[slot]) for slot in own if first_uses[slot] == number],
-                step.kernel.launcher(space).bind_addresses(space, {}),
+                step.kernel.launcher(space).bind_addresses(space, {})
+                if isinstance(step.kernel, Kernel)
+                else step.kernel,
+                isinstance(step.kernel, Kernel),
                 step.slots,
                 [slot for slot in own if last_uses[slot] == number and slot not in results],
             )
@@ -69,11 +74,12 @@ class Region:
         tensors += [None] * spare
         addresses += [0] * spare
         empty = EMPTY_STRIDED[self.device.type]  # Inductor's code has made our device the current one.
-        for fresh, start, slots, spent in self._steps:
+        for fresh, start, takes_addresses, slots, spent in self._steps:
             for slot, form in fresh:
                 tensors[slot] = tensor = empty(*form)
                 addresses[slot] = tensor.data_ptr()
-            start([addresses[slot] for slot in slots])
+            operands = addresses if takes_addresses else tensors
+            start([operands[slot] for slot in slots])
             for slot in spent:
                 tensors[slot] = None
         return [tensors[slot] for slot in self._result_slots]

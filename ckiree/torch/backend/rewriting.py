@@ -1,7 +1,7 @@
 """Replaces what we take of a graph by regions."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch.fx import Graph, Node
@@ -12,6 +12,7 @@ from ckiree.runtime.kernel import Kernel
 from ckiree.runtime.spaces import Space, dense_strides
 from ckiree.torch import reports
 from ckiree.torch.backend.arrays import Array
+from ckiree.torch.backend.chores import Chore, gathered
 from ckiree.torch.backend.convolutions import Routed, call, routed_convolutions, serve_alone
 from ckiree.torch.backend.inductor import force_stride_order, is_static
 from ckiree.torch.backend.linalg import module_of
@@ -59,8 +60,9 @@ def _fuse(graph: Graph, convolutions: dict[Node, Routed]) -> None:
     layer, refused = next(iter(convolutions.values())).layer, set[Node]()
     while True:
         storage = Storage(Translation(graph, convolutions, refused), graph.output_node())
-        units = units_of(storage)
-        kernels = _compiled({unit: module_of(unit, storage.in_memory) for unit in units}, layer.space)
+        units, chores = gathered(units_of(storage))
+        modules = {unit: module_of(unit, storage.in_memory) for unit in units if unit not in chores}
+        kernels = {**_compiled(modules, layer.space), **chores}
         if len(kernels) == len(units):
             break
         for node in (array.node for unit in units if unit not in kernels for array in unit.arrays if array.node):
@@ -120,7 +122,7 @@ def _runs(units: Sequence[Unit]) -> Iterator[list[Unit]]:
 def _insert_region(
     graph: Graph,
     units: list[Unit],
-    kernels: dict[Unit, Kernel],
+    kernels: Mapping[Unit, Kernel | Chore],
     values: dict[Array, Node],
     wanted: set[Array],
     layer: Layer,
@@ -129,7 +131,8 @@ def _insert_region(
     overwrites = {new: old for unit in units for new, old in unit.overwrites.items()}
     fresh = [array for unit in units for array in unit.outputs if array not in overwrites]
     updated = list(overwrites.values())
-    inputs = list(dict.fromkeys(each for unit in units for each in unit.inputs if each not in fresh + updated))
+    own = {*fresh, *updated}
+    inputs = list(dict.fromkeys(each for unit in units for each in unit.inputs if each not in own))
     slots = {array: slot for slot, array in enumerate([*inputs, *updated, *fresh])}
     forms, results = list(map(_form, slots)), [each for each in fresh if each in wanted]
     slots |= {new: slots[old] for new, old in overwrites.items()}

@@ -172,9 +172,26 @@ class Translation:
         is_wide_special = dtype == F64 and name in ("exp", "sigmoid")  # Not every target has these.
         if function is None or is_wide_special or len(arguments) > 2 + (name == "where"):
             return None
+        if function is operator.mul and len(tensors) == 2 and (regrouped := self._regrouped(*tensors, shape)):
+            return self._map(_typed(function, [None, None], types), dtype, *regrouped)
         numbers = [None if isinstance(each, View) else each for each in arguments]
         reads = [each.broadcast(shape) for each in tensors]
         return self._map(_typed(function, numbers, types), dtype, *reads, is_costly=name in pointwise.COSTLY)
+
+    def _regrouped(self, product: View, last: View, shape: Shape) -> list[View] | None:
+        """(x * a) * b as x * (a * b), where a and b are factors for each channel."""
+        inner = product.array
+        if not (isinstance(inner, Map) and inner.node and inner.node.target is torch.ops.aten.mul.Tensor):
+            return None
+        if product != inner.view or inner.shape != shape or len(inner.reads) != 2:
+            return None
+        (x, first), last = inner.reads, last.broadcast(shape)
+        names = [frozenset().union(*(index.names for index in each.indices)) for each in (first, last)]
+        if names[0] != names[1] or first.array.volume == inner.volume or not x.is_whole:
+            return None
+        if {first.array.dtype, last.array.dtype, inner.dtype} != {F32}:
+            return None
+        return [x, self._map(operator.mul, F32, first, last)]
 
     def _sum(self, x: View, axes: Collection[int], shape: Shape, dtype: DType, **fields: Any) -> View:
         kept = [ZERO if number in axes else index for number, index in enumerate(own_indices(x.shape))]

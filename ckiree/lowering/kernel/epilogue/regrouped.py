@@ -3,13 +3,15 @@
 In the matrix instructions' own layout, a thread would read other images four bytes at a time.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from ckiree.dialects import nvvm, wgmma
 from ckiree.dialects.combiners import identity
-from ckiree.dialects.control import branch, when
+from ckiree.dialects.control import branch, fold, when
 from ckiree.dialects.dtypes import I32, DType
 from ckiree.dialects.memory import VECTOR_BYTES, Pointer
 from ckiree.dialects.values import Int, Value, ceil_div, constant, pack, select, within
@@ -24,7 +26,10 @@ from ckiree.lowering.spec.expressions import Load, Poly, Sum, step, vector_width
 
 WARP_ROWS, CHUNK_COLUMNS, ROW_BYTES = 16, 64, 128
 VECTOR = VECTOR_BYTES // 2
+_CHUNK_VECTORS = CHUNK_COLUMNS // VECTOR
 _SECTOR_BYTES, _SECTORS_IN_A_LINE = 32, 4
+
+Parts = list[tuple[Int, Value]]  # Of a total, each with its column in the tile.
 
 
 def suits(epilogue: Epilogue, along: str, multiple: int | Poly) -> bool:
@@ -66,48 +71,77 @@ def finish_regrouped(block: Block, whole: Epilogue, sums: Fragment, destination:
     assert epilogue
     if whole.terms:
         sums = mended_fragment(block, whole.terms, sums, destination)
-    dtype, staging = epilogue.find(Sum)[0].dtype, team.memory + sums.rows.warp * (WARP_ROWS * ROW_BYTES)
+    # What LLVM can see through, it keeps in registers: the sums unpacked, and each column's loads for all tiles.
+    dtype, block = epilogue.find(Sum)[0].dtype, replace(block, lane=nvvm.opaque(block.lane))
     pairs = [
-        [block.scope.convert(pack(row[first : first + 2]), dtype).bitcast(I32) for first in range(0, len(row), 2)]
-        for row in sums.sums
+        [nvvm.opaque(block.scope.convert(pack(row[first : first + 2]), dtype).bitcast(I32)) for row in sums.sums]
+        for first in range(0, len(sums.sums[0]), 2)
     ]
-    located: dict[int, list[Row]] = {}
-    parts: list[list[tuple[Int, Value]]] = [[] for _ in epilogue.totals]
-    for first in range(0, sums.columns.count, CHUNK_COLUMNS):
-        chunk = [row[first // VECTOR :][: CHUNK_COLUMNS // VECTOR] for row in pairs]
-        rows, columns = _lines(block, first, len(chunk[0]))
-        if len(rows.offsets) not in located:
-            firsts = (sums.rows.warp * WARP_ROWS + rows.first + offset for offset in rows.offsets)
-            located[len(rows.offsets)] = list(map(destination.locate, firsts))
-        places = list(_with_loads(epilogue, destination, located[len(rows.offsets)], columns))
-        stage(block, staging, zip(*chunk))
-        inside = (columns.first - first) // VECTOR
-        vectors = [staged_at(staging, rows.first + row, inside).cast(dtype).load(VECTOR) for row in rows.offsets]
-        totals = _finish_rows(block, epilogue, destination.along, places, vectors)
-        for total, values, found in zip(epilogue.totals, totals, parts):
-            found += across_lanes(block, total, values.elements(), columns, rows)
-        nvvm.sync_warp()
+    chunks = [pairs[first : first + _CHUNK_VECTORS] for first in range(0, len(pairs), _CHUNK_VECTORS)]
+    first_row, first_column = sums.rows.warp * WARP_ROWS, 0
+    parts: list[Parts] = [[] for _ in epilogue.totals]
+    for _, alike in itertools.groupby(chunks, len):
+        walk = _Chunks(block, epilogue, destination, team.memory + first_row * ROW_BYTES, first_row, list(alike))
+        for found, more in zip(parts, walk.finish(first_column)):
+            found += more
+        first_column += CHUNK_COLUMNS * len(walk.chunks)
     if epilogue.totals:
         write_totals(block, epilogue.totals, parts, sums, destination, team)
 
 
-def _lines(block: Block, first: int, vectors: int) -> tuple[Lines, Lines]:
-    """A thread's rows and columns in a chunk. A narrow chunk gives each row fewer lanes."""
-    lanes = max(2, 1 << (vectors - 1).bit_length())
-    masks = [mask for mask in (2, 4, 8, 16) if mask >= lanes]
-    rows = Lines(first=block.lane // lanes, offsets=range(0, WARP_ROWS, 32 // lanes), count=WARP_ROWS, masks=masks)
-    own = block.lane % lanes
-    return rows, Lines(first=first + own * VECTOR, offsets=range(VECTOR), count=first + vectors * VECTOR, masks=())
+class _Chunks:
+    """A warp's chunks of one width, which share their code. A narrow chunk gives each row fewer lanes."""
 
+    def __init__(
+        self, block: Block, epilogue: Epilogue, destination: Destination, staging: Pointer, first_row: Int, chunks: list
+    ) -> None:
+        self._block, self._epilogue, self._destination = block, epilogue, destination
+        self._staging, self.chunks, vectors = staging, chunks, len(chunks[0])
+        lanes = max(2, 1 << (vectors - 1).bit_length())
+        masks, offsets = [mask for mask in (2, 4, 8, 16) if mask >= lanes], range(0, WARP_ROWS, 32 // lanes)
+        self._rows = Lines(first=block.lane // lanes, offsets=offsets, count=WARP_ROWS, masks=masks)
+        self._columns = Lines(
+            first=block.lane % lanes * VECTOR, offsets=range(VECTOR), count=vectors * VECTOR, masks=()
+        )
+        self._has_vector = vectors == lanes or block.lane % lanes < vectors
+        self._located = [destination.locate(first_row + self._rows.first + offset) for offset in offsets]
 
-def _with_loads(epilogue: Epilogue, destination: Destination, rows: Sequence[Row], columns: Lines) -> Iterator[Row]:
-    """Each row's vector, with all that it reads. These loads start together, and wait while the sums are regrouped."""
-    for row in rows:
-        column = row.first + columns.first
-        exists = within(column, destination.end) & (columns.count % CHUNK_COLUMNS == 0 or columns.first < columns.count)
-        scope = row.scope.bind(**{destination.along: select(exists, column, 0)})
-        loaded = {load: scope.evaluate(load, along=destination.along, lanes=VECTOR) for load in epilogue.loads}
-        yield Row(replace(scope, hoisted={**scope.hoisted, **loaded}), row.exists & exists, column)
+    def finish(self, first_column: int) -> list[Parts]:
+        """Stores them all, and gives the warp's parts of each total."""
+        count, totals = len(self.chunks), self._epilogue.totals
+        if count == 1:
+            return [[(line + first_column, value) for line, value in each] for each in self._finish(0, first_column)]
+        held = max(1, VECTOR >> len(self._rows.masks))
+        unset = [[(0, [constant(0, total.value.dtype)] * count)] * held for total in totals]
+
+        @fold(0, count, unset)
+        def kept(number: Value, earlier: Any) -> Any:
+            """Registers have no addresses, so each chunk's parts push the others on."""
+            pairs = zip(self._finish(number, first_column + number * CHUNK_COLUMNS), earlier)
+            return [[(line, [*old[1:], value]) for (line, value), (_, old) in zip(*each)] for each in pairs]
+
+        starts = range(first_column, first_column + count * CHUNK_COLUMNS, CHUNK_COLUMNS)
+        return [[(line + at, value) for line, values in each for at, value in zip(starts, values)] for each in kept]
+
+    def _finish(self, number: Int, first_column: Int) -> list[Parts]:
+        block, epilogue, rows, columns = self._block, self._epilogue, self._rows, self._columns
+        places = [self._with_loads(row, first_column) for row in self._located]
+        for own, chunk in enumerate(self.chunks):
+            with when(len(self.chunks) == 1 or number.eq(own)):
+                stage(block, self._staging, chunk)
+        staged = (staged_at(self._staging, rows.first + row, columns.first // VECTOR) for row in rows.offsets)
+        vectors = [each.cast(epilogue.find(Sum)[0].dtype).load(VECTOR) for each in staged]
+        totals = _finish_rows(block, epilogue, self._destination.along, places, vectors)
+        nvvm.sync_warp()
+        return [across_lanes(block, *each, columns, rows) for each in zip(epilogue.totals, map(Value.elements, totals))]
+
+    def _with_loads(self, row: Row, first_column: Int) -> Row:
+        """The thread's vector, with all that it reads. These loads start together, before the sums are regrouped."""
+        along, column = self._destination.along, row.first + first_column + self._columns.first
+        exists = within(column, self._destination.end) & self._has_vector
+        scope = row.scope.bind(**{along: select(exists, column, 0)})
+        loaded = {load: scope.evaluate(load, along=along, lanes=VECTOR) for load in self._epilogue.loads}
+        return Row(replace(scope, hoisted={**scope.hoisted, **loaded}), row.exists & exists, column)
 
 
 def _finish_rows(

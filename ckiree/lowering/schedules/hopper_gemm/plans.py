@@ -10,6 +10,7 @@ from ckiree.dialects import wgmma
 from ckiree.dialects.dtypes import F32, common_type, sum_type
 from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.dialects.values import ceil_div, round_up
+from ckiree.lowering.kernel.epilogue.regrouped import registers_for
 from ckiree.lowering.kernel.fetching import stream_of
 from ckiree.lowering.kernel.ring import MOST_STAGES, room_bytes
 from ckiree.lowering.kernel.sides import Side, sides_of
@@ -37,6 +38,7 @@ from ckiree.lowering.targets import Target
 
 _ROWS = (128, 192, 256)
 _MOST_SUM_REGISTERS = 128
+_OTHER_REGISTERS = 48  # Of a consumer, beside its sums and what their epilogue loads.
 _WRITE_STEPS = 6  # Steps that take as long as writing a tile's partial sums.
 _MOST_SCALES = 16  # Of b, in a thread's registers.
 _CANDIDATES = 2
@@ -184,7 +186,9 @@ def _build(
     schedule = HopperGemm(
         rows=rows, columns=columns, cluster=cluster, stages=stages, splits=splits, loads=loads, producers=producers
     )
-    return HopperGemmKernel(gemm, schedule, sides, boxes, Results.of(gemm, splits), blocks)
+    kernel = HopperGemmKernel(gemm, schedule, sides, boxes, Results.of(gemm, splits), blocks)
+    loaded = registers_for(kernel.results.epilogue, columns) - columns // 2
+    return kernel if not loaded or registers + loaded + _OTHER_REGISTERS <= kernel.ring.consumer_registers else None
 
 
 def _byte_unit(a: Side, columns: int) -> int:

@@ -95,7 +95,7 @@ def microseconds(kernel: TiledKernel, costs: Costs) -> float:
 
     groups, m, n, k = kernel.gemm.typical
     matrices = sum(count * k * side.dtype.bytes for side, count in zip(kernel.sides, (m, n)) if side.line_stride)
-    written = m * n * kernel.results.epilogue.stored_bytes * schedule.splits
+    written = m * n * kernel.results.epilogue.moved_bytes * schedule.splits
     memory = groups * (matrices + written) / target.bytes_per_clock / target.processors
 
     clocks = max(fit.uneven_pipeline * max(work, waits), fit.shallow_queue * memory) * (
