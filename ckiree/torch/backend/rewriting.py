@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph, Node
 
 from ckiree.background import queue
-from ckiree.errors import CkireeError
+from ckiree.errors import CkireeError, CompileError
 from ckiree.runtime.kernel import Kernel
 from ckiree.runtime.spaces import Space, dense_strides
 from ckiree.torch import reports
@@ -65,8 +65,15 @@ def _fuse(graph: Graph, convolutions: dict[Node, Routed]) -> None:
         kernels = {**_compiled(modules, layer.space), **chores}
         if len(kernels) == len(units):
             break
-        for node in (array.node for unit in units if unit not in kernels for array in unit.arrays if array.node):
-            refused.update([node, node.args[0]] if node.target is operator.getitem else [node])
+        # All of a unit's nodes, and the readers of its arrays that stand for none.
+        failed = [array for unit in units if unit not in kernels for array in unit.arrays]
+        for array in failed:
+            if array.node is None:
+                failed += array.readers
+            else:
+                refused.update(
+                    [array.node, array.node.args[0]] if array.node.target is operator.getitem else [array.node]
+                )
     nodes, values = list(graph.nodes), {each: each.node for each in storage.borrowed}
     runs = list(_runs(units))
     for number, run in enumerate(runs):
@@ -85,25 +92,26 @@ def _fuse(graph: Graph, convolutions: dict[Node, Routed]) -> None:
 
 
 def _compiled(modules: dict[Unit, str], space: Space) -> dict[Unit, Kernel]:
-    """Without the units that cannot be built, or not as lists of launches."""
+    """Without the units that cannot be built."""
     kernels = {}
     for text in modules.values():
         queue.start(text, space)
     queue.wait()
     for unit, text in modules.items():
         try:
-            kernel = queue.kernel(text, space)
-            kernel.preload(space.index)
-            reason = None if kernel.manifest.direct else kernel.manifest.left_to_iree[0].reason
+            kernels[unit] = _kernel(text, space)
         except CkireeError as error:
-            reason = str(error)
-        if reason:
-            reports.record(
-                f"nodes {', '.join(str(each.node) for each in unit.arrays if each.node)}", ["fusion"], reason
-            )
-        else:
-            kernels[unit] = kernel
+            names = ", ".join(str(each.node) for each in unit.arrays if each.node)
+            reports.record(f"the graph's nodes {names}", ["fusion"], str(error))
     return kernels
+
+
+def _kernel(text: str, space: Space) -> Kernel:
+    kernel = queue.kernel(text, space)
+    if not kernel.manifest.direct:
+        raise CompileError(next((each.reason for each in kernel.manifest.left_to_iree), "it is no list of launches"))
+    kernel.preload(space.index)
+    return kernel
 
 
 def _runs(units: Sequence[Unit]) -> Iterator[list[Unit]]:
