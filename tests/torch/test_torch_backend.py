@@ -172,7 +172,10 @@ def test_autocast_is_as_accurate_as_eager(device):
     with torch.autocast(device, torch.bfloat16):
         ours, stock = step(model, x), step(eager, x)
     for mine, theirs, exact in zip(ours, stock, step(reference, x.cpu().double()), strict=True):
-        assert mine.dtype == theirs.dtype and (mine - exact).norm() <= 1.5 * (theirs - exact).norm() + 1e-6
+        assert (
+            mine.dtype == theirs.dtype
+            and mine.double().dist(exact.double()) <= 1.5 * theirs.double().dist(exact.double()) + 1e-6
+        )
 
 
 @thorough
@@ -202,10 +205,10 @@ def test_run_time_sizes(device):
 def test_distributed_data_parallel(device):
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     try:
-        inner = nn.Sequential(Residual(), Residual())
+        inner = nn.Sequential(Residual(176), Residual(176))  # Each fills a bucket, and so gets a graph.
         _, reference = prepared(inner, device)
-        parallel = nn.parallel.DistributedDataParallel(inner, bucket_cap_mb=0.001)
-        x = images(device, 11)
+        parallel = nn.parallel.DistributedDataParallel(inner, bucket_cap_mb=1)
+        x = images(device, 176, 2)
         for model, given in (
             (torch.compile(parallel, backend=backend.compile_graph), x),
             (reference, x.cpu().double()),
