@@ -21,6 +21,7 @@ class Fetch:
     values: tuple[Expr, ...]
     along: str
     lanes: int
+    given: Load | None = None  # What the caller reads by itself, and adds to the end of what `start` returns.
 
     @cached_property
     def loads(self) -> list[Load]:
@@ -28,17 +29,21 @@ class Fetch:
         indices = {load for value in self.values for poly in value.find(Poly) for load in poly.find(Load)}
         return list(dict.fromkeys(load for value in self.values for load in value.find(Load) if load not in indices))
 
+    @cached_property
+    def _own(self) -> list[Load]:
+        return [load for load in self.loads if load != self.given]
+
     def lanes_of(self, load: Load) -> int:
         return 1 if step(load.offset, self.along, self.lanes) == 0 else self.lanes
 
     @property
     def registers(self) -> int:
-        return sum(-(-self.lanes_of(load) * load.dtype.bits // 32) for load in self.loads)
+        return sum(-(-self.lanes_of(load) * load.dtype.bits // 32) for load in self._own)
 
     def start(self, scope: Scope, where: Bool = True) -> Raw:
         """As whole words where it can be, since a loop would carry narrower lanes in a register each."""
         raw = []
-        for load in self.loads:
+        for load in self._own:
             value = scope.evaluate(load, along=self.along, lanes=self.lanes_of(load), where=where)
             value = Value(value.ir, I8, value.lanes // 2) if load.dtype.is_packed else value
             raw.append(value.bitcast(I32) if value.lanes * value.dtype.bits % 32 == 0 else value)
@@ -48,7 +53,7 @@ class Fetch:
         """A scope in which the values can be evaluated with no load."""
         loaded: dict[Node, Value] = {
             load: nibbles.packed(each, load.dtype) if load.dtype.is_packed else each.bitcast(load.dtype)
-            for load, each in zip(self.loads, raw)
+            for load, each in zip([*self._own, *filter(None, [self.given])], raw)
         }
         return replace(scope, hoisted={**scope.hoisted, **loaded})
 

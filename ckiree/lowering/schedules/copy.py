@@ -132,8 +132,9 @@ def _with_shared_loads(task: _Task) -> _Task:
     most = max(1, _SHARING_SPAN // (total // size))
     between = next(each for each in range(most, 0, -1) if size // rows % each == 0)
     sizes: dict[str, Extent] = {f"{outer}_block": size // rows // between, _ROW: rows, outer: between}
-    source, destination = (each.rewrite({outer: row_major(sizes)}) for each in (task.source, task.destination))
-    return _Task(sizes | dict(inner), source, destination, task.load and task.load.rewrite({outer: row_major(sizes)}))
+    split = {outer: row_major(sizes)}
+    load = task.load and task.load.rewrite(split)
+    return _Task(sizes | dict(inner), task.source.rewrite(split), task.destination.rewrite(split), load)
 
 
 def _resident_blocks(task: _Task, schedule: Copy) -> int:

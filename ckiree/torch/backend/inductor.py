@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ _static_shapes: dict[int, dict[str, tuple[int, ...]]] = {}  # Of the first graph
 
 
 def compile_with(
-    module: Any, examples: Sequence[Any], mode: Any, options: Any, passes: dict[str, Pass], change_table: Any
+    module: Any, examples: Sequence[Any], mode: Any, options: Any, passes: Mapping[str, Pass], change_table: Any
 ) -> Callable[..., Any]:
     """Our `passes` run after any of the user's. Inductor caches no graph that a plain function has changed."""
     settings = torch._TorchCompileInductorWrapper(mode, options, None).config

@@ -62,7 +62,7 @@ def _fuse(graph: Graph, convolutions: dict[Node, Routed]) -> None:
         storage = Storage(Translation(graph, convolutions, refused), graph.output_node())
         units, chores = gathered(units_of(storage))
         modules = {unit: module_of(unit, storage.in_memory) for unit in units if unit not in chores}
-        kernels = {**_compiled(modules, layer.space), **chores}
+        kernels: dict[Unit, Kernel | Chore] = {**_compiled(modules, layer.space), **chores}
         if len(kernels) == len(units):
             break
         # All of a unit's nodes, and the readers of its arrays that stand for none.

@@ -78,6 +78,7 @@ class Storage:
             as_operand = next((read for read in operands if read.array is array), None)
             whole = [read for read in array.reads if read.is_image]
             leading = max(whole, key=lambda read: weights[read.array], default=None)
+            order: tuple[int, ...] | None
             if array.is_input:
                 order = _order_of(array.node.meta["val"])
             elif isinstance(array, Convolved):

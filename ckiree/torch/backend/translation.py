@@ -83,14 +83,14 @@ class Translation:
         found.array.node = found.array.node or node
 
     def _operator(self, node: Node, name: str) -> Any:
-        arguments, result = [self.views.get(each) if isinstance(each, Node) else each for each in node.args], node.meta
+        arguments: list[Any] = [self.views[each] if isinstance(each, Node) else each for each in node.args]
         if node in self._convolutions:
             return self._convolution(self._convolutions[node], name, *arguments)
         if name == "var_mean":
             return self._variance_and_mean(*arguments, **node.kwargs)
-        if not isinstance(result.get("val"), torch.Tensor):
+        if not isinstance(result := node.meta.get("val"), torch.Tensor):
             raise Foreign
-        shape, dtype = tuple(result["val"].shape), _TYPES[result["val"].dtype]
+        shape, dtype = tuple(result.shape), _TYPES[result.dtype]
         if name in _RESHAPES and dtype == arguments[0].array.dtype:
             return self._reshaped(arguments[0], shape)
         match name, arguments:
@@ -172,7 +172,11 @@ class Translation:
         is_wide_special = dtype == F64 and name in ("exp", "sigmoid")  # Not every target has these.
         if function is None or is_wide_special or len(arguments) > 2 + (name == "where"):
             return None
-        if function is operator.mul and len(tensors) == 2 and (regrouped := self._regrouped(*tensors, shape)):
+        if (
+            function is operator.mul
+            and len(tensors) == 2
+            and (regrouped := self._regrouped(tensors[0], tensors[1], shape))
+        ):
             return self._map(_typed(function, [None, None], types), dtype, *regrouped)
         numbers = [None if isinstance(each, View) else each for each in arguments]
         reads = [each.broadcast(shape) for each in tensors]

@@ -22,12 +22,11 @@ from ckiree.lowering.kernel.epilogue.mending import mended_fragment
 from ckiree.lowering.kernel.epilogue.stores import store_sums
 from ckiree.lowering.kernel.epilogue.totals import across_lanes, write_totals
 from ckiree.lowering.spec.epilogues import Epilogue
-from ckiree.lowering.spec.expressions import Load, Poly, Sum, step, vector_width
+from ckiree.lowering.spec.expressions import Poly, Sum, vector_width
 
 WARP_ROWS, CHUNK_COLUMNS, ROW_BYTES = 16, 64, 128
 VECTOR = VECTOR_BYTES // 2
 _CHUNK_VECTORS = CHUNK_COLUMNS // VECTOR
-_SECTOR_BYTES, _SECTORS_IN_A_LINE = 32, 4
 
 Parts = list[tuple[Int, Value]]  # Of a total, each with its column in the tile.
 
@@ -163,22 +162,3 @@ def _finish_rows(
 def _neutral(combiner: str, dtype: DType) -> Value:
     """A sum starts from -0, which the compiler can drop."""
     return constant(-0.0 if combiner == "arith.addf" else identity(combiner, dtype), dtype, VECTOR)
-
-
-def prefetch_strip(block: Block, epilogue: Epilogue, destination: Destination, columns: int) -> None:
-    """Asks L2 for what a warpgroup's 64 rows will read of other images. Four lanes take a line."""
-    along, lane = destination.along, block.lane
-    images = [load for load in epilogue.images if step(load.offset, along, VECTOR) == 1]
-    for first in (0, 8) if images and block.target.is_cuda and destination.parts == 1 else ():
-        row = destination.locate(block.warp % 4 * WARP_ROWS + lane // _SECTORS_IN_A_LINE + first)
-        for load in images:
-            _prefetch_row(load, row, destination, lane % _SECTORS_IN_A_LINE, columns)
-
-
-def _prefetch_row(load: Load, row: Row, destination: Destination, sector: Int, columns: int) -> None:
-    each = _SECTOR_BYTES // load.dtype.bytes
-    for start in range(0, columns, each * _SECTORS_IN_A_LINE):
-        offset = start + sector * each
-        is_needed = start + each * _SECTORS_IN_A_LINE <= columns or offset < columns
-        with when(row.exists & within(row.first + offset, destination.end) & is_needed):
-            nvvm.prefetch(row.scope.bind(**{destination.along: row.first + offset}).pointer(load))

@@ -13,11 +13,12 @@ from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Int, Value, ceil_div, constant, minimum, round_up, select, unravel, value_of
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.copier import Copier, copier_for
-from ckiree.lowering.kernel.epilogue import registers, regrouped, rereading
+from ckiree.lowering.kernel.epilogue import registers
 from ckiree.lowering.kernel.epilogue.fragments import Destination, Fragment, Row
+from ckiree.lowering.kernel.fetching import Fetch
 from ckiree.lowering.kernel.panel import Panel
 from ckiree.lowering.kernel.ring import SCRATCH_OFFSET, Ring, Turn
-from ckiree.lowering.kernel.sides import Side, smallest_stride
+from ckiree.lowering.kernel.sides import Side
 from ckiree.lowering.kernel.tile_walk import Grid, Work, fill_spare_rows, share, walk
 from ckiree.lowering.schedules.hopper_gemm.boxes import Boxes, TableBoxes
 from ckiree.lowering.schedules.hopper_gemm.copiers import DecodingCopier, GatheringCopier, ReadingAhead
@@ -30,7 +31,6 @@ DEPTH_BYTES = 128
 DESCRIPTORS = "descriptors"
 FP8_COLUMNS = 128  # Of one instruction, whose sums need registers beside the totals.
 STAGING_BYTES = CONSUMERS * registers.STAGING_BYTES
-_LINE_BYTES = 128
 _A, _B = range(2)
 Sums = tuple[list[list[Value]], Turn]  # Each strip's registers, and the turn after their last step.
 
@@ -117,11 +117,6 @@ class HopperGemmKernel:
     def descriptor_bytes(self) -> int:
         """For each block. A group's descriptors must outlive its loads, which a full lap of the ring ensures."""
         return (self.schedule.stages + 2) * len(self.sides) * tma.DESCRIPTOR_BYTES
-
-    @cached_property
-    def rereads(self) -> bool:
-        is_by_rows = self.gemm.parts == 1 and self.results.along == "n"
-        return is_by_rows and rereading.suits(self.results.epilogue, "m", "n", self.gemm.n, self.schedule.columns)
 
     @property
     def copying_threads(self) -> int:
@@ -314,25 +309,14 @@ class HopperGemmKernel:
         return result[:2]
 
     def _prefetch(self, block: Block, work: Work, first_row: Value) -> None:
-        """What a strip's epilogue reads comes into L2 while its sums are taken. Each row has two threads."""
-        epilogue, thread = self.results.epilogue, block.thread % wgmma.THREADS
-        if self.gemm.parts == 1 and regrouped.suits(epilogue, "n", self.gemm.n):
-            return regrouped.prefetch_strip(block, epilogue, self._destination(work, first_row), self.grid.columns)
-        row = first_row + thread // 2
-        for load in (each for each in rereading.fetch_of(epilogue, "n").loads if "m" in each.names):
-            per_line = _LINE_BYTES // load.dtype.bytes // max(1, smallest_stride(load.offset, "n"))
-            if "n" in load.names and not per_line >= 1:
-                continue
-            for first in range(0, self.grid.columns, 2 * int(per_line)) if "n" in load.names else [0]:
-                column = work.column + first + thread % 2 * int(per_line)
-                with when((row < work.row_end) & (column < work.n)):
-                    nvvm.prefetch(work.scope.bind(m=row, n=column).pointer(load))
+        """What a strip's epilogue reads for each row comes into L2 while its sums are taken."""
+        epilogue, row = self.results.epilogue, first_row + block.thread % wgmma.THREADS
+        for load in Fetch(tuple(each.value for each in epilogue.stores), "n", 1).loads:
+            if "m" in load.names and "n" not in load.names:
+                with when(row < minimum(work.row_end, first_row + wgmma.ROWS)):
+                    nvvm.prefetch(work.scope.bind(m=row).pointer(load))
 
     def _write(self, block: Block, work: Work, first_row: Value, sums: list[Value]) -> None:
-        fragment, staging = Fragment.of_wgmma(block.thread, sums), self.ring.memory(block, self.ring.stages)
-        registers.finish_strip(block, self.results.epilogue, fragment, self._destination(work, first_row), staging)
-
-    def _destination(self, work: Work, first_row: Value) -> Destination:
         gemm, epilogue = self.gemm, self.results.epilogue
 
         def locate(row: Int) -> Row:
@@ -342,4 +326,6 @@ class HopperGemmKernel:
             )
 
         lines = first_row // wgmma.ROWS, work.column // self.grid.columns
-        return Destination(locate=locate, along="n", end=work.n, multiple=gemm.n, parts=gemm.parts, lines=lines)
+        destination = Destination(locate=locate, along="n", end=work.n, multiple=gemm.n, parts=gemm.parts, lines=lines)
+        fragment = Fragment.of_wgmma(block.thread, sums)
+        registers.finish_strip(block, epilogue, fragment, destination, self.ring.memory(block, self.ring.stages))
