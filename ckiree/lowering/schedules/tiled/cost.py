@@ -100,7 +100,7 @@ def microseconds(kernel: TiledKernel, costs: Costs) -> float:
     groups, m, n, k = kernel.gemm.typical
     counts = zip(kernel.sides, (m, kernel.gemm.typical_columns))
     matrices = sum(count * k * side.stored_bytes for side, count in counts if side.is_read_once)
-    written = m * n * kernel.results.epilogue.stored_bytes * schedule.splits
+    written = m * n * kernel.results.epilogue.moved_bytes * schedule.splits
     memory = groups * (matrices + written) / target.bytes_per_clock / target.processors
 
     clocks = max(fit.uneven_pipeline * max(work, waits), fit.shallow_queue * memory) * (
