@@ -103,7 +103,7 @@ def test_gradients_give_the_change_along_any_direction(case, target):
     gradients = build(backward, target, plan_for=plan_for)(*inputs, dy, *kept, out=list(map(blank, backward.outputs())))
 
     exact = dict(zip(case.inputs(), inputs))
-    wide = {name: replace(each, dtype="float64") for name, each in case.inputs().items() if name in names}
+    wide = {name: replace(each, dtype="float64") for name, each in case.inputs().items() if name != "index"}
     wide = replace(case, out_dtype=None, **wide)
     for name, gradient in zip(names, gradients):
         for way in np.random.default_rng(0).normal(size=(2, *gradient.shape)):
