@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ckiree.runtime.torch_internals import get_decompositions
+
 aten = torch.ops.aten
 
 
@@ -22,9 +24,14 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         "var.correction": lambda *arguments, **named: _variance_and_mean(*arguments, **named)[0],
         "var_mean.correction": _variance_and_mean,
         "squeeze.dims": _squeeze,
+        "constant_pad_nd.default": _cut_and_pad,
+        "fmod.Scalar": lambda x, divisor: x - torch.div(x, divisor, rounding_mode="trunc") * divisor,
+        "pow.Tensor_Scalar": _integer_power,
+        "_cdist_forward.default": lambda x, y, p, _: torch.linalg.vector_norm(x.unsqueeze(-2) - y.unsqueeze(-3), p, -1),
     }
     overloads = (name.split(".") for name in ours)
     table = dict(torch.export.default_decompositions().materialize())
+    table |= get_decompositions([aten.grid_sampler_2d, aten.upsample_bilinear2d])
     return table | {getattr(getattr(aten, name), form): rule for (name, form), rule in zip(overloads, ours.values())}
 
 
@@ -131,3 +138,19 @@ def _group_norm(
 def _squeeze(x: Tensor, axes: Sequence[int]) -> Tensor:
     dropped = {axis % max(x.dim(), 1) for axis in axes}
     return x.reshape([size for axis, size in enumerate(x.shape) if axis not in dropped or size != 1])
+
+
+def _cut_and_pad(x: Tensor, sides: Sequence[int], value: float = 0) -> Tensor:
+    if not any(isinstance(each, int) and each < 0 for each in sides):
+        return NotImplemented
+    for axis, (low, high) in enumerate(zip(sides[::2], sides[1::2]), 1):
+        x = aten.slice(x, -axis, max(-low, 0), high if high < 0 else None)
+    return aten.constant_pad_nd(x, [max(each, 0) for each in sides], value)
+
+
+def _integer_power(x: Tensor, exponent: float) -> Tensor:
+    if x.is_floating_point() or x.is_complex():
+        return NotImplemented
+    if isinstance(exponent, float):
+        return x.to(torch.get_default_dtype()) ** exponent
+    return math.prod([x] * exponent, start=torch.ones_like(x)) if exponent in range(64) else NotImplemented

@@ -12,6 +12,7 @@ from iree.compiler.extras.fx_importer import FxImporter, GraphNodeImporter
 from ckiree.dialects.attributes import new_context
 from ckiree.errors import CompileError, first_line
 from ckiree.importing.binding import bound
+from ckiree.importing.unsigned import widen_bytes
 from ckiree.lowering.model import Model
 
 _CHECKS = ("aten._assert_tensor_metadata.default", "aten.sym_constrain_range_for_size.default")
@@ -27,6 +28,7 @@ def model_of_graph(module: torch.fx.GraphModule, constants: Mapping[str, torch.T
     for node in list(graph.find_nodes(op="get_attr")):
         if isinstance(value := _attribute(module, node.target), torch.Tensor):
             constants[_as_placeholder(graph, node, value).name] = value
+    widen_bytes(graph)
     arguments = list(graph.find_nodes(op="placeholder"))
     weights = {number: _array(constants[node.name]) for number, node in enumerate(arguments) if node.name in constants}
     inputs = {node.name: _shape(node) for node in arguments if node.name not in constants}
@@ -45,6 +47,8 @@ def _plain_copy(module: torch.fx.GraphModule) -> torch.fx.Graph:
     graph.output(tuple(each for each in outputs if isinstance(each, torch.fx.Node)))
     for node in list(graph.nodes):
         node.meta = copy.copy(node.meta)
+        if "val" in node.meta:  # The importer would believe this instead.
+            node.meta.pop("tensor_meta", None)
         is_fixed = node.op == "placeholder" and isinstance(node.meta.get("val"), int | float | str | None)
         if not node.users and (is_fixed or str(node.target) in _CHECKS):
             graph.erase_node(node)

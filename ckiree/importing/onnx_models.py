@@ -15,11 +15,16 @@ from iree.compiler.extras import onnx_importer
 from ckiree.dialects.attributes import new_context
 from ckiree.errors import ArgumentError, CompileError, first_line
 from ckiree.importing.binding import bound
+from ckiree.importing.onnx_graphs import Graph
+from ckiree.importing.onnx_rewrites import REWRITES
 from ckiree.limits import LARGEST_SIZE
 from ckiree.lowering.model import LEAST_WEIGHT_BYTES, Model
 from ckiree.runtime.files import read_large
 
 _LEAST_OPSET = 17  # IREE lacks the older forms of many ops.
+_EXPANDED = {  # IREE lacks these, and ONNX defines them by others.
+    "": {"AffineGrid", "Attention", "MeanVarianceNormalization", "RotaryEmbedding", "Swish"}
+}
 _PACKED = ("INT4", "UINT4", "INT2", "UINT2", "FLOAT4E2M1", "STRING")  # NumPy holds these in another form.
 
 
@@ -28,11 +33,14 @@ def model_of_onnx(source: Any, sizes: Mapping[str, int]) -> Model:
     model, weights = _without_weights(*_loaded(source))
     _fix_sizes(model.graph, sizes)
     model = _with_types(model)
+    Graph(model, REWRITES).rebuild()
     constants = {each.name for each in model.graph.initializer}
     arguments = [each for each in model.graph.input if each.name not in constants]
     inputs = {each.name: _shape(each) for each in arguments if each.name not in weights}
     with new_context() as context, ir.Location.unknown():
-        info = onnx_importer.ModelInfo(model)
+        info = onnx_importer.ModelInfo(
+            model, config=onnx_importer.Config(function_expansion_allowlists_by_domain=_EXPANDED)
+        )
         module = info.create_module(context)
         _import(info, module)
         numbered = {number: weights[each.name] for number, each in enumerate(arguments) if each.name in weights}
@@ -98,7 +106,7 @@ def _fix_sizes(graph: Any, sizes: Mapping[str, int]) -> None:
         for axis in each.type.tensor_type.shape.dim:
             if axis.dim_param in sizes:
                 axis.dim_value = sizes[axis.dim_param]
-            elif axis.dim_value < 0:  # Some exporters write -1 for any size.
+            elif axis.dim_value < 0 or axis.dim_param and not _is_name(axis.dim_param):  # -1 is also any size.
                 axis.Clear()
 
 
@@ -121,9 +129,12 @@ def _shape(value: Any) -> list[int | str]:
 
 
 def _size_name(value: Any, number: int, axis: Any) -> str:
+    return axis.dim_param if _is_name(axis.dim_param) else f"{value.name}.{number}"
+
+
+def _is_name(text: str) -> bool:
     """Exporters give names such as "?" and "None" to sizes that have nothing to do with one another."""
-    is_name = axis.dim_param.isidentifier() and axis.dim_param not in ("None", "dynamic")
-    return axis.dim_param if is_name else f"{value.name}.{number}"
+    return text.isidentifier() and text not in ("None", "dynamic")
 
 
 def _import(info: Any, module: ir.Module) -> None:

@@ -1,9 +1,11 @@
 """A program of `torch.export`, as an FX graph whose parameters and buffers are constants."""
 
+import contextlib
 import io
 import os
 import warnings
 import zipfile
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -22,7 +24,8 @@ def model_of_program(source: Any) -> Model:
         warnings.simplefilter("ignore")
         program = _loaded(source) if isinstance(source, str | os.PathLike) else source
         try:
-            program = program.run_decompositions(decompositions())
+            with _reshaping(program.graph_module):
+                program = program.run_decompositions(decompositions())
         except Exception as error:  # Tracing runs any operator's own code.
             raise CompileError(f"PyTorch cannot decompose the program: {first_line(error)}") from error
     signature, state = program.graph_signature, {**program.state_dict, **program.constants}
@@ -39,6 +42,23 @@ def model_of_program(source: Any) -> Model:
             if not isinstance(constants[each.arg.name], torch.Tensor) or constants[each.arg.name].is_meta:
                 raise CompileError(f"the program's {each.target or each.arg.name} is no tensor with values")
     return model_of_graph(program.graph_module, constants)
+
+
+@contextlib.contextmanager
+def _reshaping(module: torch.fx.GraphModule) -> Iterator[None]:
+    """An operator's decomposition may give its result other strides, with which a later view is impossible."""
+    views = module.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default)
+
+    def retarget(target: Any) -> None:
+        for node in views:
+            node.target = target
+        module.recompile()
+
+    retarget(torch.ops.aten.reshape.default)
+    try:
+        yield
+    finally:
+        retarget(torch.ops.aten.view.default)
 
 
 def _loaded(path: str | os.PathLike[str]) -> Any:

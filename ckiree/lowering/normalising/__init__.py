@@ -29,6 +29,13 @@ _EXACT: tuple[Rewrite, ...] = (
     products.narrow_sums,
     products.gather_spread_images,
 )
+_FOR_MODELS: tuple[Rewrite, ...] = (
+    elements.drop_assertions,
+    elements.name_unit_axes,
+    elements.guard_gathers,
+    elements.convert_by_way_of_32_bits,
+    reductions.count_booleans,
+)
 _TIDY = "func.func(canonicalize,cse)"
 
 
@@ -75,7 +82,7 @@ def _as_linalg(module: ir.Module, text: str) -> ir.Module:
 
 
 def _simplify_model(module: ir.Module) -> None:
-    _rewrite(module, elements.drop_assertions, elements.name_unit_axes, elements.guard_gathers)
+    _rewrite(module, *_FOR_MODELS)
     for _ in range(2):  # What the first round folds, or finds equal, shows more.
         for function in functions_of(module):
             sizes.simplify_sizes(function)

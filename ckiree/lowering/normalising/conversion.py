@@ -19,7 +19,11 @@ _FLAGS = (
     "--iree-input-demote-f64-to-f32=false",
     "--iree-torch-emit-async-entry-points=false",
     "--mlir-print-debuginfo",
+    "--mlir-print-ir-after-failure",
+    "--mlir-print-local-scope",
 )
+_OPERAND = re.compile(r"operation 'torch(\.constant|\.prim|\.vtensor|_c)\.")
+_LEFT_OVER = re.compile(r"""[ "]torch\.(aten|prims|operator)\b.*""")
 _SIDES = {"arg_attrs": "inputs", "res_attrs": "results"}
 
 
@@ -67,14 +71,17 @@ def _fitted(entry: dict[str, Any], type_: ir.Type) -> dict[str, Any]:
 
 def _cause(log: str, status: int) -> str:
     """The op that the first error is about, where it is, and what is wrong."""
-    found = re.search(r"^(.*?)error: (.*(?:\n.*){0,12})", log, re.MULTILINE)
+    errors, _, dump = log.partition("// -----// IR Dump")
+    found = re.search(r"^(.*?)error: (.*(?:\n.*){0,12})", errors, re.MULTILINE)
     if not found:
         return f"the model: its compiler ended with status {status}"
-    op = re.search(r'name = "([\w.]+)"', found[2]) or re.search(
-        r"""['"]((?:torch|stablehlo|tosa)\.[\w.]+)['"]""", found[2]
-    )
-    node, line = re.match(r'loc\("([^"]+)"\)', found[2]), re.search(r"([^\s/]*):([1-9]\d*):\d+", found[1])
-    place = f" {node[1]!r}" if node else f" at line {line[2]}" + f" of {line[1]}" * ("." in line[1]) if line else ""
     reason = re.split(r': (?:%\S+ =|"\w+\.)', re.sub(r"^loc\(.*?\): ", "", found[2].partition("\n")[0]))[0]
     reason = "it has no lowering for this op, or for these operands" if "failed to legalize" in reason else reason
+    about = found[0]
+    if _OPERAND.search(about.partition("\n")[0]):  # It is left over because its user is.
+        left = _LEFT_OVER.search(dump)
+        about = left[0] if left else about
+    op = re.search(r'name = "([\w.]+)"', about) or re.search(r"""['" ]((?:torch|stablehlo|tosa)\.[\w.]+)""", about)
+    node, line = re.search(r'loc\("([^"]+)"\)', about), re.search(r'([^\s/"]*)"?:([1-9]\d*):\d+', about)
+    place = f" {node[1]!r}" if node else f" at line {line[2]}" + f" of {line[1]}" * ("." in line[1]) if line else ""
     return f"{op[1].removeprefix('torch.') if op else 'the model'}{place}: {reason[:300]}"

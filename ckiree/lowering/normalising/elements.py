@@ -7,7 +7,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, linalg, tensor
 
 from ckiree.dialects.tensors import index
-from ckiree.lowering.normalising.building import body_of, cone, sizes_of
+from ckiree.lowering.normalising.building import body_of, cone, replace_op, sizes_of
 from ckiree.lowering.reading.operations import is_structured, reduces
 
 _MOST_PARTS = 6
@@ -41,6 +41,16 @@ def _guard(gather: Any, number: int, size: ir.Value) -> None:
         with ir.InsertionPoint.after(gather):
             checked = arith.select(is_inside, gather.result, arith.constant(gather.result.type, math.nan))
         gather.result.replace_all_uses_except(checked, checked.owner.operation)
+
+
+def convert_by_way_of_32_bits(op: Any) -> bool:
+    """Importers convert to unsigned bytes as to signed ones, which leaves 128 and more undefined."""
+    for each in [each.operation for each in body_of(op) if each.operation.name == "arith.fptosi"]:
+        if 1 < each.result.type.width < 32:
+            with ir.InsertionPoint(each):
+                wide = arith.fptosi(ir.IntegerType.get_signless(32), each.operands[0])
+                replace_op(each, [arith.trunci(each.result.type, wide)])
+    return False
 
 
 def name_unit_axes(op: Any) -> bool:

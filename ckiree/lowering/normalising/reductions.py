@@ -7,7 +7,8 @@ from iree.compiler.dialects import arith, tensor
 
 from ckiree.dialects import tensors
 from ckiree.dialects.combiners import identity, takes_over
-from ckiree.dialects.dtypes import BY_MLIR
+from ckiree.dialects.dtypes import BOOL, BY_MLIR, I32
+from ckiree.dialects.tensors import Tensor
 from ckiree.lowering.normalising.building import (
     Indexed,
     body_of,
@@ -22,9 +23,10 @@ from ckiree.lowering.normalising.building import (
     sizes_of,
     yields_of,
 )
-from ckiree.lowering.reading.operations import reduces, subscripts
+from ckiree.lowering.reading.operations import dtype_of, reduces, subscripts
 from ckiree.lowering.spec.expressions import Poly
 
+_LOGICAL = {"arith.ori": "arith.maxsi", "arith.andi": "arith.minsi"}
 _COMPARISONS = {  # The combiner that keeps what wins each.
     ("arith.cmpf", int(arith.CmpFPredicate.OGT)): "arith.maximumf",
     ("arith.cmpf", int(arith.CmpFPredicate.OLT)): "arith.minimumf",
@@ -127,6 +129,30 @@ def split_multiply_adds(op: Any) -> bool:
         with ir.InsertionPoint(each):
             replace_op(each, [arith.addf(each.operands[2], arith.mulf(each.operands[0], each.operands[1]))])
     return False  # The op is still there.
+
+
+def count_booleans(op: Any) -> bool:
+    """Any and all become the largest and the least of integers."""
+    if len(op.results) != 1 or not reduces(op) or not (test := made_by(yields_of(op)[0], *_LOGICAL)):
+        return False
+    (inputs, ((initial, at),)), (*elements, so_far) = operands_of(op), body_of(op).arguments
+    element = test.operands[test.operands[0] == so_far]
+    if dtype_of(so_far) != BOOL or so_far not in test.operands or so_far in cone(body_of(op), [element])[1]:
+        return False
+    axes, integer = {str(axis): size for axis, size in enumerate(sizes_of(initial))}, ir.Type.parse(I32.mlir)
+    combiner = _LOGICAL[test.name]
+
+    def body(new: list[ir.Value], loop: Any) -> list[ir.Value]:
+        (holds,) = replayed(op, [element], dict(zip(elements, new)), loop)
+        return [ir.Operation.create(combiner, [integer], [new[-1], arith.extui(integer, holds)]).result]
+
+    def finish(extreme: ir.Value, start: ir.Value) -> ir.Value:
+        holds = arith.cmpi(arith.CmpIPredicate.sgt, extreme, arith.constant(integer, 0))
+        return ir.Operation.create(test.name, [start.type], [start, holds]).result
+
+    (extremes,) = generic(inputs, [(tensors.filled(axes, I32, identity(combiner, I32)).ir, at)], body, op)
+    replace_op(op, [tensors.elementwise(axes, BOOL, [Tensor(extremes, axes), Tensor(initial, axes)], finish).ir])
+    return True
 
 
 def find_extremes(op: Any) -> bool:

@@ -1,0 +1,149 @@
+"""The ONNX ops that IREE refuses or computes wrongly in some of their forms, in terms of others."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+from onnx import helper
+
+from ckiree.errors import CompileError
+from ckiree.importing.onnx_graphs import Graph, Rewrite, attribute, is_symbol
+
+_END = np.iinfo(np.int64).max
+
+
+def _shape(graph: Graph, name: str) -> list[int]:
+    return graph.shape(name) or []
+
+
+def _attributes(node: Any, **changes: Any) -> dict[str, Any]:
+    return {each.name: helper.get_attribute_value(each) for each in node.attribute} | changes
+
+
+def _size(graph: Graph, name: str, axis: int) -> str:
+    """As a tensor of one element."""
+    return graph.op("Gather", graph.op("Shape", name), [axis])
+
+
+def _cast(graph: Graph, name: str, dtype: Any) -> str:
+    is_same = graph.dtype(name) == dtype
+    return name if is_same else graph.op("Cast", name, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+
+def _depth_to_space(graph: Graph, node: Any) -> str:
+    x, block = node.input[0], attribute(node, "blocksize")
+    batch, channels, height, width = (_size(graph, x, axis) for axis in range(4))
+    channels, blocks = graph.op("Div", channels, block * block), [[block], [block]]
+    is_depth_first = attribute(node, "mode", "DCR") == "DCR"
+    split = [*blocks, channels] if is_depth_first else [channels, *blocks]
+    x = graph.op("Reshape", x, graph.op("Concat", batch, *split, height, width, axis=0))
+    x = graph.op("Transpose", x, perm=[0, 3, 4, 1, 5, 2] if is_depth_first else [0, 1, 4, 2, 5, 3])
+    grown = (graph.op("Mul", size, block) for size in (height, width))
+    return graph.op("Reshape", x, graph.op("Concat", batch, channels, *grown, axis=0))
+
+
+def _expand(graph: Graph, node: Any) -> str | None:
+    """A run-time size may be 1, unless it is seen to be the one that is asked for."""
+    (x, target), old = node.input, _shape(graph, node.input[0])
+    (rank,), wanted = _shape(graph, target), graph.value(target)
+    for axis in range(-min(len(old), rank), 0) if not is_symbol(rank) else ():
+        if is_symbol(old[axis]) and (wanted is None or wanted[axis] not in (1, old[axis])):
+            size = graph.op("Squeeze", _size(graph, x, len(old) + axis))
+            count = graph.op("Max", size, graph.op("Squeeze", graph.op("Gather", target, [rank + axis])))
+            places = graph.op("Range", graph.constant(0), count, 1)
+            x = graph.op("Gather", x, graph.op("Min", places, graph.op("Sub", size, 1)), axis=len(old) + axis)
+    return graph.op("Expand", x, target) if x != node.input[0] else None
+
+
+def _average_pool(graph: Graph, node: Any) -> str | None:
+    """A last window that reaches beyond the padding counts the padding, and not what lies beyond."""
+    if not attribute(node, "ceil_mode") or not attribute(node, "count_include_pad"):
+        return None
+    x, pads = node.input[0], attribute(node, "pads", [])
+    if any(pads):  # The larger image could take one more window, which would start in the padding.
+        x = graph.op("Pad", x, [0, 0, *pads[: len(pads) // 2], 0, 0, *pads[len(pads) // 2 :]])
+    y = graph.op("AveragePool", x, **_attributes(node, count_include_pad=0, pads=[0] * len(pads) or None))
+    sizes = zip(pads[: len(pads) // 2], attribute(node, "strides", [1] * len(pads)))
+    for axis, (low, stride) in enumerate(sizes if any(pads) else (), 2):
+        most = graph.op("Div", graph.op("Add", _size(graph, node.input[0], axis), low + stride - 1), stride)
+        y = graph.op("Slice", y, [0], most, [axis])
+    return y
+
+
+def _pad(graph: Graph, node: Any) -> str | None:
+    """Negative padding cuts."""
+    x, pads, *rest = node.input
+    if not pads or (sides := graph.value(pads)) is None or is_symbol(sides).any() or sides.min(initial=0) >= 0:
+        return None
+    low, high = sides.reshape(2, -1)
+    x = graph.op("Slice", x, np.maximum(-low, 0), np.where(high < 0, high, _END), *filter(None, rest[1:]))
+    return graph.op("Pad", x, np.maximum(sides, 0), *rest, **_attributes(node))
+
+
+def _cumulative_sum(graph: Graph, node: Any) -> str | None:
+    x, axis = node.input
+    is_narrow = graph.dtype(axis) != np.int64
+    return graph.op("CumSum", x, _cast(graph, axis, np.int64), **_attributes(node)) if is_narrow else None
+
+
+def _grid_sample(graph: Graph, node: Any) -> str | None:
+    """The weighted sum of the nearest pixel, or of all its neighbours."""
+    x, grid = node.input
+    mode, padding = attribute(node, "mode", "linear"), attribute(node, "padding_mode", "zeros")
+    if "cubic" in mode or padding == "reflection":
+        return None
+    rank, real = len(_shape(graph, x)) - 2, np.promote_types(graph.dtype(grid), np.float32)
+    points = graph.op("Reshape", _cast(graph, grid, real), [0, 1, -1, rank])
+    axes = []
+    for axis in range(rank):
+        size = _cast(graph, _size(graph, x, 2 + axis), real)
+        last, along = graph.op("Sub", size, 1), graph.op("Gather", points, graph.constant(rank - 1 - axis), axis=3)
+        reach = last if attribute(node, "align_corners") else size
+        place = graph.op("Mul", graph.op("Add", graph.op("Mul", along, reach), last), 0.5)
+        axes.append(_neighbours(graph, place, last, is_nearest=mode == "nearest", has_zeros=padding == "zeros"))
+
+    pixels, channels = graph.op("Reshape", x, [0, 0, -1]), graph.op("Concat", [1], _size(graph, x, 1), [1], axis=0)
+    terms = []
+    for (place, weight), *others in itertools.product(*axes):
+        for axis, (inner, factor) in enumerate(others, 3):
+            place = graph.op("Add", graph.op("Mul", place, _size(graph, x, axis)), inner)
+            weight = graph.op("Mul", weight, factor)
+        taken = graph.op("GatherElements", pixels, graph.op("Expand", place, channels), axis=2)
+        terms.append(graph.op("Mul", _cast(graph, taken, real), weight))
+    sizes = [_size(graph, x, 0), _size(graph, x, 1), *(_size(graph, grid, 1 + axis) for axis in range(rank))]
+    total = _cast(graph, graph.op("Sum", *terms), graph.dtype(x))
+    return graph.op("Reshape", total, graph.op("Concat", *sizes, axis=0))
+
+
+def _neighbours(graph: Graph, place: str, last: str, *, is_nearest: bool, has_zeros: bool) -> list[tuple[str, str]]:
+    """The index and the weight of each, along one axis."""
+    below = graph.op("Round" if is_nearest else "Floor", place)
+    share = graph.op("Mul", below, 0) if is_nearest else graph.op("Sub", place, below)
+    weighted = [(below, graph.op("Add", graph.op("Neg", share), 1)), (graph.op("Add", below, 1), share)]
+    found = []
+    for index, weight in weighted[: 1 if is_nearest else 2]:
+        inside = graph.op("Min", graph.op("Max", index, 0), last)
+        counts = _cast(graph, graph.op("Equal", inside, index), graph.dtype(weight))
+        found.append((_cast(graph, inside, np.int64), graph.op("Mul", weight, counts) if has_zeros else weight))
+    return found
+
+
+def _recurrent(graph: Graph, node: Any) -> None:
+    """IREE would ignore these."""
+    lengths, peepholes = (node.input[number] if number < len(node.input) else "" for number in (4, 7))
+    steps = _shape(graph, node.input[0])[attribute(node, "layout", 0)]
+    given = {"sequence_lens": lengths and not np.all(graph.value(lengths) == steps), "peepholes": peepholes}
+    given |= {name: attribute(node, name) for name in ("clip", "input_forget", "activation_alpha", "activation_beta")}
+    if ignored := [name for name, value in given.items() if value]:
+        raise CompileError(f"IREE cannot import onnx.{node.op_type} {node.name!r}: it lacks {', '.join(ignored)}")
+
+
+REWRITES: dict[str, Rewrite] = {
+    "AveragePool": _average_pool,
+    "CumSum": _cumulative_sum,
+    "DepthToSpace": _depth_to_space,
+    "Expand": _expand,
+    "GridSample": _grid_sample,
+    "Pad": _pad,
+    **dict.fromkeys(("GRU", "LSTM", "RNN"), _recurrent),
+}
