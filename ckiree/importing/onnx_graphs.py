@@ -15,12 +15,16 @@ import onnx
 import onnx.reference
 from onnx import helper, numpy_helper
 
+from ckiree.errors import CompileError
+
 Rewrite = Callable[["Graph", Any], str | None]  # Gives the name of what replaces a node's result, if anything does.
 
+_IREES_OPSET = 23
 _FIRST_SYMBOL, _MOST_SYMBOLS, _MOST_ELEMENTS = 0x5A5A << 44, 1 << 32, 64
 _MOVERS = {"Concat", "Expand", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze", "Where"}
 _ARITHMETIC = {"Add", "Mul", "Div"}  # Of sizes, they make sizes.
-_FOLDED = _MOVERS | _ARITHMETIC | {"Cast", "Ceil", "ConstantOfShape", "Equal", "Floor", "Mod", "Neg", "Not", "Sub"}
+_OF_NUMBERS = {"Ceil", "ConstantOfShape", "Floor", "Max", "Min", "Mod", "Neg", "Not", "ReduceProd", "Sub"}
+_FOLDED = {"Cast", "Equal", *_MOVERS, *_ARITHMETIC, *_OF_NUMBERS}
 
 
 def is_symbol(size: Any) -> Any:
@@ -30,6 +34,25 @@ def is_symbol(size: Any) -> Any:
 def attribute(node: Any, name: str, default: Any = None) -> Any:
     value = next((helper.get_attribute_value(each) for each in node.attribute if each.name == name), default)
     return value.decode() if isinstance(value, bytes) else value
+
+
+def refuse(node: Any, ignored: Sequence[str]) -> None:
+    """If IREE would ignore any part of the node."""
+    if ignored:
+        raise CompileError(f"IREE cannot import onnx.{node.op_type} {node.name!r}: it lacks {', '.join(ignored)}")
+
+
+def _newer_attributes(node: Any) -> list[str]:
+    """Those that the op has gained since IREE's importer was written, unless they have their defaults."""
+    if not onnx.defs.has(node.op_type, _IREES_OPSET):
+        return []
+    old, new = (
+        onnx.defs.get_schema(node.op_type, _IREES_OPSET).attributes,
+        onnx.defs.get_schema(node.op_type).attributes,
+    )
+    gained = (each for each in node.attribute if each.name in new.keys() - old.keys())
+    value = helper.get_attribute_value
+    return [each.name for each in gained if value(each) != value(new[each.name].default_value)]
 
 
 class Graph:
@@ -101,16 +124,17 @@ class Graph:
 
     def _add(self, node: Any) -> None:
         self._current = node.name
-        rewrite = self._rewrites.get(node.op_type) if node.domain in ("", "ai.onnx") else None
+        if node.domain not in ("", "ai.onnx"):
+            self._nodes.append(node)
+            return
+        refuse(node, _newer_attributes(node) if self._opsets[""] > _IREES_OPSET else ())
+        rewrite = self._rewrites.get(node.op_type)
         is_typed = all(self.shape(name) is not None for name in node.input if name)
         if rewrite and is_typed and (result := rewrite(self, node)):
             node = helper.make_node("Identity", [result], node.output[:1], node.name)
         self._append(node)
 
     def _append(self, node: Any) -> None:
-        if node.domain not in ("", "ai.onnx"):
-            self._nodes.append(node)
-            return
         self._infer(node)
         if (value := self._evaluated(node)) is not None:
             self._values[node.output[0]] = value

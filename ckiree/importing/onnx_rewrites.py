@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from ckiree.errors import CompileError
-from ckiree.importing.onnx_graphs import Graph, Rewrite, attribute, is_symbol
+from ckiree.importing.onnx_graphs import Graph, Rewrite, attribute, is_symbol, refuse
 
 _END = np.iinfo(np.int64).max
 
@@ -71,13 +70,72 @@ def _average_pool(graph: Graph, node: Any) -> str | None:
 
 
 def _pad(graph: Graph, node: Any) -> str | None:
-    """Negative padding cuts."""
-    x, pads, *rest = node.input
-    if not pads or (sides := graph.value(pads)) is None or is_symbol(sides).any() or sides.min(initial=0) >= 0:
+    """Negative padding cuts, and padding with the tensor's own elements gathers them."""
+    x, pads, filling, axes, *_ = *node.input, "", "", ""
+    sides, mode, rank = graph.value(pads), attribute(node, "mode", "constant"), len(_shape(graph, x))
+    along = graph.value(axes) if axes else np.arange(rank)
+    if sides is None or along is None or is_symbol(sides).any() or mode == "constant" and sides.min(initial=0) >= 0:
         return None
     low, high = sides.reshape(2, -1)
-    x = graph.op("Slice", x, np.maximum(-low, 0), np.where(high < 0, high, _END), *filter(None, rest[1:]))
-    return graph.op("Pad", x, np.maximum(sides, 0), *rest, **_attributes(node))
+    if sides.min(initial=0) < 0:
+        x = graph.op("Slice", x, np.maximum(-low, 0), np.where(high < 0, high, _END), along)
+    low, high = np.maximum(low, 0), np.maximum(high, 0)
+    if mode == "constant":
+        return graph.op("Pad", x, [*low, *high], filling, *filter(None, [axes]))
+    for axis, before, after in ((n % rank, a, b) for n, a, b in zip(along.tolist(), low, high) if a or b):
+        size = graph.op("Squeeze", _size(graph, x, axis))
+        places, last = (
+            graph.op("Range", graph.constant(-before), graph.op("Add", size, after), 1),
+            graph.op("Sub", size, 1),
+        )
+        if mode == "reflect":
+            places = graph.op("Mod", places, graph.op("Max", graph.op("Mul", last, 2), 1))
+            places = graph.op("Sub", last, graph.op("Abs", graph.op("Sub", places, last)))
+        places = graph.op("Mod", places, size) if mode == "wrap" else graph.op("Min", graph.op("Max", places, 0), last)
+        x = graph.op("Gather", x, places, axis=axis)
+    return x
+
+
+def _quantised_product(graph: Graph, node: Any) -> str | None:
+    """IREE misreads scales of 16 bits."""
+    if graph.dtype(node.input[1]) == np.float32:
+        return None
+    inputs = (_cast(graph, name, np.float32) if n in (1, 4, 6) else name for n, name in enumerate(node.input))
+    return graph.op("QLinearMatMul", *inputs)
+
+
+def _slice(graph: Graph, node: Any) -> str | None:
+    """Steps backward are gathered, unless they just reverse an axis."""
+    x, *bounds = node.input
+    values = [graph.value(name) if name else np.arange(len(_shape(graph, x))) for name in bounds]
+    known = [each.tolist() for each in values if each is not None and not is_symbol(each.astype(np.int64)).any()]
+    if len(known) < 4 or all(
+        step > 0 or (start, step) == (-1, -1) and end < -(2**30) for start, end, _, step in zip(*known)
+    ):
+        return None
+    for start, end, axis, step in zip(*known):
+        if step > 0:
+            x = graph.op("Slice", x, [start], [end], [axis], [step])
+            continue
+        size = graph.op("Squeeze", _size(graph, x, axis % len(_shape(graph, x))))
+        first, stop = (
+            graph.op(
+                "Min", graph.op("Sub", size, 1), graph.op("Max", graph.op("Add", size, at), least) if at < 0 else at
+            )
+            for at, least in ((start, 0), (end, -1))
+        )
+        x = graph.op("Gather", x, graph.op("Range", first, stop, step), axis=axis)
+    return x
+
+
+def _transposed_convolution(graph: Graph, node: Any) -> str | None:
+    """IREE fails on groups of one channel, so each gets a second."""
+    x, weights, *bias = filter(None, node.input)
+    if attribute(node, "group", 1) == 1 or _shape(graph, weights)[1] != 1:
+        return None
+    twice = graph.op("ConvTranspose", x, graph.op("Concat", weights, weights, axis=1), **_attributes(node))
+    y = graph.op("Slice", twice, [0], [_END], [1], [2])
+    return graph.op("Add", y, graph.op("Reshape", *bias, [-1] + [1] * (len(_shape(graph, x)) - 2))) if bias else y
 
 
 def _cumulative_sum(graph: Graph, node: Any) -> str | None:
@@ -134,16 +192,23 @@ def _recurrent(graph: Graph, node: Any) -> None:
     steps = _shape(graph, node.input[0])[attribute(node, "layout", 0)]
     given = {"sequence_lens": lengths and not np.all(graph.value(lengths) == steps), "peepholes": peepholes}
     given |= {name: attribute(node, name) for name in ("clip", "input_forget", "activation_alpha", "activation_beta")}
-    if ignored := [name for name, value in given.items() if value]:
-        raise CompileError(f"IREE cannot import onnx.{node.op_type} {node.name!r}: it lacks {', '.join(ignored)}")
+    refuse(node, [name for name, value in given.items() if value])
+
+
+def _scatter(graph: Graph, node: Any) -> None:
+    refuse(node, ["the mean"] * (attribute(node, "reduction") == "mean"))
 
 
 REWRITES: dict[str, Rewrite] = {
     "AveragePool": _average_pool,
+    "ConvTranspose": _transposed_convolution,
     "CumSum": _cumulative_sum,
     "DepthToSpace": _depth_to_space,
     "Expand": _expand,
     "GridSample": _grid_sample,
     "Pad": _pad,
+    "QLinearMatMul": _quantised_product,
+    "ScatterElements": _scatter,
+    "Slice": _slice,
     **dict.fromkeys(("GRU", "LSTM", "RNN"), _recurrent),
 }

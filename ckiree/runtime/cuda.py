@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from cuda.bindings import driver
@@ -11,6 +13,19 @@ from ckiree.errors import DeviceError
 from ckiree.runtime.manifest import Launch
 
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
+_LEAST_OVERLAPPED = 12  # Launches in a list. With fewer, there is little to gain, and a profile is easier to read.
+_HOPPER_OR_LATER = re.compile(rb"\.target sm_(9|1\d)\d")
+_WAIT = b"""
+\t{
+\t.reg .s64 now;
+\t.reg .pred never;
+\tgriddepcontrol.wait;
+\tgriddepcontrol.launch_dependents;
+\tmov.u64 now, %clock64;
+\tsetp.eq.s64 never, now, -1;
+\t@never trap;
+\t}"""
+_waiting: set[Any] = set()  # The functions that may start before their predecessors end.
 
 
 def checked(returned: tuple[Any, ...], action: str) -> Any:
@@ -80,8 +95,29 @@ def find_ptx(binary: bytes, name: str) -> bytes:
     return binary[binary.rindex(b".version ", 0, entry) : binary.index(b"\0", entry)]
 
 
-def load(index: int, binary: bytes, launch: Launch) -> Any:
-    return load_function(index, find_ptx(binary, launch.name), launch.name, launch.shared_bytes)
+def waiting(ptx: bytes) -> bytes:
+    """A kernel that first waits for the one before it on the stream, and then lets the one after it be placed.
+
+    The wait goes in here, since compilers move read-only loads above it. None passes a trap on a later clock.
+    """
+    return re.sub(rb"(\.entry [^{]*\{)", rb"\1" + _WAIT, ptx, count=1)
+
+
+def load(index: int, binary: bytes, launches: Sequence[Launch]) -> list[Any]:
+    """A function for each launch that has blocks. The driver compiles several at once."""
+
+    def one(launch: Launch) -> Any:
+        ptx = find_ptx(binary, launch.name)
+        overlaps = len(launches) >= _LEAST_OVERLAPPED and _HOPPER_OR_LATER.search(ptx)
+        function = load_function(index, waiting(ptx) if overlaps else ptx, launch.name, launch.shared_bytes)
+        if overlaps:
+            _waiting.add(function)
+        return function
+
+    kinds = {each.name: each for each in launches if each.blocks}
+    with ThreadPoolExecutor() as pool:
+        functions = dict(zip(kinds, (pool.map if len(kinds) >= _LEAST_OVERLAPPED else map)(one, kinds.values())))
+    return [functions.get(each.name) for each in launches]
 
 
 def launcher(index: int, stream: int, function: Any, launch: Launch, parameters: int) -> Callable[[], None]:
@@ -90,6 +126,11 @@ def launcher(index: int, stream: int, function: Any, launch: Launch, parameters:
     shape.gridDimX, shape.gridDimY, shape.gridDimZ = launch.blocks, 1, 1
     shape.blockDimX, shape.blockDimY, shape.blockDimZ = launch.threads, 1, 1
     shape.sharedMemBytes, shape.hStream = launch.shared_bytes, driver.CUstream(stream)
+    if function in _waiting:
+        early = driver.CUlaunchAttribute()
+        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        shape.attrs, shape.numAttrs = [early], 1
 
     def run() -> None:
         if start(shape, function, parameters, 0)[0]:

@@ -68,11 +68,11 @@ class GpuLauncher(Launcher):
             words = itertools.count(buffers)
             self._kernels[index] = [
                 (
-                    each.blocks and self._api.load(index, self._binary, each),
+                    function,
                     each,
                     [*(numbers[buffer] for buffer in each.buffers), *itertools.islice(words, len(each.sizes))],
                 )
-                for each in direct.launches
+                for each, function in zip(direct.launches, self._api.load(index, self._binary, direct.launches))
             ]
         return self._kernels[index]
 

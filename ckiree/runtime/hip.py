@@ -8,7 +8,7 @@ import importlib.util
 import os
 import re
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -106,7 +106,12 @@ def _module(index: int, code: bytes) -> ctypes.c_void_p:
     return module
 
 
-def load(index: int, binary: bytes, launch: Launch) -> Any:
+def load(index: int, binary: bytes, launches: Sequence[Launch]) -> list[Any]:
+    """A function for each launch that has blocks."""
+    return [each.blocks and _function(index, binary, each) for each in launches]
+
+
+def _function(index: int, binary: bytes, launch: Launch) -> Any:
     function, module = ctypes.c_void_p(), _module(index, find_code(binary, launch.name))
     with current(index):
         _check(

@@ -12,7 +12,7 @@ from iree.compiler import ir
 from ckiree.dialects.dtypes import BOOL, DType
 from ckiree.lowering.model import LEAST_WEIGHT_BYTES
 from ckiree.lowering.planning.packing import Packing, packing_of
-from ckiree.lowering.planning.relaxing import widened, with_constants_joined
+from ckiree.lowering.planning.relaxing import widened, with_cheap_gelu, with_constants_joined
 from ckiree.lowering.reading import Reading
 from ckiree.lowering.reading.fusion import Match
 from ckiree.lowering.reading.operations import producer
@@ -50,6 +50,8 @@ class _Folder:
         spec = match.spec
         if relaxed:
             spec = _changed(spec, lambda value, _: with_constants_joined(widened(value), self.is_constant))
+        if relaxed and self._target.is_cuda:
+            spec = _changed(spec, lambda value, _: with_cheap_gelu(value))
         if isinstance(spec, Gemm | Convolution):
             spec = self._with_packed_weights(spec, relaxed)
         spec = _changed(spec, self._tabulated)
