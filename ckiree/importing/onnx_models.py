@@ -23,7 +23,7 @@ from ckiree.runtime.files import read_large
 
 _LEAST_OPSET = 17  # IREE lacks the older forms of many ops.
 _EXPANDED = {  # IREE lacks these, and ONNX defines them by others.
-    "": {"AffineGrid", "Attention", "MeanVarianceNormalization", "RMSNormalization", "RotaryEmbedding", "Swish"}
+    "": {"AffineGrid", "Attention", "MeanVarianceNormalization", "Swish"}
 }
 _PACKED = ("INT4", "UINT4", "INT2", "UINT2", "FLOAT4E2M1", "STRING")  # NumPy holds these in another form.
 

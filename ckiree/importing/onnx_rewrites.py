@@ -96,12 +96,28 @@ def _pad(graph: Graph, node: Any) -> str | None:
     return x
 
 
-def _quantised_product(graph: Graph, node: Any) -> str | None:
-    """IREE misreads scales of 16 bits."""
-    if graph.dtype(node.input[1]) == np.float32:
-        return None
-    inputs = (_cast(graph, name, np.float32) if n in (1, 4, 6) else name for n, name in enumerate(node.input))
-    return graph.op("QLinearMatMul", *inputs)
+def _quantised_product(graph: Graph, node: Any) -> str:
+    """IREE drops the zero points of a batch of matrices."""
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = node.input
+    sums = _cast(graph, graph.op("MatMulInteger", a, b, a_zero, b_zero), np.float32)
+    a_scale, b_scale, scale = (_cast(graph, each, np.float32) for each in (a_scale, b_scale, scale))
+    a_scale = graph.op("Reshape", a_scale, [-1, 1]) if len(_shape(graph, a_scale)) == 1 else a_scale  # By rows.
+    real = graph.op("Mul", sums, graph.op("Mul", a_scale, b_scale))
+    return graph.op("QuantizeLinear", real, graph.op("Squeeze", scale), graph.op("Squeeze", zero))
+
+
+def _quantised_convolution(graph: Graph, node: Any) -> str:
+    """IREE mistakes the bias, and scales for each channel."""
+    x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, *bias = filter(None, node.input)
+    x_scale, x_zero, scale, zero = (graph.op("Squeeze", each) for each in (x_scale, x_zero, scale, zero))
+    by_channel = [-1] + [1] * (len(_shape(graph, w)) - 1)
+    w, w_zero, *bias = (_cast(graph, each, np.float32) for each in (w, w_zero, *bias))
+    w = graph.op("Sub", w, graph.op("Reshape", w_zero, by_channel))
+    x = graph.op("Sub", _cast(graph, x, np.float32), _cast(graph, x_zero, np.float32))
+    unit = graph.op("Mul", x_scale, graph.op("Reshape", w_scale, by_channel[:-1]))
+    return graph.op(
+        "QuantizeLinear", graph.op("Mul", graph.op("Conv", x, w, *bias, **_attributes(node)), unit), scale, zero
+    )
 
 
 def _slice(graph: Graph, node: Any) -> str | None:
@@ -138,10 +154,12 @@ def _transposed_convolution(graph: Graph, node: Any) -> str | None:
     return graph.op("Add", y, graph.op("Reshape", *bias, [-1] + [1] * (len(_shape(graph, x)) - 2))) if bias else y
 
 
-def _cumulative_sum(graph: Graph, node: Any) -> str | None:
-    x, axis = node.input
-    is_narrow = graph.dtype(axis) != np.int64
-    return graph.op("CumSum", x, _cast(graph, axis, np.int64), **_attributes(node)) if is_narrow else None
+def _rms_norm(graph: Graph, node: Any) -> str:
+    (x, scale), rank = node.input, len(_shape(graph, node.input[0]))
+    wide = _cast(graph, x, np.promote_types(graph.dtype(x), np.float32))
+    mean = graph.op("ReduceMean", graph.op("Mul", wide, wide), range(attribute(node, "axis", -1) % rank, rank))
+    normal = graph.op("Div", wide, graph.op("Sqrt", graph.op("Add", mean, attribute(node, "epsilon", 1e-5))))
+    return graph.op("Mul", _cast(graph, normal, graph.dtype(scale)), scale)
 
 
 def _grid_sample(graph: Graph, node: Any) -> str | None:
@@ -202,12 +220,13 @@ def _scatter(graph: Graph, node: Any) -> None:
 REWRITES: dict[str, Rewrite] = {
     "AveragePool": _average_pool,
     "ConvTranspose": _transposed_convolution,
-    "CumSum": _cumulative_sum,
     "DepthToSpace": _depth_to_space,
     "Expand": _expand,
     "GridSample": _grid_sample,
     "Pad": _pad,
+    "QLinearConv": _quantised_convolution,
     "QLinearMatMul": _quantised_product,
+    "RMSNormalization": _rms_norm,
     "ScatterElements": _scatter,
     "Slice": _slice,
     **dict.fromkeys(("GRU", "LSTM", "RNN"), _recurrent),

@@ -22,6 +22,7 @@ _FLAGS = (
     "--mlir-print-ir-after-failure",
     "--mlir-print-local-scope",
 )
+_LEAST_SECONDS, _CHARACTERS_PER_SECOND = 120, 2000  # Some of the passes loop forever on some ops.
 _OPERAND = re.compile(r"operation 'torch(\.constant|\.prim|\.vtensor|_c)\.")
 _LEFT_OVER = re.compile(r"""[ "]torch\.(aten|prims|operator)\b.*""")
 _SIDES = {"arg_attrs": "inputs", "res_attrs": "results"}
@@ -35,7 +36,11 @@ def converted(module: ir.Module) -> ir.Module:
     """The passes drop what is said of arguments and results, so that is carried across."""
     described = {(function.attributes["sym_name"].value, key): each for function, key, each in _described(module)}
     text = module.operation.get_asm(enable_debug_info=True)
-    done = subprocess.run([find_tool("iree-compile"), "-", *_FLAGS], input=text.encode(), capture_output=True)
+    command, seconds = [find_tool("iree-compile"), "-", *_FLAGS], _LEAST_SECONDS + len(text) // _CHARACTERS_PER_SECOND
+    try:
+        done = subprocess.run(command, input=text.encode(), capture_output=True, timeout=seconds)
+    except subprocess.TimeoutExpired:
+        raise CompileError(f"IREE cannot import the model: its passes have not ended after {seconds} s") from None
     if done.returncode:
         log = done.stderr.decode(errors="replace")
         raise CompileError(f"IREE cannot import {_cause(log, done.returncode)}") from RuntimeError(log)

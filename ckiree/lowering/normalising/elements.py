@@ -1,14 +1,17 @@
 """Tidies the elementwise ops of an imported model."""
 
+import functools
 import math
 from typing import Any
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, linalg, tensor
 
+from ckiree.dialects import tensors
+from ckiree.dialects.dtypes import BOOL
 from ckiree.dialects.tensors import index
 from ckiree.lowering.normalising.building import body_of, cone, replace_op, sizes_of
-from ckiree.lowering.reading.operations import is_structured, reduces
+from ckiree.lowering.reading.operations import dtype_of, is_structured, reduces
 
 _MOST_PARTS = 6
 
@@ -41,6 +44,45 @@ def _guard(gather: Any, number: int, size: ir.Value) -> None:
         with ir.InsertionPoint.after(gather):
             checked = arith.select(is_inside, gather.result, arith.constant(gather.result.type, math.nan))
         gather.result.replace_all_uses_except(checked, checked.owner.operation)
+
+
+def guard_scatter(op: Any) -> None:
+    """A negative index counts from the end, and an update whose index is out of range is dropped.
+
+    The updates are stored first, since IREE would compute them from the tensor that it is changing.
+    """
+    if len(op.operands) != 3:
+        return
+    updates, indices, whole = op.operands
+    sizes = [index(sizes_of(whole)[axis]) for axis in op.attributes["dimension_map"]]
+    axes = {str(axis): size for axis, size in enumerate(sizes_of(indices))}
+    has_depth = indices.type.rank > updates.type.rank - whole.type.rank + len(sizes)
+    batch = dict(list(axes.items())[: len(axes) - has_depth])
+
+    def place(at: list[ir.Value], size: ir.Value) -> ir.Value:
+        given = arith.index_cast(size.type, tensor.extract(indices, at))
+        return arith.select(arith.cmpi(arith.CmpIPredicate.slt, given, index(0)), arith.addi(given, size), given)
+
+    def wrapped() -> ir.Value:
+        at, size = [linalg.IndexOp(axis).result for axis in range(len(axes))], sizes[0]
+        for depth, other in enumerate(sizes[1:], 1):
+            size = arith.select(arith.cmpi(arith.CmpIPredicate.eq, at[-1], index(depth)), other, size)
+        return arith.index_cast(indices.type.element_type, place(at, size))
+
+    def is_inside() -> ir.Value:
+        at = [linalg.IndexOp(axis).result for axis in range(len(batch))]
+        places = (place(at + [index(depth)] * has_depth, size) for depth, size in enumerate(sizes))
+        return functools.reduce(arith.andi, map(functools.partial(arith.cmpi, arith.CmpIPredicate.ult), places, sizes))
+
+    stored = ir.Operation.create("util.optimization_barrier", [updates.type], [updates]).result
+    places, mask = (
+        tensors.elementwise(axes, dtype_of(indices), [], wrapped),
+        tensors.elementwise(batch, BOOL, [], is_inside),
+    )
+    attributes = {name: op.attributes[name] for name in ("dimension_map", "unique_indices")}
+    masked = ir.Operation.create(op.name, [whole.type], [stored, places.ir, mask.ir, whole], attributes, regions=1)
+    body_of(op).append_to(masked.regions[0])
+    replace_op(op, masked.results)
 
 
 def convert_by_way_of_32_bits(op: Any) -> bool:

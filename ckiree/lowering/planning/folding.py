@@ -21,7 +21,6 @@ from ckiree.lowering.spec.epilogues import Epilogue
 from ckiree.lowering.spec.evaluation import evaluate, is_computable
 from ckiree.lowering.spec.expressions import Apply, Const, Expr, Load, Node, Operand, Poly, Sum, converted
 from ckiree.lowering.spec.specs import Convolution, Elements, Elementwise, Gemm, Reduction, Spec, buffers_of
-from ckiree.lowering.spec.strides import row_major
 from ckiree.lowering.spec.terms import with_terms
 from ckiree.lowering.targets import Target
 
@@ -95,7 +94,7 @@ class _Folder:
             if isinstance(item, Load) or not self._fits(item, sizes):
                 return replace(item, arguments=tuple(map(visit, item.arguments))) if isinstance(item, Apply) else item
             used = {name: size for name, size in sizes.items() if name in item.names}
-            return self._table(item, Packing(used, row_major(used)))
+            return self._table(item, Packing(used))
 
         return visit(value)
 

@@ -10,7 +10,7 @@ from ckiree.lowering.schedules.cpu.lanes import is_contiguous
 from ckiree.lowering.schedules.cpu.views import View
 from ckiree.lowering.spec.strides import distance
 
-_COPY, _TRANSPOSE, _GATHER = 6, 8, 30  # For a vector that comes from beyond the second cache.
+_FETCH, _COPY, _TRANSPOSE, _GATHER = 3, 6, 8, 30  # For a vector that comes from beyond the second cache.
 _ADD = 4  # For a vector of sums in scratch.
 _NEW_RUN = 30  # For the prefetchers to find a run of memory.
 _BLOCK, _TASK, _DISPATCH = 100, 1000, 20_000
@@ -67,6 +67,8 @@ class Cost:
 
     def _copying(self, tensor: str, extents: Mapping[str, float]) -> float:
         """To bring a block from memory, or to take it there."""
+        if tensor == "w" and self.view.has_packed_weights:
+            return math.prod(extents.values()) / self.lanes * _FETCH
         (strides, along), view = self._layout(tensor, list(extents)), self.view
         run = 1.0
         for name, stride in strides.items():

@@ -19,6 +19,7 @@ from ckiree.lowering.schedules.cpu.conv import CpuConvKernel, Shifts, grid, swee
 from ckiree.lowering.schedules.cpu.lanes import Lanes, is_contiguous
 from ckiree.lowering.schedules.cpu.moves import Index, Region, allocate, nested, pack, unpack
 from ckiree.lowering.schedules.cpu.products import Sums, Term
+from ckiree.lowering.schedules.cpu.strips import strip_starts
 from ckiree.lowering.spec.epilogues import Terms
 from ckiree.lowering.spec.sizes import extent, is_below
 
@@ -54,7 +55,8 @@ class ImageKernel(CpuConvKernel):
         turns = [axis.phases // axis.phases_at_once(taps) for axis, taps in zip(view.axes, schedule.taps)]
 
         def pack_weights(origin: Index) -> None:
-            pack(view.tensors["w"].content, self.region(scope, "w", origin), weight_panel, weights, "c")
+            if not view.has_packed_weights:
+                pack(view.tensors["w"].content, self.region(scope, "w", origin), weight_panel, weights, "c")
 
         if is_one_step := self.counts["c"] == 1:
             pack_weights(slab | {"c": 0})
@@ -137,18 +139,29 @@ class _Tile:
         return meets & within(self._first_input(number, tap) + reach, axis.input + reach) if axis.overhangs else meets
 
     def _over_channels(self, runs: Runs, words: Int, sums: Sums) -> Sums:
-        kernel, multiplier, panel = self.kernel, self.kernel.view.multiplier, self.kernel.panels[1]
-        corner = {"g": self.at["g"], "f": kernel.flat_tap([tap for tap, _ in runs]), "k": self.at["k"]}
-        weights, terms = self.weights.cast(multiplier.word) + panel.offset(corner), self._terms(runs)
+        kernel, multiplier = self.kernel, self.kernel.view.multiplier
+        weights, terms = self._weights(kernel.flat_tap([tap for tap, _ in runs])), self._terms(runs)
 
         def add(word: Int, _: int, sums: Sums) -> Sums:
-            line = weights + panel.offset({"c": word})
             image = self._image_in_place(runs) if kernel.view.in_place else self._packed_image(runs, word)
-            return multiplier.add_products(sums, terms, image, lambda offset: (line + offset).load(multiplier.lanes))
+            return multiplier.add_products(sums, terms, image, lambda at: weights(*at, word))
 
         if kernel.view.as_dots:
             return sweep(0, words // multiplier.lanes, 1, sums, lambda n, _, sums: add(n * multiplier.lanes, 1, sums))
         return sweep(0, words, 1, sums, add)
+
+    def _weights(self, tap: Int) -> Callable[[int, int, Int], Value]:
+        """Reads the vector so many taps and columns on, at a word of the block's channels."""
+        view, panel, lanes = self.kernel.view, self.kernel.panels[1], self.kernel.view.multiplier.lanes
+        if not view.has_packed_weights:
+            start = self.weights.cast(view.multiplier.word) + panel.offset(
+                {"g": self.at["g"], "f": tap, "k": self.at["k"]}
+            )
+            return lambda f, k, c: (start + panel.offset({"c": c}) + panel.offset({"f": f, "k": k})).load(lanes)
+        scope = self.scope.bind(g=self.origin["g"] + self.at["g"], f=tap, c=self.origin["c"])
+        columns = [self.origin["k"] + self.at["k"] + k for k in self._columns]
+        starts = strip_starts(scope, view.tensors["w"].content, "k", columns, view.k, lanes)
+        return lambda f, k, c: (starts[k // lanes] + c * lanes + f * view.c * lanes).load(lanes, aligned=1)
 
     def _packed_image(self, runs: Runs, word: Int) -> Callable[[Shifts], Value]:
         corner = {"g": self.at["g"]}
@@ -171,7 +184,7 @@ class _Tile:
 
     def _terms(self, runs: Runs) -> list[Term]:
         """In the image's order, so that each of its words is done with before the next is loaded."""
-        panel, terms = self.kernel.panels[1], []
+        terms = []
         firsts = [self._first_input(number, tap) for number, (tap, _) in enumerate(runs)]
         for taps, pixel in itertools.product(grid([count for _, count in runs]), self._pixels):
             shifts = []
@@ -184,8 +197,7 @@ class _Tile:
                     break
                 shifts.append((f"i{number}", shift))
             else:
-                weights = {"f": self.kernel.flat_tap(taps)}
-                terms += [((pixel, k), tuple(shifts), panel.offset(weights | {"k": k})) for k in self._columns]
+                terms += [((pixel, k), tuple(shifts), (self.kernel.flat_tap(taps), k)) for k in self._columns]
         return sorted(terms, key=lambda term: term[1])
 
     def finish(self, sums: Sums, results: Region) -> None:

@@ -14,6 +14,7 @@ from ckiree.lowering.kernel.tile_walk import Grid, Work, fill_spare_rows, walk
 from ckiree.lowering.schedules.cpu.lanes import Lanes, is_contiguous
 from ckiree.lowering.schedules.cpu.moves import Region, ScratchPanel, allocate, clear, pack, source_of
 from ckiree.lowering.schedules.cpu.products import Multiplier, Sums
+from ckiree.lowering.schedules.cpu.strips import in_strips, strip_starts
 from ckiree.lowering.schedules.partial_sums import Results
 from ckiree.lowering.spec.expressions import Expr
 from ckiree.lowering.spec.specs import Gemm
@@ -52,6 +53,14 @@ class CpuGemmKernel:
     @cached_property
     def in_place(self) -> bool:
         return reads_in_place(self.gemm, self.multiplier, self.schedule.depth)
+
+    @cached_property
+    def has_packed_b(self) -> bool:
+        gemm, lanes = self.gemm, self.multiplier.lanes
+        is_plain = gemm.parts == 1 and not gemm.b.guard and gemm.n.static and self.schedule.columns % lanes == 0
+        return (
+            bool(is_plain) and "k" in gemm.b.names and in_strips(gemm.b_of_part.value, self.multiplier, "n", {"k": 1})
+        )
 
     @cached_property
     def strip(self) -> int:
@@ -120,7 +129,8 @@ class _Task:
         for step in [0] if kernel.is_one_step else loop(0, steps):
             k_start = work.k_start + step * schedule.depth
             depth = select(work.steps > 0, minimum(work.k - k_start, schedule.depth), 0)
-            self._pack_b(k_start, depth)
+            if not kernel.has_packed_b:
+                self._pack_b(k_start, depth)
             for first in [0] if kernel.in_place else loop(0, rows, packed_rows):
                 count = rows if kernel.in_place else minimum(rows - first, packed_rows)
                 if not kernel.in_place:
@@ -173,23 +183,29 @@ class _Task:
             starts.append(Pointer.at(address, GENERIC).cast(self.kernel.multiplier.word))
         return lambda i, k: (starts[i] + k).load()
 
+    def _columns_of_b(self, column: Int, step: Int) -> Callable[[int, int, Value], Value]:
+        """Reads the vector of a part, so many columns on, at a word of the step."""
+        kernel, work, lanes, panel = self.kernel, self.work, self.kernel.multiplier.lanes, self.kernel.panels[1]
+        if not kernel.has_packed_b:
+            b = self.b_start.cast(kernel.multiplier.word) + panel.offset({"n": column})
+            return lambda part, n, k: (b + panel.offset({"k": k}) + panel.offset({"part": part, "n": n})).load(lanes)
+        scope = work.scope.bind(part=0, k=work.k_start + step * kernel.schedule.depth)
+        columns = [work.column + column + n for n in range(0, kernel.strip, lanes)]
+        starts = strip_starts(scope, kernel.gemm.b_of_part.value, "n", columns, kernel.gemm.n.static or 0, lanes)
+        return lambda _, n, k: (starts[n // lanes] + k * lanes).load(lanes, aligned=1)
+
     def _tile(self, a: Callable[[int, Value], Value], row: Int, column: Int, depth: Int, step: Int, steps: Int) -> None:
         kernel, multiplier = self.kernel, self.kernel.multiplier
-        _, b_panel, sums_panel = kernel.panels
+        sums_panel = kernel.panels[2]
         vectors = [(part, n) for part in range(kernel.gemm.parts) for n in range(0, kernel.strip, multiplier.lanes)]
         terms = [((i, *vector), i, vector) for i in range(kernel.schedule.register_rows) for vector in vectors]
-        b = self.b_start.cast(multiplier.word) + b_panel.offset({"n": column})
+        b = self._columns_of_b(column, step)
         kept = self.sums_start.cast(multiplier.sum_type) + sums_panel.offset({"m": row, "n": column})
         places = {place: kept + sums_panel.offset(dict(zip(("m", "part", "n"), place))) for place, _, _ in terms}
 
         @fold(value_of(0, I64), multiplier.words(depth), dict.fromkeys(places, multiplier.zeros()))
         def sums(k: Value, sums: Sums) -> Sums:
-            line = b + b_panel.offset({"k": k})
-
-            def right(vector: tuple[int, int]) -> Value:
-                return (line + b_panel.offset({"part": vector[0], "n": vector[1]})).load(multiplier.lanes)
-
-            return multiplier.add_products(sums, terms, lambda i: a(i, k), right)
+            return multiplier.add_products(sums, terms, lambda i: a(i, k), lambda vector: b(*vector, k))
 
         if kernel.is_one_step:
             return self._write(sums, row, column)

@@ -10,6 +10,7 @@ from ckiree.dialects.values import Bool, Int, ceil_div, within
 from ckiree.lowering.schedules.cpu.lanes import is_contiguous
 from ckiree.lowering.schedules.cpu.moves import source_of
 from ckiree.lowering.schedules.cpu.products import Multiplier
+from ckiree.lowering.schedules.cpu.strips import in_strips
 from ckiree.lowering.spec.axes import Axis
 from ckiree.lowering.spec.epilogues import Epilogue
 from ckiree.lowering.spec.expressions import Digit, Expr, Extent, Load, Node, Poly, digits, flatten, in_range, node
@@ -126,6 +127,13 @@ class View:
         lanes = self.multiplier.lanes
         is_whole = self.c % (lanes * self.multiplier.per_word) == 0
         return self.result == "y" and self.side_by_side == 1 and self.k <= lanes // 4 and is_whole
+
+    @cached_property
+    def has_packed_weights(self) -> bool:
+        weights, is_plain = self.tensors["w"], self.result == "y" and self.side_by_side == 1 and not self.as_dots
+        inner = {"f": self.c, "c": 1}
+        moves = all(name in weights.names for name, size in (("f", self.taps), ("c", self.c)) if size > 1)
+        return is_plain and moves and not weights.conditions and in_strips(weights.content, self.multiplier, "k", inner)
 
     @cached_property
     def taps(self) -> int:
