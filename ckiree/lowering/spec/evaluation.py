@@ -8,8 +8,9 @@ import ml_dtypes  # noqa: F401  It gives NumPy the names of bf16 and fp8.
 import numpy as np
 
 from ckiree.dialects.dtypes import BOOL, DType
-from ckiree.lowering.spec.expressions import Apply, Const, Digit, Load, Multiple, Name, Node, Poly
+from ckiree.lowering.spec.expressions import Apply, Const, Derived, Digit, Load, Multiple, Name, Node, Poly
 from ckiree.lowering.spec.strides import static_strides
+from ckiree.runtime.formulas import FUNCTIONS
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{
@@ -65,6 +66,10 @@ class _Evaluation:
 
     def _compute(self, item: Node) -> Any:
         match item:
+            case Derived(function="planned"):
+                return self.run(item.arguments[0])
+            case Derived():
+                return FUNCTIONS[item.function](*map(self.run, item.arguments))
             case Name():
                 return self._places[item.text]
             case Const():
