@@ -23,6 +23,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         "mean.dim": _mean,
         "var.correction": lambda *arguments, **named: _variance_and_mean(*arguments, **named)[0],
         "var_mean.correction": _variance_and_mean,
+        "as_strided.default": _as_strided,
         "squeeze.dims": _squeeze,
         "constant_pad_nd.default": _cut_and_pad,
         "fmod.Scalar": lambda x, divisor: x - torch.div(x, divisor, rounding_mode="trunc") * divisor,
@@ -154,3 +155,13 @@ def _integer_power(x: Tensor, exponent: float) -> Tensor:
     if isinstance(exponent, float):
         return x.to(torch.get_default_dtype()) ** exponent
     return math.prod([x] * exponent, start=torch.ones_like(x)) if exponent in range(64) else NotImplemented
+
+
+def _as_strided(x: Tensor, sizes: Sequence[int], strides: Sequence[int], offset: int | None = None) -> Tensor:
+    """IREE takes every tensor to be contiguous, and to start its memory."""
+    old, new = ([each for each in zip(*pair) if each[0] != 1] for pair in ((x.shape, x.stride()), (sizes, strides)))
+    if old == new and offset in (None, x.storage_offset()):
+        return x.reshape(sizes).clone()
+    if x.is_contiguous() and not x.storage_offset():
+        return NotImplemented
+    raise ValueError("aten.as_strided needs a contiguous tensor that is no slice of another")

@@ -13,14 +13,13 @@ from ckiree.errors import DeviceError
 from ckiree.runtime.manifest import Launch
 
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
-_LEAST_OVERLAPPED = 12  # Launches in a list. With fewer, there is little to gain, and a profile is easier to read.
+_LEAST_OVERLAPPED = 12  # Launches in a list. With fewer, there is little to gain.
 _HOPPER_OR_LATER = re.compile(rb"\.target sm_(9|1\d)\d")
 _WAIT = b"""
 \t{
 \t.reg .s64 now;
 \t.reg .pred never;
 \tgriddepcontrol.wait;
-\tgriddepcontrol.launch_dependents;
 \tmov.u64 now, %clock64;
 \tsetp.eq.s64 never, now, -1;
 \t@never trap;
@@ -96,7 +95,7 @@ def find_ptx(binary: bytes, name: str) -> bytes:
 
 
 def waiting(ptx: bytes) -> bytes:
-    """A kernel that first waits for the one before it on the stream, and then lets the one after it be placed.
+    """A kernel that first waits for the one before it on the stream, so that its launch need not.
 
     The wait goes in here, since compilers move read-only loads above it. None passes a trap on a later clock.
     """

@@ -64,10 +64,8 @@ def test_the_command_line(tmp_path, monkeypatch, agree):
 
 
 def test_ops_that_iree_would_get_wrong(check):
-    text = """(float[1, 4, 6, 6] x, float[1, 3, 4, 2] grid) => (shuffled, mean, zeros, nearest, back, wrapped, cut, up) {
+    text = """(float[1, 4, 6, 6] x, float[1, 3, 4, 2] grid) => (shuffled, zeros, nearest, back, wrapped, cut, up) {
         shuffled = DepthToSpace<blocksize = 2, mode = "CRD">(x)
-        mean = AveragePool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1,
-            count_include_pad = 1>(x)
         zeros = GridSample(x, grid)
         nearest = GridSample<mode = "nearest", padding_mode = "border">(x, grid)
         back = Slice(x, start, end, axis, step)
@@ -79,6 +77,12 @@ def test_ops_that_iree_would_get_wrong(check):
     padding = {"around": [0, 0, 1, 0, 0, 0, 2, 3], "inward": [0, 0, 0, 1, 0, 0, 0, 0]}
     model = model_from(text, **slicing, **padding, w=normal(4, 1, 2, 2), b=np.zeros(4, np.float32))
     check(model, x=normal(1, 4, 6, 6), grid=normal(1, 3, 4, 2))
+
+
+def test_a_last_window_counts_padding_and_nothing_beyond(agree):
+    pool = "AveragePool<kernel_shape = [3], strides = [2], pads = [1, 1], ceil_mode = 1, count_include_pad = 1>"
+    kernel = ck.compile(model_from(f"(float[1, 1, 4] x) => (y) {{ y = {pool}(x) }}"))
+    agree(kernel(np.float32([[[1, 2, 4, 8]]])), np.array([[[3 / 3, 14 / 3, 8 / 2]]]))
 
 
 def test_a_run_time_size_of_one_is_expanded(check):

@@ -11,7 +11,7 @@ import pytest
 import ckiree as ck
 from ckiree.importing import model_of
 from ckiree.tools.emulators.kernels import emulated
-from tests.lowering.running import CUDA, schedule_names
+from tests.lowering.running import CUDA, build, forcing, schedule_names
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
@@ -65,6 +65,13 @@ def test_mobile_blocks_in_16_bits(module, agree, target):
     agree(kernel(x), exact(model, x), 5e-3)
 
 
+def test_a_variance_waits_for_its_mean(module, agree):
+    model = module(lambda linear, norm, x: norm(linear(x)), nn.Linear(16, 32), nn.LayerNorm(32)).half()
+    text = model_of(torch.export.export(model, (x := torch.randn(64, 16).half(),))).whole_text()
+    kernel = build(text, "sm_90a", plan_for=forcing("TiledGemm"))  # It takes all the totals that it is offered.
+    agree(kernel(x), exact(model, x), 5e-3)
+
+
 @pytest.mark.gpu
 @pytest.mark.nvidia
 def test_a_long_network_runs_on_a_stream_and_in_a_graph(module, agree):
@@ -104,6 +111,14 @@ def test_attention_with_a_mask_and_tokens_out_of_range(module, agree):
     assert kernel.manifest.direct
     tokens[1, 0] = 1 << 40
     assert kernel(tokens, mask)[0].isnan().any(1).tolist() == [False] * 5 + [True] * 5
+
+
+@pytest.mark.parametrize("target, dtype, error", [("cpu", torch.float32, 1e-6), ("sm_90a", torch.float16, 2e-5)])
+def test_gelu_over_its_whole_range(module, target, dtype, error):
+    x = torch.cat([torch.linspace(-7, 7, 500), torch.tensor([-6e4, 6e4, torch.inf, torch.nan])]).to(dtype)
+    found, right = compiled(module(F.gelu), x, target=target)(x).double(), x.double()
+    right *= torch.special.ndtr(right)
+    torch.testing.assert_close(found, right, rtol=2 * torch.finfo(dtype).eps, atol=error, equal_nan=True)
 
 
 def test_unsigned_bytes(module, agree):

@@ -11,8 +11,9 @@ from iree.compiler import ir
 
 from ckiree.dialects.dtypes import BOOL, DType
 from ckiree.lowering.model import LEAST_WEIGHT_BYTES
+from ckiree.lowering.planning.gelu import with_cheap_gelu
 from ckiree.lowering.planning.packing import Packing, packing_of
-from ckiree.lowering.planning.relaxing import widened, with_cheap_gelu, with_constants_joined
+from ckiree.lowering.planning.relaxing import widened, with_constants_joined
 from ckiree.lowering.reading import Reading
 from ckiree.lowering.reading.fusion import Match
 from ckiree.lowering.reading.operations import producer
@@ -48,15 +49,16 @@ class _Folder:
     def folded(self, match: Match, relaxed: bool) -> Match:
         spec = match.spec
         if relaxed:
-            spec = _changed(spec, lambda value, _: with_constants_joined(widened(value), self.is_constant))
-        if relaxed and self._target.is_cuda:
-            spec = _changed(spec, lambda value, _: with_cheap_gelu(value))
+            spec = _changed(spec, self._relaxed)
         if isinstance(spec, Gemm | Convolution):
             spec = self._with_packed_weights(spec, relaxed)
         spec = _changed(spec, self._tabulated)
         if isinstance(spec, Convolution) and spec.epilogue.terms:
             spec = with_terms(spec)
         return replace(match, spec=spec, reads=[name for name in buffers_of(spec) if name not in match.writes])
+
+    def _relaxed(self, value: Expr, _: Sizes) -> Expr:
+        return with_constants_joined(with_cheap_gelu(widened(value), self._target), self.is_constant)
 
     def _is_constant(self, item: Node) -> bool:
         if isinstance(item, Load) and item.buffer not in self.constants:

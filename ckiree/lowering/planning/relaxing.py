@@ -12,8 +12,6 @@ from ckiree.lowering.spec.expressions import Apply, Const, Expr, converted
 _NARROW = (F16, BF16)
 _EQUALITIES = {f"{int(getattr(arith.CmpFPredicate, name))} : i64" for name in ("OEQ", "ONE", "UEQ", "UNE")}
 _LINEAR = ("arith.addf", "arith.subf", "arith.mulf", "arith.divf")
-# Of z, z^3 and so on, in the p for which 2 / (1 + exp(-p)) is within 1e-5 of 1 + erf(z).
-_GELU_EXPONENT = (2.256641073, 0.206196841, -1.341574494e-3, -7.097868172e-4, 5.203397002e-5)
 
 Line = tuple[Expr, Expr | None, Expr | None]  # A value, and the constants that it is multiplied by and then added to.
 
@@ -49,22 +47,6 @@ def _cheaper(item: Apply) -> Expr:
     if item.op in ("math.fpowi", "math.powf") and isinstance(exponent, Const) and exponent.number in (2, 3):
         return functools.reduce(functools.partial(_applied, "arith.mulf"), [base] * int(exponent.number))
     return item
-
-
-def with_cheap_gelu(value: Expr) -> Expr:
-    """For a result of 16 bits, 1 + erf(z) becomes a logistic function, for which a GPU has instructions."""
-    changes = {}
-    for item in value.find(Apply) if value.dtype in _NARROW else ():
-        if item.op == "arith.addf" and Const(1, F32) in item.arguments:
-            erf = item.arguments[item.arguments[0] == Const(1, F32)]
-            if isinstance(erf, Apply) and erf.op == "math.erf":
-                z, exponent = erf.arguments[0], None
-                for factor in reversed(_GELU_EXPONENT):
-                    higher = exponent and _applied("arith.mulf", exponent, _applied("arith.mulf", z, z))
-                    exponent = _applied("arith.addf", Const(-factor, F32), higher)
-                power = Apply("math.exp", F32, (_applied("arith.mulf", z, exponent),))
-                changes[item] = _applied("arith.divf", Const(2, F32), _applied("arith.addf", Const(1, F32), power))
-    return value.rewrite(changes)
 
 
 def with_constants_joined(value: Expr, is_constant: Callable[[Expr], bool]) -> Expr:

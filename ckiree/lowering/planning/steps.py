@@ -66,6 +66,10 @@ class Planner:
 
     def _joined(self, first: Match, reduction: Match, reading: Reading) -> Step | None:
         assert isinstance(reduction.spec, Reduction)
+        # A variance reads its mean, which is not there until the kernel's totals are finished.
+        late = {name for finish in getattr(first.spec, "finishes", ()) for name in buffers_of(finish)}
+        if not late.intersection(first.writes).isdisjoint(reduction.reads):
+            return None
         if (
             first.initial
             or set(reduction.reads).isdisjoint(first.writes)
