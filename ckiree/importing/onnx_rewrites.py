@@ -71,7 +71,7 @@ def _average_pool(graph: Graph, node: Any) -> str | None:
 
 def _pad(graph: Graph, node: Any) -> str | None:
     """Negative padding cuts, and padding with the tensor's own elements gathers them."""
-    x, pads, filling, axes, *_ = *node.input, "", "", ""
+    x, pads, filling, axes = [*node.input, "", "", ""][:4]
     sides, mode, rank = graph.value(pads), attribute(node, "mode", "constant"), len(_shape(graph, x))
     along = graph.value(axes) if axes else np.arange(rank)
     if sides is None or along is None or is_symbol(sides).any() or mode == "constant" and sides.min(initial=0) >= 0:

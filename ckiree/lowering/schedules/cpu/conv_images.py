@@ -144,7 +144,7 @@ class _Tile:
 
         def add(word: Int, _: int, sums: Sums) -> Sums:
             image = self._image_in_place(runs) if kernel.view.in_place else self._packed_image(runs, word)
-            return multiplier.add_products(sums, terms, image, lambda at: weights(*at, word))
+            return multiplier.add_products(sums, terms, image, lambda at: weights(at[0], at[1], word))
 
         if kernel.view.as_dots:
             return sweep(0, words // multiplier.lanes, 1, sums, lambda n, _, sums: add(n * multiplier.lanes, 1, sums))

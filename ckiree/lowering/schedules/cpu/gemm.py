@@ -205,7 +205,7 @@ class _Task:
 
         @fold(value_of(0, I64), multiplier.words(depth), dict.fromkeys(places, multiplier.zeros()))
         def sums(k: Value, sums: Sums) -> Sums:
-            return multiplier.add_products(sums, terms, lambda i: a(i, k), lambda vector: b(*vector, k))
+            return multiplier.add_products(sums, terms, lambda i: a(i, k), lambda at: b(at[0], at[1], k))
 
         if kernel.is_one_step:
             return self._write(sums, row, column)
