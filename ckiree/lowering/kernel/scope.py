@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,11 +14,12 @@ from ckiree.dialects import nibbles, nvvm
 from ckiree.dialects.combiners import apply_op
 from ckiree.dialects.control import fold
 from ckiree.dialects.convert import convert
-from ckiree.dialects.dtypes import BF16, F16, F32, F64, I8, I32, I64, DType
+from ckiree.dialects.dtypes import BF16, E4M3, F16, F32, F64, I8, I32, I64, DType
 from ckiree.dialects.erf import erf
 from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Bool, Int, Value, constant, ir_type, on_device, pack, select, value_of, within
 from ckiree.lowering.spec.expressions import (
+    APPROXIMATE,
     Apply,
     Const,
     Digit,
@@ -45,6 +46,7 @@ class Scope:
     buffer: Callable[[str, DType], Pointer]
     names: Mapping[str, Int]
     hoisted: Mapping[Any, Any] = field(default_factory=dict)
+    located: tuple[Mapping[str, Int], Mapping[Load, Pointer]] = ({}, {})  # Addresses, and the names that they are for.
 
     def bind(self, **names: Int) -> Scope:
         assert not any(names.keys() & node.names for node in self.hoisted), "a hoisted value would go stale"
@@ -56,6 +58,12 @@ class Scope:
         ready = [each for each in factors if not isinstance(each, Name) and each.indices <= self.names.keys()]
         evaluation = _Evaluation(self)
         return replace(self, hoisted={**self.hoisted, **{factor: evaluation.run(factor) for factor in ready}})
+
+    def locate(self, roots: Iterable[Node]) -> Scope:
+        """Works out now the addresses under `roots`, which branches further in would each work out again."""
+        loads = (load for root in roots for load in root.find(Load))
+        rows = dict.fromkeys(_without_shift(load)[0] for load in loads if not load.offset.find(Load))
+        return replace(self, located=(self.names, {row: self.pointer(row) for row in rows}))
 
     def size(self, poly: Poly) -> Int:
         """A 32-bit size or index. It stays an `Extent` if the host knows it."""
@@ -80,6 +88,8 @@ class Scope:
         return value_of(evaluation.run(expr), expr.dtype).broadcast(lanes)
 
     def convert(self, value: Value, dtype: DType) -> Value:
+        if self.target.widens_fp8 and value.dtype == E4M3 != dtype and value.lanes % 2 == 0:
+            value = nvvm.widened_e4m3(value)
         return convert(value, dtype, cuda=self.target.is_cuda)
 
     def holds(self, condition: Expr | None) -> Bool:
@@ -130,11 +140,14 @@ class _Evaluation:
                 if self._step(item) != 0:
                     return self._lane_by_lane(item)
                 return within(self.polynomial(index, wide=False), self.polynomial(size, wide=False))
-            case Apply(op="arith.divf") if self.approximates and (exponent := _logistic_exponent(item)):
+            case Apply(op="arith.divf") if self._may_approximate(item) and (exponent := _logistic_exponent(item)):
                 return self.run(item.arguments[0]) * nvvm.logistic_of_negated(self.run(exponent))
             case Apply():
                 return _apply(self.scope, item, [self.run(argument) for argument in item.arguments])
         raise AssertionError(item)
+
+    def _may_approximate(self, item: Apply) -> bool:
+        return self.approximates or self.scope.target.is_cuda and item.attributes == APPROXIMATE
 
     def polynomial(self, poly: Poly, *, wide: bool) -> Int:
         """The value in the first lane."""
@@ -154,10 +167,10 @@ class _Evaluation:
         start = self.scope.buffer(place.buffer, place.dtype)
         if where is not True:
             return start + select(where, self.polynomial(place.offset, wide=place.wide), 0)
-        # Added apart, the constant becomes an immediate, and neighbouring elements share one address register.
-        shift = dict(place.offset.terms).get((), 0)
-        shift *= place.wide or abs(shift) < 2**30  # The rest must not overflow.
-        return start + self.polynomial(place.offset - shift, wide=place.wide) + shift
+        (row, shift), (names, rows) = _without_shift(place), self.scope.located
+        if names is self.scope.names and row in rows:
+            return rows[row] + shift
+        return start + self.polynomial(row.offset, wide=place.wide) + shift
 
     def _step(self, item: Node) -> int | None:
         return step(item, self.along, self.lanes) if self.lanes > 1 else 0
@@ -191,6 +204,13 @@ class _Evaluation:
         first = self.scope.names[self.along]
         scopes = (replace(self.scope, names={**self.scope.names, self.along: first + i}) for i in range(self.lanes))
         return pack([scope.evaluate(expr, where=self.where) for scope in scopes])
+
+
+def _without_shift(place: Load) -> tuple[Load, int]:
+    """Added apart, the constant becomes an immediate, and neighbouring elements share one address register."""
+    shift = dict(place.offset.terms).get((), 0)
+    shift *= place.wide or abs(shift) < 2**30  # The rest must not overflow.
+    return replace(place, offset=place.offset - shift) if shift else place, shift
 
 
 @functools.lru_cache(maxsize=1024)
@@ -236,7 +256,7 @@ def _apply(scope: Scope, item: Apply, arguments: list[Any]) -> Any:
 
     lanes, dtype = max(value.lanes for value in values), working_type(item.dtype)
     operands = [scope.convert(value, working_type(value.dtype)).broadcast(lanes).ir for value in values]
-    attributes = {name: ir.Attribute.parse(text) for name, text in item.attributes}
+    attributes = {name: ir.Attribute.parse(text) for name, text in item.attributes if name != "fastmath"}
     op = "arith.extui" if item.op == "arith.index_castui" else item.op
     if op == "arith.extui" and values[0].dtype.bits >= dtype.bits:
         return values[0].resize(dtype)

@@ -20,10 +20,6 @@ def build(problem: Conv, tile: Tile | None) -> None:
     }
     block, arguments = begin_function([*slots.values(), *scalar_slots(problem)], [result])
 
-    axes = range(problem.rank)
-    padding = {f"i{axis}": problem.padding[axis] for axis in axes}
-    windows = {f"i{axis}": {f"o{axis}": problem.stride[axis], f"f{axis}": problem.dilation[axis]} for axis in axes}
-    loops = ["g", "n", "k", "c", *(f"{letter}{axis}" for letter in "of" for axis in axes)]
     result_groups = result.stored(problem.axes(result_tensor))
 
     def grouped(slot: Slot, tensor: str) -> Tensor:
@@ -31,11 +27,8 @@ def build(problem: Conv, tile: Tile | None) -> None:
 
     with ir.InsertionPoint(block):
         sizes = _sizes(problem, slots[problem.sized_by], arguments[problem.sized_by])
-        operands = [tensors.pad(grouped(slots[name], t), padding) for t, name in ARGUMENTS[problem.direction].items()]
-        padded = {name: added(sizes[name], sum(padding.get(name, ()))) for group in result_groups for name in group}
-        most_pixels = problem.size_class and problem.size_class.most
-        sums = arithmetic.contract(problem, tile, loops, operands, padded, windows=windows, most_pixels=most_pixels)
-        sums = tensors.part(sums, **{name: (before, sizes[name]) for name, (before, _) in padding.items()})
+        operands = [grouped(slots[name], tensor) for tensor, name in ARGUMENTS[problem.direction].items()]
+        sums = convolve(problem, tile, operands, [name for group in result_groups for name in group], sizes)
 
         bias = None
         if problem.bias:
@@ -44,6 +37,19 @@ def build(problem: Conv, tile: Tile | None) -> None:
         values = arithmetic.activate(problem, arithmetic.scale(problem, sums, bias=bias))
         values = arithmetic.finish(problem, values, grouped(result, result_tensor) if problem.beta else None)
         func.ReturnOp([tensors.collapse(values, result_groups, result.type)])
+
+
+def convolve(problem: Conv, tile: Tile | None, operands: list[Tensor], names: list[str], sizes: dict) -> Tensor:
+    """The bare sums, with the axes `names`."""
+    axes = range(problem.rank)
+    padding = {f"i{axis}": problem.padding[axis] for axis in axes}
+    windows = {f"i{axis}": {f"o{axis}": problem.stride[axis], f"f{axis}": problem.dilation[axis]} for axis in axes}
+    loops = ["g", "n", "k", "c", *(f"{letter}{axis}" for letter in "of" for axis in axes)]
+    operands = [tensors.pad(each, padding) for each in operands]
+    padded = {name: added(sizes[name], sum(padding.get(name, ()))) for name in names}
+    most_pixels = problem.size_class and problem.size_class.most
+    sums = arithmetic.contract(problem, tile, loops, operands, padded, windows=windows, most_pixels=most_pixels)
+    return tensors.part(sums, **{name: (before, sizes[name]) for name, (before, _) in padding.items()})
 
 
 def _sizes(problem: Conv, slot: Slot, argument: ir.Value) -> dict[str, Size]:

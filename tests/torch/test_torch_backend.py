@@ -1,0 +1,228 @@
+"""`torch.compile` with our backend, against eager PyTorch in float64."""
+
+import copy
+import os
+from importlib.metadata import entry_points
+
+import pytest
+
+from ckiree.errors import CompileError
+
+torch = pytest.importorskip("torch")
+ckt = pytest.importorskip("ckiree.torch")
+backend = pytest.importorskip("ckiree.torch.backend")
+nn, F = torch.nn, torch.nn.functional
+
+IS_THOROUGH = "CKIREE_TEST_EFFORT" in os.environ
+# Each kernel takes a second to compile, and Inductor's C++ ten, so the CPU runs most cases only when asked to.
+thorough = pytest.mark.parametrize(
+    "device",
+    [
+        pytest.param("cpu", marks=pytest.mark.skipif(not IS_THOROUGH, reason="needs CKIREE_TEST_EFFORT")),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ],
+)
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.compiler.reset()
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+class Residual(nn.Module):
+    def __init__(self, width=11):
+        super().__init__()
+        self.first, self.norm = nn.Conv2d(width, width, 3, padding=1, bias=False), nn.BatchNorm2d(width)
+        self.second = nn.Conv2d(width, width, 1, bias=False)
+
+    def forward(self, x):
+        return self.second(self.norm(self.first(x)).relu()) + x
+
+
+class Mobile(nn.Module):
+    """A depthwise layer with squeeze-and-excitation, beside a strided shortcut."""
+
+    def __init__(self):
+        super().__init__()
+        self.wide = nn.Sequential(nn.Conv2d(16, 16, 3, 2, 1, groups=16, bias=False), nn.BatchNorm2d(16), nn.SiLU())
+        self.gate = nn.Sequential(nn.Conv2d(16, 4, 1), nn.ReLU6(), nn.Conv2d(4, 16, 1), nn.Hardsigmoid())
+        self.shortcut = nn.Conv2d(16, 16, 1, 2)
+
+    def forward(self, x):
+        y = self.wide(x)
+        return y * self.gate(y.mean((2, 3), keepdim=True)) + self.shortcut(x)
+
+
+class Skip(nn.Module):
+    """Pooling, group norm, a transposed convolution, and what only Inductor does."""
+
+    def __init__(self):
+        super().__init__()
+        self.down = nn.Sequential(nn.Conv2d(16, 8, 3, padding=1), nn.ReLU(), nn.MaxPool2d(3, 2, 1))
+        self.up = nn.Sequential(nn.ConvTranspose2d(8, 8, 2, 2, bias=False), nn.GroupNorm(2, 8), nn.GELU())
+        self.merge, self.head = nn.Conv2d(24, 8, 1), nn.Linear(8, 3)
+
+    def forward(self, x):
+        merged = self.merge(torch.cat([x, self.up(self.down(x))], 1))
+        return self.head(F.adaptive_avg_pool2d(merged.tanh(), 1).flatten(1))
+
+
+def images(device, channels, batch=4, channels_last=True):
+    x = torch.randn(batch, channels, 6, 8, device=device)
+    return x.contiguous(memory_format=torch.channels_last) if channels_last else x
+
+
+def prepared(model, device, channels_last=True, **options):
+    """The compiled model, and a copy of it in float64."""
+    for each in model.parameters():
+        nn.init.normal_(each, std=0.3 if each.dim() > 1 else 1)
+    reference = copy.deepcopy(model).double()
+    model.to(device, memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+    return torch.compile(model, backend=backend.compile_graph, **options), reference
+
+
+def step(model, x):
+    """The result, the gradients and the buffers."""
+    x = x.detach().requires_grad_()
+    y = model(x)
+    seed = torch.sin(torch.arange(y.numel())).reshape(y.shape).to(y)
+    wanted = [x, *(each for each in model.parameters() if each.requires_grad)]
+    return [each.detach().cpu().clone() for each in (y, *torch.autograd.grad(y, wanted, seed), *model.buffers())]
+
+
+def agree(found, expected, tolerance=1e-4):
+    for ours, exact in zip(found, expected, strict=True):
+        torch.testing.assert_close(ours.double(), exact.double(), rtol=0, atol=tolerance * exact.abs().max().item())
+
+
+def operators_in(function, *arguments):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function(*arguments)
+    return [event.name for event in profile.events()]
+
+
+def test_it_is_found_by_name():
+    (point,) = entry_points(group="torch_dynamo_backends", name="ckiree")
+    assert point.load() is backend.compile_graph and "ckiree" in torch.compiler.list_backends()
+
+
+def test_training(device):
+    model, reference = prepared(Residual(), device)
+    for x in (images(device, 11), images(device, 11)):  # The second step starts from the first's running statistics.
+        agree(found := step(model, x), step(reference, x.cpu().double()))
+    assert all(map(torch.equal, found[:6], step(model, x)))
+    names = operators_in(step, model, x)
+    assert sum(name.startswith("ckiree::region") for name in names) == 2
+    assert not any("convolution" in name for name in names) and not ckt.report().left
+
+
+def test_variance_beside_a_large_mean(device):
+    model, reference = prepared(Residual(), device)
+    for each in (model, reference):
+        with torch.no_grad():
+            each.first.weight.zero_()[:, :, 1, 1].copy_(torch.eye(11))
+        each.norm.running_var.zero_()
+    x = images(device, 11) + 1000
+    step(model, x), step(reference, x.cpu().double())
+    agree([model.norm.running_var.cpu()], [reference.norm.running_var], 1e-5)
+
+
+def test_inference_on_an_unaligned_input(device):
+    model, reference = prepared(Residual().eval(), device)
+    x = torch.randn(4 * 6 * 8 * 11 + 1, device=device)[1:].view(4, 6, 8, 11).permute(0, 3, 1, 2)
+    with torch.no_grad():
+        agree([model(x).cpu()], [reference(x.cpu().double())])
+
+
+def test_a_unit_that_fails_is_left_and_reported(monkeypatch):
+    def refuse(text, space):
+        raise CompileError("no room")
+
+    monkeypatch.setattr(backend.rewriting.queue, "start", lambda *arguments: None)
+    monkeypatch.setattr(backend.rewriting, "_kernel", refuse)
+    model, reference = prepared(nn.Conv2d(3, 4, 1, bias=False), "cpu")
+    with torch.no_grad():
+        agree([model(x := images("cpu", 3))], [reference(x.double())])
+    assert [call.reason for call in ckt.report().left] == ["no room"]
+
+
+def test_a_short_batch_leaves_the_static_graph_in_use(device):
+    model, reference = prepared(nn.Conv2d(3, 4, 1, bias=False).requires_grad_(False), device)
+    for batch in (4, 3, 2):
+        agree([model(x := images(device, 3, batch)).cpu()], [reference(x.cpu().double())])
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert "ckiree::laid_out_convolution" in operators_in(model, images(device, 3, 5))
+        assert "ckiree::region_1" in operators_in(model, images(device, 3, 4))
+
+
+@thorough
+@pytest.mark.parametrize("kind, channels_last", [(Mobile, True), (Skip, False)])
+def test_other_layers(kind, channels_last, device):
+    model, reference = prepared(kind(), device, channels_last)
+    x = images(device, 16, channels_last=channels_last)
+    agree(step(model, x), step(reference, x.cpu().double()))
+
+
+@thorough
+def test_autocast_is_as_accurate_as_eager(device):
+    model, reference = prepared(Residual(32), device)
+    eager, x = copy.deepcopy(reference).to(device, torch.float32), images(device, 32, 16)
+    with torch.autocast(device, torch.bfloat16):
+        ours, stock = step(model, x), step(eager, x)
+    for mine, theirs, exact in zip(ours, stock, step(reference, x.cpu().double()), strict=True):
+        assert (
+            mine.dtype == theirs.dtype
+            and mine.double().dist(exact.double()) <= 1.5 * theirs.double().dist(exact.double()) + 1e-6
+        )
+
+
+@thorough
+def test_frozen_layers_and_a_cumulative_average(device):
+    stack = nn.Sequential(Residual(), Residual())
+    stack[0].eval().first.requires_grad_(False)
+    stack[1].norm.momentum = None
+    model, reference = prepared(stack, device)
+    for x in (images(device, 11), images(device, 11)):
+        agree(step(model, x), step(reference, x.cpu().double()))
+
+
+@thorough
+def test_one_norm_used_twice(device):
+    model, reference = prepared(nn.Sequential(*[Residual()] * 2), device)
+    agree(step(model, x := images(device, 11)), step(reference, x.cpu().double()))
+
+
+@thorough
+def test_run_time_sizes(device):
+    model, reference = prepared(Residual(), device, channels_last=False, dynamic=True)
+    for batch in (3, 5):
+        agree(step(model, x := images(device, 11, batch, False)), step(reference, x.cpu().double()))
+
+
+@thorough
+def test_distributed_data_parallel(device):
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        inner = nn.Sequential(Residual(176), Residual(176))  # Each fills a bucket, and so gets a graph.
+        _, reference = prepared(inner, device)
+        parallel = nn.parallel.DistributedDataParallel(inner, bucket_cap_mb=1)
+        x = images(device, 176, 2)
+        for model, given in (
+            (torch.compile(parallel, backend=backend.compile_graph), x),
+            (reference, x.cpu().double()),
+        ):
+            model(given).square().sum().backward()
+        agree([each.grad.cpu() for each in inner.parameters()], [each.grad for each in reference.parameters()])
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.gpu
+def test_cuda_graphs():
+    model, reference = prepared(Residual(), "cuda", mode="reduce-overhead")
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        agree(step(model, x := images("cuda", 11)), step(reference, x.cpu().double()))
+    assert not any(name.startswith("ckiree::") for name in operators_in(step, model, x))
