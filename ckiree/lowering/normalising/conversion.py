@@ -19,7 +19,12 @@ _FLAGS = (
     "--iree-input-demote-f64-to-f32=false",
     "--iree-torch-emit-async-entry-points=false",
     "--mlir-print-debuginfo",
+    "--mlir-print-ir-after-failure",
+    "--mlir-print-local-scope",
 )
+_LEAST_SECONDS, _CHARACTERS_PER_SECOND = 120, 2000  # Some of the passes loop forever on some ops.
+_OPERAND = re.compile(r"operation 'torch(\.constant|\.prim|\.vtensor|_c)\.")
+_LEFT_OVER = re.compile(r"""[ "]torch\.(aten|prims|operator)\b.*""")
 _SIDES = {"arg_attrs": "inputs", "res_attrs": "results"}
 
 
@@ -31,7 +36,11 @@ def converted(module: ir.Module) -> ir.Module:
     """The passes drop what is said of arguments and results, so that is carried across."""
     described = {(function.attributes["sym_name"].value, key): each for function, key, each in _described(module)}
     text = module.operation.get_asm(enable_debug_info=True)
-    done = subprocess.run([find_tool("iree-compile"), "-", *_FLAGS], input=text.encode(), capture_output=True)
+    command, seconds = [find_tool("iree-compile"), "-", *_FLAGS], _LEAST_SECONDS + len(text) // _CHARACTERS_PER_SECOND
+    try:
+        done = subprocess.run(command, input=text.encode(), capture_output=True, timeout=seconds)
+    except subprocess.TimeoutExpired:
+        raise CompileError(f"IREE cannot import the model: its passes have not ended after {seconds} s") from None
     if done.returncode:
         log = done.stderr.decode(errors="replace")
         raise CompileError(f"IREE cannot import {_cause(log, done.returncode)}") from RuntimeError(log)
@@ -67,14 +76,17 @@ def _fitted(entry: dict[str, Any], type_: ir.Type) -> dict[str, Any]:
 
 def _cause(log: str, status: int) -> str:
     """The op that the first error is about, where it is, and what is wrong."""
-    found = re.search(r"^(.*?)error: (.*(?:\n.*){0,12})", log, re.MULTILINE)
+    errors, _, dump = log.partition("// -----// IR Dump")
+    found = re.search(r"^(.*?)error: (.*(?:\n.*){0,12})", errors, re.MULTILINE)
     if not found:
         return f"the model: its compiler ended with status {status}"
-    op = re.search(r'name = "([\w.]+)"', found[2]) or re.search(
-        r"""['"]((?:torch|stablehlo|tosa)\.[\w.]+)['"]""", found[2]
-    )
-    node, line = re.match(r'loc\("([^"]+)"\)', found[2]), re.search(r"([^\s/]*):([1-9]\d*):\d+", found[1])
-    place = f" {node[1]!r}" if node else f" at line {line[2]}" + f" of {line[1]}" * ("." in line[1]) if line else ""
     reason = re.split(r': (?:%\S+ =|"\w+\.)', re.sub(r"^loc\(.*?\): ", "", found[2].partition("\n")[0]))[0]
     reason = "it has no lowering for this op, or for these operands" if "failed to legalize" in reason else reason
+    about = found[0]
+    if _OPERAND.search(about.partition("\n")[0]):  # It is left over because its user is.
+        left = _LEFT_OVER.search(dump)
+        about = left[0] if left else about
+    op = re.search(r'name = "([\w.]+)"', about) or re.search(r"""['" ]((?:torch|stablehlo|tosa)\.[\w.]+)""", about)
+    node, line = re.search(r'loc\("([^"]+)"\)', about), re.search(r'([^\s/"]*)"?:([1-9]\d*):\d+', about)
+    place = f" {node[1]!r}" if node else f" at line {line[2]}" + f" of {line[1]}" * ("." in line[1]) if line else ""
     return f"{op[1].removeprefix('torch.') if op else 'the model'}{place}: {reason[:300]}"
