@@ -14,7 +14,7 @@ from ckiree.torch.precision import matmul_compute_dtype
 
 _NAMES = (*REQUIRED, *OPTIONAL)
 _TENSORS = ", ".join(f"Tensor{'?' * (name in OPTIONAL)} {name}" for name in _NAMES)
-_OPTIONS = "str activation, str? packing, float limit, float slope"
+_OPTIONS = "str activation, str? packing, float limit, float slope, str? compute_dtype"
 _COUNT = len(_NAMES)
 _LOWERED = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -34,6 +34,7 @@ def experts(
     packing: str | None = None,
     limit: float = 7.0,
     slope: float = 1.702,
+    compute_dtype: str | None = None,
 ) -> Tensor:
     """`ckiree.experts`, with the gradients of `x`, the router's `weights`, the biases and any unquantised matrices.
 
@@ -49,26 +50,29 @@ def experts(
         x, up, down = (each.to(dtype) if each.dtype in _LOWERED else each for each in (x, up, down))
     tensors = x, up, down, index, weights, up_bias, down_bias, up_scale, down_scale
     if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors):
-        result = _keeping(*tensors, activation, packing, limit, slope)[0]
+        result = _keeping(*tensors, activation, packing, limit, slope, compute_dtype)[0]
     else:
-        result = _plain(*tensors, activation, packing, limit, slope)
+        result = _plain(*tensors, activation, packing, limit, slope, compute_dtype)
     return result if shape is None else result.view(shape)
 
 
+def _launch(tensors: Sequence[Any], options: Sequence[Any], keeps: bool, gradients: tuple[str, ...] = ()) -> Any:
+    *others, compute_dtype = options
+    compute_dtype = compute_dtype or matmul_compute_dtype(tensors[0])
+    return run_experts((*tensors, None), (*others, None, compute_dtype, None, keeps, gradients))
+
+
 def _run(*arguments: Any) -> Tensor:
-    options = (*arguments[_COUNT:], None, matmul_compute_dtype(arguments[0]), None, False, ())
-    return run_experts((*arguments[:_COUNT], None, None, None, None), options)
+    return _launch((*arguments[:_COUNT], None, None, None), arguments[_COUNT:], False)
 
 
 def _run_keeping(*arguments: Any) -> tuple[Tensor, ...]:
-    options = (*arguments[_COUNT:], None, matmul_compute_dtype(arguments[0]), None, True, ())
-    return run_experts((*arguments[:_COUNT], None, None, None, None), options)
+    return _launch((*arguments[:_COUNT], None, None, None), arguments[_COUNT:], True)
 
 
-def _run_backward(*arguments: Any) -> list[Tensor]:
-    tensors, (*options, wanted) = arguments[: _COUNT + 3], arguments[_COUNT + 3 :]
-    names = tuple(wanted.split())
-    found = run_experts((*tensors, None), (*options, None, matmul_compute_dtype(tensors[0]), None, False, names))
+def _run_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    tensors, names = arguments[: _COUNT + 3], tuple(arguments[-1].split())
+    found = _launch(tensors, arguments[_COUNT + 3 : -1], False, names)
     gradients = [found] if len(names) == 1 else list(found)
     for number, name in enumerate(names):
         if (
@@ -76,7 +80,7 @@ def _run_backward(*arguments: Any) -> list[Tensor]:
             and not gradients[number].permute(_order(tensors[_NAMES.index(name)])).is_contiguous()
         ):
             gradients[number] = _like(name, tensors).copy_(gradients[number])
-    return gradients
+    return tuple(gradients)
 
 
 def _order(matrices: Tensor) -> tuple[int, ...]:
@@ -156,6 +160,6 @@ _keeping = define(
 )  # fmt: skip
 _backward = define(
     f"experts_backward({_TENSORS}, Tensor dy, Tensor sums, Tensor hidden, {_OPTIONS}, str wanted) -> Tensor[]",
-    run=lambda *arguments: tuple(_run_backward(*arguments)), empty=_empty_gradients, save=lambda *_: None,
+    run=_run_backward, empty=_empty_gradients, save=lambda *_: None,
     backward=_refuse_second_order, flops=_backward_flops,
 )  # fmt: skip

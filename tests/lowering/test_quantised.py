@@ -9,7 +9,7 @@ import pytest
 import ckiree as ck
 from ckiree.compilation import lowered
 from ckiree.lowering.targets import find_target
-from ckiree.ops.reference import check
+from ckiree.ops.reference import check, reference
 from ckiree.ops.samples import sample_inputs
 from tests.lowering.running import HOPPER, build, forcing, placed, schedule_names, verify
 
@@ -151,3 +151,13 @@ def test_a_mistake_is_named(changes, message):
 def test_a_blocks_length_follows_from_the_scales_shape(size, count, length):
     problem = ck.GroupedGemm(a=(4, size), b=column((1, size, 8), FP8), offsets=(1,), scale_b=(1, count, 8))
     assert problem.blocks("b") == {"g": 1, "k": length, "n": 1}
+
+
+@pytest.mark.parametrize("target", HOPPER)
+def test_a_layer_may_round_its_rows_to_fp8(target):
+    problem = layer("fp8", 100, inner=128, compute_dtype="fp8")
+    inputs = sample_inputs(problem)
+    kernel = verify(problem, target, inputs=inputs)
+    exact = reference(problem, *inputs)
+    assert 0.01 < np.linalg.norm(kernel(*inputs) - exact) / np.linalg.norm(exact) < 0.07
+    assert schedule_names(kernel).count("HopperGemm") == 2

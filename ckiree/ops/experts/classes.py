@@ -3,10 +3,10 @@
 import math
 from dataclasses import replace
 
-from ckiree.ops.experts.problem import Experts
+from ckiree.ops.experts.problem import FEW_ROWS, Experts
 
 # For each class, the most rows of an average expert, and those to plan for.
-_CLASSES = ((6, 2), (48, 16), (384, 256), (3072, 1024), (math.inf, 4096))
+_CLASSES = ((6, 2), (FEW_ROWS, 16), (384, 256), (3072, 1024), (math.inf, 4096))
 
 
 def representative(problem: Experts) -> Experts:

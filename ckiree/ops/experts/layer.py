@@ -13,7 +13,7 @@ from ckiree.ops import arithmetic
 from ckiree.ops.experts.gates import activated
 from ckiree.ops.experts.problem import Experts
 from ckiree.ops.gemm.decoding import decoded
-from ckiree.ops.problem import Contraction
+from ckiree.ops.problem import PRECISIONS, Contraction
 
 
 def own_kernel(result: Tensor) -> Tensor:
@@ -28,14 +28,16 @@ class Layer:
         self.real = sum_type(self.dtype)
 
     def matrices(self, name: str) -> Tensor:
-        """Those of "up" or "down", in the type of x."""
+        """Those of "up" or "down", in the type of x, or unrounded beside fp8 rows."""
         stored, scale = self.inputs[name], self.inputs.get(f"{name}_scale")
-        return decoded(stored, self.dtype, scale, self.problem.blocks(name), self.problem.packing)
+        dtype = self.real if self.problem.rounds_to_fp8 else self.dtype
+        return decoded(stored, dtype, scale, self.problem.blocks(name), self.problem.packing)
 
     def contract(self, operands: Sequence[Tensor], axes: str, typical: Sequence[int]) -> Tensor:
         sizes = {**operands[0].axes, **operands[1].axes}
         loops = [*axes, *(name for name in sizes if name not in axes)]
-        options = Contraction(dtype=self.problem.dtype, compute_dtype=self.problem.compute_dtype)
+        precision = self.problem.compute_dtype if self.problem.compute_dtype in PRECISIONS else None
+        options = Contraction(dtype=self.problem.dtype, compute_dtype=precision)
         result = {name: sizes[name] for name in axes}
         return arithmetic.contract(options, None, loops, operands, result, typical=typical)
 

@@ -19,8 +19,11 @@ from ckiree.ops.experts.classes import typical_groups
 from ckiree.ops.experts.gates import activated
 from ckiree.ops.experts.layer import Layer, own_kernel
 from ckiree.ops.experts.one_token import OneToken
-from ckiree.ops.experts.problem import Experts
+from ckiree.ops.experts.problem import FP8_BLOCK, Experts
+from ckiree.ops.experts.quantising import quantised
 from ckiree.ops.experts.routing import Routing, loop_index
+from ckiree.ops.gemm.blocks import Blocks
+from ckiree.ops.gemm.decoding import decoded
 from ckiree.ops.gemm.linalg import over_groups
 from ckiree.ops.problem import ArrayType, SizeClass
 from ckiree.ops.signature import Slot, begin_function
@@ -63,11 +66,22 @@ class _Sorted(Layer):
 
     def forward(self) -> list[Tensor]:
         """The result, the activation's input, and its weighted output."""
-        problem, inputs, x = self.problem, self.inputs, self.routing.spread(self.inputs["x"], "mk")
+        problem, inputs, x = self.problem, self.inputs, self._rows_for("up", self.inputs["x"])
         kept, hidden = self.hidden(self._product(x, self.matrices("up"), inputs.get("up_bias")), self.row_weights)
         bias = [inputs["down_bias"], self.row_weights] if problem.down_bias else []
-        rows = converted(self._product(renamed(hidden, n="k"), self.matrices("down"), *bias), self.dtype)
+        rows = converted(self._product(self._rows_for("down", hidden), self.matrices("down"), *bias), self.dtype)
         return [self.routing.combined(rows, BY_NAME[problem.out_dtype]), kept, hidden]
+
+    def _rows_for(self, name: str, source: Tensor) -> Tensor:
+        """What multiplies "up" or "down": [m, k], from the tokens or from the hidden rows."""
+
+        def sorted_rows(matrix: Tensor) -> Tensor:
+            return self.routing.spread(matrix, "mk") if "t" in matrix.axes else renamed(matrix, n="k")
+
+        if not self.problem.rounds_to_fp8:
+            return sorted_rows(source)
+        numbers, scales = map(sorted_rows, quantised(source, self.inputs[name].dtype))
+        return decoded(numbers, self.real, scales, Blocks(m=1, k=FP8_BLOCK), None)
 
     def gradient(self, name: str) -> Tensor:
         inputs, spread = self.inputs, self.routing.spread

@@ -15,6 +15,8 @@ DIFFERENTIABLE = ("x", "up", "down", "weights", "up_bias", "down_bias")
 REQUIRED = ("x", "up", "down", "index", "weights")
 OPTIONAL = ("up_bias", "down_bias", "up_scale", "down_scale")
 KEPT = ("sums", "hidden")
+FP8_BLOCK = 128  # Of a row's elements, so many share a scale.
+FEW_ROWS = 48  # With up to so many for an average expert, the time is that of reading the matrices.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,8 +92,8 @@ class Experts(Problem):
             if scale and weights.dtype == self.dtype:
                 raise DTypeError(f"{name}_scale needs weights of 8 or 4 bits, and {name} is {weights.dtype}")
             self._set(**{name: check_packing(self.packing, weights, scale, name, f"{name}_scale")})
-        choice(self.compute_dtype, "compute_dtype", (None, *PRECISIONS))
-        if self.compute_dtype and self.dtype != "float32":
+        choice(self.compute_dtype, "compute_dtype", (None, "fp8", *PRECISIONS))
+        if self.compute_dtype in PRECISIONS and self.dtype != "float32":
             raise DTypeError(f"compute_dtype={self.compute_dtype!r} needs float32 operands, not {self.dtype}")
 
     def _check_shapes(self) -> None:
@@ -115,6 +117,12 @@ class Experts(Problem):
                 raise ArgumentError(f"{name} has shape {array.shape}; it must be {shape}")
         for name in ("up", "down"):
             self.blocks(name)
+        is_fp8 = self.up.element.is_fp8 and self.down.element.is_fp8 and self.x.element.bits == 16
+        if self.compute_dtype == "fp8" and not (is_fp8 and x[1] % FP8_BLOCK == self.inner % FP8_BLOCK == 0):
+            raise ArgumentError(
+                f"x is {self.dtype} {x} and down is {self.down.dtype} {down}; compute_dtype='fp8' needs x of 16 bits, "
+                f"fp8 matrices, and H and I that are multiples of {FP8_BLOCK}"
+            )
 
     def blocks(self, name: str) -> Blocks | None:
         """Those that share a scale, of "up" or "down"."""
@@ -128,6 +136,12 @@ class Experts(Problem):
     @property
     def is_one_token(self) -> bool:
         return self.x.shape[0] == 1 and not self.keeps and not self.gradients
+
+    @property
+    def rounds_to_fp8(self) -> bool:
+        """Whether both products' left operands are quantised."""
+        is_large = self.rows > FEW_ROWS * self.experts and not self.is_one_token
+        return self.compute_dtype == "fp8" and is_large and not self.gradients
 
     @property
     def experts(self) -> int:

@@ -3,9 +3,10 @@
 import math
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from ckiree.ops.experts.problem import GATED, Experts
+from ckiree.ops.experts.problem import FP8_BLOCK, GATED, Experts
 from ckiree.ops.gemm.reference import decoded
 
 _FUNCTIONS: dict[str | None, Any] = {
@@ -41,7 +42,10 @@ def layer(problem: Experts, inputs: dict[str, Any], sum_error: float) -> tuple[n
         scale, bias = (inputs.get(f"{name}_{each}") for each in ("scale", "bias"))
         own = slice(expert, expert + 1)
         scale = None if scale is None else scale[own]
-        (b,) = decoded(inputs[name][own], problem.dtype, scale, problem.blocks(name), problem.packing)
+        if problem.rounds_to_fp8:
+            a_error = a_error + _fp8_error(abs(a) + a_error, getattr(problem, name).dtype)
+        dtype = "float32" if problem.rounds_to_fp8 else problem.dtype
+        (b,) = decoded(inputs[name][own], dtype, scale, problem.blocks(name), problem.packing)
         addend = 0 if bias is None else of_bias * bias[expert].astype(np.float64)
         sums = a @ b + addend
         return sums, (a_error + sum_error * abs(a)) @ abs(b) + sum_error * abs(addend) + roundoff * abs(sums) + tiny
@@ -57,6 +61,15 @@ def layer(problem: Experts, inputs: dict[str, Any], sum_error: float) -> tuple[n
         np.add.at(value, tokens, rows)
         np.add.at(error, tokens, rows_error + sum_error * abs(rows))
     return value, error
+
+
+def _fp8_error(magnitudes: np.ndarray, dtype: str) -> np.ndarray:
+    """Of rounding each block of a row, once its largest number is the type's."""
+    limits = ml_dtypes.finfo(dtype)
+    largest = (
+        magnitudes.reshape(len(magnitudes), magnitudes.shape[1] // FP8_BLOCK, FP8_BLOCK).max(2).repeat(FP8_BLOCK, 1)
+    )
+    return (magnitudes * float(limits.eps) + largest * float(limits.smallest_subnormal) / float(limits.max)) / 2
 
 
 def _ways(problem: Experts) -> list[np.ndarray]:
