@@ -129,7 +129,7 @@ def _bare(value: Any) -> Any:
 def _value(term: Any, signs: Mapping[tuple[Node, Node], int]) -> Any:
     """A number, or else what the term comes down to."""
     match term := _bare(term):
-        case Const():
+        case Const() if not term.dtype.is_float:
             return int(term.number)
         case Apply(op="arith.cmpi") if (pair := tuple(map(_bare, term.arguments))) in signs:
             predicate = arith.CmpIPredicate(int(dict(term.attributes)["predicate"].split()[0]))
