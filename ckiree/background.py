@@ -10,13 +10,13 @@ from tqdm import tqdm
 from ckiree import compilation
 from ckiree.ops.problem import Problem
 from ckiree.processes import Pool, Worker
+from ckiree.progress import new_bar
 from ckiree.runtime.devices import at_fork
 from ckiree.runtime.kernel import Kernel
 from ckiree.runtime.spaces import Space
 from ckiree.tuning import representative
 
 _MOST_READY = 4096
-_QUIET_SECONDS = 1
 _IDLE_SECONDS = 10  # A model's first pass asks for kernels layer by layer, so the bar and the processes wait for more.
 
 
@@ -103,10 +103,7 @@ class _Queue:
     def _build(self, *arguments: Any) -> bytes:
         with self._lock:
             if self._progress is None:
-                self._progress = tqdm(
-                    desc="ckiree: compiling", total=len(self._pending), unit="kernel", leave=False,
-                    delay=_QUIET_SECONDS, mininterval=0, miniters=0, smoothing=0,
-                )  # fmt: skip
+                self._progress = new_bar("compiling", len(self._pending), unit="kernel")
         return self._pool.call("build", *arguments, False)
 
 

@@ -130,7 +130,7 @@ def test_unsigned_bytes(module, agree):
 def test_updates_at_indices(module, agree):
     model = module(lambda x, at: (x.index_put((at,), x[:3] * 2), x.index_add(0, at.abs(), x[:3])))
     x, at = torch.randn(5, 7), torch.tensor([1, -2, 4])
-    kernel = compiled(model, x, at)
+    kernel = compiled(model, x, at, dynamic=({1: torch.export.Dim("width")}, None))
     agree(kernel(x, at), exact(model, x, at))
     agree(kernel(x, torch.tensor([5, -(1 << 33), 1 << 40])), (x, x), 0)
 
@@ -146,8 +146,8 @@ def test_operators_that_iree_lacks(module, agree):
 
 def test_a_spread_image_is_a_data_gradient(module, agree):
     model = module(lambda layer, x: layer(x), nn.ConvTranspose2d(8, 20, 4, 2, 1, groups=2))
-    kernel = compiled(model, x := torch.randn(2, 8, 5, 4))
-    agree(kernel(x), exact(model, x))
+    kernel = compiled(model, torch.randn(2, 8, 5, 4), dynamic=({3: torch.export.Dim.DYNAMIC},))
+    agree(kernel(x := torch.randn(2, 8, 5, 7)), exact(model, x))
     assert schedule_names(kernel) == ["CpuConv"]
 
 

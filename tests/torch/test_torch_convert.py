@@ -69,7 +69,7 @@ def test_a_script_without_a_main_guard_runs_once_and_shows_one_bar(tmp_path, mon
     monkeypatch.setenv("PYTHONPATH", str(Path(ckt.__file__).parents[2]))
     (script := tmp_path / "train.py").write_text(
         "import torch, ckiree.background, ckiree.torch\n"
-        "ckiree.background._QUIET_SECONDS = 0\n"
+        "ckiree.progress._QUIET_SECONDS = 0\n"
         "ckiree.torch.enable()\n"
         "weight = torch.ones(2, 2, 3)\n"
         "print(torch.conv1d(torch.conv1d(torch.ones(1, 2, 5), weight), weight).unique().item())\n"

@@ -75,6 +75,8 @@ def guard_scatter(op: Any) -> None:
         return functools.reduce(arith.andi, map(functools.partial(arith.cmpi, arith.CmpIPredicate.ult), places, sizes))
 
     stored = ir.Operation.create("util.optimization_barrier", [updates.type], [updates]).result
+    if run_time := [size for size in sizes_of(updates) if not isinstance(size, int)]:
+        stored = ir.Operation.create("flow.tensor.tie_shape", [updates.type], [stored, *run_time]).result
     places, mask = (
         tensors.elementwise(axes, dtype_of(indices), [], wrapped),
         tensors.elementwise(batch, BOOL, [], is_inside),

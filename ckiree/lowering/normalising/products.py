@@ -139,12 +139,13 @@ def gather_spread_images(op: Any) -> bool:
             return False
         position = result_at.index(outputs[0])
         flipped.append(taps_at.index(taps[0]))
-        sizes = (source.type.shape[axis], weights.type.shape[flipped[-1]], initial.type.shape[position])
-        if min(sizes) < 1 or (reach := (sizes[1] - 1) * dilation) < offset:
+        if (reach := (max(weights.type.shape[flipped[-1]], 0) - 1) * dilation) < offset or 0 in source.type.shape:
             return False
         source_at[axis], window_at[position] = outputs[0], outputs[0] * stride + taps[0] * dilation
-        crops[str(position)] = (reach - offset, sizes[2])
-        full[position] = max((sizes[0] - 1) * stride + reach + 1, reach - offset + sizes[2])
+        crops[str(position)] = (reach - offset, full[position])
+        ends = _scaled(sizes_of(source)[axis], stride, reach + 1 - stride), _scaled(full[position], 1, reach - offset)
+        is_static = all(isinstance(each, int) for each in ends)
+        full[position] = max(ends) if is_static else arith.maxsi(*map(index, ends))
 
     old, zeros = list(body_of(op).arguments), tensors.filled(_numbered(full), dtype_of(initial), 0)
     (sums,) = generic(
@@ -164,6 +165,10 @@ def gather_spread_images(op: Any) -> bool:
         result = tensors.elementwise(result.axes, result.dtype, [result, Tensor(initial, result.axes)], add)
     replace_op(op, [result.ir])
     return True
+
+
+def _scaled(size: Any, factor: int, shift: int) -> Any:
+    return size * factor + shift if isinstance(size, int) else arith.addi(arith.muli(size, index(factor)), index(shift))
 
 
 def _spread(image: ir.Value, axes: list[int]) -> tuple[ir.Value, list[tuple[int, int]]] | None:

@@ -48,6 +48,8 @@ class _Sizes:
                     self._reshape(op)
                 elif op.name == "arith.cmpi" and _is_size(op.operands[0]):
                     self._compare(op)
+                elif op.name == "tensor.concat":
+                    self._check_parts(op)
                 elif is_structured(op):
                     self._check_loops(op)
                 elif len(op.results) == 1 and _is_size(op.result):
@@ -139,14 +141,23 @@ class _Sizes:
         extents: dict[str, Poly] = {}
         for operand, indices in zip(op.operands, subscripts(op) or []):
             for loop, size in zip(indices, self.shape(operand) if indices else []):
-                pair = [each.rewrite(self.equal) for each in (extents.setdefault(loop.name, size), size)]
-                if loop.name and pair[0] != pair[1] and not self._declare_equal(*pair):
-                    are_equal = arith.cmpi(_Compare.eq, *(self.value(each, ir.IndexType.get()) for each in pair))
-                    cf.assert_(are_equal, f"the sizes of a {op.name}'s operands differ; an input has a wrong shape")
-                    for one, other in (pair, pair[::-1]):
-                        if one.name and one.name not in self.names and one.name not in other.names:
-                            self._substitute(one.name, other)
-                            break
+                if loop.name:
+                    self._require_equal(extents.setdefault(loop.name, size), size, op)
+
+    def _check_parts(self, op: Any) -> None:
+        for axis, (first, *others) in enumerate(zip(*map(self.shape, op.operands))):
+            for size in others if axis != op.attributes["dim"].value else ():
+                self._require_equal(first, size, op)
+
+    def _require_equal(self, left: Poly, right: Poly, op: Any) -> None:
+        pair = [each.rewrite(self.equal) for each in (left, right)]
+        if pair[0] != pair[1] and not self._declare_equal(*pair):
+            are_equal = arith.cmpi(_Compare.eq, *(self.value(each, ir.IndexType.get()) for each in pair))
+            cf.assert_(are_equal, f"the sizes of a {op.name}'s operands differ; an input has a wrong shape")
+            for one, other in (pair, pair[::-1]):
+                if one.name and one.name not in self.names and one.name not in other.names:
+                    self._substitute(one.name, other)
+                    break
 
     def _reshape(self, op: Any) -> None:
         """To a shape in a tensor. It becomes a collapse and an expansion, of as few axes at a time as can be."""

@@ -17,16 +17,25 @@ def chosen(
     windows: Sequence[Window],
     inside: Callable[[list[Poly]], Expr],
     outside: Expr,
+    *,
+    is_padding: bool = False,
 ) -> Expr:
-    """The element of a part, if the indices fall in it. Otherwise the part is read where that is safe, and ignored."""
+    """The element of a part, if the indices fall in it. Otherwise the part is read where that is safe, and ignored.
+
+    So only a padded image may have run-time sizes: a part of a concatenation may well be empty.
+    """
     places, tests = [], []
     for index, extent, (offset, size, stride) in zip(indices, whole, windows):
         if size == extent:
             places.append(index)
             continue
-        if offset.static is None or offset.static < 0 or not size.static or (stride.static or 0) < 1:
+        if is_padding and size.static is None and size.is_size and offset.is_size:
+            test = in_range(index - offset, size)
+            place = Poly.of(Apply("arith.select", index.dtype, (test, index - offset, Poly())))
+        elif offset.static is None or offset.static < 0 or not size.static or (stride.static or 0) < 1:
             raise Unsupported("a part of a tensor whose place is not static")
-        place, test = _in_part(index, offset.static, size.static, stride.static or 1)
+        else:
+            place, test = _in_part(index, offset.static, size.static, stride.static or 1)
         places.append(place)
         tests.append(test)
     value, is_inside = inside(places), all_of(tests)

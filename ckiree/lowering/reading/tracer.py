@@ -246,7 +246,9 @@ class Tracer:
             if part.type.rank != len(indices):
                 raise Unsupported("a part with fewer axes")
             windows = list(zip(offsets, self.shape(part), strides))
-            return chosen(indices, whole, windows, lambda at: self.element(part, at), outside)
+            return chosen(
+                indices, whole, windows, lambda at: self.element(part, at), outside, is_padding=op.name == "tensor.pad"
+            )
 
         if op.name == "tensor.pad":
             return over(op.operands[0], self.mixed(op, "low"), self.scalar(_padding_of(op)))
