@@ -25,7 +25,7 @@ import ckiree as ck
 
 MODELS = ("resnet50", "resnext50_32x4d", "regnety_032", "mobilenetv2_100", "efficientnet_b0", "convnext_tiny")
 SIDE = 224
-TOLERANCES = {torch.float32: 1e-3, torch.float16: 5e-2}  # Of the error's norm, beside that of the result.
+TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2}  # Of the error's norm, beside that of the result.
 
 
 def model_and_input(name, batch, device):
@@ -77,17 +77,22 @@ def in_a_graph(kernel, x):
 
 
 def milliseconds(calls, device, seconds):
-    """The least wall time of each call, in rounds that take turns. A GPU's calls are queued ten at a time."""
+    """The least wall time of each call, in rounds that take turns. A GPU's calls are queued ten at a time.
+
+    On one core it is the process's CPU time, which other programs on that core disturb less.
+    """
+    clock = time.process_time if device == "cpu" and len(os.sched_getaffinity(0)) == 1 else time.perf_counter
     best, count = [float("inf")] * len(calls), 1 if device == "cpu" else 10
     for _ in range(5):
         for number, call in enumerate(calls):
             time.sleep(0.1 * (device == "cpu"))  # The other's threads stop spinning.
             deadline = time.perf_counter() + seconds / 5 / len(calls)
-            while (start := time.perf_counter()) < deadline:
+            while time.perf_counter() < deadline:
+                start = clock()
                 for _ in range(count):
                     call()
                 getattr(torch, device).synchronize()
-                best[number] = min(best[number], (time.perf_counter() - start) / count * 1e3)
+                best[number] = min(best[number], (clock() - start) / count * 1e3)
     return best
 
 
@@ -99,8 +104,8 @@ def compare(name, batch, device, seconds):
     calls = [ours, (onnx_runtime if device == "cpu" else inductor)(model, x)]
     results = [[call().double().clone() for _ in range(3)][-1] for call in calls]
     times = milliseconds(calls, device, seconds)
-    expected = model.double()(x.double())
-    errors = [((each - expected).norm() / expected.norm()).item() for each in results]
+    expected = model.double()(x[-2:].double())
+    errors = [((each[-2:] - expected).norm() / expected.norm()).item() for each in results]
     click.echo(
         f"{name:18} {batch:5} {times[0]:8.3f} {times[1]:8.3f} {times[1] / times[0]:6.2f} {errors[0]:8.1e} "
         f"{errors[1]:8.1e} {len(kernel.manifest.schedules):7} {len(kernel.manifest.left_to_iree):4}"

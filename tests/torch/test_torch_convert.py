@@ -68,7 +68,7 @@ def test_a_script_without_a_main_guard_runs_once_and_shows_one_bar(tmp_path, mon
     monkeypatch.setenv("CKIREE_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("PYTHONPATH", str(Path(ckt.__file__).parents[2]))
     (script := tmp_path / "train.py").write_text(
-        "import torch, ckiree.background, ckiree.torch\n"
+        "import torch, ckiree.progress, ckiree.torch\n"
         "ckiree.progress._QUIET_SECONDS = 0\n"
         "ckiree.torch.enable()\n"
         "weight = torch.ones(2, 2, 3)\n"
