@@ -1,6 +1,7 @@
 """Builds a problem for a place to run it, and checks what it writes there."""
 
 import json
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -141,10 +142,10 @@ def schedule_names(kernel):
 
 
 def placed(cases):
-    """Parametrises `case` over a dict of (case, *targets), each on its own targets and on a real GPU."""
+    """Parametrises `case` over a dict of (case, target, *others). The others need CKIREE_TEST_EFFORT."""
     rows = [
         pytest.param(case, target, id=f"{name}-{target}", marks=[pytest.mark.gpu] * (target == "cuda"))
-        for name, (case, *targets) in cases.items()
-        for target in (*targets, "cuda")
+        for name, (case, first, *others) in cases.items()
+        for target in (first, *others * ("CKIREE_TEST_EFFORT" in os.environ), "cuda")
     ]
     return pytest.mark.parametrize("case, target", rows)

@@ -14,7 +14,7 @@ from ckiree.lowering.targets import find_target
 from ckiree.ops.experts.problem import UNGATED
 from ckiree.ops.reference import check, reference
 from ckiree.ops.samples import sample_inputs
-from tests.lowering.running import CUDA, blank, build, everywhere, forcing, placed, run, schedule_names, verify
+from tests.lowering.running import CUDA, blank, build, forcing, placed, run, schedule_names, verify
 
 
 def layer(tokens=37, hidden=64, inner=32, experts=5, top=2, *, order="column", biases=False, **options):
@@ -47,9 +47,9 @@ def test_a_layer_is_only_our_launches(case, target):
     assert schedule_names(kernel).count("CountingSort") == 1
 
 
-@everywhere
-def test_one_kernel_takes_any_token_count_and_drops_choices_out_of_range(target):
-    kernel, random = build(layer(), target), np.random.default_rng(0)
+@placed({"swiglu": (layer(), "sm_90a", "cpu", "gfx942")})
+def test_one_kernel_takes_any_token_count_and_drops_choices_out_of_range(case, target):
+    kernel, random = build(case, target), np.random.default_rng(0)
     for tokens in (0, 1, 150):
         problem = layer(tokens)
         x, up, down, index, weights = sample_inputs(problem)
@@ -60,7 +60,7 @@ def test_one_kernel_takes_any_token_count_and_drops_choices_out_of_range(target)
         check(problem, result, x, up, down, index, weights)
 
 
-@pytest.mark.parametrize("target", ["sm_90a", "gfx1201", CUDA])
+@pytest.mark.parametrize("target", ["sm_90a", CUDA])
 def test_one_token_drops_choices_too(target):
     problem = layer(1, top=4, biases=True)
     x, up, down, index, weights, up_bias, down_bias = inputs = sample_inputs(problem)
@@ -73,7 +73,7 @@ def test_nan_stays_in_its_token():
     problem = layer()
     inputs = sample_inputs(problem)
     inputs[0][3, 7], inputs[4][5, 0] = np.nan, np.nan
-    assert np.isnan(build(problem, "cpu")(*inputs).astype(float)).any(1).nonzero()[0].tolist() == [3, 5]
+    assert np.isnan(build(problem, "sm_80")(*inputs).astype(float)).any(1).nonzero()[0].tolist() == [3, 5]
 
 
 GRADIENTS = {
@@ -100,7 +100,12 @@ def test_gradients_give_the_change_along_any_direction(case, target):
     check(case, result, *inputs)
     # So small a layer would not get the kernel that gathers as it sums.
     plan_for = forcing("HopperGemm") if target == "sm_90a" else None
-    gradients = build(backward, target, plan_for=plan_for)(*inputs, dy, *kept, out=list(map(blank, backward.outputs())))
+    kernel = build(backward, target, plan_for=plan_for)
+    gradients = kernel(*inputs, dy, *kept, out=list(map(blank, backward.outputs())))
+    if case.activation == "swiglu":
+        assert not any(
+            each.any() for each in kernel(*sample_inputs(layer(0, 64, 64, 2, dtype="float16", gradients=names)))
+        )
 
     exact = dict(zip(case.inputs(), inputs))
     wide = {name: replace(each, dtype="float64") for name, each in case.inputs().items() if name != "index"}

@@ -9,7 +9,7 @@ from ckiree.compilation import linalg
 from ckiree.lowering.module import backend, driver
 from ckiree.lowering.planning.families import families_of
 from ckiree.lowering.targets import TARGETS
-from ckiree.tools.problems import conv_problem, gemm_problem
+from ckiree.tools.problems import conv_problem, experts_problem, gemm_problem
 from tests.lowering.drawing import EFFORT
 from tests.lowering.linalg_text import Function
 from tests.lowering.test_targets import IN_TURN, assemble
@@ -28,6 +28,7 @@ def with_totals():
 
 
 RAGGED = dict(form="ragged_m", mnk=[(512, 256, 256)], groups=2)
+LAYER = dict(hidden=128, inner=128, experts=4, top=2, dtype="bf16", quantised="mxfp4")
 # A problem, its schedule, and what that must have.
 FEATURES = {
     "gather": (gemm_problem(**RAGGED, tokens=40, activation="swiglu"), "TiledGemm", {}),
@@ -46,6 +47,7 @@ HOPPER_FEATURES = {
     "cluster": (gemm_problem(**RAGGED), "HopperGemm", {"cluster": 2}),
     "list": (gemm_problem(mnk=[(128, 128, 128)] * 2, dtype="fp8"), "HopperGemm", {"loads": ("tma", "tma")}),
     "threads": (conv("fwd", 64, groups=1), "HopperGemm", {"producers": 2}),
+    "decoding": (experts_problem(tokens=3, **LAYER), "ThinGemm", {"stages": bool}),
     "hopper totals": (with_totals(), "HopperGemm", {}),
     "six products": (conv("fwd", 64, groups=1, dtype="f32"), "TiledGemm", {"instruction": lambda text: "6 p" in text}),
     "streamed": (conv("bwd_data", 128, groups=1, stride=2), "HaloStreamed", {}),

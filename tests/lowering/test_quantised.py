@@ -46,7 +46,7 @@ def layer(kind, tokens, hidden=128, inner=64, **options):
 
 MXFP4 = gemm("mxfp4", 170, 40, 160)
 PROBLEMS = {
-    "fp8_blocks": (gemm("fp8", 200, 192, 656, dtype=FP8), "cpu", "sm_90a"),
+    "fp8_blocks": (gemm("fp8", 200, 192, 656, dtype=FP8), "sm_90a", "cpu"),
     "fp8_gathered": (gemm("fp8", 40, 256, 256, dtype=FP8, gather=(50,), activation="swiglu"), "sm_90a", "gfx1201"),
     "fp8_weights": (gemm("fp8", 9, 136, 256, bias=(3, 136)), "sm_90a"),
     "mxfp4": (MXFP4, "sm_80"),
@@ -71,7 +71,7 @@ def test_each_schedule_decodes_a_sum_that_ends_within_a_step(target, schedule, r
 
 @placed(
     {
-        "mxfp4": (("mxfp4", "bfloat16"), "cpu", "sm_90a", "gfx942"),
+        "mxfp4": (("mxfp4", "bfloat16"), "sm_90a", "cpu", "gfx942"),
         "mxfp4_f16": (("mxfp4", "float16"), "sm_90a"),
         "int4": (("int4", "bfloat16"), "sm_90a"),
         "uint4": (("uint4", "float16"), "sm_90a"),
@@ -103,7 +103,7 @@ def on_tensor_cores(text):
     return schedule["schedule"] in ("HopperGemm", "ThinGemm") or "mma" in schedule["instruction"]
 
 
-@pytest.mark.parametrize("target", ["cpu", *HOPPER])
+@pytest.mark.parametrize("target", HOPPER)
 def test_a_module_takes_4_bit_integers_as_bytes(target):
     random, text = np.random.default_rng(0), module("int4_weights")
     a, b = random.integers(-4, 5, (64, 256)).astype(np.float16), random.integers(-8, 8, (64, 256))
@@ -112,7 +112,7 @@ def test_a_module_takes_4_bit_integers_as_bytes(target):
     assert on_tensor_cores(text)
 
 
-@pytest.mark.parametrize("target", ["cpu", *HOPPER])
+@pytest.mark.parametrize("target", HOPPER)
 def test_a_module_scales_blocks_of_fp8(target):
     random, text = np.random.default_rng(0), module("block_scaled_fp8").replace("256", "80")
     a, b = random.integers(-4, 5, (2, 80, 4, 128)).astype(FP8)

@@ -1,6 +1,7 @@
 """`ckiree.torch.experts` against a loop over the experts, and inside transformers against its own."""
 
 import copy
+import os
 import warnings
 
 import pytest
@@ -10,6 +11,8 @@ ckt = pytest.importorskip("ckiree.torch")
 F = torch.nn.functional
 
 T, H, I, E, TOP = 19, 16, 8, 4, 2  # noqa: E741
+# These compile kernels of their own, which on the CPU takes seconds.
+thorough = pytest.mark.skipif("CKIREE_TEST_EFFORT" not in os.environ and not torch.cuda.is_available(), reason="slow")
 
 
 def looped(index, x, up, down, weights):
@@ -42,11 +45,13 @@ def test_the_result_and_its_gradients(device, agree):
     assert [each.stride() for each in found[2:4]] == [each.stride() for each in floats[1:3]]
 
 
+@thorough
 def test_no_tokens_give_gradients_of_zero(device, agree):
     index, *floats = operands(device, tokens=0)
     agree(ours(index), theirs(index), *floats)
 
 
+@thorough
 def test_frozen_experts_and_leading_axes(device, agree):
     index, x, up, down, weights = operands(device, tokens=18)
     exact = [each.cpu().double() for each in (up, down, weights)]

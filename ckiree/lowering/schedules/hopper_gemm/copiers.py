@@ -41,8 +41,7 @@ class GatheringCopier(ReadingAhead):
         return [load for load in self.side.operand.find(Load) if load != self.side.operand.plain and "k" in load.names]
 
     def ahead(self, step: Int) -> list[list[Value]]:
-        any_step = self.work.steps > 0
-        return [[scope.evaluate(each, where=any_step) for each in self._indices] for scope, _ in self._scopes(step)]
+        return [[scope.evaluate(each) for each in self._indices] for scope, _ in self._scopes(step)]
 
     def finish(self, step: Int, base: Pointer, ahead: list[list[Value]]) -> None:
         operand = self.side.operand
@@ -62,10 +61,10 @@ class DecodingCopier(ReadingAhead):
         return Fetch((self.side.operand.value,), self.side.along, self.side.lanes)
 
     def ahead(self, step: Int) -> list[Raw]:
-        any_step, stream = self.work.steps > 0, max(self._fetch.loads, key=self._fetch.lanes_of)
+        stream = max(self._fetch.loads, key=self._fetch.lanes_of)
         for scope, _ in self._scopes(step + _PREFETCHED_STEPS):
-            nvvm.prefetch(scope.pointer(stream, where=any_step))
-        return [self._fetch.start(scope, any_step) for scope, _ in self._scopes(step)]
+            nvvm.prefetch(scope.pointer(stream))
+        return [self._fetch.start(scope) for scope, _ in self._scopes(step)]
 
     def finish(self, step: Int, base: Pointer, ahead: list[Raw]) -> None:
         side, is_whole = self.side, isinstance(self.work.k, int) and self.work.k % self.panel.depth == 0

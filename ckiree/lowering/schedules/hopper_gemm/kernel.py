@@ -15,7 +15,6 @@ from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.copier import Copier, copier_for
 from ckiree.lowering.kernel.epilogue import registers
 from ckiree.lowering.kernel.epilogue.fragments import Destination, Fragment, Row
-from ckiree.lowering.kernel.fetching import Fetch
 from ckiree.lowering.kernel.panel import Panel
 from ckiree.lowering.kernel.ring import SCRATCH_OFFSET, Ring, Turn
 from ckiree.lowering.kernel.sides import Side
@@ -159,7 +158,7 @@ class HopperGemmKernel:
         tma.write_descriptor(tensor, self._descriptor(block, number, version), scratch, block.lane)
 
     def _produce(self, block: Block) -> None:
-        ring, thread = self.ring, block.thread - CONSUMERS * wgmma.THREADS
+        thread = block.thread - CONSUMERS * wgmma.THREADS
         by_group = {number: boxes for number, boxes in self.boxes.items() if not boxes.serves_all_groups}
         leads = thread < 32
 
@@ -173,34 +172,7 @@ class HopperGemmKernel:
                     for number, boxes in by_group.items():
                         self._describe(block, number, boxes.tensor_map(work.scope), version)
             descriptors = {n: self._descriptor(block, n, version if n in by_group else 0) for n in self.boxes}
-            copiers = {
-                number: _copier_type(side)(
-                    work, side, panel, thread, self.copying_threads, run=self.grid.columns, is_async=True
-                )
-                for number, (side, panel) in enumerate(zip(self.sides, self.panels))
-                if number not in self.boxes
-            }
-            early = {number: each for number, each in copiers.items() if isinstance(each, ReadingAhead)}
-
-            @fold(0, work.steps, (first_turn, {number: each.ahead(0) for number, each in early.items()}))
-            def after(step: Value, state: tuple[Turn, dict[int, Any]]) -> tuple[Turn, dict[int, Any]]:
-                (turn, ahead), following = state, {number: each.ahead(step + 1) for number, each in early.items()}
-                stage, full = ring.acquire(block, turn), ring.full(block, turn)
-                with when(nvvm.elect() & leads):
-                    self._load_boxes(block, work, work.k_start + step * self.grid.depth, stage, descriptors, full)
-                for number, copier in copiers.items():
-                    if number in early:
-                        early[number].finish(step, stage + number * self.panels[_A].bytes, ahead[number])
-                    else:
-                        copier.start(step, stage + number * self.panels[_A].bytes)
-                if "threads" in self.schedule.loads:
-                    nvvm.arrive_after_copies(full)
-                if "decoded" in self.schedule.loads:
-                    nvvm.fence_async_proxy()
-                    nvvm.arrive(full)
-                return ring.after(turn), following
-
-            return after[0], last_group, version
+            return self._load_tile(block, work, thread, descriptors, first_turn), last_group, version
 
         with when(self.copying_threads > 0 or leads):
             for number in self.boxes.keys() - by_group.keys():
@@ -208,6 +180,38 @@ class HopperGemmKernel:
             self._walk(block, tile, (Turn(), -1, 0))
         if self.copying_threads:
             nvvm.finish_copies()
+
+    def _load_tile(self, block: Block, work: Work, thread: Value, descriptors: dict[int, Pointer], first: Turn) -> Turn:
+        ring, threads, run = self.ring, self.copying_threads, self.grid.columns
+        copiers = {
+            number: _copier_type(side)(work, side, panel, thread, threads, run=run, is_async=True)
+            for number, (side, panel) in enumerate(zip(self.sides, self.panels))
+            if number not in self.boxes
+        }
+        early = {number: each for number, each in copiers.items() if isinstance(each, ReadingAhead)}
+
+        def load(step: Value, state: tuple[Turn, dict[int, Any]]) -> tuple[Turn, dict[int, Any]]:
+            (turn, ahead), following = state, {number: each.ahead(step + 1) for number, each in early.items()}
+            stage, full = ring.acquire(block, turn), ring.full(block, turn)
+            with when(nvvm.elect() & (thread < 32)):
+                self._load_boxes(block, work, work.k_start + step * self.grid.depth, stage, descriptors, full)
+            for number, copier in copiers.items():
+                if number in early:
+                    early[number].finish(step, stage + number * self.panels[_A].bytes, ahead[number])
+                else:
+                    copier.start(step, stage + number * self.panels[_A].bytes)
+            if "threads" in self.schedule.loads:
+                nvvm.arrive_after_copies(full)
+            if "decoded" in self.schedule.loads:
+                nvvm.fence_async_proxy()
+                nvvm.arrive(full)
+            return ring.after(turn), following
+
+        def all_steps() -> Turn:
+            return fold(0, work.steps, (first, {number: each.ahead(0) for number, each in early.items()}))(load)[0]
+
+        # An empty sum has nothing to read ahead.
+        return branch(not early or work.steps > 0, all_steps, lambda: first, first)
 
     def _load_boxes(
         self, block: Block, work: Work, k: Int, stage: Pointer, descriptors: dict[int, Pointer], full: Pointer
@@ -308,7 +312,7 @@ class HopperGemmKernel:
     def _prefetch(self, block: Block, work: Work, first_row: Value) -> None:
         """What a strip's epilogue reads for each row comes into L2 while its sums are taken."""
         epilogue, row = self.results.epilogue, first_row + block.thread % wgmma.THREADS
-        for load in Fetch(tuple(each.value for each in epilogue.stores), "n", 1).loads:
+        for load in epilogue.loads:
             if "m" in load.names and "n" not in load.names:
                 with when(row < minimum(work.row_end, first_row + wgmma.ROWS)):
                     nvvm.prefetch(work.scope.bind(m=row).pointer(load))
