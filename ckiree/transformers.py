@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import activations
 from transformers.integrations import finegrained_fp8, moe
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 from ckiree.ops.experts.problem import GATED
 from ckiree.ops.gemm.blocks import LONGEST_SHORT_BLOCK
@@ -24,7 +25,6 @@ _FUNCTIONS = {
     activations.NewGELUActivation: "gelu_tanh",
 }
 _GATES = {function: name for name, function in GATED.items() if function}
-_GPT_OSS_GATE = "transformers.models.gpt_oss.modeling_gpt_oss", "GptOssExperts._apply_gate"
 _FP8_CLAMPS = ("gate_softcap", "swiglu_alpha", "limit")
 
 
@@ -38,7 +38,7 @@ def _activation(module: Any) -> dict[str, Any] | None:
         return None
     gate, name = type(module)._apply_gate, _FUNCTIONS.get(type(getattr(module, "act_fn", None)))
     if getattr(module, "has_gate", True):
-        if (gate.__module__, gate.__qualname__) == _GPT_OSS_GATE:
+        if gate is GptOssExperts._apply_gate:
             return {"activation": "gpt_oss", "limit": float(module.limit), "slope": float(module.alpha)}
         is_plain = gate is moe._default_apply_gate or (
             gate is finegrained_fp8.FP8Experts._apply_gate
@@ -58,12 +58,16 @@ def _scales(stored: Tensor) -> Tensor:
     return (stored.view(torch.uint8) if stored.element_size() == 1 else stored).detach().mT
 
 
+@torch.compiler.assume_constant_result
+def _warn(what: str, kind: str) -> None:
+    """Under `torch.compile` it runs while the graph is traced."""
+    warnings.warn(f"ckiree lacks the {what} of {kind}, so transformers' grouped_mm runs it", stacklevel=2)
+
+
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     is_fp8 = _is_fp8(module)
     if not (options := _activation(module)) or is_fp8 and not _has_blocks(module):
-        if not torch.compiler.is_compiling():
-            what = "quantisation" if options else "activation"
-            warnings.warn(f"ckiree lacks the {what} of {type(module).__name__}, so grouped_mm runs it", stacklevel=2)
+        _warn("quantisation" if options else "activation", type(module).__name__)
         stock = finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS if is_fp8 else moe.ALL_EXPERTS_FUNCTIONS
         return stock["grouped_mm"](module, hidden_states, top_k_index, top_k_weights)
     first = "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj"

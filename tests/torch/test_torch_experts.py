@@ -104,8 +104,11 @@ def test_a_cuda_graph_follows_new_indices():
     def step():
         return torch.autograd.grad(ours(index)(*floats).sum(), floats)
 
-    step()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
         captured = step()
     index.copy_(torch.randint(E, index.shape))
     graph.replay()
@@ -157,10 +160,14 @@ def test_a_model_trains_and_generates_as_on_the_stock_loop(device, kind):
         torch.testing.assert_close(results(fast), expected, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:Dynamo detected")
 def test_an_unknown_activation_is_left_to_transformers_with_a_warning():
     (stock, fast), ids = models("mixtral", "cpu", hidden_act="mish"), torch.randint(50, (2, 9))
     with pytest.warns(UserWarning, match="lacks the activation of MixtralExperts"):
         torch.testing.assert_close(fast(ids).logits, stock(ids).logits, rtol=1e-3, atol=1e-4)
+    fast.bfloat16().model.layers[0].mlp.compile(backend="eager", fullgraph=True)
+    with pytest.warns(UserWarning, match="lacks the activation"):
+        fast(ids)
 
 
 def test_a_checkpoints_fp8_blocks_run_as_they_are(device):
