@@ -13,6 +13,7 @@ from ckiree.errors import CkireeError
 from ckiree.ops.problem import Problem
 from ckiree.runtime.torch_internals import tree_map_only
 from ckiree.torch import conv_plans, lookahead, reports
+from ckiree.torch.backend.inductor import schema_of
 from ckiree.torch.conv_problems import GRADIENTS, OUTPUT, Layer, memory_order
 from ckiree.torch.operators import library
 from ckiree.torch.routing import route
@@ -23,7 +24,7 @@ FORWARD, BACKWARD = aten.convolution.default, aten.convolution_backward.default
 
 def _twin(original: Any, run: Any) -> Any:
     """An operator with the same arguments and results, whose operands Inductor lays out as we say."""
-    schema = str(original._schema).replace("aten::", "laid_out_")
+    schema = schema_of(original).replace("aten::", "laid_out_")
     name = library.define(schema, tags=(torch.Tag.needs_exact_strides,))
     library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"ckiree::{name}", original, lib=library)
@@ -50,7 +51,7 @@ class Routed(NamedTuple):
         return replace(layer, x=(*layer.x[:2], *layer.y[2:]), window=window._replace(stride=(1,) * len(window.stride)))
 
 
-def call(graph: Graph, target: Any, *arguments: Any) -> Node:
+def _call(graph: Graph, target: Any, *arguments: Any) -> Node:
     """A new node, with its value."""
     node = graph.call_function(target, arguments)
     with arguments[0].meta["val"].fake_mode:
@@ -95,8 +96,8 @@ def _add_bias_after(node: Node) -> None:
     node.update_arg(2, None)
     with graph.inserting_before(node.next):
         for _ in node.meta["val"].shape[2:]:
-            bias = call(graph, aten.unsqueeze.default, bias, -1)
-        biased = call(graph, aten.add.Tensor, node, bias)
+            bias = _call(graph, aten.unsqueeze.default, bias, -1)
+        biased = _call(graph, aten.add.Tensor, node, bias)
     for user in users:
         user.replace_input_with(node, biased)
 
@@ -105,7 +106,7 @@ def _sum_bias_apart(node: Node) -> None:
     graph, dy, needs = node.graph, node.args[0], node.args[-1]
     for user in [each for each in node.users if each.target is operator.getitem and each.args[1] == 2 and needs[2]]:
         with graph.inserting_before(node):
-            total = call(graph, aten.sum.dim_IntList, dy, [0, *range(2, dy.meta["val"].dim())])
+            total = _call(graph, aten.sum.dim_IntList, dy, [0, *range(2, dy.meta["val"].dim())])
         user.replace_all_uses_with(total)
         graph.erase_node(user)
     node.update_arg(len(node.args) - 1, [*needs[:2], False])

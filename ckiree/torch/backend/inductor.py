@@ -12,11 +12,8 @@ from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 from torch._inductor.decomposition import select_decomp_table
-from torch._inductor.inductor_prims import force_stride_order
 
 from ckiree.runtime.torch_internals import example_size
-
-__all__ = ["add_to_each", "compile_with", "copy_each", "force_stride_order", "is_static", "reset", "spare_static_graph"]
 
 add_to_each, copy_each = torch._foreach_add_, torch._foreach_copy_
 
@@ -64,6 +61,10 @@ def spare_static_graph(module: Any, examples: Sequence[Any]) -> None:
     pairs = [(new, old) for new, old in pairs if type(new) is not int and example_size(new) is not None]
     if any(example_size(new) != old for new, old in pairs):
         bool(functools.reduce(operator.or_, (new != old for new, old in pairs)))  # Asking makes it a guard.
+
+
+def schema_of(operator: Any) -> str:
+    return str(operator._schema)
 
 
 def reset() -> None:

@@ -13,8 +13,8 @@ from ckiree.runtime.spaces import Space, dense_strides
 from ckiree.torch import reports
 from ckiree.torch.backend.arrays import Array
 from ckiree.torch.backend.chores import Chore, gathered
-from ckiree.torch.backend.convolutions import Routed, call, routed_convolutions, serve_alone
-from ckiree.torch.backend.inductor import force_stride_order, is_static
+from ckiree.torch.backend.convolutions import Routed, routed_convolutions, serve_alone
+from ckiree.torch.backend.inductor import is_static
 from ckiree.torch.backend.linalg import module_of
 from ckiree.torch.backend.regions import Form, Region, Step, region_operator
 from ckiree.torch.backend.storage import Storage
@@ -23,11 +23,13 @@ from ckiree.torch.backend.units import Unit, units_of
 from ckiree.torch.conv_problems import Layer
 
 _MOST_UNITS = 40  # In a region. Its inputs cannot be freed before it ends.
+_AS_STRIDED = "it calls as_strided on an image, which ckiree would turn channels last"
 
 
 def take_over(graph: Graph) -> None:
+    if any(map(_addresses_an_image, graph.nodes)):
+        return reports.record("a graph", ["all"], _AS_STRIDED)
     convolutions, nodes = routed_convolutions(graph), {}
-    strides = _strides_that_matter(graph) if convolutions else {}
     for node, routed in convolutions.items():
         if routed.is_all_ours and all(is_static(each.meta["val"]) for each in node.all_input_nodes):
             nodes[node] = routed
@@ -39,21 +41,12 @@ def take_over(graph: Graph) -> None:
             serve_alone(node, routed)
         else:
             reports.record_routes(routed.layer, routed.problems)
-    for node, original in strides.items():
-        if node.users and isinstance(node.args[0], Node):
-            with graph.inserting_before(node):
-                node.update_arg(0, call(graph, force_stride_order, node.args[0], original))
 
 
-def _strides_that_matter(graph: Graph) -> dict[Node, list[int]]:
-    """The nodes that address their operand's memory, and its strides before we turn any image channels last."""
-    nodes = [node for node in graph.nodes if "as_strided" in str(node.target) and node.args[0].op != "placeholder"]
-    operands = {node: node.args[0].meta["val"] for node in nodes}
-    return {
-        node: list(tensor.stride())
-        for node, tensor in operands.items()
-        if is_static(tensor) and sum(size > 1 for size in tensor.shape[1:]) > 1 and not tensor._is_view()
-    }
+def _addresses_an_image(node: Node) -> bool:
+    if "as_strided" not in str(node.target) or not isinstance(node.args[0], Node):
+        return False
+    return sum(type(size) is not int or size > 1 for size in node.args[0].meta["val"].shape[1:]) > 1
 
 
 def _fuse(graph: Graph, convolutions: dict[Node, Routed]) -> None:
