@@ -120,7 +120,10 @@ def reduce(
     tile: ReduceTile | None = None,
     target: str | None = None,
 ) -> Any:
-    """alpha * op(x over `axis`) + beta * out; with `return_indices`, that and where each extreme was found."""
+    """alpha * op(x over `axis`) + beta * out; with `return_indices`, that and where each extreme was found.
+
+    "var_mean" gives the variance in that way, and the mean.
+    """
     return _reduce.run((x, out), (axis, op, keepdims, return_indices, nan, out_dtype, alpha, beta, tile, target))
 
 

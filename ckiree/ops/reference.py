@@ -15,7 +15,7 @@ from ckiree.ops.experts.problem import Experts
 from ckiree.ops.gemm import reference as gemm
 from ckiree.ops.gemm.problem import GroupedGemm
 from ckiree.ops.problem import FP8, Contraction, Problem
-from ckiree.ops.reduce.problem import EXTREMES, Reduce
+from ckiree.ops.reduce.problem import EXTREMES, MOMENTS, Reduce
 from ckiree.ops.reduce.reference import reduced
 
 _ROUNDOFF = {"float32": 2.0**-24, "float64": 2.0**-52}  # In float64 the reference errs as much as the kernel.
@@ -151,6 +151,11 @@ def _summation_error(terms: Any, magnitude: Any, total: Any) -> Any:
 
 def _reduction(problem: Reduce, x: np.ndarray, with_errors: bool) -> list[tuple[Any, Any]]:
     value, *indices = reduced(problem, x)
+    if problem.op in MOMENTS:  # Their sums are in float64.
+        size = np.abs(x.astype(np.float64)).mean(problem.axis).reshape(value.shape)
+        error = _ROUNDOFF["float64"] * _summation_error(problem.length, 2, 2)
+        variance = problem.alpha * value, abs(problem.alpha) * error * (value + size * size)
+        return [variance, *((mean, error * size) for mean in indices)]
     roundoffs = np.zeros(())
     if with_errors and problem.op not in EXTREMES and value.dtype.kind == "f":
         is_rough = problem.sum_dtype[0] == "f" or problem.may_overflow

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ckiree import functions
 from ckiree.errors import ArgumentError
-from ckiree.ops.reduce.problem import EXTREMES
+from ckiree.ops.reduce.problem import EXTREMES, MOMENTS
 from ckiree.torch.operators import check_floats, define
 
 
@@ -32,7 +32,8 @@ def reduce(
     if len(counted) < len(given):
         raise ArgumentError(f"axis={axis!r} must name axes of x, which has {rank}")
     axes = tuple(sorted(counted))
-    return (_reduce_with_indices if return_indices else _reduce)(x, axes, op, nan, out_dtype, bool(keepdims))
+    operator = _reduce_with_indices if return_indices else _var_mean if op == "var_mean" else _reduce
+    return operator(x, axes, op, nan, out_dtype, bool(keepdims))
 
 
 def _empty(x: Tensor, axes: Sequence[int], op: str, nan: str, out_dtype: Any, keepdims: bool = True) -> Tensor:
@@ -46,6 +47,10 @@ def _empty_with_indices(x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
     return values, x.new_empty(values.shape, dtype=torch.int64)
 
 
+def _empty_pair(x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    return _empty(x, *options), _empty(x, *options)
+
+
 def _run(
     x: Tensor, axes: Sequence[int], op: str, nan: str, out_dtype: Any, keepdims: bool = True, *, indices: bool = False
 ) -> Any:
@@ -57,11 +62,11 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
     x, axes, ctx.op, ctx.nan, *_ = inputs
     ctx.axes, ctx.shape = tuple(axes), x.shape
     # Keeping only what the gradient reads frees memory, and leaves the caller free to change the rest in place.
-    indices = None if isinstance(output, Tensor) else output[1]
+    indices = output[1] if ctx.op in EXTREMES and not isinstance(output, Tensor) else None
     ctx.save_for_backward(None if ctx.op in ("sum", "mean") else x, output if ctx.op == "norm2" else None, indices)
 
 
-def _gradients(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor]:
+def _gradients(ctx: Any, gradient: Tensor, *second: Tensor) -> tuple[Tensor]:
     (x, *results), op = ctx.saved_tensors, ctx.op
     kept = [1 if axis in ctx.axes else size for axis, size in enumerate(ctx.shape)]
     gradient = gradient.reshape(kept)
@@ -76,6 +81,9 @@ def _gradients(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor]:
         is_extreme = torch.arange(length, device=x.device).view(reduced) == indices
         return (torch.where(is_extreme, gradient * x.sign() if op == "absmax" else gradient, 0),)
     x = x.to(torch.promote_types(x.dtype, torch.float32))  # A slope may be beyond a 16-bit type's range.
+    if op in MOMENTS:
+        through_mean = second[0].reshape(kept) if second else 0
+        return ((2 * gradient * (x - x.mean(ctx.axes, keepdim=True) if ctx.axes else 0 * x) + through_mean) / length,)
     if op == "prod":
         slope = _product_of_others(x, ctx.axes)
     elif op == "norm2":
@@ -102,3 +110,6 @@ _reduce_with_indices = define(
     f"reduce_with_indices({_ARGUMENTS}) -> (Tensor, Tensor)",
     run=functools.partial(_run, indices=True), empty=_empty_with_indices, save=_save, backward=_gradients,
 )  # fmt: skip
+_var_mean = define(
+    f"var_mean({_ARGUMENTS}) -> (Tensor, Tensor)", run=_run, empty=_empty_pair, save=_save, backward=_gradients
+)

@@ -122,3 +122,21 @@ def test_more_than_32_bits_of_elements(torch):
     assert ck.reduce(x, axis=0)[[0, 1, -2]].tolist() == [3, 0, 7]
     assert ck.reduce(x, axis=1)[[0, 1, -1]].tolist() == [0, 3, 7]
     assert ck.reduce(x, axis=(), op="max")[-1, -3:].tolist() == [0, 7, 0]
+
+
+@everywhere
+@pytest.mark.parametrize("dtype, mean, axis", [("float32", 1e3, 0), ("float64", 1e9, 1)])
+def test_variance_beside_a_large_mean(dtype, mean, axis, target):
+    x = (np.random.default_rng(0).standard_normal((300, 24)) + mean).astype(dtype)
+    x[0, 0] = np.inf
+    with np.errstate(invalid="ignore"):
+        expected = (x.astype(np.float64) - mean).var(axis), x.astype(np.float64).mean(axis)
+    kernel = build(ck.Reduce(x=x.shape, axis=axis, op="var_mean", dtype=dtype), target)
+    for found, wanted in zip(kernel(x, out=tuple(np.full(each.shape, -1, dtype) for each in expected)), expected):
+        np.testing.assert_allclose(found, wanted, 2e-7 if dtype == "float32" else 1e-13)
+
+
+def test_variance_of_integers():
+    verify(ck.Reduce(x=(3, 37, 5), axis=(0, 2), op="var", dtype="uint8", alpha=1.5, keepdims=True), "cpu")
+    with pytest.raises(ck.ArgumentError, match="no value over the empty axes"):
+        ck.Reduce(x=(3, 0), axis=1, op="var")

@@ -79,3 +79,8 @@ def test_compiles_into_one_graph(agree):
 def test_mistakes_are_named(options, message):
     with pytest.raises(ck.ArgumentError, match=message):
         ckt.reduce(values(), **options)
+
+
+def test_variance_and_mean(agree, device):
+    x = torch.randn(5, 7, 6, device=device)
+    agree(lambda x: torch.stack(ckt.reduce(x, 1, "var_mean")), lambda x: torch.stack(torch.var_mean(x, 1, False)), x)

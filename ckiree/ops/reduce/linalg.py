@@ -16,13 +16,17 @@ from ckiree.dialects.tensors import Size, Tensor, cast
 from ckiree.dialects.tile import ReduceTile
 from ckiree.dialects.values import Value, constant, select
 from ckiree.ops import arithmetic
-from ckiree.ops.reduce.problem import EXTREMES, Reduce
+from ckiree.ops.reduce.moments import variance_and_mean
+from ckiree.ops.reduce.problem import EXTREMES, MOMENTS, Reduce
 from ckiree.ops.signature import Slot, begin_function, old_output, scalar_slots
 
 
 def build(problem: Reduce, tile: ReduceTile | None) -> None:
     source = Slot("x", problem.x, problem.size_class)
-    results = [Slot(name, array) for name, array in zip(("out", "indices"), problem.outputs())]
+    results = [
+        Slot(name, array)
+        for name, array in zip(("out", "indices" if problem.return_indices else "mean"), problem.outputs())
+    ]
     block, arguments = begin_function([source, *old_output(problem, results[0]), *scalar_slots(problem)], results)
     loops = [f"d{axis}" for axis in range(len(problem.x.shape))]
     reduced = [loops[axis] for axis in problem.axis]
@@ -40,7 +44,7 @@ def build(problem: Reduce, tile: ReduceTile | None) -> None:
 
     marks: dict[str, Any] = {"ck.tile": tile and tile.given(), "ck.reduction": None if problem.axis else 1}
     if any(problem.x.shape[axis] is None for axis in problem.axis):
-        marks["ck.length"] = [int(problem.op in EXTREMES), problem.length]
+        marks["ck.length"] = [int(problem.needs_elements), problem.length]
     with ir.InsertionPoint(block):
         x = tensors.named(arguments["x"], source.stored(loops))
         kept, lengths = (
@@ -48,17 +52,21 @@ def build(problem: Reduce, tile: ReduceTile | None) -> None:
             [x.axes[name] for name in reduced],
         )
         shape = {name: kept.get(name, 1) for name in loops} if problem.keepdims else kept
-        initial = [tensors.filled(kept, total, identity(combiner, total))]
-        initial += [tensors.filled(kept, I64, 0) for _ in results[1:]]
-        initial += [tensors.filled(kept, F64, problem.op == "prod")] if problem.may_overflow else []
-        values, *indices = tensors.generic(loops, [x], initial, combine, attributes=marks)
+        if problem.op in MOMENTS:
+            values, mean = variance_and_mean(problem, loops, x, kept, marks)
+            others = [arithmetic.finish(problem, mean, None) for _ in results[1:]]
+        else:
+            initial = [tensors.filled(kept, total, identity(combiner, total))]
+            initial += [tensors.filled(kept, I64, 0) for _ in results[1:]]
+            initial += [tensors.filled(kept, F64, problem.op == "prod")] if problem.may_overflow else []
+            values, *others = tensors.generic(loops, [x], initial, combine, attributes=marks)
         if problem.may_overflow:
-            values = _unwrapped(problem, values, indices.pop())
+            values = _unwrapped(problem, values, others.pop())
         old = None
         if problem.beta:
             old = tensors.without_ones(tensors.expand(arguments["out"], [[name] for name in shape], shape), kept)
         values = arithmetic.finish(problem, arithmetic.scale(problem, _complete(problem, values, lengths)), old)
-        func.ReturnOp([tensors.with_ones(each, shape) for each in (values, *indices)])
+        func.ReturnOp([tensors.with_ones(each, shape) for each in (values, *others)])
 
 
 def _combiner(problem: Reduce, dtype: DType) -> str:

@@ -12,6 +12,7 @@ from ckiree.ops.problem import FLOATS, ArrayType, Problem, SizeClass, choice, in
 
 EXTREMES = ("min", "max", "absmax")
 OPS = ("sum", "mean", "prod", *EXTREMES, "norm1", "norm2", "sum_squares")
+MOMENTS = ("var", "var_mean")
 _INTEGERS = ("bool", "uint8", "int8", "int16", "int32", "int64")
 
 
@@ -32,7 +33,7 @@ class Reduce(Problem):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        choice(self.op, "op", OPS)
+        choice(self.op, "op", (*OPS, *MOMENTS))
         choice(self.nan, "nan", ("propagate", "skip"))
         self._set(x=ArrayType.of(self.x, "x", self.dtype, (*FLOATS, *_INTEGERS), varies=True))
         if self.size_class is not None:
@@ -40,7 +41,7 @@ class Reduce(Problem):
         self._set(**{name: switch(getattr(self, name), name) for name in ("keepdims", "return_indices")})
         self._set(dtype=self.x.dtype)
         self._check_axes()
-        if self.op in EXTREMES and not self.length:
+        if self.needs_elements and not self.length:
             raise ArgumentError(f"op={self.op!r} has no value over the empty axes {self.axis} of shape {self.x.shape}")
         if self.op not in EXTREMES and (self.return_indices or self.nan == "skip"):
             raise ArgumentError(f"return_indices and nan='skip' need op to be min, max or absmax, not {self.op!r}")
@@ -58,16 +59,22 @@ class Reduce(Problem):
         element = self.x.element
         if element.is_float:
             return "float32" if element.is_fp8 and self.op not in EXTREMES else element.name
-        if self.op in ("mean", "norm2"):
+        if self.op in ("mean", "norm2", *MOMENTS):
             return "float32" if element.bits <= 16 else "float64"
         if self.op in ("min", "max") or self.op == "absmax" and element.is_unsigned:
             return element.name
         return self.sum_dtype if element.name == "int8" or self.op == "absmax" else "int64"
 
     @property
+    def needs_elements(self) -> bool:
+        return self.op in (*EXTREMES, *MOMENTS)
+
+    @property
     def sum_dtype(self) -> str:
         """The type in which elements are combined."""
         element = self.x.element
+        if self.op in MOMENTS:
+            return "float64"
         if element.is_float or self.op in ("min", "max"):
             return sum_type(element).name
         if self.op == "norm2":
@@ -105,5 +112,5 @@ class Reduce(Problem):
         shape = tuple(
             1 if axis in self.axis else size for axis, size in sizes if self.keepdims or axis not in self.axis
         )
-        dtypes = [self.out_dtype, *["int64"] * self.return_indices]
+        dtypes = [*[self.out_dtype] * (1 + (self.op == "var_mean")), *["int64"] * self.return_indices]
         return [ArrayType(shape, dtype, tuple(range(len(shape)))) for dtype in dtypes]

@@ -5,17 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from ckiree.ops.reduce.problem import EXTREMES, Reduce
+from ckiree.ops.reduce.problem import EXTREMES, MOMENTS, Reduce
 
 
 def reduced(problem: Reduce, x: np.ndarray) -> list[np.ndarray]:
-    """The values before alpha and beta, then the indices if the problem has them."""
+    """The values before alpha and beta, then the indices or the mean if the problem has them."""
     kept = [axis for axis in range(x.ndim) if axis not in problem.axis]
-    is_exact = not problem.x.element.is_float and problem.op != "norm2"
+    is_exact = not problem.x.element.is_float and problem.op not in ("norm2", *MOMENTS)
     exact = object if problem.may_overflow or problem.x.dtype == "int64" and problem.op == "absmax" else np.int64
     rows = x.transpose([*kept, *problem.axis]).astype(exact if is_exact else np.float64, order="C")
     rows = rows.reshape(math.prod(x.shape[axis] for axis in kept), problem.length)
-    results = _extreme(problem, rows) if problem.op in EXTREMES else [_combined(problem.op, rows)]
+    if problem.op in MOMENTS:
+        results = [rows.var(axis=1), rows.mean(axis=1)]
+    else:
+        results = _extreme(problem, rows) if problem.op in EXTREMES else [_combined(problem.op, rows)]
     if results[0].dtype == object:
         results[0] = _bounded(problem, results[0])
     return [result.reshape(output.shape) for result, output in zip(results, problem.outputs())]

@@ -46,7 +46,7 @@ _FLAGS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "shape": ("reduce", "The input's shape.", {"type": INTEGERS}),
     "order": ("reduce", "The input's axes from the outermost in memory.", {"type": INTEGERS}),
     "axis": ("reduce", "The axes to reduce; with --shape, all by default.", {"type": INTEGERS}),
-    "op": ("reduce", "sum, mean, prod, min, max, absmax, norm1, norm2 or sum_squares.", {}),
+    "op": ("reduce", "sum, mean, prod, min, max, absmax, norm1, norm2, sum_squares, var or var_mean.", {}),
     "keepdims": ("reduce", "Keeps reduced axes, with size 1.", _SWITCH),
     "indices": ("reduce", "Also returns where each extreme is.", _SWITCH),
     "nan": ("reduce", "What an extreme does with NaN.", {"type": click.Choice(["propagate", "skip"])}),

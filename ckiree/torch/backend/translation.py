@@ -14,6 +14,7 @@ from ckiree.dialects.tensors import cast
 from ckiree.dialects.values import Value, constant
 from ckiree.lowering.spec.expressions import Poly, digits
 from ckiree.ops.conv.problem import Conv
+from ckiree.ops.reduce.moments import variance
 from ckiree.torch.backend import pointwise, windows
 from ckiree.torch.backend.arrays import SMALL, ZERO, Array, Convolved, Map, Shape, Sum, View, own_indices, working_type
 from ckiree.torch.backend.convolutions import Routed
@@ -221,11 +222,10 @@ class Translation:
             for each in (wide, self._map(operator.mul, F64, wide, wide))
         )
 
-        def variance(total: Value, squares: Value) -> Value:
-            spread = squares - total * total * (1 / count)
-            return pointwise.WHERE(spread < 0, 0, spread) * (1 / (count - lost))
+        def corrected(total: Value, squares: Value) -> Value:
+            return variance(total, squares, float(count)) * (count / (count - lost))
 
-        return self._map(variance, dtype, total, squares), self._map(lambda each: each * (1 / count), dtype, total)
+        return self._map(corrected, dtype, total, squares), self._map(lambda each: each * (1 / count), dtype, total)
 
     def _convolution(self, routed: Routed, name: str, *arguments: Any) -> Any:
         layer, dtype = routed.layer, BY_NAME[str(routed.layer.dtype).removeprefix("torch.")]
