@@ -1,8 +1,10 @@
-"""Wall time of whole training steps: stock PyTorch, after `enable()`, and converted.
+"""Time of whole training steps: stock PyTorch, after `enable()`, converted, and with our `torch.compile` backend.
 
 python benchmarks/steps.py resnet50 efficientnet_b0 unet --batch 128 --batch 8 --mode eager --mode inductor
+python benchmarks/steps.py resnet50 unet_gn --precision bf16 --mode inductor --mode graphs --way backend
 
-A model is "unet" or one of timm's. "f32" keeps all of PyTorch's defaults, and "bf16" is autocast in channels last.
+A model is "unet", "unet_gn" or one of timm's. "f32" keeps all of PyTorch's defaults, and "bf16" is autocast in channels
+last. "graphs" is Inductor with CUDA graphs. Each cell has the wall time, stock's over it, and the same for the device.
 Each case has a process. They compile together, and are then timed in turn.
 """
 
@@ -21,8 +23,10 @@ import torch
 from torch import Tensor, nn
 
 import ckiree.torch as ckt
+from ckiree.torch.backend import compile_graph
 
-WAYS = ("stock", "enable", "convert")
+WAYS = ("stock", "enable", "convert", "backend")
+MODES = {"eager": None, "inductor": "default", "graphs": "reduce-overhead"}
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Steps = dict[str, Callable[[], Tensor]]
 
@@ -36,17 +40,17 @@ class Case(NamedTuple):
 
 
 class UNet(nn.Module):
-    def __init__(self, widths: tuple[int, ...] = (32, 64, 128, 256)) -> None:
+    def __init__(self, norm: Callable[[int], nn.Module], widths: tuple[int, ...] = (32, 64, 128, 256)) -> None:
         super().__init__()
+        self._norm = norm
         self.down = nn.ModuleList(map(self._block, (3, *widths), widths))
         self.up = nn.ModuleList(nn.ConvTranspose2d(2 * width, width, 2, 2) for width in widths[-2::-1])
         self.merge = nn.ModuleList(self._block(2 * width, width) for width in widths[-2::-1])
         self.head = nn.Conv2d(widths[0], 8, 1)
 
-    @staticmethod
-    def _block(inputs: int, width: int) -> nn.Module:
+    def _block(self, inputs: int, width: int) -> nn.Module:
         convolutions = [nn.Conv2d(each, width, 3, padding=1, bias=False) for each in (inputs, width)]
-        return nn.Sequential(*(layer for each in convolutions for layer in (each, nn.BatchNorm2d(width), nn.ReLU())))
+        return nn.Sequential(*(layer for each in convolutions for layer in (each, self._norm(width), nn.ReLU())))
 
     def forward(self, x: Tensor) -> Tensor:
         skips = []
@@ -58,8 +62,8 @@ class UNet(nn.Module):
 
 
 def build(name: str) -> nn.Module:
-    if name == "unet":
-        return UNet()
+    if name in ("unet", "unet_gn"):
+        return UNet(nn.BatchNorm2d if name == "unet" else lambda width: nn.GroupNorm(8, width))
     import timm
 
     return timm.create_model(name)
@@ -72,7 +76,7 @@ def _running(way: str) -> Iterator[None]:
     ckt.disable()
 
 
-def prepare(case: Case, ways: tuple[str, ...] = WAYS) -> Steps:
+def prepare(case: Case, ways: tuple[str, ...]) -> Steps:
     """Compiles each way's step, and checks its loss. The learning rate is 0, so all keep the same weights."""
     torch.manual_seed(0)
     memory_format = torch.channels_last if case.precision == "bf16" else torch.contiguous_format
@@ -81,11 +85,12 @@ def prepare(case: Case, ways: tuple[str, ...] = WAYS) -> Steps:
     stock.to(DEVICE, memory_format=memory_format)
     autocast = torch.autocast(DEVICE, torch.bfloat16, enabled=case.precision == "bf16")
 
-    def stepper(model: nn.Module) -> Callable[[], Tensor]:
+    def stepper(model: nn.Module, backend: Any = "inductor") -> Callable[[], Tensor]:
         optimizer = torch.optim.SGD(model.parameters(), lr=0, momentum=0.9, fused=True)
-        forward = torch.compile(model) if case.mode == "inductor" else model
+        forward = torch.compile(model, backend=backend, mode=MODES[case.mode]) if MODES[case.mode] else model
 
         def step() -> Tensor:
+            torch.compiler.cudagraph_mark_step_begin()
             with autocast:
                 loss = nn.functional.cross_entropy(forward(images), labels)
             loss.backward(), optimizer.step(), optimizer.zero_grad()
@@ -98,6 +103,8 @@ def prepare(case: Case, ways: tuple[str, ...] = WAYS) -> Steps:
         converted = ckt.convert(copy.deepcopy(stock), *[images] * (case.mode == "eager"))
     if "convert" in ways:
         steps["convert"] = stepper(converted)
+    if "backend" in ways:
+        steps["backend"] = stepper(copy.deepcopy(stock), compile_graph)
     losses = {}
     for way in sorted(ways, key="stock".__eq__):  # Stock last, so that the graph is traced after `enable`.
         with _running(way):
@@ -121,23 +128,39 @@ def wall_ms(steps: Steps, rounds: int = 6, calls: int = 4) -> dict[str, float]:
     return times
 
 
-def row(case: Case, times: dict[str, float]) -> str:
-    cells = [f"{times[way]:.1f} ({times['stock'] / times[way]:.2f})" if way in times else "" for way in WAYS[1:]]
+def device_ms(steps: Steps) -> dict[str, float]:
+    """The sum of a step's kernels. The profiler slows all later launches, so this comes last."""
+    times = {}
+    for way, step in steps.items() if DEVICE == "cuda" else ():
+        with _running(way), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            step(), torch.cuda.synchronize()
+        kernels = (each for each in profile.events() if each.device_type == torch.autograd.DeviceType.CUDA)
+        times[way] = sum(each.time_range.elapsed_us() for each in kernels) / 1e3
+    return times
+
+
+def row(case: Case, *timings: dict[str, float]) -> str:
+    def cell(way: str) -> str:
+        return ", ".join(f"{each[way]:.1f} ({each['stock'] / each[way]:.2f})" for each in timings if way in each)
+
+    cells, stock = map(cell, WAYS[1:]), ", ".join(f"{each['stock']:.1f}" for each in timings if each)
     kinds = ckt.report(clear=True)
-    words = [*case[:4], f"{times['stock']:.1f}", *cells, len(kinds.served), len(kinds.left)]
+    words = [*case[:4], stock, *cells, len(kinds.served), len(kinds.left)]
     return f"| {' | '.join(map(str, words))} |"
 
 
-def _run(case: Case, searches: bool, all_ready: Any, turn: Any) -> dict[str, float]:
+def _run(case: Case, ways: tuple[str, ...], searches: bool, all_ready: Any, turn: Any) -> dict[str, float]:
     torch.backends.cudnn.deterministic = True  # Keeps what cuDNN picks on a busy GPU out of its cache.
+    # The backend needs `torch.compile`, and a captured graph cannot be switched to `enable`.
+    ways = tuple(way for way in ways if (way, case.mode) not in (("backend", "eager"), ("enable", "graphs")))
     try:
-        steps = prepare(case)
+        steps = prepare(case, ways)
         torch.cuda.empty_cache()
     finally:
         all_ready.wait()
     with turn:
         torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = False, searches
-        print(row(case, times := wall_ms(steps)), flush=True)
+        print(row(case, times := wall_ms(steps), device_ms(steps)), flush=True)
         torch.cuda.empty_cache()
     return times
 
@@ -146,22 +169,25 @@ def _run(case: Case, searches: bool, all_ready: Any, turn: Any) -> dict[str, flo
 @click.argument("models", nargs=-1, required=True)
 @click.option("--batch", multiple=True, default=[128], show_default=True)
 @click.option("--precision", multiple=True, type=click.Choice(["f32", "bf16"]), default=["f32", "bf16"])
-@click.option("--mode", multiple=True, type=click.Choice(["eager", "inductor"]), default=["eager"])
+@click.option("--mode", multiple=True, type=click.Choice(list(MODES)), default=["eager"])
+@click.option("--way", multiple=True, type=click.Choice(WAYS[1:]), default=WAYS[1:])
 @click.option("--size", default=224, show_default=True)
 @click.option("--cudnn-benchmark", is_flag=True, help="Let cuDNN search for its fastest kernels.")
 @click.option("--jobs", default=4, show_default=True, help="The cases that share the GPU's memory at one time.")
-def main(models: Any, batch: Any, precision: Any, mode: Any, size: int, cudnn_benchmark: bool, jobs: int) -> None:
+def main(
+    models: Any, batch: Any, precision: Any, mode: Any, way: Any, size: int, cudnn_benchmark: bool, jobs: int
+) -> None:
     cases = [Case(*each, size) for each in itertools.product(models, batch, precision, mode)]
-    print("| Model | Batch | Precision | Mode | Stock, ms | `enable` | `convert` | Kinds served | Left |")
-    print("|---|--:|---|---|--:|--:|--:|--:|--:|", flush=True)
+    print("| Model | Batch | Precision | Mode | Stock, ms | `enable` | `convert` | Backend | Kinds served | Left |")
+    print("|---|--:|---|---|--:|--:|--:|--:|--:|--:|", flush=True)
     context, found = multiprocessing.get_context("spawn"), []
     for some in (cases[first : first + jobs] for first in range(0, len(cases), jobs)):
         with context.Manager() as manager, ProcessPoolExecutor(len(some), context) as pool:
-            shared = cudnn_benchmark, manager.Barrier(len(some)), manager.Lock()
+            shared = ("stock", *way), cudnn_benchmark, manager.Barrier(len(some)), manager.Lock()
             found += [job.result() for job in [pool.submit(_run, case, *shared) for case in some]]
-    for way in WAYS[1:]:
-        ratios = [each["stock"] / each[way] for each in found]
-        print(f"{way}: geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}")
+    for name in way:
+        if ratios := [each["stock"] / each[name] for each in found if name in each]:
+            print(f"{name}, wall time: geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from ckiree.ops import Conv, GroupedGemm, Reduce
 from ckiree.ops.conv.problem import ARGUMENTS, RESULTS
+from ckiree.ops.reduce.problem import MOMENTS
 from ckiree.tools.bench.tensors import channels_first
 
 _NORMS = {"absmax": torch.inf, "norm1": 1, "norm2": 2}
@@ -32,6 +33,8 @@ def reduction(problem: Reduce, x: torch.Tensor) -> Any:
             x = x.movedim(axes, tuple(range(-len(axes), 0))).flatten(-len(axes))
         function = {"prod": torch.prod, "min": torch.min}.get(op, torch.max)
         return function(x.abs() if op == "absmax" else x, axes[0] if len(axes) == 1 else -1)
+    if op in MOMENTS:
+        return getattr(torch, op)(x, axes, correction=0)
     if op in _NORMS:
         return torch.linalg.vector_norm(x, _NORMS[op], axes)
     function = {"mean": torch.mean, "min": torch.amin, "max": torch.amax}.get(op, torch.sum)
