@@ -1,25 +1,23 @@
 """Epilogues on sums that are rounded to 16 bits first, as a training step has them: statistics, masks and residuals."""
 
+import os
+
 import numpy as np
 import pytest
 
+from ckiree.lowering.schedules import copy
 from tests.lowering.handwritten import compare
 from tests.lowering.linalg_text import Function, sample
-from tests.lowering.running import NVIDIA, build, forcing, schedule_names
+from tests.lowering.running import HOPPER, NVIDIA, build, forcing, schedule_names
 
 PIXELS = "2x9x11"
 
 
 def cases(*rows):
-    """Each row is a schedule and a number of channels. It runs emulated, and on the hardware."""
-    return pytest.mark.parametrize(
-        "schedule, channels, target",
-        [
-            pytest.param(*row, target, marks=NVIDIA.marks * (target == "cuda"))
-            for row in rows
-            for target in ("sm_90a", "cuda")
-        ],
-    )
+    """Each is a schedule and a number of channels. All run on the hardware, and by default the first two emulated."""
+    emulated = [(*row, "sm_90a") for row in (rows if "CKIREE_TEST_EFFORT" in os.environ else rows[:2])]
+    on_hardware = [pytest.param(*row, "cuda", marks=NVIDIA.marks) for row in rows]
+    return pytest.mark.parametrize("schedule, channels, target", emulated + on_hardware)
 
 
 def convolved(function, schedule, channels):
@@ -56,7 +54,7 @@ def verify(function, results, inputs, reference, schedule, target):
     compare(kernel, inputs, reference)
 
 
-@cases(("HopperGemm", 200), ("HaloResident", 24), ("HaloStreamed", 16), ("Direct", 20))
+@cases(("HopperGemm", 200), ("HaloResident", 24), ("Direct", 20), ("HaloStreamed", 16))
 def test_statistics_lose_nothing_to_a_large_mean(schedule, channels, target):
     function = Function(*(types := operand_types(schedule, channels)))
     y, convolve = convolved(function, schedule, channels)
@@ -101,11 +99,12 @@ def masked_gradient(schedule, channels):
     return function, [g, *sums], [sample(each, number) for number, each in enumerate(types)], reference
 
 
-@cases(("HopperGemm", 72), ("HaloResident", 128), ("HaloStreamed", 40), ("Direct", 24))
+@cases(("HaloStreamed", 40), ("Direct", 24), ("HopperGemm", 72), ("HaloResident", 128))
 def test_a_masked_gradient_with_its_sums(schedule, channels, target):
     verify(*masked_gradient(schedule, channels), schedule, target)
 
 
+@pytest.mark.skipif("CKIREE_TEST_EFFORT" not in os.environ, reason="needs CKIREE_TEST_EFFORT")
 @pytest.mark.parametrize("schedule, target", [("Direct", "gfx942"), ("HaloResident", "sm_80")])
 def test_other_targets(schedule, target):
     function, results, inputs, reference = masked_gradient(schedule, 24)
@@ -121,3 +120,13 @@ def test_an_infinite_weight_reaches_only_its_own_sums(schedule, channels, target
     for found, wanted in zip(kernel(*inputs), expected):
         assert not np.isfinite(found[..., 3].astype(np.float32)).all()
         np.testing.assert_array_equal(np.delete(found, 3, -1), np.delete(wanted, 3, -1))
+
+
+@pytest.mark.parametrize("target", HOPPER)
+def test_rows_that_share_a_scale(target, monkeypatch):
+    monkeypatch.setattr(copy, "_FEWEST_SHARING", 0)
+    function = Function(*(types := ("12x35x24xf32", "24xf32", "12x35x24xf32")))
+    x, scale, residual = function.arguments
+    kernel = build(function.text(function.binary("addf", function.binary("mulf", x, scale), residual)), target)
+    assert ("shared_row", 4) in map(tuple, kernel.manifest.schedules[0]["patch"])
+    compare(kernel, [sample(each, number) for number, each in enumerate(types)], lambda x, scale, r: x * scale + r)
