@@ -1,6 +1,10 @@
+import hashlib
+import math
+import os
 import subprocess
 import sys
 import textwrap
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -12,7 +16,23 @@ from ckiree.runtime.devices import best_target
 ROOT = Path(__file__).parents[1]
 
 
-def pytest_collection_modifyitems(items):
+def _outside_their_samples(items):
+    """A test marked `sampled(n)` runs one in n of its cases that need no GPU, and always the same ones."""
+    cases = defaultdict(list)
+    for item in items:
+        if (marker := item.get_closest_marker("sampled")) and not item.get_closest_marker("gpu"):
+            cases[item.function, marker.args[0]].append(item)
+    for (_, share), found in cases.items():
+        found.sort(key=lambda item: hashlib.sha256(item.name.encode()).digest())
+        yield from found[math.ceil(len(found) / share) :]
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if not config.option.keyword and "CKIREE_TEST_EFFORT" not in os.environ:
+        left_out = set(_outside_their_samples(items))
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
     target = best_target()
     for item in items:
         if item.get_closest_marker("gpu") and target == "cpu":

@@ -54,6 +54,7 @@ def assert_pipelined(step):
     assert loads[0] < products[0] < waits[0] and loads[-1] < min(products[-1], waits[0])
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("ones", [False, True], ids=["groups", "ones"])
 @pytest.mark.parametrize("number", range(len(INSTANCES)) if EFFORT else random.Random(1).sample(range(169), 5))
 def test_an_instance_reaches_the_isa_and_runs(number, ones):
@@ -120,6 +121,7 @@ FUSED = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name, target", list(zip([*FUSED, "swiglu"], AMD)))
 @pytest.mark.parametrize("clusters", [False, True], ids=["layout", "clusters"])
 def test_cks_data_movement_gives_right_results(name, target, clusters):

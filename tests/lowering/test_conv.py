@@ -31,6 +31,7 @@ CASES = {
 }
 
 
+@pytest.mark.sampled(3)
 @spread({f"{way} {name}": case | {"direction": way} for name, case in CASES.items() for way in DIRECTIONS})
 def test_case(case, target):
     verify(conv_problem(**case), target)

@@ -40,6 +40,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.sampled(2)
 @placed(LAYERS)
 def test_a_layer_is_only_our_launches(case, target):
     kernel = verify(case, target)

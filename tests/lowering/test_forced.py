@@ -57,6 +57,7 @@ ENGINES = [
 ]  # fmt: skip
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "engine, types, target",
     [pytest.param(*row, id=f"{row[0]}-{row[2]}", marks=NVIDIA.marks if row[2] == "cuda" else ()) for row in ENGINES],
@@ -68,6 +69,7 @@ def test_tiled_gemm(engine, types, target, data, random):
     verify(data.draw(gemms(types) | convs(types)), target, plan_for=plan_for)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "compute_dtype, target",
     [(None, "sm_90a"), *(("bf16x3", each) for each in ("sm_90a", "sm_80", "gfx942", "gfx1100"))]
@@ -92,6 +94,7 @@ FEATURES = {
 }
 
 
+@pytest.mark.sampled(2)
 @on_hopper
 @pytest.mark.parametrize("feature", FEATURES)
 @seeded(4)
@@ -112,6 +115,7 @@ def test_idle_processors_take_a_short_last_split(channels, processors, target):
     verify(ck.Conv(x=(3, 1001, channels), dy=(3, 999, 40), filter_size=3), target, plan_for=plan_for)
 
 
+@pytest.mark.sampled(3)
 @with_each_engine
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize(
@@ -173,6 +177,7 @@ REPACKINGS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("target", ["gfx942", *HOPPER])
 @pytest.mark.parametrize("kind", REPACKINGS)
 @seeded(4)
@@ -204,6 +209,7 @@ def test_a_batch_in_halves(direction, target, data):
     verify(data.draw(convs(direction=direction, batch=5)), target, plan_for=plan_for)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("target", ["cpu", "sm_80", "gfx942", *HOPPER])
 @seeded(6)
 @given(problem=gemms() | convs(), tile=tiles())

@@ -39,6 +39,7 @@ CASES = {
 }
 
 
+@pytest.mark.sampled(3)
 @spread(CASES)
 def test_case(case, target):
     verify(gemm_problem(**case), target)
@@ -51,6 +52,7 @@ def test_split_k_gives_the_same_bits_on_every_run(form, target):
     twice(problem, target, sample_inputs(problem))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("target", ["cpu", CUDA])
 @pytest.mark.parametrize("split_k", [None, 3])
 @pytest.mark.parametrize("mnk", data("gemm_cases"))

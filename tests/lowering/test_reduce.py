@@ -16,6 +16,7 @@ DTYPES = (*FLOATS, "int8", "int32")
 LAYOUTS = [((5, 48), 1), ((19, 48), 0), ((3, 37, 5), (0, 2))]
 
 
+@pytest.mark.sampled(2)
 @everywhere
 @pytest.mark.parametrize("case", CK_CASES, ids=lambda case: f"{case['shape']}{case['axes']}")
 def test_ck_cases(case, target):
@@ -25,6 +26,7 @@ def test_ck_cases(case, target):
     verify(ck.Reduce(x=shape, axis=case["axes"], out_dtype="float32"), target, integers=True, lockstep=True)
 
 
+@pytest.mark.sampled(3)
 @everywhere
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("op", OPS)

@@ -53,6 +53,7 @@ def assemble(ptx, target, folder):
     return done.stderr
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("target", ["cpu", "sm_80", "sm_90a", "gfx942"])
 @pytest.mark.parametrize("with_tile", [False, True], ids=["chosen", "ck"])
 @pytest.mark.parametrize("name", EXAMPLES)
