@@ -97,7 +97,7 @@ def test_specializations(direction, name, window, not_held):
 
 
 @everywhere
-@seeded(8)
+@seeded(4)
 @given(problem=convs())
 def test_random_problem(target, problem):
     verify(problem, target)

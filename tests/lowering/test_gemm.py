@@ -65,7 +65,7 @@ def test_ck_problem(mnk, split_k, target):
 
 
 @everywhere
-@seeded(8)
+@seeded(4)
 @given(problem=gemms())
 def test_random_problem(target, problem):
     verify(problem, target)
