@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -45,6 +45,7 @@ class Scope:
     buffer: Callable[[str, DType], Pointer]
     names: Mapping[str, Int]
     hoisted: Mapping[Any, Any] = field(default_factory=dict)
+    located: tuple[Mapping[str, Int], Mapping[Load, Pointer]] = ({}, {})  # Addresses, and the names that they are for.
 
     def bind(self, **names: Int) -> Scope:
         assert not any(names.keys() & node.names for node in self.hoisted), "a hoisted value would go stale"
@@ -56,6 +57,12 @@ class Scope:
         ready = [each for each in factors if not isinstance(each, Name) and each.indices <= self.names.keys()]
         evaluation = _Evaluation(self)
         return replace(self, hoisted={**self.hoisted, **{factor: evaluation.run(factor) for factor in ready}})
+
+    def locate(self, roots: Iterable[Node]) -> Scope:
+        """Works out now the addresses under `roots`, which branches further in would each work out again."""
+        loads = (load for root in roots for load in root.find(Load))
+        rows = dict.fromkeys(_without_shift(load)[0] for load in loads if not load.offset.find(Load))
+        return replace(self, located=(self.names, {row: self.pointer(row) for row in rows}))
 
     def size(self, poly: Poly) -> Int:
         """A 32-bit size or index. It stays an `Extent` if the host knows it."""
@@ -149,10 +156,10 @@ class _Evaluation:
         start = self.scope.buffer(place.buffer, place.dtype)
         if where is not True:
             return start + select(where, self.polynomial(place.offset, wide=place.wide), 0)
-        # Added apart, the constant becomes an immediate, and neighbouring elements share one address register.
-        shift = dict(place.offset.terms).get((), 0)
-        shift *= place.wide or abs(shift) < 2**30  # The rest must not overflow.
-        return start + self.polynomial(place.offset - shift, wide=place.wide) + shift
+        (row, shift), (names, rows) = _without_shift(place), self.scope.located
+        if names is self.scope.names and row in rows:
+            return rows[row] + shift
+        return start + self.polynomial(row.offset, wide=place.wide) + shift
 
     def _step(self, item: Node) -> int | None:
         return step(item, self.along, self.lanes) if self.lanes > 1 else 0
@@ -178,6 +185,13 @@ class _Evaluation:
         first = self.scope.names[self.along]
         scopes = (replace(self.scope, names={**self.scope.names, self.along: first + i}) for i in range(self.lanes))
         return pack([scope.evaluate(expr, where=self.where) for scope in scopes])
+
+
+def _without_shift(place: Load) -> tuple[Load, int]:
+    """Added apart, the constant becomes an immediate, and neighbouring elements share one address register."""
+    shift = dict(place.offset.terms).get((), 0)
+    shift *= place.wide or abs(shift) < 2**30  # The rest must not overflow.
+    return replace(place, offset=place.offset - shift) if shift else place, shift
 
 
 @functools.lru_cache(maxsize=1024)

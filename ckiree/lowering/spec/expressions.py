@@ -144,7 +144,8 @@ class Derived(Name):
         return frozenset().union(*(each.names for each in self.arguments))
 
     def _rebuilt(self, visit: Callable[[Any], Any]) -> Node:
-        return Derived.of(self.function, *map(visit, self.arguments))
+        first, *others = map(visit, self.arguments)
+        return first // others[0] if self.function == "quotient" else Derived.of(self.function, first, *others)
 
     @cached_property
     def _text(self) -> str:

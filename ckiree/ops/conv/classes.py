@@ -11,6 +11,8 @@ from ckiree.ops.problem import SizeClass
 
 # Rung r is planned for _FEWEST_PIXELS * 4^r outputs, and serves from half of that to twice that.
 _FEWEST_PIXELS, _RUNGS = 784, 6
+# Each rung's typical side, by the rank. Images grow once the batch is large, and volumes come in small batches.
+_SIDES = ((784, 1568, 3136, 6272, 12544, 25088), (28, 28, 28, 28, 56, 112), (8, 8, 16, 32, 32, 64))
 _UNALIGNED_RUNGS = (1, 1, 2, 3, 4, 4)
 _PADDING_ROOM = 16  # The padded pixels of a rung may be so many times its typical outputs.
 _NARROW_ELEMENTS = 2**30 - 1
@@ -67,7 +69,7 @@ class _Layer:
         arrays[RESULTS[problem.direction]] = problem.outputs()[0]
         if any(problem.axes(tensor)[arrays[tensor].order[-1]][0][0] in "io" for tensor in "xy"):
             return (8,) if problem.rank == 1 else (*[1] * (problem.rank - 2), 4, 4)
-        tiles = problem.direction == "bwd_data" and problem.filter_size == problem.stride and not any(self.losses)
+        tiles = problem.filter_size == problem.stride and not any(self.losses)
         return (1,) * problem.rank if tiles and max(problem.stride) > 1 else ()
 
     def class_of(self, batch: int, sides: tuple[int, ...]) -> _Class | None:
@@ -95,12 +97,9 @@ class _Layer:
         return self._on_rung(rung, aligned, min(most, self._bounds[0]))
 
     def _on_rung(self, rung: int, multiples: tuple[int, ...], most_pixels: int) -> _Class:
-        """Images grow once the batch is large. Volumes come in small batches."""
         pixels, rank = _FEWEST_PIXELS << 2 * rung, len(self._strides)
-        batch = (1 << rung, min(1 << 2 * rung, 64), 2)[rank - 1]
-        unit = 4 if rank == 2 else 8
-        side = round((pixels / batch) ** (1 / rank) / unit) * unit
-        return _Class(batch, (side,) * rank, multiples, most_pixels)
+        side = _SIDES[rank - 1][rung]
+        return _Class(1 << ((pixels - 1) // side**rank).bit_length(), (side,) * rank, multiples, most_pixels)
 
 
 _layer_of = functools.lru_cache(maxsize=1024)(_Layer)

@@ -16,6 +16,7 @@ _SCHEDULERS = 4  # In one processor; each issues one instruction in a clock.
 _OTHER_CLOCKS = 1.6  # For an instruction other than a multiply-add, with the register bank conflicts that it brings.
 _REQUEST_INSTRUCTIONS, _LOOP_INSTRUCTIONS, _WALK_INSTRUCTIONS = 1.4, 20, 200  # For a load or store, a step and a walk.
 _ADDRESS_REGISTERS, _PARTED_ADDRESS_REGISTERS, _MOST_FUSED_REGISTERS = 16, 28, 24
+_ROW_REGISTERS = 3
 _UNWRITTEN_BYTES = 4 << 20  # Still in L2 when the kernel ends.
 
 Storages = dict[str, Storage]
@@ -98,6 +99,12 @@ def step_of(work: Division, storage: Storages) -> Step:
         pixels=pixels | {work.source: sources * parts},
         new_bytes=new_bytes * channels,
     )
+
+
+def row_registers(work: Division) -> int:
+    """With run-time sides, rows are no constant distance apart, so each takes an address and masks of its own."""
+    outer = work.windows[:-1]
+    return _ROW_REGISTERS * sum(math.prod(len(getattr(each, kind)) for each in outer) for kind in ("sources", "owned"))
 
 
 def resident_blocks(work: Division, step: Step, target: Target) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import and_
@@ -18,12 +18,13 @@ from ckiree.lowering.kernel.epilogue.mending import exact_sum
 from ckiree.lowering.kernel.epilogue.stores import store_sums
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.schedules.direct.traffic import SECTOR_BYTES
-from ckiree.lowering.spec.expressions import Extent, Load, Poly, Same, step
-from ckiree.lowering.spec.sizes import is_below
+from ckiree.lowering.spec.expressions import Extent, Load, Node, Poly, Same, step
+from ckiree.lowering.spec.sizes import divides, is_below
 from ckiree.lowering.spec.specs import Convolution
 
 Offsets = tuple[int, ...]  # Along the batch and each spatial axis.
 Pixels = dict[Offsets, Value]
+Groups = list[tuple[Bool, list[Offsets]]]  # Pixels, by the condition on which they are inside the image.
 # Where an offset may be out of range: the least origin for which it is not, and how far before the end that must be.
 Bounds = tuple[int | None, int | None]
 
@@ -49,8 +50,11 @@ class Interval:
         low, high = (self.low * scale, self.high * scale)[:: -1 if scale < 0 else 1]
         return Interval(self.value * scale, low, high, abs(self.multiple * scale))
 
-    def bounds(self, offset: int, size: Extent) -> Bounds | None:
-        """Rounded so that neighbouring offsets share them; None if the offset is never in range."""
+    def bounds(self, offset: int, size: Extent, *, is_even: bool = False) -> Bounds | None:
+        """Rounded so that neighbouring offsets share them; None if the offset is never in range.
+
+        With `is_even`, a run-time size is taken for a multiple of what the index is.
+        """
         if is_below(self.high + offset, 0) or is_below(size - 1, self.low + offset):
             return None
         least = None if is_below(-1, self.low + offset) else round_up(-offset, self.multiple)
@@ -58,7 +62,7 @@ class Interval:
             return least, None
         if isinstance(size, int):
             return least, size - round_up(size - offset, self.multiple)
-        return least, -round_up(-offset, math.gcd(self.multiple, size.multiple()))
+        return least, -round_up(-offset, self.multiple if is_even else math.gcd(self.multiple, size.multiple()))
 
 
 class ThreadImage:
@@ -77,28 +81,36 @@ class ThreadImage:
 
     def read(self, origin: Sequence[Interval], pixels: Iterable[Offsets]) -> Pixels:
         """Starts the loads, and leaves out pixels that are always padding. `widen` gives the numbers."""
-        scope = self._scope_at(origin)
-        values: Pixels = {}
+        elements = {pixel: self._at(self._value, pixel) for pixel in pixels}
+        scope = self._scope_at(origin, elements.values())
 
         def load(pixel: Offsets) -> Value:
-            return _as_words(scope.evaluate(self._at(self._value, pixel), along="channel", lanes=self._lanes))
+            return _as_words(scope.evaluate(elements[pixel], along="channel", lanes=self._lanes))
 
-        for inside, alike in self._by_mask(origin, pixels):
-            zeros = dict.fromkeys(alike, self._zero)
-            values |= branch(inside, lambda: {pixel: load(pixel) for pixel in alike}, lambda: zeros, like=zeros)
-        return values
+        def load_all(groups: Groups) -> Pixels:
+            values: Pixels = {}
+            for inside, alike in groups:
+                zeros = dict.fromkeys(alike, self._zero)
+                values |= branch(inside, lambda: {pixel: load(pixel) for pixel in alike}, lambda: zeros, like=zeros)
+            return dict(sorted(values.items()))
+
+        return self._with_fewest_masks(origin, list(elements), load_all, self._zero)
 
     def widen(self, words: Value) -> Value:
         return self._scope.convert(words.bitcast(self._value.dtype)[: self._lanes], self._sum_type)
 
     def write(self, origin: Sequence[Interval], sums: Pixels) -> None:
-        scope = self._scope_at(origin)
-        for inside, alike in self._by_mask(origin, sums):
-            with when(inside):
-                for pixel in alike:
-                    store_sums(
-                        scope, [self._at(each, pixel) for each in self._epilogue.stores], "channel", [sums[pixel]]
-                    )
+        stores = {pixel: [self._at(each, pixel) for each in self._epilogue.stores] for pixel in sums}
+        scope = self._scope_at(origin, itertools.chain(*stores.values()))
+
+        def store_all(groups: Groups) -> Pixels:
+            for inside, alike in groups:
+                with when(inside):
+                    for pixel in alike:
+                        store_sums(scope, stores[pixel], "channel", [sums[pixel]])
+            return {}
+
+        self._with_fewest_masks(origin, list(sums), store_all)
 
     def write_from_terms(self, pixel: Sequence[Int]) -> None:
         """One pixel, if it exists, without multiplying any padding."""
@@ -125,18 +137,39 @@ class ThreadImage:
                     for pixel in alike:
                         nvvm.prefetch(scope.pointer(self._at(load, pixel)))
 
-    def _scope_at(self, origin: Sequence[Interval]) -> Scope:
-        return self._scope.bind(**{name: span.value for name, span in zip(self._sizes, origin)})
+    def _scope_at(self, origin: Sequence[Interval], accessed: Iterable[Node] = ()) -> Scope:
+        scope = self._scope.bind(**{name: span.value for name, span in zip(self._sizes, origin)})
+        has_fixed_sides = all(isinstance(size, int) for size in list(self._sizes.values())[1:])
+        return scope if has_fixed_sides else scope.locate(accessed)
 
     def _at(self, item: Same, pixel: Offsets) -> Same:
         shifts = {name: Poly.of(name) + offset for name, offset in zip(self._sizes, pixel)}
         return item.rewrite(shifts)  # type: ignore[attr-defined]
 
-    def _by_mask(self, origin: Sequence[Interval], pixels: Iterable[Offsets]) -> list[tuple[Bool, list[Offsets]]]:
+    def _with_fewest_masks(
+        self,
+        origin: Sequence[Interval],
+        pixels: list[Offsets],
+        access: Callable[[Groups], Pixels],
+        like: Value | None = None,
+    ) -> Pixels:
+        """A run-time size may end at any pixel, so each needs a mask. A tile that it does not cut skips those."""
+        each, few = self._by_mask(origin, pixels), self._by_mask(origin, pixels, is_even=True)
+        if len(few) == len(each):
+            return access(each)
+        is_uncut: Bool = True
+        for span, offsets, size in zip(origin, zip(*pixels), self._sizes.values()):
+            if not isinstance(size, int) and not divides(span.multiple or 1, size):
+                is_uncut &= (size % span.multiple < 1) | (size - span.value > max(offsets))
+        types = dict.fromkeys(sorted(pixel for _, alike in few for pixel in alike), like) if like is not None else {}
+        return branch(is_uncut, lambda: access(few), lambda: access(each), like=types)
+
+    def _by_mask(self, origin: Sequence[Interval], pixels: Iterable[Offsets], *, is_even: bool = False) -> Groups:
         """The pixels that can be inside the image, grouped by the condition on which they are."""
         groups = defaultdict(list)
         for pixel in pixels:
-            found = (span.bounds(offset, size) for span, offset, size in zip(origin, pixel, self._sizes.values()))
+            axes = zip(origin, pixel, self._sizes.values())
+            found = (span.bounds(offset, size, is_even=is_even) for span, offset, size in axes)
             if len(bounds := tuple(each for each in found if each)) == len(pixel):
                 groups[bounds].append(pixel)
         return [(_within(origin, bounds, self._sizes.values()), alike) for bounds, alike in groups.items()]

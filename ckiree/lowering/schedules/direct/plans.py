@@ -19,6 +19,7 @@ from ckiree.lowering.spec.specs import Convolution
 from ckiree.lowering.targets import Target
 
 _CANDIDATES = 4
+_RUN_TIME_SIDES = 1.05  # What their masks and addresses cost.
 _FILLS = (1, 2, 3)
 _SETUP_STEPS = 2
 _MOST_SEGMENTS = 1 << 20
@@ -27,13 +28,12 @@ _MOST_SEGMENTS = 1 << 20
 def candidates(conv: Convolution, target: Target, breadth: int = 0) -> Iterator[Plan]:
     def estimate(choice: Choice, found: Plan, costs: Costs) -> float:
         slowdown = 1 if is_channels_last else costs[DirectCosts].channels_first
+        slowdown *= 1 if conv.typical.axes == conv.axes else _RUN_TIME_SIDES
         return (choice.estimate(costs) + found.estimate(costs)) * slowdown
 
     is_channels_last = has_channels_last(conv)
     for choice in (
-        choices(conv.typical, target, breadth)[: breadth or _CANDIDATES]
-        if covers(conv) and not conv.epilogue.totals
-        else ()
+        choices(conv, target, breadth)[: breadth or _CANDIDATES] if covers(conv) and not conv.epilogue.totals else ()
     ):
         found = plan(conv, choice.schedule, target, choice.resident_blocks)
         yield replace(found, estimates=(partial(estimate, choice, found),))

@@ -51,20 +51,25 @@ def covers(conv: Convolution) -> bool:
 
 def choices(conv: Convolution, target: Target, breadth: int = 0) -> list[Choice]:
     """The best grid for each of the most promising shapes, fastest first."""
+    varies, conv = conv.typical.axes != conv.axes, conv.typical
     storage = {image: Storage.of(conv, image) for image in "xy"}
     schedules, held = list(_thread_schedules(conv, storage)), storage[images_of(conv)[1]]
-    found = _ranked(conv, schedules, storage, target)
+    found = _ranked(conv, schedules, storage, target, varies)
     if target.is_cuda or breadth or not found:
         return found
     whole = [each for each in schedules if each.channels * held.element_bytes == VECTOR_BYTES]
     limit = _AMD_DOUBT * found[0].microseconds
-    return [each for each in _ranked(conv, whole, storage, target) if each.microseconds <= limit] or found
+    return [each for each in _ranked(conv, whole, storage, target, varies) if each.microseconds <= limit] or found
 
 
-def _ranked(conv: Convolution, schedules: list[Direct], storage: Storages, target: Target) -> list[Choice]:
+def _ranked(
+    conv: Convolution, schedules: list[Direct], storage: Storages, target: Target, varies: bool
+) -> list[Choice]:
     works = (Division(conv, schedule) for schedule in schedules)
     found = []
-    for work, step in _promising(((work, cost.step_of(work, storage)) for work in works), target)[:_SHAPES_TRIED]:
+    for work, step in _promising(((work, cost.step_of(work, storage)) for work in works), target, varies)[
+        :_SHAPES_TRIED
+    ]:
         grids = (_choice(grid, step, storage, target) for grid in _grids(work, step, target))
         found += sorted(grids, key=_TIME)[:1]
     return sorted(found, key=_TIME)
@@ -79,11 +84,15 @@ def _choice(work: Division, step: Step, storage: Storages, target: Target) -> Ch
     return Choice(work.schedule, resident, estimate, estimate(FITTED))
 
 
-def _promising(shapes: Iterable[Shape], target: Target) -> list[Shape]:
+def _promising(shapes: Iterable[Shape], target: Target, varies: bool) -> list[Shape]:
     """Shapes by their instructions, taking turns among kinds, since fewer registers or wider loads may matter more."""
     kinds: dict[tuple[int, ...], list[Shape]] = {}
     registers = _MOST_RDNA_REGISTERS if target.matrix_unit == "wmma" else cost.MOST_REGISTERS
-    fitting = (shape for shape in shapes if shape[1].registers <= registers and shape[1].code <= _MOST_CODE)
+    fitting = (
+        (work, step)
+        for work, step in shapes
+        if step.code <= _MOST_CODE and step.registers + varies * cost.row_registers(work) <= registers
+    )
     for work, step in sorted(fitting, key=lambda shape: cost.least_instructions(shape[0], shape[1], target)):
         alike = kinds.setdefault((work.schedule.channels, work.schedule.read_ahead, min(5, 512 // step.registers)), [])
         if not alike or alike[-1][1] != step:  # Else it is the same shape with its axes swapped.

@@ -19,6 +19,7 @@ from ckiree.lowering.schedules.hopper_gemm.kernel import DESCRIPTORS
 from ckiree.lowering.schedules.plan import Plan
 from ckiree.lowering.schedules.totals import finish_totals
 from ckiree.lowering.spec.expressions import Load, Poly, flatten
+from ckiree.lowering.spec.sizes import typical
 from ckiree.lowering.spec.specs import Convolution
 from ckiree.lowering.spec.strides import static_strides
 from ckiree.lowering.targets import Target
@@ -30,8 +31,12 @@ _CANDIDATES = 2
 
 
 def candidates(conv: Convolution, target: Target, breadth: int = 0) -> Iterator[Plan]:
-    ranked = sorted(kernels(conv, target), key=lambda each: microseconds(each, target, FITTED))
-    for kernel in ranked[: breadth or _CANDIDATES]:
+    def rank(kernel: StreamedKernel) -> tuple[float, int]:
+        """Of those with as many waves at the typical size, the one with fewest positions has fewer at other sizes."""
+        positions = kernel.sweep.positions
+        return microseconds(kernel, target, FITTED), positions.varies * typical(positions.count)
+
+    for kernel in sorted(kernels(conv, target), key=rank)[: breadth or _CANDIDATES]:
         yield plan_of(kernel, target)
 
 

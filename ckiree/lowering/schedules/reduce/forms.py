@@ -100,6 +100,15 @@ def merged(spec: Reduction, run: Mapping[str, Extent]) -> Reduction:
     return replace(spec, reduced=outer | {_RUN: count(run)})
 
 
+def joined(form: Form) -> Form:
+    """Run-time sizes hide that the outer names of one run step by whole vectors, so one name takes their place."""
+    spec = form.bulk
+    run = innermost_run(spec.reduced, source(spec))
+    if len(run) < 2 or isinstance(count(run), int) or spec.position or form.rest:
+        return form
+    return replace(form, bulk=merged(spec, run))
+
+
 def peeled(form: Form, vector: int) -> Form | None:
     """For rows that start or end between vectors: their aligned middles, and the rest at both ends."""
     spec, load = form.bulk, source(form.bulk)

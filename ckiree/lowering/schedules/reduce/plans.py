@@ -37,7 +37,7 @@ def candidates(form: Form, target: Target, breadth: int) -> Iterator[Plan]:
         time, best = _ranked(both.second, target, finishing=True)[0]
         return both, _plan("reduce_finish", both.second, best, time)
 
-    variants = _variants(form)
+    variants = _variants(forms.joined(form))
     for (is_peeled, fold), variant in variants.items():
         for time, schedule in _ranked(variant, target, breadth, peeled=is_peeled, fold=fold):
             if schedule.finishes:

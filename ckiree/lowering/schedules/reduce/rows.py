@@ -1,5 +1,6 @@
 """A GPU thread's walk along the reduced axis."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -16,6 +17,8 @@ from ckiree.lowering.spec.specs import Reduction
 from ckiree.lowering.spec.strides import count, index_type
 
 Read = Callable[[Int, Value, Bool], Partial]  # Of one load, from m, r and whether r is in range.
+
+_LEAST_HALVED = 4  # From so many loads in a step, a short rest of run-time size gets a step of half as many.
 
 
 def reads_twice(schedule: GpuReduce, length: Int) -> bool:
@@ -75,8 +78,12 @@ def _sweep(
     elif steps:
         parts.append(whole_batch(0))
     if not isinstance(rest, int):
-        none = [neutral] * len(results)
-        parts.append(branch(first < rest, lambda: batch(length - rest, repeats, 0), lambda: none, none))
+        none, half = [neutral] * len(results), repeats if repeats < _LEAST_HALVED else ceil_div(repeats, 2)
+        short, long = (
+            functools.partial(batch, length - rest, patches, safe) for patches, safe in ((half, 0), (repeats, half))
+        )
+        last = functools.partial(branch, half == repeats or rest <= half * stride, short, long, none)
+        parts.append(branch(first < rest, last, lambda: none, none))
     elif rest:
         parts.append(batch(length - rest, ceil_div(rest, stride), rest // stride))
     return [pairwise_tree(combiner.follow, each) for each in zip(*parts)] or [neutral] * len(results)
