@@ -10,14 +10,19 @@ from tqdm import tqdm
 from ckiree import compilation
 from ckiree.ops.problem import Problem
 from ckiree.processes import Pool, Worker
+from ckiree.runtime.bound import BoundKernel
 from ckiree.runtime.devices import at_fork
 from ckiree.runtime.kernel import Kernel
 from ckiree.runtime.spaces import Space
-from ckiree.tuning import representative
+from ckiree.tuning import bound, representative
 
 _MOST_READY = 4096
 _QUIET_SECONDS = 1
 _IDLE_SECONDS = 10  # A model's first pass asks for kernels layer by layer, so the bar and the processes wait for more.
+
+
+class _Missing(Exception):
+    pass
 
 
 class _Queue:
@@ -74,12 +79,27 @@ class _Queue:
             self._progress.close()
         self._progress, self._is_shown = None, False
 
-    def kernel(self, problem: Problem, space: Space) -> Kernel:
+    def kernel(self, problem: Problem, space: Space) -> Kernel | BoundKernel:
         """The kernel, now: one that is still waiting for its turn is compiled by the caller."""
-        problem = representative(problem)
-        if (job := self._pending.get((problem, space))) and not job.cancel():
+        standing = representative(problem)
+        if (job := self._pending.get((standing, space))) and not job.cancel():
             futures.wait([job])
-        return compilation.compile(problem, target=space.target())
+        return bound(compilation.compile(standing, target=space.target()), problem)
+
+    def is_compiled(self, problem: Problem, space: Space) -> bool:
+        """Whether the cache has its kernel."""
+
+        def refuse(*_: Any) -> bytes:
+            raise _Missing
+
+        outer = compilation.BUILD.set(refuse)
+        try:
+            compilation.compile(representative(problem), target=space.target())
+        except _Missing:
+            return False
+        finally:
+            compilation.BUILD.reset(outer)
+        return True
 
     def cancel(self) -> None:
         self._is_closed = True

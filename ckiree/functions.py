@@ -95,7 +95,7 @@ def _kernel(
     if target is None or target == GPU_KINDS.get(space.driver):
         target = space.target()
     problem = infer(arguments, **options)
-    return tuning.bound(compile(tuning.general(problem), tile, target), problem)
+    return tuning.bound(compile(tuning.representative(problem), tile, target), problem)
 
 
 def _gemm_kernel(arguments: Arguments, *options: Any) -> Callee:

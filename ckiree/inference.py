@@ -1,25 +1,17 @@
 """Works out the problem that a call's arrays and options describe."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
-from ckiree.limits import LARGEST_SIZE, MOST_ELEMENTS
-from ckiree.ops.conv.problem import LAYOUTS, Conv, default_layout, size_axes, spatial_rank
+from ckiree.ops.conv.problem import LAYOUTS, Conv
 from ckiree.ops.gemm.problem import GroupedGemm
 from ckiree.ops.problem import ArrayType, dtype_name
 from ckiree.ops.reduce.problem import Reduce
 from ckiree.runtime.arguments import Arguments
 from ckiree.runtime.spaces import ALIGNMENT, HOST, Array, Layout
 
-Known = TypeVar("Known", Conv, Reduce)
-
 _ROW, _COLUMN = (0, 1), (1, 0)
-_FACTORS = {"alpha": 1.0, "beta": 0.0}
-_MOST_KNOWN = 1024
-# Checking a problem takes longer than a launch, so a later one that differs only in its sizes is a copy of the first.
-_known: dict[Any, Any] = {}
 
 
 def gemm_problem(arguments: Arguments, **options: Any) -> GroupedGemm:
@@ -55,59 +47,6 @@ def channels_last_order(rank: int) -> tuple[int, ...]:
 
 def conv_of(operands: Mapping[str, Layout], out: Layout | None = None, **options: Any) -> Conv:
     """The result takes the order of `out`, or else the operands' memory format."""
-    size = options.pop("input_size", None)
-    first, layout = next(iter(operands.values())).shape, options.get("layout")
-    if (layout := layout or default_layout(len(first))) not in list(LAYOUTS) or len(first) != len(layout):
-        return _new_conv(operands, out, input_size=size, **options)
-    (n, start), rank = size_axes(layout), spatial_rank(layout)
-    channels = [axis for axis, letter in enumerate(layout) if letter in "GC"]
-    forms = [(name, _form(each, None if name in ("w", "bias") else channels)) for name, each in operands.items()]
-    key = _key(options, *forms, out and _form(out, channels))
-    if known := _known.get(key):
-        sides = operands["x"].shape[start : start + rank] if "x" in operands and size is None else size
-        sides = (sides,) * rank if type(sides) is int else sides
-        if isinstance(sides, list | tuple) and len(sides) == rank and all(type(n) is int and n > 0 for n in sides):
-            problem = _with_factors(known.resized(first[n], tuple(sides)), options)
-            fits = min(problem.output_size) > 0 and problem.padded_pixels <= LARGEST_SIZE
-            if fits and all(getattr(problem, name).shape == each.shape for name, each in operands.items()):
-                return problem
-    problem = _new_conv(operands, out, input_size=size, **options)
-    # The type of a weight gradient of integers depends on its length.
-    is_alike = problem.direction != "bwd_weight" or problem.x.element.is_float
-    return _remembered(key, problem) if is_alike else problem
-
-
-def _form(layout: Layout, exact_axes: Sequence[int] | None) -> Any:
-    """All that a problem takes from an array, but for its sizes above 1 on the other axes."""
-    if exact_axes is None:
-        return layout.dtype, layout.shape, layout.strides, layout.plain
-    order, shape = layout.order(), layout.shape
-    sizes = [size if size < 2 or axis in exact_axes else 2 for axis, size in enumerate(shape)]
-    return layout.dtype, order, layout.is_dense(order), *sizes
-
-
-def _key(options: Mapping[str, Any], *forms: Any) -> Any:
-    """1, 1.0 and True are equal, but not all are taken, so options are told apart by their text."""
-    others = {name: value for name, value in options.items() if name not in _FACTORS or type(value) not in (int, float)}
-    return repr(others), *forms
-
-
-def _with_factors(problem: Known, options: Mapping[str, Any]) -> Known:
-    factors = {name: options.get(name, neutral) for name, neutral in _FACTORS.items()}
-    changed = {name: value for name, value in factors.items() if value != getattr(problem, name)}
-    if all(type(value) is float for value in changed.values()):
-        return problem.with_checked(**changed) if changed else problem
-    return replace(problem, **changed)
-
-
-def _remembered(key: Any, problem: Known) -> Known:
-    if len(_known) >= _MOST_KNOWN:
-        _known.clear()
-    _known[key] = problem
-    return problem
-
-
-def _new_conv(operands: Mapping[str, Layout], out: Layout | None, **options: Any) -> Conv:
     types: dict[str, Any] = {name: ArrayType(each.shape, each.dtype, each.order()) for name, each in operands.items()}
     problem = Conv(**types, **options)
     images = {name: each for name, each in operands.items() if name != "bias"}
@@ -127,14 +66,7 @@ def _new_conv(operands: Mapping[str, Layout], out: Layout | None, **options: Any
 
 
 def reduce_problem(arguments: Arguments, **options: Any) -> Reduce:
-    x, options = _array_type(arguments.inputs["x"]), _with_dtypes(arguments, options)
-    if known := _known.get(key := _key(options, x.order, 0 in x.shape)):
-        problem = _with_factors(known.with_checked(x=x), options)
-        if math.prod(x.shape) <= MOST_ELEMENTS:
-            return problem
-    problem = Reduce(x=x, **options)
-    # The default type of a sum of int8 depends on its length.
-    return problem if x.dtype == "int8" or 0 in x.shape else _remembered(key, problem)
+    return Reduce(**_array_types(arguments), **_with_dtypes(arguments, options))
 
 
 def _array_type(array: Array) -> ArrayType:

@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,16 @@ from ckiree.errors import CkireeError
 from ckiree.limits import LARGEST_JSON_BYTES
 from ckiree.lowering.targets import Target
 from ckiree.ops import Conv, GroupedGemm, Reduce
+from ckiree.ops.conv import classes as conv_classes
 from ckiree.ops.gemm import classes as gemm_classes
-from ckiree.ops.problem import Problem
+from ckiree.ops.problem import RUN_TIME, Problem
+from ckiree.ops.reduce import classes as reduce_classes
 from ckiree.runtime import devices
 from ckiree.runtime.bound import BoundKernel
+from ckiree.runtime.calls import Shape
 from ckiree.runtime.files import read_bytes, write_atomically
 from ckiree.runtime.kernel import Kernel
+from ckiree.runtime.resizing import Classes
 
 VERSION = 1
 VARIABLE = "CKIREE_TUNING_FILE"
@@ -37,21 +41,44 @@ def path() -> Path:
 
 
 def representative(problem: Problem) -> Problem:
-    """The problem that stands for this one's class of sizes. Its kernel needs only the arrays."""
-    return subject(problem)
+    """The problem whose kernel, once it is `bound`, the public functions use for this one.
 
-
-def general(problem: Problem) -> Problem:
-    """The problem whose kernel the public functions use for this one, once it is `bound`."""
-    return subject(problem)
+    It takes the sizes of a whole class, alpha and beta at run time. A problem that has been tuned stays as it is.
+    """
+    scalars = {name: RUN_TIME for name, neutral in _NEUTRAL.items() if getattr(problem, name) != neutral}
+    if not scalars and not isinstance(problem, Conv | Reduce) or _is_tuned(problem):
+        return subject(problem)
+    problem = problem.with_checked(**scalars) if scalars else problem
+    if isinstance(problem, Conv):
+        return conv_classes.representative(problem)
+    return reduce_classes.representative(problem) if isinstance(problem, Reduce) else subject(problem)
 
 
 def bound(kernel: Kernel, problem: Problem) -> Kernel | BoundKernel:
-    """The kernel of `general(problem)`, as one that takes just the problem's arrays."""
+    """The kernel of `representative(problem)`, as one that takes just the problem's arrays."""
     scalars = {name: getattr(problem, name) for name in _NEUTRAL if name in kernel.input_names}
-    if isinstance(problem, Conv) and problem.direction == "bwd_data" and max(problem.stride) > 1:
-        return BoundKernel(kernel, scalars, problem.input_shape)
-    return BoundKernel(kernel, scalars, None) if scalars else kernel
+    if not scalars and not isinstance(problem, Conv | Reduce):
+        return kernel
+    shape = problem.outputs()[0].shape if isinstance(problem, Conv) and problem.direction == "bwd_data" else None
+    return BoundKernel(kernel, scalars, shape, classes_of(problem))
+
+
+def classes_of(problem: Problem) -> Classes | None:
+    """A quick way to tell which other sizes have this problem's representative."""
+    if isinstance(problem, Conv):
+        return _Untuned(conv_classes.classes_of(problem))
+    return _Untuned(reduce_classes.ReduceClasses(problem)) if isinstance(problem, Reduce) else None
+
+
+class _Untuned:
+    def __init__(self, classes: Classes) -> None:
+        self._classes = classes
+
+    def fixed(self, shapes: Sequence[Shape], size: Any) -> Hashable:
+        return self._classes.fixed(shapes, size)
+
+    def of(self, shapes: Sequence[Shape], size: Any) -> tuple[Hashable, Shape | None] | None:
+        return None if shapes[0] in _index(os.environ.get(VARIABLE))[0] else self._classes.of(shapes, size)
 
 
 def subject(problem: Problem) -> Problem:
@@ -60,10 +87,8 @@ def subject(problem: Problem) -> Problem:
 
 
 def _is_tuned(problem: Problem) -> bool:
-    """On any device. A shape that no entry has is told without the time that a key takes."""
-    shapes, keys = _index(os.environ.get(VARIABLE))
-    if isinstance(problem, Conv | Reduce) and (problem.x or problem.dy).shape not in shapes:  # type: ignore[union-attr]
-        return False
+    """On any device."""
+    keys = _index(os.environ.get(VARIABLE))[1]
     return bool(keys) and _key(problem) in keys
 
 

@@ -30,12 +30,14 @@ def temporary_cache(tmp_path_factory):
 
 
 @pytest.fixture
-def no_earlier_calls(monkeypatch):
+def no_earlier_calls():
     """The public functions choose their kernels anew."""
-    for caller in vars(functions).values():
-        if isinstance(caller, Caller):
-            monkeypatch.setattr(caller, "_calls", {})
-            monkeypatch.setattr(caller, "_shortcuts", {})
+    callers = [each for each in vars(functions).values() if isinstance(each, Caller)]
+    for caller in callers:
+        caller.forget()
+    yield
+    for caller in callers:
+        caller.forget()
 
 
 @pytest.fixture

@@ -6,15 +6,21 @@ from typing import Any
 
 from ckiree.runtime.arguments import Arguments
 from ckiree.runtime.caller import Caller
-from ckiree.runtime.calls import Call
+from ckiree.runtime.calls import Call, Shape
 from ckiree.runtime.kernel import Kernel
+from ckiree.runtime.resizing import Classes
 
 
 class BoundKernel:
-    """It is called as a `Kernel` is, but without the `scalars`, and needs no `out` to tell its result's shape."""
+    """It takes a `Kernel`'s arrays in order, but no `scalars`, and needs no `out` to tell its result's shape.
 
-    def __init__(self, kernel: Kernel, scalars: dict[str, float], result_shape: tuple[int, ...] | None) -> None:
-        self.kernel, self._scalars, self._result_shape = kernel, scalars, result_shape
+    `classes` says which other sizes the same kernel is to serve.
+    """
+
+    def __init__(
+        self, kernel: Kernel, scalars: dict[str, float], result_shape: Shape | None, classes: Classes | None = None
+    ) -> None:
+        self.kernel, self._scalars, self._result_shape, self.classes = kernel, scalars, result_shape, classes
         self.manifest, self.input_names = kernel.manifest, [name for name in kernel.input_names if name not in scalars]
 
     def prepare(self, arguments: Arguments) -> Call:

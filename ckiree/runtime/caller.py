@@ -9,7 +9,8 @@ import numpy as np
 from ckiree import interrupts
 from ckiree.limits import MOST_LISTED
 from ckiree.runtime.arguments import TENSOR_TYPES, Arguments, has_memory, mark_written
-from ckiree.runtime.calls import Call, Shortcut
+from ckiree.runtime.calls import Call, DenseCall, Shortcut
+from ckiree.runtime.resizing import Resizer, pattern
 from ckiree.runtime.spaces import ALIGNMENT, HOST, tensors_on, torch_internals
 
 _REMEMBERED_CALLS = 1024
@@ -23,7 +24,8 @@ class Callee(Protocol):
 class Caller:
     """`kernel_for(arguments, *options)` is asked once for each set of shapes, strides, types and options.
 
-    `listed` and `declared` are as in `Arguments`.
+    If what it returns has `classes`, it is asked only once for each of those. The first option may then vary with the
+    shapes. `listed` and `declared` are as in `Arguments`.
     """
 
     def __init__(
@@ -37,8 +39,12 @@ class Caller:
     ) -> None:
         self._kernel_for, self._names, self._optional = kernel_for, (*required, *optional), optional
         self._listed, self._declared = listed, declared
-        self._calls: dict[Any, Call] = {}
+        self.forget()
+
+    def forget(self) -> None:
+        self._calls: dict[Any, tuple[Call, Any]] = {}
         self._shortcuts: dict[Any, Shortcut | None] = {}
+        self._resizer: Resizer | None = None
 
     def run(self, values: Sequence[Any], options: tuple[Any, ...] = ()) -> Any:
         """`values` holds the required arrays, then the optional ones and `out`, each of which may be None.
@@ -72,21 +78,22 @@ class Caller:
                 shortcut = self._find_shortcut((_hashable(options), *key[1:]), values, options, addresses)
             result = shortcut and shortcut(addresses, values)
         if result is None:
-            arguments, call = self._prepared(values, options)
+            arguments, call, _ = self._prepared(values, options)
             result = arguments.deliver(call(arguments))
         if values[-1] is not None:
             mark_written(values[-1])
         return result
 
-    def _prepared(self, values: Sequence[Any], options: tuple[Any, ...]) -> tuple[Arguments, Call]:
+    def _prepared(self, values: Sequence[Any], options: tuple[Any, ...]) -> tuple[Arguments, Call, Any]:
         named = zip(self._names, values)
         inputs = {name: value for name, value in named if value is not None or name not in self._optional}
         arguments = Arguments(inputs, values[-1], self._listed, self._declared)
         key = (arguments.key, _hashable(options))
-        if (call := self._calls.get(key)) is None:
+        if (known := self._calls.get(key)) is None:
             with interrupts.deferred():
-                call = _remember(self._calls, key, self._kernel_for(arguments, *options).prepare(arguments))
-        return arguments, call
+                callee = self._kernel_for(arguments, *options)
+                known = _remember(self._calls, key, (callee.prepare(arguments), getattr(callee, "classes", None)))
+        return arguments, known[0], known[1]
 
     def _find_shortcut(
         self, key: Any, values: Sequence[Any], options: tuple[Any, ...], addresses: list[int]
@@ -95,11 +102,35 @@ class Caller:
             return self._shortcuts[key]
         except KeyError:
             pass
-        arguments, call = self._prepared(values, options)
+        if self._resizer and (shortcut := self._resizer.shortcut(*_form(values, options, key[-1]), options[0])):
+            return _remember(self._shortcuts, key, shortcut)
+        arguments, call, classes = self._prepared(values, options)
         if arguments.addresses() != addresses:  # Something was copied.
             return _remember(self._shortcuts, key, None)
         results = HOST if isinstance(arguments.model, np.ndarray | None) else tensors_on(arguments.model.device)
-        return _remember(self._shortcuts, key, call.shortcut(arguments, results))
+        if (shortcut := call.shortcut(arguments, results)) and classes and isinstance(call, DenseCall):
+            (form, shapes, _), self._resizer = _form(values, options, key[-1]), self._resizer or Resizer()
+            self._resizer.learn(form, shapes, options[0], classes, call, results)
+        return _remember(self._shortcuts, key, shortcut)
+
+
+def _form(values: Sequence[Any], options: tuple[Any, ...], alignment: int) -> tuple[Any, list[Any], list[Any]]:
+    """What a call shares with those at other sizes, and its arrays' shapes and strides."""
+    form, shapes, all_strides = [_hashable(options[1:]), alignment], [], []
+    for value in values:
+        if value is None:
+            form.append(None)
+            continue
+        if type(value) is np.ndarray:
+            strides = tuple([each / max(value.itemsize, 1) for each in value.strides])
+            form.append(value.flags.writeable)
+        else:
+            strides = value.stride()
+            form += (value.device, value.is_neg())
+        shapes.append(shape := tuple(value.shape))
+        all_strides.append(strides)
+        form += (value.dtype, pattern(shape), *sorted(range(len(shape)), key=strides.__getitem__))
+    return tuple(form), shapes, all_strides
 
 
 def _flattened(values: Sequence[Any], key: list[Any]) -> list[Any]:

@@ -13,11 +13,12 @@ from ckiree.runtime.arguments import Arguments
 from ckiree.runtime.launcher import Executor, Launcher, Run, Start
 from ckiree.runtime.manifest import Argument, Manifest
 from ckiree.runtime.scalars import with_scalars
-from ckiree.runtime.spaces import ALIGNMENT, Array, Layout, Space, overlap
+from ckiree.runtime.spaces import ALIGNMENT, Array, Layout, Space, dense_strides, overlap
 
 # Takes the addresses of a call's arrays, and its values as `Caller.run` does. It returns what the caller gets, or None
 # if these addresses do not serve.
 Shortcut = Callable[[list[int], Sequence[Any]], Any]
+Shape = tuple[int, ...]
 
 
 class Call(Protocol):
@@ -69,6 +70,19 @@ def _settle_by_result(old_values: Argument, arguments: Arguments, sizes: dict[st
             sizes.setdefault(declared, size)
 
 
+def _fits(argument: Argument, shape: Shape, sizes: dict[str, int]) -> bool:
+    """As `_match` does, in a tenth of its time."""
+    for size, declared in zip(shape, argument.shape):
+        if size != (sizes.setdefault(declared, size) if type(declared) is str else declared) or not size:
+            return False
+    return True
+
+
+def is_dense(shape: Shape, strides: Shape, order: Sequence[int]) -> bool:
+    dense = dense_strides(shape, order)
+    return strides == dense or all(size == 1 or stride == each for size, stride, each in zip(shape, strides, dense))
+
+
 def _resolved(argument: Argument, sizes: dict[str, int]) -> list[int | str]:
     return [sizes.get(size, size) if isinstance(size, str) else size for size in argument.shape]
 
@@ -100,19 +114,20 @@ class DenseCall:
     """A call with one array for each of the manifest's inputs."""
 
     def __init__(self, manifest: Manifest, executor: Executor, space: Space, arguments: Arguments) -> None:
-        self._space, self._outputs = space, manifest.outputs
+        self._space, self._outputs, self._direct = space, manifest.outputs, manifest.direct
         self._has_host_offsets = bool(manifest.problem) and isinstance(arguments.inputs.get("offsets"), np.ndarray)
         arrays, executor = with_scalars(manifest, executor, arguments.scalars)
         names = [argument.name for argument in arrays]
         self._old_values_at = names.index("out") if "out" in names else None
+        self._old_values = None if self._old_values_at is None else arrays[self._old_values_at]
         if len(arguments.outs) > len(manifest.outputs):
             raise ArgumentError(f"out holds {len(arguments.outs)} arrays, for {len(manifest.outputs)} results")
 
         sizes: dict[str, int] = {}
         declared = [argument for argument in arrays if argument.name != "out"]
         self._inputs = self._matched(declared, list(arguments.inputs.values()), sizes)
-        if self._old_values_at is not None:
-            _settle_by_result(arrays[self._old_values_at], arguments, sizes)
+        if self._old_values:
+            _settle_by_result(self._old_values, arguments, sizes)
         for name, size in sizes.items():
             require_at_most(LARGEST_SIZE, size, f"the run-time size {name}")
         if manifest.direct:
@@ -194,16 +209,8 @@ class DenseCall:
         all_serve = all(serves for _, serves, _ in self._inputs + self._outs)
         if not self._launcher or not all_serve or math.gcd(*arguments.addresses()) % ALIGNMENT:
             return None
-        start = self._launcher.bind_addresses(self._space, self._sizes)
-        if (place := self._old_values_at) is not None:
-            start = _with_old_values(start, place, len(self._inputs))
-        if not self._outs:
-            run = self._allocating(start, results)
-        elif len(self._outputs) == 1:
-            run = self._writing(start)
-        else:
-            return None
-        if not self._has_host_offsets:
+        run = self._shortcut(self._sizes, self._shapes, [size for _, _, size in self._inputs + self._outs], results)
+        if not run or not self._has_host_offsets:
             return run
         place, rows = list(arguments.inputs).index("offsets"), _ragged_size(arguments.inputs)
 
@@ -213,10 +220,47 @@ class DenseCall:
 
         return checked
 
-    def _allocating(self, start: Start, results: Space) -> Shortcut:
-        allocators, outputs = self._allocators, zip(self._shapes, self._outputs)
-        if results is not self._space:
-            allocators = [results.allocator(shape, each.dtype, each.order) for shape, each in outputs]  # type: ignore[arg-type]
+    def resized(
+        self, shapes: Sequence[Shape], strides: Sequence[Shape] | None, result_shape: Shape | None, results: Space
+    ) -> Shortcut | None:
+        """The shortcut for arrays that differ from this call's only in size. Without `strides`, they are dense.
+
+        None if they do not serve as they are, or are wrong: a call that is made anew then says why.
+        """
+        sizes, inputs, declared = dict[str, int](), len(self._inputs), [each[0] for each in self._inputs + self._outs]
+        if not self._launcher or not self._direct or not all(map(_fits, declared[:inputs], shapes, [sizes] * inputs)):
+            return None
+        if strides and not all(map(is_dense, shapes, strides, [each.order for each in declared])):
+            return None
+        given = [*shapes[inputs:], result_shape] if result_shape else shapes[inputs:]
+        if self._old_values and not (given and _fits(self._old_values, given[0], sizes)):
+            return None
+        try:
+            self._direct.derive(sizes)
+        except ArgumentError:
+            return None
+        outputs = [_resolved(each, sizes) for each in self._outputs]
+        if any(list(each) != outputs[0] for each in given):
+            return None
+        extents = zip(shapes, declared) if self._outs else ()
+        return self._shortcut(
+            sizes, outputs, [math.prod(shape) * np.dtype(each.dtype).itemsize for shape, each in extents], results
+        )
+
+    def _shortcut(
+        self, sizes: dict[str, int], shapes: list[Any], extents: list[int], results: Space
+    ) -> Shortcut | None:
+        """`shapes` are the outputs', and `extents` the bytes of the arrays that are given."""
+        assert self._launcher
+        start = self._launcher.bind_addresses(self._space, sizes)
+        if (place := self._old_values_at) is not None:
+            start = _with_old_values(start, place, len(self._inputs))
+        if not self._outs:
+            return self._allocating(start, shapes, results)
+        return self._writing(start, extents) if len(self._outputs) == 1 else None
+
+    def _allocating(self, start: Start, shapes: list[Any], results: Space) -> Shortcut:
+        allocators = [results.allocator(shape, each.dtype, each.order) for shape, each in zip(shapes, self._outputs)]
         allocate, address = allocators[0], results.address
 
         def one(addresses: list[int], values: Sequence[Any]) -> Array:
@@ -232,8 +276,8 @@ class DenseCall:
 
         return one if len(allocators) == 1 else several
 
-    def _writing(self, start: Start) -> Shortcut:
-        input_bytes, out_bytes = [size for _, _, size in self._inputs], self._outs[0][2]
+    def _writing(self, start: Start, extents: list[int]) -> Shortcut:
+        *input_bytes, out_bytes = extents
 
         def run(addresses: list[int], values: Sequence[Any]) -> Array | None:
             out = addresses[-1]

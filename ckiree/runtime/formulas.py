@@ -41,6 +41,8 @@ def evaluator(derived: Mapping[str, Formula], more: Sequence[Formula]) -> Callab
         if not isinstance(formula, list):
             return str(int(formula))
         arguments = map(text, formula[1:])
+        if formula[0] == "quotient" and type(formula[2]) is int and formula[2] > 0:
+            return f"({' // '.join(arguments)})"
         if formula[0] in _OPERATORS:
             return f"({_OPERATORS[formula[0]].join(arguments)})"
         return f"functions[{list(FUNCTIONS).index(formula[0])}]({', '.join(arguments)})"

@@ -1,6 +1,8 @@
 """Every private name of PyTorch's that ckiree uses. Most are here because the public way costs a launch's time."""
 
 import functools
+import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -117,6 +119,12 @@ def convolves_channels_last(x: Tensor, w: Tensor, bias: Tensor | None, *window: 
     if x.dim() == 3:
         x, w = x.unsqueeze(2), w.unsqueeze(2)
     return _native._conv_determine_backend_memory_format(x, w, backend) is not torch.contiguous_format
+
+
+def running_modules() -> list[torch.nn.Module]:
+    """Those that this thread is calling, from the innermost."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return [frame.f_locals["self"] for frame in frames if frame.f_code is torch.nn.Module._call_impl.__code__]
 
 
 def looks_channels_last(tensor: Tensor) -> bool:

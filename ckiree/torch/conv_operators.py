@@ -15,8 +15,7 @@ from torch import Tensor
 from ckiree.background import queue
 from ckiree.ops.problem import ArrayType
 from ckiree.runtime.arguments import Arguments
-from ckiree.runtime.caller import Caller
-from ckiree.runtime.kernel import Kernel
+from ckiree.runtime.caller import Callee, Caller
 from ckiree.runtime.spaces import Layout
 from ckiree.torch.conv_problems import Window, conv_problem, in_format, memory_order, output_size
 from ckiree.torch.lookahead import note_own_call, start_own_calls
@@ -50,7 +49,7 @@ def _empty_weights(x: Tensor, dy: Tensor, filter_size: Sequence[int], *window: A
     return _empty((dy.shape[1], x.shape[1] // groups, *filter_size), x, dy, channels_last)
 
 
-def _kernel_for(direction: str, arguments: Arguments, setting: Any, size: Any, *window: Any) -> Kernel:
+def _kernel_for(direction: str, arguments: Arguments, size: Any, setting: Any, *window: Any) -> Callee:
     """`setting` only tells calls apart."""
     operands = [ArrayType(layout.shape, layout.dtype) for layout in map(Layout.of, arguments.inputs.values())]
     check_floats("the first operand", *(getattr(torch, each.dtype) for each in operands[:2]))
@@ -65,19 +64,19 @@ _bwd_weight = Caller(functools.partial(_kernel_for, "bwd_weight"), ("x", "dy"))
 
 
 def _run_fwd(x: Tensor, w: Tensor, bias: Tensor | None, *window: Any) -> Tensor:
-    return _fwd.run((x, w, bias, None), (conv_setting(x.is_cuda), None, *window))
+    return _fwd.run((x, w, bias, None), (None, conv_setting(x.is_cuda), *window))
 
 
-def _run_transpose(x: Tensor, w: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
-    return _bwd_data.run((x, w, bias, None), (conv_setting(x.is_cuda), *options))
+def _run_transpose(x: Tensor, w: Tensor, bias: Tensor | None, size: Any, *window: Any) -> Tensor:
+    return _bwd_data.run((x, w, bias, None), (size, conv_setting(x.is_cuda), *window))
 
 
-def _run_bwd_data(dy: Tensor, w: Tensor, *options: Any) -> Tensor:
-    return _bwd_data.run((dy, w, None, None), (conv_setting(dy.is_cuda), *options))
+def _run_bwd_data(dy: Tensor, w: Tensor, size: Any, *window: Any) -> Tensor:
+    return _bwd_data.run((dy, w, None, None), (size, conv_setting(dy.is_cuda), *window))
 
 
-def _run_bwd_weight(x: Tensor, dy: Tensor, *options: Any) -> Tensor:
-    return _bwd_weight.run((x, dy, None), (conv_setting(x.is_cuda), *options))
+def _run_bwd_weight(x: Tensor, dy: Tensor, size: Any, *window: Any) -> Tensor:
+    return _bwd_weight.run((x, dy, None), (size, conv_setting(x.is_cuda), *window))
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:

@@ -1,26 +1,29 @@
 """`aten::convolution` and its backward operator on our kernels, for `enable` and `convert` alike.
 
-The first call of a kind makes a plan. A later one reads its tensors' shapes once, looks the plan up and launches.
+The first call of a kind makes a plan. A later one reads its tensors' shapes once, looks the plan up and launches. A
+call at new sizes takes its routes and kernels from an earlier one in their class.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
 from ckiree.background import queue
 from ckiree.errors import CkireeError
-from ckiree.ops.problem import Problem
+from ckiree.runtime.bound import BoundKernel
 from ckiree.runtime.torch_internals import convolves_channels_last, is_jit_tracing, present_kernel, stock_convolution
 from ckiree.torch import lookahead, reports
 from ckiree.torch.conv_problems import GRADIENTS, OUTPUT, Layer, in_format, wanted_results
-from ckiree.torch.launching import launcher
+from ckiree.torch.launching import Launchers
 from ckiree.torch.precision import conv_setting
 from ckiree.torch.routing import route
+from ckiree.tuning import classes_of
 
 Run = Callable[..., Any]
+Operands = dict[str, list[Tensor]]  # Of each result.
 
 _MOST_PLANS = 4096
 _TRACED = "torch.jit.trace would record our reading of sizes; the traced model's own calls are served"
@@ -29,6 +32,7 @@ _STOCK_BACKWARD = [present_kernel("aten::convolution_backward", key) for key in 
 
 _forward_plans: dict[Any, "ForwardPlan"] = {}
 _backward_plans: dict[Any, Run | None] = {}
+_by_class: dict[Any, Any] = {}
 _is_rehearsal = ContextVar("is_rehearsal", default=False)
 
 
@@ -64,9 +68,9 @@ def forward_plan(x: Tensor, w: Tensor, bias: Tensor | None, window: Sequence[Any
         pass
     if not (layer := _layer(x, w, bias, window)):
         return ForwardPlan()
-    lookahead.start(layer, wanted := wanted_results(x, w, bias))
-    lookahead.start_aten_calls(layer)
+    wanted = wanted_results(x, w, bias)
     if _is_rehearsal.get():
+        lookahead.start(layer, wanted)
         reports.record_routes(layer, route(layer, wanted))
         return ForwardPlan()
     return _remember(_forward_plans, key, _plan_forward(layer, x, w, bias, wanted))
@@ -93,6 +97,7 @@ def forget_plans() -> None:
     """Each kind of call is then planned, and so recorded, again. Its kernels stay loaded."""
     _forward_plans.clear()
     _backward_plans.clear()
+    _by_class.clear()
 
 
 @contextlib.contextmanager
@@ -113,35 +118,35 @@ def _layer(x: Tensor, w: Tensor, bias: Tensor | None, window: Sequence[Any]) -> 
     try:
         channels_last = convolves_channels_last(x, w, bias, *window) if window[-1] > 0 else False
         layer = Layer.of_aten(x.shape, w.shape, x.dtype, x.device, bias is not None, channels_last, *window)
+        return layer if layer.y else None
     except (CkireeError, RuntimeError, TypeError):
         return None
-    return layer
 
 
 def _plan_forward(layer: Layer, x: Tensor, w: Tensor, bias: Tensor | None, wanted: list[str]) -> ForwardPlan:
     operands = [x, w] if bias is None else [x, w, bias]
-    launch = _launchers(layer, route(layer, [OUTPUT]), {OUTPUT: operands}).get(OUTPUT)
-    if not launch:
+    if launch := _launchers(layer, {OUTPUT: operands}, wanted, lookahead.start_forward).get(OUTPUT):
+        return ForwardPlan(launch, False)
+    if (is_left := _by_class.get(key := (layer.kind, *wanted))) is None:
         gradients = route(layer, GRADIENTS[:2])
-        is_left = all(isinstance(each, str) for each in gradients.values())
+        is_left = _remember(_by_class, key, all(isinstance(each, str) for each in gradients.values()))
         if is_left:  # `convert` will not see the backward pass.
             reports.record_routes(layer, {name: each for name, each in gradients.items() if name in wanted})
-        return ForwardPlan(None, is_left)
-    return ForwardPlan(launch, False)
+    return ForwardPlan(None, is_left)
 
 
 def _plan_backward(
     dy: Tensor, x: Tensor, w: Tensor, bias_sizes: Any, window: Sequence[Any], needs: Sequence[bool]
 ) -> Run | None:
     layer = _layer(x, w, None, window)
-    if not layer or (dy.dtype, dy.device) != (x.dtype, x.device) or not _has_shape(layer, dy):
+    if not layer or (dy.dtype, dy.device, dy.shape) != (x.dtype, x.device, layer.y):
         return None
     wanted, is_transposed = [name for name, is_needed in zip(GRADIENTS, needs) if is_needed], window[3]
-    lookahead.start(layer, wanted)
     channels_last = layer.window.channels_last
     copies_dy, dy = not _is_in_format(dy, channels_last), in_format(dy, channels_last)
     operands = zip(GRADIENTS, ([dy, w], [dy, x] if is_transposed else [x, dy], [dy]))
-    if not (launches := _launchers(layer, route(layer, wanted), dict(operands))):
+    needed = {name: tensors for name, tensors in operands if name in wanted}
+    if not (launches := _launchers(layer, needed, wanted, lookahead.start)):
         return None
     to_x, to_w, to_bias = map(launches.get, GRADIENTS)
     left = [name in wanted and name not in launches for name in GRADIENTS]
@@ -160,27 +165,42 @@ def _plan_backward(
     return run
 
 
-def _has_shape(layer: Layer, dy: Tensor) -> bool:
-    with contextlib.suppress(CkireeError):
-        return layer.y == dy.shape
-    return False
-
-
 def _is_in_format(tensor: Tensor, channels_last: bool) -> bool:
     return (tensor.movedim(1, -1) if channels_last else tensor).is_contiguous()
 
 
-def _launchers(layer: Layer, routes: dict[str, Problem | str], operands: dict[str, list[Tensor]]) -> dict[str, Run]:
-    """For the results that are ours. A kernel that cannot be built or loaded is left to PyTorch too."""
-    launchers = {}
+def _launchers(layer: Layer, operands: Operands, wanted: list[str], look_ahead: Callable[..., None]) -> dict[str, Run]:
+    """For the results that are ours, out of those that have `operands`."""
+    kind, size = (layer.kind, *wanted), layer.output_size or layer.x[2:]
+    if (classes := _by_class.get((kind, *operands))) is None:
+        classes = _remember(_by_class, (kind, *operands), _classes_of(layer, operands))
+    found = [each.of([tuple(tensor.shape) for tensor in operands[name]], size) for name, each in classes.items()]
+    key = (kind, *operands, *[each[0] for each in found]) if found and all(found) else None
+    shapes = {OUTPUT: layer.output_size and layer.y, GRADIENTS[0]: None if layer.output_size else layer.x}
+    if (launchers := _by_class.get(key)) is not None:
+        lookahead.start_aten_calls(layer)
+        return {name: each.like(operands[name], shapes.get(name)) for name, each in launchers.items()}
+
+    look_ahead(layer, wanted)
+    launchers, runs, routes = {}, {}, route(layer, list(operands))
     for name, problem in routes.items():
         if not isinstance(problem, str):
             try:
-                launchers[name] = launcher(queue.kernel(problem, layer.space), operands[name])
-            except CkireeError as error:
-                routes[name] = str(error)
+                launchers[name] = Launchers(cast(BoundKernel, queue.kernel(problem, layer.space)), operands[name])
+                runs[name] = launchers[name].like(operands[name], shapes.get(name))
+            except CkireeError as error:  # A kernel that cannot be built or loaded is left to PyTorch too.
+                routes[name], key = str(error), None
     reports.record_routes(layer, routes)
-    return launchers
+    if key:
+        _remember(_by_class, key, launchers)
+    return runs
+
+
+def _classes_of(layer: Layer, results: Iterable[str]) -> dict[str, Any]:
+    try:
+        return {name: classes_of(layer.problem(name)) for name in results}
+    except CkireeError:
+        return {}
 
 
 def _remember(plans: dict[Any, Any], key: Any, plan: Any) -> Any:

@@ -1,7 +1,9 @@
 """The problems behind a convolution in PyTorch's terms, and behind its gradients."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +16,7 @@ from ckiree.ops.conv.problem import ARGUMENTS, Conv
 from ckiree.ops.problem import ArrayType, dtype_name
 from ckiree.ops.reduce.problem import Reduce
 from ckiree.runtime.spaces import HOST, Layout, Space, dense_strides, gpu
-from ckiree.torch.precision import conv_compute_dtype
+from ckiree.torch.precision import FEW_FLOPS, conv_compute_dtype, conv_setting
 
 OUTPUT, *GRADIENTS = RESULTS = ("output", "input gradient", "weight gradient", "bias gradient")
 _LAYOUTS = {3: "NCW", 4: "NCHW", 5: "NCDHW"}
@@ -63,11 +65,21 @@ class Layer:
     def space(self) -> Space:
         return gpu(self.device.index) if self.device.type == "cuda" else HOST
 
-    @property
+    @cached_property
     def y(self) -> tuple[int, ...]:
         if self.output_size is None:
             return self.x[0], self.w[0], *output_size(self.x, self.w, self.window)
         return self.x[0], self.w[1] * self.window.groups, *self.output_size
+
+    @property
+    def kind(self) -> tuple[Any, ...]:
+        """All that routes and problems take from a call, but for its class of sizes."""
+        x, y, window = self.x, self.y, self.window
+        added = self.output_size and tuple([out - side * step for out, side, step in zip(y[2:], x[2:], window.stride)])
+        is_small = 2 * math.prod(x if self.output_size else y) * math.prod(self.w[1:]) <= FEW_FLOPS
+        extents = [min(size, 2) for size in x + y]
+        setting = conv_setting(self.device.type == "cuda")
+        return x[1], self.w, self.dtype, self.device, self.has_bias, window, added, is_small, setting, *extents
 
     def problem(self, result: str) -> Conv | Reduce:
         """That of one of the `RESULTS`. Transposing swaps the roles of the input and the output."""

@@ -1,38 +1,54 @@
 """The shortest way from tensors to a launch, for callers that have already looked at the tensors' layouts."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 
 from ckiree import interrupts
 from ckiree.runtime.arguments import Arguments
-from ckiree.runtime.kernel import Kernel
+from ckiree.runtime.bound import BoundKernel
+from ckiree.runtime.calls import DenseCall, Shape, Shortcut, is_dense
 from ckiree.runtime.spaces import ALIGNMENT, tensors_on
 
 _LOW_ADDRESS = 1 << 40  # A view of freed storage has its offset for an address, so lower ones get the full checks.
 
 
-def launcher(kernel: Kernel, examples: Sequence[Tensor]) -> Callable[..., Tensor]:
-    """Runs a kernel on its one to three inputs, which have the shapes, strides, types and device of the examples."""
-    space = tensors_on(examples[0].device)
-    allocators = {
-        place: space.allocator(tensor.shape, declared.dtype, declared.order)
-        for place, (tensor, declared) in enumerate(zip(examples, kernel.manifest.inputs))
-        if not tensor.permute(declared.order).is_contiguous()
-    }
+class Launchers:
+    """A kernel with one to three inputs, at any of its sizes. The examples are checked in full, once."""
 
-    def staged(tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [allocators[at]().copy_(each.detach()) if at in allocators else each for at, each in enumerate(tensors)]
+    def __init__(self, kernel: BoundKernel, examples: Sequence[Tensor]) -> None:
+        self._kernel, self._space = kernel.kernel, tensors_on(examples[0].device)
+        self._declared = kernel.manifest.inputs[: len(examples)]
+        with interrupts.deferred():
+            call = kernel.prepare(Arguments(dict(zip(kernel.input_names, examples)), None))
+        assert isinstance(call, DenseCall)
+        self._call = call
 
-    launch = _on_dense(kernel, [each.clone() if each.data_ptr() % ALIGNMENT else each for each in staged(examples)])
-    return (lambda *tensors: launch(*staged(tensors))) if allocators else launch
+    def like(self, examples: Sequence[Tensor], result_shape: Shape | None) -> Callable[..., Tensor]:
+        """Runs it on inputs that have the shapes, strides, types and device of these."""
+        shapes = [tuple(each.shape) for each in examples]
+        allocators = {
+            place: self._space.allocator(shape, declared.dtype, declared.order)
+            for place, (shape, tensor, declared) in enumerate(zip(shapes, examples, self._declared))
+            if not is_dense(shape, tensor.stride(), declared.order)
+        }
+        shortcut = self._call.resized(shapes, None, result_shape, self._space)
+        launch = _on_dense(shortcut, BoundKernel(self._kernel, {}, result_shape), len(examples))
+
+        def staged(*tensors: Any) -> Tensor:
+            return launch(
+                *[
+                    allocators[at]().copy_(each.detach()) if at in allocators else each
+                    for at, each in enumerate(tensors)
+                ]
+            )
+
+        return staged if allocators else launch
 
 
-def _on_dense(kernel: Kernel, examples: Sequence[Tensor]) -> Callable[..., Tensor]:
+def _on_dense(shortcut: Shortcut | None, kernel: BoundKernel, inputs: int) -> Callable[..., Tensor]:
     """Loops and starred arguments would double the time of this."""
-    with interrupts.deferred():
-        arguments = Arguments(dict(zip(kernel.input_names, examples)), None)
-        shortcut = kernel.prepare(arguments).shortcut(arguments, tensors_on(examples[0].device))
 
     def one(first: Tensor) -> Tensor:
         a = first.data_ptr()
@@ -51,4 +67,4 @@ def _on_dense(kernel: Kernel, examples: Sequence[Tensor]) -> Callable[..., Tenso
         return kernel(first, second, third)
 
     launches: list[Callable[..., Tensor]] = [one, two, three]
-    return launches[len(examples) - 1]
+    return launches[inputs - 1]

@@ -1,5 +1,7 @@
 """Starts on kernels before their calls are reached, so that they compile in parallel.
 
+An eager model's layers are guessed from its modules, whenever one of them has to wait for its kernel.
+
 A compiled graph runs with no gradients in sight, and one call at a time. So its layers are noted while `torch.compile`
 traces them, and all are started when the first one runs. Only then is it known what the backend has made of them:
 Inductor may turn a whole graph channels last, and takes biases out. A wrong guess costs only time.
@@ -14,9 +16,13 @@ from torch import Tensor
 
 from ckiree.background import queue
 from ckiree.errors import CkireeError
+from ckiree.ops.problem import Problem
+from ckiree.processes import MOST_PROCESSES
 from ckiree.runtime.torch_internals import example_size, is_fake
-from ckiree.torch.conv_problems import GRADIENTS, RESULTS, Layer, Window, wanted_results
+from ckiree.torch.conv_problems import GRADIENTS, OUTPUT, RESULTS, Layer, Window, wanted_results
+from ckiree.torch.guessing import later_layers
 from ckiree.torch.routing import route
+from ckiree.tuning import representative
 
 _MOST_NOTES = 4096
 
@@ -41,6 +47,32 @@ def start(layer: Layer, results: Collection[str], *, routed: bool = True) -> Non
                 queue.start(problem, layer.space)
 
 
+def start_forward(running: Layer, results: Collection[str]) -> None:
+    """Starts on a call's own kernels. If it must wait for the first, the idle cores get those of the next layers."""
+    start(running, [OUTPUT])
+    if not start_aten_calls(running):
+        with contextlib.suppress(CkireeError):
+            if _missing(running):
+                _start_guesses(running)
+    start(running, results)
+
+
+def _missing(layer: Layer) -> Problem | None:
+    """The problem of its output, if that is ours and has not been compiled."""
+    problem = route(layer, [OUTPUT])[OUTPUT]
+    return None if isinstance(problem, str) or queue.is_compiled(problem, layer.space) else problem
+
+
+def _start_guesses(running: Layer) -> None:
+    problems = set[Problem]()
+    for layer in dict.fromkeys(later_layers(running)):
+        if len(problems) + 1 >= MOST_PROCESSES:
+            return
+        if problem := _missing(layer):
+            problems.add(representative(problem))
+            queue.start(problem, layer.space)
+
+
 def note_aten_call(x: Tensor, w: Tensor, bias: Tensor | None, *window: Any) -> None:
     """It takes the arguments of `aten::convolution`."""
     if layer := traced_layer(x, w, bias, *window):
@@ -63,10 +95,10 @@ def note_own_call(x: Tensor, w: Tensor, bias: Tensor | None, output_size: Any, *
         _note(_own_calls, layer, layer, wanted_results(x, w, bias))
 
 
-def start_aten_calls(running: Layer) -> None:
-    """If `running` was traced, the others are taken to have been changed in the same way."""
+def start_aten_calls(running: Layer) -> bool:
+    """Whether `running` was traced. The others are then taken to have been changed in the same way."""
     if not _aten_calls or not (note := _aten_calls.get(_in_any_form(running))):
-        return
+        return False
     turned = running.window.channels_last and not note.layer.window.channels_last
     keeps_bias = running.has_bias or running.device.type == "cpu" and not note.layer.has_bias
     for each in list(_aten_calls.values()):
@@ -76,6 +108,7 @@ def start_aten_calls(running: Layer) -> None:
             each.guesses.add(guess)
             start(guess, each.results if guess.has_bias else each.results - {GRADIENTS[-1]})
     _aten_calls.pop(_in_any_form(running), None)
+    return True
 
 
 def start_own_calls() -> None:

@@ -2,12 +2,14 @@
 
 import functools
 import math
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ckiree.limits import LARGEST_SIZE, MOST_INT32_PRODUCTS, MOST_RUN_TIME_ELEMENTS, MOST_RUN_TIME_PIXELS
-from ckiree.ops.conv.problem import ARGUMENTS, RESULTS, Conv
+from ckiree.ops.conv.problem import ARGUMENTS, RESULTS, Conv, size_axes
 from ckiree.ops.problem import SizeClass
+from ckiree.runtime.calls import Shape
 
 # Rung r is planned for _FEWEST_PIXELS * 4^r outputs, and serves from half of that to twice that.
 _FEWEST_PIXELS, _RUNGS = 784, 6
@@ -26,24 +28,19 @@ class _Class(NamedTuple):
     most_pixels: int
 
 
-def representative(problem: Conv, *, sized_by_out: bool = False) -> Conv:
-    """The one problem that stands for all those with the same kernel.
-
-    A strided data gradient has one for each remainder of the strides, unless it may be `sized_by_out`.
-    """
+def representative(problem: Conv) -> Conv:
+    """The one problem that stands for all those with the same kernel."""
     batch, sides = problem.batch, problem.input_size
-    if batch is None or None in sides:
+    if batch is None or None in sides or not (found := (layer := classes_of(problem)).class_of(batch, sides)):
         return problem
-    layer = _layer_of(problem.without_sizes())
-    if not (found := layer.class_of(batch, sides)):
-        return problem
-    extras = None
-    if problem.direction == "bwd_data" and not sized_by_out and max(problem.stride) > 1 and found.outputs:
-        extras = tuple((side - loss) % step for side, loss, step in zip(sides, layer.losses, problem.stride))
-    return _problem_of(layer, found, None if found.outputs else sides, extras)
+    return _problem_of(layer, found, None if found.outputs else sides)
 
 
-class _Layer:
+def classes_of(problem: Conv) -> "ConvClasses":
+    return _classes_of(problem.resized(None, (None,) * problem.rank))
+
+
+class ConvClasses:
     """What a convolution's class depends on, but for its sizes."""
 
     def __init__(self, problem: Conv) -> None:
@@ -58,6 +55,34 @@ class _Layer:
         if problem.direction == "bwd_weight" and not (problem.x.element.is_float or problem.dy.element.is_float):
             self._bounds = [min(self._bounds[0], MOST_INT32_PRODUCTS)]  # Longer sums need a static length to be fast.
         self._alignment = self._wanted_multiples()
+        self._batch_axis, first = size_axes(layout := str(problem.layout))
+        self._spatial, self._channels = slice(first, first + problem.rank), layout.index("C")
+        self._groups = layout.index("G" if "G" in layout else "C")
+        self._images = problem.shape("x") if problem.direction == "bwd_data" else None
+
+    def fixed(self, shapes: Sequence[Shape], size: Any) -> Hashable:
+        """The channels, and the filter."""
+        first, second = shapes[:2]
+        channels = first[self._groups], first[self._channels]
+        if self.problem.direction == "bwd_weight":
+            return channels, second[self._channels], repr(size)
+        return channels, second
+
+    def of(self, shapes: Sequence[Shape], size: Any) -> tuple[Hashable, Shape | None] | None:
+        """As `representative` sorts them. `size` is a data gradient's `input_size`."""
+        batch, sides, result = shapes[0][self._batch_axis], shapes[0][self._spatial], None
+        if self._images:
+            given = (size,) * len(sides) if type(size) is int else size
+            if not isinstance(given, list | tuple) or list(map(type, given)) != [int] * len(sides):
+                return None
+            sides, result = tuple(given), list(self._images)
+            result[self._batch_axis], result[self._spatial] = batch, sides
+        padded = batch
+        for side, loss, step, padding in zip(sides, self.losses, self._strides, self._padding):
+            padded *= (side + padding) * (side > 0) * (side >= loss + step)
+        if not 0 < padded <= LARGEST_SIZE or not (found := self.class_of(batch, sides)):
+            return None
+        return found if found.outputs else (found, sides), tuple(result) if result else None
 
     def _windows(self) -> Any:
         return zip(self.problem.filter_size, self.problem.dilation, self.problem.stride)
@@ -102,13 +127,13 @@ class _Layer:
         return _Class(1 << ((pixels - 1) // side**rank).bit_length(), (side,) * rank, multiples, most_pixels)
 
 
-_layer_of = functools.lru_cache(maxsize=1024)(_Layer)
+_classes_of = functools.lru_cache(maxsize=1024)(ConvClasses)
 
 
 @functools.lru_cache(maxsize=4096)
-def _problem_of(layer: _Layer, found: _Class, sides: tuple[int, ...] | None, extras: tuple[int, ...] | None) -> Conv:
+def _problem_of(layer: ConvClasses, found: _Class, sides: tuple[int, ...] | None) -> Conv:
     problem = layer.problem.resized(None, sides or (None,) * layer.problem.rank)
-    problem, sizes, multiples = replace(problem, output_padding=extras), {"n": found.batch}, dict[str, int]()
+    sizes, multiples = {"n": found.batch}, dict[str, int]()
     for axis, (output, loss, step) in enumerate(zip(found.outputs or (), layer.losses, problem.stride)):
         sizes |= {f"o{axis}": output, f"i{axis}": max(output - (-loss // step), 1) * step}
         if found.multiples:

@@ -39,10 +39,6 @@ def size_axes(layout: str) -> tuple[int, int]:
     return layout.index("N"), layout.index("W") + 1 - spatial_rank(layout)
 
 
-def default_layout(axes: int) -> str:
-    return {3: "NWC", 5: "NDHWC"}.get(axes, "NHWC")
-
-
 @functools.cache
 def _axes(tensor: str, layout: str, rank: int) -> tuple[tuple[str, ...], ...]:
     pattern = LAYOUTS[layout]
@@ -111,7 +107,7 @@ class Conv(Contraction):
 
     def _check_layout(self) -> None:
         if self.layout is None:
-            self._set(layout=default_layout(len((self.x or self.dy).shape)))
+            self._set(layout={3: "NWC", 5: "NDHWC"}.get(len((self.x or self.dy).shape), "NHWC"))
         choice(self.layout, "layout", list(LAYOUTS))
         for tensor, name in ARGUMENTS[self.direction].items():
             if len(getattr(self, name).shape) != len(self.axes(tensor)):
@@ -218,15 +214,6 @@ class Conv(Contraction):
         return (self.x or self.dy).shape[str(self.layout).index("N")]
 
     @property
-    def input_shape(self) -> tuple[Any, ...]:
-        """`shape("x")` of a data gradient, sooner."""
-        shape, layout = list(self.dy.shape), str(self.layout)
-        first, channels = size_axes(layout)[1], self.w.shape[1 if layout.startswith("NC") else -1]
-        shape[first : first + len(self.input_size)] = self.input_size
-        shape[layout.index("C")] = channels * (1 if "G" in layout else self.groups)
-        return tuple(shape)
-
-    @property
     def padded_pixels(self) -> int:
         sides = [(size or 0) + before + after for size, (before, after) in zip(self.input_size, self.padding)]
         return (self.batch or 0) * math.prod(sides)
@@ -243,9 +230,6 @@ class Conv(Contraction):
                 )
                 vars(problem)[name] = ArrayType(tuple(shape), array.dtype, array.order)
         return problem
-
-    def without_sizes(self) -> "Conv":
-        return self.resized(None, (None,) * len(self.input_size))
 
     @property
     def bias_axes(self) -> tuple[str, str]:

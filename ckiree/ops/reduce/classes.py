@@ -3,12 +3,14 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from ckiree.limits import LARGEST_SIZE
 from ckiree.ops.problem import ArrayType, SizeClass
 from ckiree.ops.reduce.problem import EXTREMES, Reduce
+from ckiree.runtime.calls import Shape
 
 _TINY_SIDE, _FEW_CHANNELS = 16, 4
 _SATURATING_BITS = 26  # With 2^this elements, more change no choice.
@@ -19,16 +21,39 @@ _COARSE = {False: ((10, 15, 20), (7, 11, 15, 19)), True: ((10, 17), (8, 13, 18))
 
 def representative(problem: Reduce) -> Reduce:
     """The one problem that stands for all those with the same kernel."""
-    shape, order = problem.x.shape, problem.x.order
-    if None in shape or not shape:
+    x = problem.x
+    if None in x.shape or not (found := _class_of(problem, x.shape)):
         return problem
-    runs = _runs(order, problem.axis)
+    return _problem_of(problem.with_checked(x=ArrayType(found[0], x.dtype, x.order)), *found[1:])
+
+
+class ReduceClasses:
+    """Sorts the shapes of a problem's later calls as `representative` does."""
+
+    def __init__(self, problem: Reduce) -> None:
+        self._problem = problem
+
+    def fixed(self, shapes: Sequence[Shape], axis: Any) -> Hashable:
+        return repr(axis)
+
+    def of(self, shapes: Sequence[Shape], axis: Any) -> tuple[Hashable, None] | None:
+        problem = self._problem
+        if problem.op == "prod" and problem.x.dtype == "int8":  # Its result's type depends on its length.
+            return None
+        return (found, None) if (found := _class_of(problem, shapes[0])) else None
+
+
+def _class_of(problem: Reduce, shape: Shape) -> tuple[Any, ...] | None:
+    """The shape with None for its run-time sizes, and the other arguments of `_problem_of`."""
+    if not shape:
+        return None
+    runs = _runs(problem.x.order, problem.axis)
     exact = _exact_axes(shape, runs, problem.axis)
     sides = [axis for axis in range(len(shape)) if axis not in problem.axis], problem.axis
     counts = [math.prod([shape[axis] for axis in side]) for side in sides]
     varies = [not exact.issuperset(side) for side in sides]
     if any(count > (LARGEST_SIZE if moves else _LARGEST_STATIC) for count, moves in zip(counts, varies)):
-        return problem
+        return None
 
     # Rows of whole vectors are a class of their own.
     inner = [axis for axis in runs[-1][-2:] if axis not in exact and runs[-1][-1] not in exact]
@@ -43,13 +68,7 @@ def representative(problem: Reduce) -> Reduce:
         larger = varies[1] and (not varies[0] or typical[1] > typical[0])
         typical[larger] = min(typical[larger], max(_SATURATING_BITS - typical[not larger], 8))
     pattern = tuple(size if axis in exact else None for axis, size in enumerate(shape))
-    return _problem_of(
-        problem.with_checked(x=ArrayType(pattern, problem.x.dtype, order)),
-        tuple(typical),
-        aligned,
-        unit,
-        _longest(problem, counts[1]),
-    )
+    return pattern, tuple(typical), aligned, unit, _longest(problem, counts[1])
 
 
 @functools.lru_cache(maxsize=1024)

@@ -15,7 +15,7 @@ from ckiree.runtime.kernel import Kernel
 from ckiree.tools import examples
 from ckiree.tools.bench.scaling import scaled_down
 from ckiree.tools.problems import GEMM_FORMS, conv_problem, gemm_problem
-from ckiree.tuning import bound, general
+from ckiree.tuning import bound, representative
 
 LAYOUTS = {"channels-last": "N*C", "channels-first": "NC*", "ck": "GN*C"}
 ROUTINGS = ("uneven", "skewed", "sparse")
@@ -57,7 +57,7 @@ class Case:
 
     def kernel(self, target: str) -> Kernel | BoundKernel:
         """The kernel that the public function uses."""
-        return bound(compile(general(self.problem), target=target), self.problem)
+        return bound(compile(representative(self.problem), target=target), self.problem)
 
 
 def cases(entries: Any, settings: Settings) -> list[Case]:

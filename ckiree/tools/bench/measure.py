@@ -51,7 +51,7 @@ def measure(case: Case, settings: Settings) -> dict[str, Any]:
     ours = function_call(case.problem, list(inputs.values()))
     kernel = case.kernel(settings.target)
     if settings.runtime == "iree":
-        ours = functools.partial(kernel.through_iree(), **inputs)
+        ours = functools.partial(kernel.through_iree(), *inputs.values())
     with contextlib.nullcontext() if on_gpu else _on_all_cores():
         result = ours()
     error = reference.worst_error(case.problem, result, reference.expected(case.problem, inputs))
