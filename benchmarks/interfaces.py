@@ -23,7 +23,7 @@ from ckiree.tools.bench.peers import peers
 from ckiree.tools.bench.tensors import sample_tensors
 from ckiree.tools.cli.flag_problems import problem_of
 from ckiree.tools.problems import function_call
-from ckiree.tuning import representative
+from ckiree.tuning import subject
 
 _CONVS = {
     "small": "--batch 1 --groups 4 -k 8 -c 8 --input-size 9,11 --layout NHWC",
@@ -96,7 +96,7 @@ def main(dtype: str) -> None:
         problem = _problem(words)
         inputs = sample_tensors(problem, device, "uneven")
         with tempfile.NamedTemporaryFile() as file:
-            ck.compile(representative(problem), target=device).save(file.name)
+            ck.compile(subject(problem), target=device).save(file.name)
             artifact = functools.partial(ck.load(file.name), *inputs.values())
         ours = {"function": function_call(problem, list(inputs.values())), "artifact": artifact}
         if route := _through_pytorch(problem, inputs):

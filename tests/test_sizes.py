@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from iree.runtime._runtime import libs
 
 import ckiree as ck
 from ckiree import functions, tuning
@@ -18,6 +17,7 @@ from ckiree.ops.samples import sample_inputs, sample_out
 from ckiree.tools.problems import conv_problem, function_call
 
 LAYER = dict(groups=1, k=4, c=2, filter=(3, 2), stride=2, padding=1, dtype="f32")
+RUN_MODULE = [sys.executable, "-m", "iree._runtime.scripts.iree_run_module"]
 SIZES = [(2, 19, 22), (3, 20, 17), (2, 23, 18)]  # Of one class.
 
 
@@ -140,7 +140,7 @@ def test_one_artifact_takes_any_size_under_stock_iree_run_module(tmp_path):
         for number, each in enumerate(inputs):
             np.save(tmp_path / f"{number}.npy", each)
         command = [
-            f"{libs.library_path}/iree-run-module",
+            RUN_MODULE,
             "--module=any.vmfb",
             f"--function={kernel.manifest.function}",
         ]

@@ -16,6 +16,7 @@ from ckiree.tools.problems import conv_problem
 from tests.lowering import reducing
 from tests.lowering.drawing import DIRECTIONS, convs, one_of, seeded
 from tests.lowering.running import CUDA, NVIDIA, blank, build, everywhere, forcing, run, schedule_names
+from tests.lowering.test_infinities import check_with_specials
 
 HALVES = ("f16", "bf16")
 WIDE = dict(types=HALVES, channels=(8, 16, 24), layouts=["N*C"], split_k=None)
@@ -35,8 +36,8 @@ def other_sizes(problem, random):
         yield resized(problem, random.randint(1, 3), [size + random.randint(0, most) for size in least])
 
 
-def verify_at(kernel, problem, inputs=None):
-    inputs, old = inputs or sample_inputs(problem), sample_out(problem)
+def verify_at(kernel, problem):
+    inputs, old = sample_inputs(problem), sample_out(problem)
     check(problem, run(tuning.bound(kernel, problem), problem, inputs, old), *inputs, out=old)
 
 
@@ -101,13 +102,12 @@ def test_tiles_that_a_side_cuts_and_those_that_it_does_not(direction, target):
         verify_at(kernel, resized(problem, 1, (side, side)))
 
 
-@everywhere
+@pytest.mark.parametrize("target", ["cpu", "sm_90a", CUDA])
 def test_an_infinity_beside_padding_and_an_empty_batch(target):
-    sizes = dict(groups=2, batch=2, k=8, c=8, filter=(3, 3), input=(5, 7), padding=1, bias=True)
+    sizes = dict(groups=2, batch=2, k=8, c=8, filter=(3, 3), input=(5, 7), padding=1, out_dtype="f32")
     problem = conv_problem(direction="bwd_weight", **sizes)
-    kernel, inputs = build(any_size(problem), target, lockstep=target == "sm_90a"), sample_inputs(problem)
-    inputs[1][0, 0, 0, 3] = np.inf
-    verify_at(kernel, problem, inputs)
+    kernel = build(any_size(problem), target, lockstep=target == "sm_90a")
+    check_with_specials(kernel, problem, [[], [3]])
     verify_at(kernel, resized(problem, 0, (5, 7)))
 
 
