@@ -140,7 +140,7 @@ def test_one_artifact_takes_any_size_under_stock_iree_run_module(tmp_path):
         for number, each in enumerate(inputs):
             np.save(tmp_path / f"{number}.npy", each)
         command = [
-            RUN_MODULE,
+            *RUN_MODULE,
             "--module=any.vmfb",
             f"--function={kernel.manifest.function}",
         ]

@@ -1,6 +1,7 @@
 """Which results `enable` and `convert` leave to PyTorch's kernels, and why.
 
 Nothing here is timed or remembered, so a result's bits depend only on its problem, its device and PyTorch's settings.
+A route serves a whole class of sizes, so any other use of a size here must also be part of `Layer.kind`.
 """
 
 from collections.abc import Sequence
@@ -28,7 +29,8 @@ def why_slower(problem: Conv, space: Space) -> str | None:
         return None
     if problem.dtype == "float64" or problem.dtype == "float32" and (not is_pointwise or problem.direction == "fwd"):
         return f"ckiree is slower on dense layers of {problem.dtype}"
-    is_channels_first = problem.out_order[-1] != 1
+    # Sequences change length at nearly every call, and cuDNN takes milliseconds to plan for each.
+    is_channels_first = problem.out_order[-1] != 1 and problem.rank > 1
     if is_pointwise and is_channels_first and problem.dtype != "float32" and problem.direction != "bwd_weight":
         return "ckiree is slower on 1 x 1 layers whose channels come first"
     return None
