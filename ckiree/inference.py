@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ckiree.ops.conv.problem import LAYOUTS, Conv
+from ckiree.ops.experts.problem import KEPT, Experts
 from ckiree.ops.gemm.problem import GroupedGemm
 from ckiree.ops.problem import ArrayType, dtype_name
 from ckiree.ops.reduce.problem import Reduce
@@ -32,6 +33,11 @@ def gemm_problem(arguments: Arguments, **options: Any) -> GroupedGemm:
     del types["out"]
     aligned = False if arguments.misaligned or strided else None
     return GroupedGemm(**types, aligned=aligned, **options)
+
+
+def experts_problem(arguments: Arguments, **options: Any) -> Experts:
+    given = {name: each for name, each in _array_types(arguments).items() if name not in ("dy", *KEPT)}
+    return Experts(**given, **_with_dtypes(arguments, options))
 
 
 def conv_problem(arguments: Arguments, **options: Any) -> Conv:
