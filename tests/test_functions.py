@@ -9,6 +9,7 @@ from ckiree.ops.reference import check
 from ckiree.ops.samples import sample_inputs, sample_out
 from ckiree.runtime.arguments import Arguments
 from ckiree.tools.problems import conv_problem, function_call, gemm_problem
+from ckiree.tuning import representative
 
 WINDOW = dict(groups=2, batch=2, k=4, c=3, filter=(3, 3), input=(6, 5), padding=1)
 RANDOM = np.random.default_rng(0)
@@ -51,8 +52,8 @@ def test_new_sizes_keep_the_problem():
     def listed(*sizes):
         return inferred(inference.gemm_problem, True, a=[whole(m, 8) for m in sizes], b=[whole(8, 8) for _ in sizes])
 
-    assert ragged(0) == ragged(1) == ragged(50)
-    assert listed(3) == listed(5, 1, 9)
+    assert len(set(map(representative, [ragged(0), ragged(1), ragged(50)]))) == 1
+    assert representative(listed(3)) == representative(listed(5, 1, 9))
 
 
 def test_permuted_arrays_become_orders():
