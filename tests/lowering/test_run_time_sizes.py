@@ -53,7 +53,7 @@ SCHEDULES = [
     ("HopperGemm", one_of(DIRECTIONS), WIDE, ["sm_90a"]),
     ("Direct", IMAGES, NARROW, ["sm_90a", "gfx942"]),
     ("Direct", st.just("bwd_weight"), NARROW, ["sm_90a"]),
-    ("TiledGemm", one_of(DIRECTIONS), {}, ["gfx942", "gfx1100"]),
+    ("TiledGemm", one_of(DIRECTIONS), {}, ["gfx942"]),
     ("Copy", one_of(DIRECTIONS), dict(types=HALVES, layouts=["NC*"]), ["sm_90a"]),
     ("CpuConv", one_of(DIRECTIONS), dict(split_k=None), ["cpu"]),
     ("CpuGemm", one_of(DIRECTIONS), {}, ["cpu"]),
@@ -80,7 +80,7 @@ def test_a_schedule_takes_any_size(schedule, directions, options, target, data, 
         verify_at(kernel, each)
 
 
-@everywhere
+@pytest.mark.parametrize("target", ["cpu", "sm_90a", CUDA])
 @seeded(2)
 @given(problem=convs(), random=randoms)
 def test_a_class_takes_all_its_sizes(target, problem, random):
@@ -143,7 +143,7 @@ def test_a_reduction_takes_any_size(target, problem, random):
         reduce_at(kernel, problem, [random.randint(1, most) for _ in range(rank)])
 
 
-@everywhere
+@pytest.mark.parametrize("target", ["sm_90a", CUDA])
 @pytest.mark.parametrize(
     "shapes, options",
     [

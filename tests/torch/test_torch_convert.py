@@ -72,7 +72,7 @@ def test_a_script_without_a_main_guard_runs_once_and_shows_one_bar(tmp_path, mon
         "ckiree.background._QUIET_SECONDS = 0\n"
         "ckiree.torch.enable()\n"
         "weight = torch.ones(2, 2, 3)\n"
-        "print(torch.conv1d(torch.conv1d(torch.ones(1, 2, 5), weight), weight).unique().item())\n"
+        "print(torch.conv1d(torch.conv1d(torch.ones(1, 2, 7), weight, stride=2), weight).unique().item())\n"
     )
     done = subprocess.run([sys.executable, "-W", "error", script], capture_output=True, timeout=120)
     assert done.stdout == b"36.0\n" and b"2/2" in done.stderr and b"\n" not in done.stderr

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from ckiree.ops import Conv
 from ckiree.ops.problem import ArrayType
 
 torch = pytest.importorskip("torch")
@@ -37,7 +38,9 @@ def test_which_kinds_of_layer_a_gpu_leaves_to_pytorch():
     def reason(*arguments, **keywords):
         return why_slower(problem(*arguments, **keywords), SimpleNamespace())
 
-    assert "TF32" in reason() and "1 x 1" in reason(dtype="bfloat16", taps=1)
+    pointwise = Conv(direction="fwd", x=(64, 64, 90, 90), w=(64, 64, 1, 1), layout="NCHW")
+    assert "TF32" in reason() and "1 x 1" in why_slower(pointwise, SimpleNamespace())
+    assert reason(dtype="bfloat16", taps=1) is None
     assert reason(4) is reason(dtype="bfloat16") is reason(dtype="bfloat16", taps=1, channels_last=True) is None
     assert reason(2, batch=1) is reason(taps=1, batch=1) is None
     cudnn.allow_tf32 = False

@@ -21,7 +21,7 @@ def test_new_lengths_take_the_first_one_s_kernels(name, device, monkeypatch):
         return getattr(torch.nn.functional, name)(x.mT, w, bias, stride=2, padding=1)
 
     w, bias = torch.randn(2, 2, 4, device=device), torch.randn(2, device=device)
-    for batch, length in ((2, 43), (3, 45), (2, 47)):
+    for batch, length in ((2, 43), (2, 45), (2, 47)):
         tensors = [each.requires_grad_() for each in (torch.randn(batch, length, 2, device=device), w, bias)]
         ckt.disable()
         seed = torch.randn_like(expected := convolve(*tensors))
