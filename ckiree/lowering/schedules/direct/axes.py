@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from ckiree.dialects.values import ceil_div, maximum, minimum
 from ckiree.lowering.spec.axes import Axis
 from ckiree.lowering.spec.expressions import Extent
+from ckiree.lowering.spec.sizes import extent, is_below
 
 
 class Link(NamedTuple):
@@ -161,17 +162,15 @@ class ThreadAxis:
         highest = self.sources[-1] + (self.phases - 1) * self.source_scale + max(shift, 0)
         lowest = self.sources[0] + min(shift, 0)
         start = min(0, max(-self.lead, ceil_div(-highest, self.source_advance)))
-        stop = minimum(self.tiles, ceil_div(self.source_size - lowest, self.source_advance))
-        return Steps(start, maximum(maximum(stop, self.tiles - self.lead), start + 1))
+        reached = ceil_div(self.source_size - lowest, self.source_advance)
+        late = minimum(maximum(extent(self.tiles - reached), 0), self.lead)
+        # No walk is taken without a tile, so only one that loses more steps than it gains might have none.
+        return Steps(start, self.tiles - late if is_below(late + start, 1) else maximum(self.tiles - late, start + 1))
 
     @property
     def late_steps(self) -> int:
         """The most that are left out at the end."""
-        return (
-            self.tiles - self.steps.stop
-            if isinstance(self.tiles, int) and isinstance(self.steps.stop, int)
-            else self.lead
-        )
+        return late if isinstance(late := extent(self.tiles - self.steps.stop), int) else self.lead
 
 
 window = lru_cache(maxsize=1024)(ThreadAxis)

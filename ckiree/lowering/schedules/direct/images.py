@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import and_
@@ -83,18 +83,15 @@ class ThreadImage:
         """Starts the loads, and leaves out pixels that are always padding. `widen` gives the numbers."""
         elements = {pixel: self._at(self._value, pixel) for pixel in pixels}
         scope = self._scope_at(origin, elements.values())
+        values: Pixels = {}
 
         def load(pixel: Offsets) -> Value:
             return _as_words(scope.evaluate(elements[pixel], along="channel", lanes=self._lanes))
 
-        def load_all(groups: Groups) -> Pixels:
-            values: Pixels = {}
-            for inside, alike in groups:
-                zeros = dict.fromkeys(alike, self._zero)
-                values |= branch(inside, lambda: {pixel: load(pixel) for pixel in alike}, lambda: zeros, like=zeros)
-            return dict(sorted(values.items()))
-
-        return self._with_fewest_masks(origin, list(elements), load_all, self._zero)
+        for inside, alike in self._by_mask(origin, elements):
+            zeros = dict.fromkeys(alike, self._zero)
+            values |= branch(inside, lambda: {pixel: load(pixel) for pixel in alike}, lambda: zeros, like=zeros)
+        return values
 
     def widen(self, words: Value) -> Value:
         return self._scope.convert(words.bitcast(self._value.dtype)[: self._lanes], self._sum_type)
@@ -103,14 +100,15 @@ class ThreadImage:
         stores = {pixel: [self._at(each, pixel) for each in self._epilogue.stores] for pixel in sums}
         scope = self._scope_at(origin, itertools.chain(*stores.values()))
 
-        def store_all(groups: Groups) -> Pixels:
+        def store_all(groups: Groups) -> None:
             for inside, alike in groups:
                 with when(inside):
                     for pixel in alike:
                         store_sums(scope, stores[pixel], "channel", [sums[pixel]])
-            return {}
 
-        self._with_fewest_masks(origin, list(sums), store_all)
+        # A run-time size may end at any pixel, so each has a branch, and LLVM would move its sum into that.
+        each, few = self._by_mask(origin, sums), self._by_mask(origin, sums, is_even=True)
+        branch(len(few) < len(each) and self._is_uncut(origin, sums), lambda: store_all(few), lambda: store_all(each))
 
     def write_from_terms(self, pixel: Sequence[Int]) -> None:
         """One pixel, if it exists, without multiplying any padding."""
@@ -146,23 +144,13 @@ class ThreadImage:
         shifts = {name: Poly.of(name) + offset for name, offset in zip(self._sizes, pixel)}
         return item.rewrite(shifts)  # type: ignore[attr-defined]
 
-    def _with_fewest_masks(
-        self,
-        origin: Sequence[Interval],
-        pixels: list[Offsets],
-        access: Callable[[Groups], Pixels],
-        like: Value | None = None,
-    ) -> Pixels:
-        """A run-time size may end at any pixel, so each needs a mask. A tile that it does not cut skips those."""
-        each, few = self._by_mask(origin, pixels), self._by_mask(origin, pixels, is_even=True)
-        if len(few) == len(each):
-            return access(each)
+    def _is_uncut(self, origin: Sequence[Interval], pixels: Iterable[Offsets]) -> Bool:
+        """Whether no run-time size ends among the pixels, other than where a tile does."""
         is_uncut: Bool = True
         for span, offsets, size in zip(origin, zip(*pixels), self._sizes.values()):
             if not isinstance(size, int) and not divides(span.multiple or 1, size):
                 is_uncut &= (size % span.multiple < 1) | (size - span.value > max(offsets))
-        types = dict.fromkeys(sorted(pixel for _, alike in few for pixel in alike), like) if like is not None else {}
-        return branch(is_uncut, lambda: access(few), lambda: access(each), like=types)
+        return is_uncut
 
     def _by_mask(self, origin: Sequence[Interval], pixels: Iterable[Offsets], *, is_even: bool = False) -> Groups:
         """The pixels that can be inside the image, grouped by the condition on which they are."""

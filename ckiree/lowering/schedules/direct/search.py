@@ -54,12 +54,18 @@ def choices(conv: Convolution, target: Target, breadth: int = 0) -> list[Choice]
     varies, conv = conv.typical.axes != conv.axes, conv.typical
     storage = {image: Storage.of(conv, image) for image in "xy"}
     schedules, held = list(_thread_schedules(conv, storage)), storage[images_of(conv)[1]]
+    if varies:  # Whole tiles are faster, and what divides a typical side divides most real ones.
+        schedules = [each for each in schedules if _has_whole_tiles(conv, each)]
     found = _ranked(conv, schedules, storage, target, varies)
     if target.is_cuda or breadth or not found:
         return found
     whole = [each for each in schedules if each.channels * held.element_bytes == VECTOR_BYTES]
     limit = _AMD_DOUBT * found[0].microseconds
     return [each for each in _ranked(conv, whole, storage, target, varies) if each.microseconds <= limit] or found
+
+
+def _has_whole_tiles(conv: Convolution, schedule: Direct) -> bool:
+    return not any(axis.output % size for axis, size in zip(axes_of(conv), schedule.tile))
 
 
 def _ranked(

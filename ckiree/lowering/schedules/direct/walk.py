@@ -10,6 +10,7 @@ from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.schedules.direct.filters import Key
 from ckiree.lowering.schedules.direct.images import Interval, Offsets, Pixels, ThreadImage
 from ckiree.lowering.schedules.direct.schedule import Division
+from ckiree.lowering.spec.sizes import is_below
 
 Reads = dict[ThreadImage, Pixels]
 
@@ -88,7 +89,9 @@ class Walk:
 
     def _span(self, step: Int) -> Interval:
         start, stop = self.work.walk.steps
-        return Interval.counting(step, start, stop if isinstance(stop, int) else self.work.walk.tiles)
+        return Interval.counting(
+            step, start, stop if is_below(stop - 1, self.work.walk.tiles) else self.work.walk.tiles
+        )
 
     def _origin(self, step: Interval) -> list[Interval]:
         places = zip(self._tiles, self._phases, self.work.windows)
