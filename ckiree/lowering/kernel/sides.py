@@ -65,10 +65,16 @@ class Side:
         return None if stride.names & {"k", self.outer} else stride
 
     @cached_property
+    def stored_bytes(self) -> float:
+        """Of an element in memory, which for quantised weights is less than that of their type."""
+        own = [load for load in self.operand.value.find(Load) if {self.outer, "k"} <= load.names and sharers(load) == 1]
+        return min((load.dtype.bits / 8 for load in own), default=self.dtype.bytes)
+
+    @cached_property
     def is_read_once(self) -> bool:
         """Whether each element is another in memory, as in a matrix or in weights that are looked up."""
         is_looked_up = self.outer == "n" and any(load.offset.find(Load) for load in self.operand.find(Load))
-        return bool(self.line_stride) or self.is_decoded or is_looked_up
+        return bool(self.line_stride) or self.stored_bytes < self.dtype.bytes and self.outer == "n" or is_looked_up
 
     @cached_property
     def is_indirect_in_depth(self) -> bool:

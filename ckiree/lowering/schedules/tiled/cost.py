@@ -98,7 +98,8 @@ def microseconds(kernel: TiledKernel, costs: Costs) -> float:
     waits = waves * (steps * step_latency + write + 2 * fit.memory_latency)
 
     groups, m, n, k = kernel.gemm.typical
-    matrices = sum(count * k * side.dtype.bytes for side, count in zip(kernel.sides, (m, n)) if side.line_stride)
+    counts = zip(kernel.sides, (m, kernel.gemm.typical_columns))
+    matrices = sum(count * k * side.stored_bytes for side, count in counts if side.is_read_once)
     written = m * n * kernel.results.epilogue.stored_bytes * schedule.splits
     memory = groups * (matrices + written) / target.bytes_per_clock / target.processors
 
