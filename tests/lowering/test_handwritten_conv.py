@@ -118,6 +118,13 @@ def test_a_dynamic_batch(f, x, w):
     return f.named("conv_2d_nhwc_hwcf", [x, w], f.zeros("?x7x7x16xf32", f.dim(x, 0)), window()), nhwc
 
 
+@module_test("2x?10x8x8xf32", "3x2x8x16xf32")
+def test_a_dynamic_height_under_a_stride(f, x, w):
+    height = f.op(f"affine.apply affine_map<()[h] -> ((h - 2) ceildiv 2)>()[{f.dim(x, 1)}]", "index")
+    y = f.named("conv_2d_nhwc_hwcf", [x, w], f.zeros("2x?x4x16xf32", height), window(2))
+    return y, lambda x, w: nhwc(x, w)[:, ::2, ::2]
+
+
 @module_test("2x9x8x8xf32", "3x2x8x8xf32", "288x8xf32", kernels=["conv", "conv", "gemm"])
 def test_a_small_network(f, x, w, classes):
     for size in ("2x7x7x8xf32", "2x5x6x8xf32"):

@@ -168,23 +168,35 @@ def destination_number(result: ir.Value) -> int:
     return len(op.operands) - len(op.results) + result.result_number
 
 
-def subscripts(op: Any) -> list[list[Poly]] | None:
-    """For each operand of a linalg op, its indices in terms of the loops d0, d1..."""
+def polynomials(map_: ir.AffineMap, operands: Sequence[Poly]) -> list[Poly]:
+    """An affine map's results. Only sizes are divided, since an index may be negative."""
 
     def polynomial(expr: Any) -> Poly:
-        if isinstance(expr, ir.AffineDimExpr):
-            return Poly.of(f"d{expr.position}")
+        if isinstance(expr, ir.AffineDimExpr | ir.AffineSymbolExpr):
+            return operands[expr.position + map_.n_dims * isinstance(expr, ir.AffineSymbolExpr)]
         if isinstance(expr, ir.AffineConstantExpr):
             return Poly.of(expr.value)
-        if isinstance(expr, ir.AffineAddExpr):
-            return polynomial(expr.lhs) + polynomial(expr.rhs)
-        if isinstance(expr, ir.AffineMulExpr):
-            return polynomial(expr.lhs) * polynomial(expr.rhs)
-        raise Unsupported(f"the subscript {expr}")
+        left, right = polynomial(expr.lhs), polynomial(expr.rhs)
+        if isinstance(expr, ir.AffineAddExpr | ir.AffineMulExpr):
+            return left + right if isinstance(expr, ir.AffineAddExpr) else left * right
+        if not left.is_size or (right.static or 0) < 1:
+            raise Unsupported(f"the subscript {expr}")
+        if isinstance(expr, ir.AffineModExpr):
+            return left % right
+        return (left + (right - 1 if isinstance(expr, ir.AffineCeilDivExpr) else 0)) // right
 
+    return list(map(polynomial, map_.results))
+
+
+def subscripts(op: Any) -> list[list[Poly]] | None:
+    """For each operand of a linalg op, its indices in terms of the loops d0, d1..."""
     if not is_structured(op):
         return None
-    return [[polynomial(expr) for expr in each.value.results] for each in linalg.get_indexing_maps(op)]
+    maps = [each.value for each in linalg.get_indexing_maps(op)]
+    if any(each.n_symbols for each in maps):
+        raise Unsupported("a subscript with symbols")
+    loops = [Poly.of(f"d{number}") for number in range(maps[0].n_dims)]
+    return [polynomials(each, loops) for each in maps]
 
 
 def repeats_a_loop(indices: Sequence[Poly]) -> bool:

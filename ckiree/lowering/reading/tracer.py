@@ -30,6 +30,7 @@ from ckiree.lowering.reading.operations import (
     kept_axes,
     loops_from,
     only_moves,
+    polynomials,
     producer,
     reassociation,
     subscripts,
@@ -84,6 +85,8 @@ class Tracer:
                     return self.element(op.operands[0], [Poly.of(visit(index)) for index in op.operands[1:]])
                 case "tensor.dim" if (axis := Poly.of(visit(op.operands[1])).static) is not None:
                     return self.shape(op.operands[0])[axis]
+                case "affine.apply":
+                    return polynomials(op.attributes["map"].value, [Poly.of(visit(each)) for each in op.operands])[0]
                 case "util.assume.int" if len(op.results) == 1:
                     divisors = [
                         str(each).partition("udiv = ")[2].rstrip(">") or 1 for each in op.attributes["assumptions"][0]
