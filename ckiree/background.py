@@ -10,9 +10,7 @@ from tqdm import tqdm
 from ckiree import compilation
 from ckiree.ops.problem import Problem
 from ckiree.processes import Pool, Worker
-from ckiree.runtime.bound import BoundKernel
 from ckiree.runtime.devices import at_fork
-from ckiree.runtime.kernel import Kernel
 from ckiree.runtime.spaces import Space
 from ckiree.tuning import bound, representative
 
@@ -25,21 +23,25 @@ class _Missing(Exception):
     pass
 
 
+def _standing_for(problem: Problem | str) -> Problem | str:
+    return problem if isinstance(problem, str) else representative(problem)
+
+
 class _Queue:
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
         self._pool = Pool(functools.partial(Worker, compilation.__name__))
-        self._pending: dict[tuple[Problem, Space], futures.Future[None]] = {}
-        self._ready: set[tuple[Problem, Space]] = set()
+        self._pending: dict[tuple[Problem | str, Space], futures.Future[None]] = {}
+        self._ready: set[tuple[Problem | str, Space]] = set()
         self._lock, self._idle = threading.Lock(), threading.Timer(0, self._rest)
         self._progress: tqdm[NoReturn] | None = None
         self._is_shown = self._is_closed = False
 
-    def start(self, problem: Problem, space: Space) -> None:
+    def start(self, problem: Problem | str, space: Space) -> None:
         """Returns at once. A failure is left for the kernel's first call to meet."""
-        key = (representative(problem), space)
+        key = (_standing_for(problem), space)
         with self._lock:
             if key in self._pending or key in self._ready:
                 return
@@ -47,7 +49,7 @@ class _Queue:
             self._count(0)
         job.add_done_callback(lambda _: self._finish(key))
 
-    def _finish(self, key: tuple[Problem, Space]) -> None:
+    def _finish(self, key: tuple[Problem | str, Space]) -> None:
         with self._lock:
             del self._pending[key]
             if len(self._ready) >= _MOST_READY:
@@ -79,12 +81,13 @@ class _Queue:
             self._progress.close()
         self._progress, self._is_shown = None, False
 
-    def kernel(self, problem: Problem, space: Space) -> Kernel | BoundKernel:
-        """The kernel, now: one that is still waiting for its turn is compiled by the caller."""
-        standing = representative(problem)
+    def kernel(self, problem: Problem | str, space: Space) -> Any:
+        """The kernel, now: one that is still waiting for its turn is compiled by the caller. A problem's is bound."""
+        standing = _standing_for(problem)
         if (job := self._pending.get((standing, space))) and not job.cancel():
             futures.wait([job])
-        return bound(compilation.compile(standing, target=space.target()), problem)
+        kernel = compilation.compile(standing, target=space.target())
+        return kernel if isinstance(problem, str) else bound(kernel, problem)
 
     def is_compiled(self, problem: Problem, space: Space) -> bool:
         """Whether the cache has its kernel."""
@@ -112,7 +115,7 @@ class _Queue:
             jobs = list(self._pending.values())
         futures.wait(jobs)
 
-    def _compile(self, problem: Problem, space: Space) -> None:
+    def _compile(self, problem: Problem | str, space: Space) -> None:
         compilation.BUILD.set(self._build)
         compilation.compile(problem, target=space.target()).preload(space.index)
 
@@ -123,7 +126,7 @@ class _Queue:
                     desc="ckiree: compiling", total=len(self._pending), unit="kernel", leave=False,
                     delay=_QUIET_SECONDS, mininterval=0, miniters=0, smoothing=0,
                 )  # fmt: skip
-        return self._pool.call("build", *arguments)
+        return self._pool.call("build", *arguments, False)
 
 
 queue = _Queue()

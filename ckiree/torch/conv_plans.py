@@ -7,13 +7,12 @@ call at new sizes takes its routes and kernels from an earlier one in their clas
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor
 
 from ckiree.background import queue
 from ckiree.errors import CkireeError
-from ckiree.runtime.bound import BoundKernel
 from ckiree.runtime.torch_internals import convolves_channels_last, is_jit_tracing, present_kernel, stock_convolution
 from ckiree.torch import lookahead, reports
 from ckiree.torch.conv_problems import GRADIENTS, OUTPUT, Layer, in_format, wanted_results
@@ -186,7 +185,7 @@ def _launchers(layer: Layer, operands: Operands, wanted: list[str], look_ahead: 
     for name, problem in routes.items():
         if not isinstance(problem, str):
             try:
-                launchers[name] = Launchers(cast(BoundKernel, queue.kernel(problem, layer.space)), operands[name])
+                launchers[name] = Launchers(queue.kernel(problem, layer.space), operands[name])
                 runs[name] = launchers[name].like(operands[name], shapes.get(name))
             except CkireeError as error:  # A kernel that cannot be built or loaded is left to PyTorch too.
                 routes[name], key = str(error), None

@@ -11,6 +11,7 @@ from iree.compiler import ir
 
 from ckiree.dialects.dtypes import BOOL, DType
 from ckiree.lowering.model import LEAST_WEIGHT_BYTES
+from ckiree.lowering.planning.gelu import with_cheap_gelu
 from ckiree.lowering.planning.packing import Packing, packing_of
 from ckiree.lowering.planning.relaxing import widened, with_constants_joined
 from ckiree.lowering.reading import Reading
@@ -21,7 +22,6 @@ from ckiree.lowering.spec.epilogues import Epilogue
 from ckiree.lowering.spec.evaluation import evaluate, is_computable
 from ckiree.lowering.spec.expressions import Apply, Const, Expr, Load, Node, Operand, Poly, Sum, converted
 from ckiree.lowering.spec.specs import Convolution, Elements, Elementwise, Gemm, Reduction, Spec, buffers_of
-from ckiree.lowering.spec.strides import row_major
 from ckiree.lowering.spec.terms import with_terms
 from ckiree.lowering.targets import Target
 
@@ -49,13 +49,16 @@ class _Folder:
     def folded(self, match: Match, relaxed: bool) -> Match:
         spec = match.spec
         if relaxed:
-            spec = _changed(spec, lambda value, _: with_constants_joined(widened(value), self.is_constant))
+            spec = _changed(spec, self._relaxed)
         if isinstance(spec, Gemm | Convolution):
             spec = self._with_packed_weights(spec, relaxed)
         spec = _changed(spec, self._tabulated)
         if isinstance(spec, Convolution) and spec.epilogue.terms:
             spec = with_terms(spec)
         return replace(match, spec=spec, reads=[name for name in buffers_of(spec) if name not in match.writes])
+
+    def _relaxed(self, value: Expr, _: Sizes) -> Expr:
+        return with_constants_joined(with_cheap_gelu(widened(value), self._target), self.is_constant)
 
     def _is_constant(self, item: Node) -> bool:
         if isinstance(item, Load) and item.buffer not in self.constants:
@@ -93,7 +96,7 @@ class _Folder:
             if isinstance(item, Load) or not self._fits(item, sizes):
                 return replace(item, arguments=tuple(map(visit, item.arguments))) if isinstance(item, Apply) else item
             used = {name: size for name, size in sizes.items() if name in item.names}
-            return self._table(item, Packing(used, row_major(used)))
+            return self._table(item, Packing(used))
 
         return visit(value)
 

@@ -66,6 +66,10 @@ class Planner:
 
     def _joined(self, first: Match, reduction: Match, reading: Reading) -> Step | None:
         assert isinstance(reduction.spec, Reduction)
+        # A variance reads its mean, which is not there until the kernel's totals are finished.
+        late = {name for finish in getattr(first.spec, "finishes", ()) for name in buffers_of(finish)}
+        if not late.intersection(first.writes).isdisjoint(reduction.reads):
+            return None
         if (
             first.initial
             or set(reduction.reads).isdisjoint(first.writes)
@@ -80,6 +84,7 @@ class Planner:
         joined = replace(
             first, spec=spec, reads=list(dict.fromkeys(first.reads + others)), writes=first.writes + reduction.writes
         )
+        kernels = (replace(spec, finishes=()), spec.finishes[-1])
         with suppress(NoPlan):
-            return self._step(joined) if len(buffers_of(spec)) <= MOST_BUFFERS else None
+            return self._step(joined) if all(len(buffers_of(each)) <= MOST_BUFFERS for each in kernels) else None
         return None

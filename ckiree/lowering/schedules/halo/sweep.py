@@ -150,7 +150,7 @@ class Sweep:
 
     @property
     def moved_bytes(self) -> int:
-        results = self.conv.typical.elements(self.conv.direction) * self.epilogue.stored_bytes
+        results = self.conv.typical.elements(self.conv.direction) * self.epilogue.moved_bytes
         return results + self.conv.typical.elements("x" if self.forward else "y") * self.source.load.dtype.bytes
 
 
