@@ -39,7 +39,7 @@ def test_which_kinds_of_layer_a_gpu_leaves_to_pytorch():
         return why_slower(problem(*arguments, **keywords), SimpleNamespace(target=lambda: target))
 
     pointwise = Conv(direction="fwd", x=(64, 64, 90, 90), w=(64, 64, 1, 1), layout="NCHW")
-    assert "TF32" in reason() and "1 x 1" in why_slower(pointwise, SimpleNamespace())
+    assert "TF32" in reason() and "1 x 1" in why_slower(pointwise, SimpleNamespace(target=lambda: "sm_90a"))
     assert reason(dtype="bfloat16", taps=1) is None
     assert reason(4) is reason(dtype="bfloat16") is reason(dtype="bfloat16", taps=1, channels_last=True) is None
     assert reason(2, batch=1) is reason(taps=1, batch=1) is None

@@ -52,6 +52,7 @@ WORKER = """
 def test_two_processes_with_ddp_fsdp2_and_dtensor(python, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     monkeypatch.setenv("TORCH_CPP_LOG_LEVEL", "ERROR")
+    monkeypatch.setenv("TQDM_DISABLE", "1")
     scripts = [WORKER.format(store=(tmp_path / "store").as_uri(), rank=rank) for rank in range(2)]
     with ThreadPoolExecutor(2) as pool:
         assert [printed.splitlines()[-1] for printed in pool.map(python, scripts)] == ["agreed"] * 2
