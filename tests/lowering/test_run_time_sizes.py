@@ -56,6 +56,7 @@ SCHEDULES = [
     ("TiledGemm", one_of(DIRECTIONS), {}, ["gfx942"]),
     ("Copy", one_of(DIRECTIONS), dict(types=HALVES, layouts=["NC*"]), ["sm_90a"]),
     ("CpuConv", one_of(DIRECTIONS), dict(split_k=None), ["cpu"]),
+    ("CpuConv", IMAGES, NARROW | dict(channels=[1], groups=24, types=["f32"]), ["cpu"]),
     ("CpuGemm", one_of(DIRECTIONS), {}, ["cpu"]),
 ]
 

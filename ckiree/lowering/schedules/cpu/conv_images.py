@@ -90,6 +90,7 @@ class _Tile:
     image: Pointer
     weights: Pointer
     sums: Pointer
+    is_whole: bool = False  # Whether all its pixels are known to exist.
 
     @cached_property
     def _pixels(self) -> list[tuple[int, ...]]:
@@ -109,6 +110,22 @@ class _Tile:
 
     def multiply(self, depth: Int) -> Sums:
         """The sums of the block's channels, by pixel and first column."""
+        view = self.kernel.view
+        axes = zip(self.kernel.pixel_names, view.axes, self.kernel.schedule.pixels)
+        # A run-time side may cut a tile at any pixel, so each read of such a tile has a check.
+        fits = [
+            self.origin[name] + self.at[name] + pixels <= axis.steps
+            for name, axis, pixels in axes
+            if view.in_place and pixels > 1 and not isinstance(axis.steps, int)
+        ]
+        if not fits:
+            return self._multiply(depth)
+        whole = replace(self, is_whole=True)
+        columns = [0] if view.as_dots else self._columns
+        like = dict.fromkeys(itertools.product(self._pixels, columns), view.multiplier.zeros())
+        return branch(reduce(and_, fits), lambda: whole._multiply(depth), lambda: self._multiply(depth), like)
+
+    def _multiply(self, depth: Int) -> Sums:
         view = self.kernel.view
 
         def over_taps(runs: Runs, sums: Sums) -> Sums:
@@ -178,8 +195,9 @@ class _Tile:
                 taps = [tap] if isinstance(tap, int) else range(axis.filter - count + 1)
                 phases = range(axis.phases // axis.phases_at_once(count))
                 places = [axis.lowest + axis.place(phase, tap) for phase in phases for tap in taps]
-                last = (axis.steps - 1) // pixels * pixels * axis.pace
-                ranges[f"i{number}"] = min(places), max(places) + last
+                last = (axis.steps - 1) // pixels * pixels
+                last = axis.steps - pixels if self.is_whole and not isinstance(last, int) else last
+                ranges[f"i{number}"] = min(places), max(places) + last * axis.pace
         return self.kernel.in_place(self.scope, "x", corner, ranges)
 
     def _terms(self, runs: Runs) -> list[Term]:
