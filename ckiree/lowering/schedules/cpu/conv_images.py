@@ -49,7 +49,7 @@ class ImageKernel(CpuConvKernel):
 
     def emit(self, block: Block) -> None:
         view, schedule, scope, (_, weight_panel, sums_panel) = self.view, self.schedule, block.scope, self.panels
-        image, weights, sums = starts = allocate(block.shared, self.panels)
+        image, weights, sums = allocate(block.shared, self.panels)
         slab, part = self.enter(block, image)
         steps = dict(zip(self.pixel_names, schedule.pixels)) | {"k": self.strip}
         turns = [axis.phases // axis.phases_at_once(taps) for axis, taps in zip(view.axes, schedule.taps)]
@@ -68,7 +68,7 @@ class ImageKernel(CpuConvKernel):
             extents, results = self.extents(origin), self.region(scope, "y", origin)
             for at in nested({name: extents[name] for name in [*self.pixel_names, "g", "k"]}, steps):
                 for phases in nested(dict(zip(self.pixel_names, turns)), {}):
-                    tile = _Tile(self, scope, origin, at, phases, *starts)
+                    tile = _Tile(self, scope, origin, at, phases, image, weights, sums)
                     tile.finish(tile.multiply(extents["c"]), results)
             if not self.writes_tiles:
                 with when(self.is_last_step(origin)):
