@@ -65,6 +65,7 @@ def test_the_check_passes_our_result_and_fails_another(case, monkeypatch, no_ear
     from ckiree.tools.bench.tensors import sample_tensors
 
     kernel, used = case.kernel("cpu"), []
+    kernel = getattr(kernel, "kernel", kernel)
     monkeypatch.setattr(kernel, "prepare", lambda arguments: used.append(1) or type(kernel).prepare(kernel, arguments))
     inputs = sample_tensors(case.problem, "cpu", "uneven")
     result = function_call(case.problem, list(inputs.values()))()

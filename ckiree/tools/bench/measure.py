@@ -57,7 +57,7 @@ def measure(case: Case, settings: Settings) -> dict[str, Any]:
             raise ArgumentError("training runs under PyTorch's autograd, and not through IREE's runtime")
         ours = layers.ours(case.problem, inputs)
     elif settings.runtime == "iree":
-        ours = functools.partial(kernel.through_iree(), **inputs)
+        ours = functools.partial(kernel.through_iree(), *inputs.values())
     with contextlib.nullcontext() if on_gpu else _on_all_cores():
         result = ours()
     error = reference.worst_error(case.problem, result, reference.expected(case.problem, inputs))
