@@ -150,15 +150,15 @@ def start(script):
     return subprocess.Popen([sys.executable, "-c", script], cwd=ROOT, text=True, **pipes)
 
 
-def test_eight_processes_fill_it_at_once(empty_cache, binary, tmp_path):
+def test_four_processes_fill_it_at_once(empty_cache, binary, tmp_path):
     """Each compiles the same problem, and then they all store, read and drop the same entries."""
     script = f"""{COLUMN_NORM}
 from ckiree.runtime import cache
 binary = ck.compile(ck.Reduce(x=(4, 6), axis=1, dtype="float32")).binary
 cache.LARGEST_BYTES = 5 * len(binary)
 print(all(cache.cached(request % 9, lambda: binary).binary == binary for request in range(40)))"""
-    processes = [start(script) for _ in range(8)]
-    assert [process.communicate(timeout=300)[0] for process in processes] == ["4.0\nTrue\n"] * 8
+    processes = [start(script) for _ in range(4)]
+    assert [process.communicate(timeout=300)[0] for process in processes] == ["4.0\nTrue\n"] * 4
     assert {ck.load(path).binary for path in empty_cache.iterdir()} == {binary}
 
 

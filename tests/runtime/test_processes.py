@@ -119,6 +119,7 @@ def test_ctrl_c_in_a_first_call_leaves_the_process_usable(python, module, tmp_pa
                 if name == {module!r}:
                     sys.meta_path.remove(self), signal.raise_signal(signal.SIGINT)
 
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
         sys.meta_path.insert(0, Interrupt())
         try:
             ck.reduce(np.ones(3, "f"))
