@@ -13,7 +13,7 @@ from ckiree.errors import CkireeError
 from ckiree.ops.problem import Problem
 from ckiree.runtime.torch_internals import tree_map_only
 from ckiree.torch import conv_plans, lookahead, reports
-from ckiree.torch.backend.inductor import schema_of
+from ckiree.torch.backend.inductor import fake_mode, schema_of
 from ckiree.torch.conv_problems import GRADIENTS, OUTPUT, Layer, memory_order
 from ckiree.torch.operators import library
 from ckiree.torch.routing import route
@@ -54,7 +54,7 @@ class Routed(NamedTuple):
 def _call(graph: Graph, target: Any, *arguments: Any) -> Node:
     """A new node, with its value."""
     node = graph.call_function(target, arguments)
-    with arguments[0].meta["val"].fake_mode:
+    with fake_mode():
         node.meta["val"] = target(*tree_map_only(Node, lambda each: each.meta["val"], arguments))
     return node
 
@@ -117,7 +117,7 @@ def serve_alone(node: Node, routed: Routed) -> None:
     """Images are turned channels last, as Inductor turns those of PyTorch's own operator."""
     lookahead.start(routed.layer, routed.problems)
     values = tree_map_only(Node, lambda each: each.meta["val"], list(node.args))
-    with values[0].fake_mode:
+    with fake_mode():
         values = tree_map_only(Tensor, _channels_last, values)
         node.target = _TWINS[node.target]
         node.meta |= {"val": node.target(*values), "eager_input_vals": (tuple(values), {})}

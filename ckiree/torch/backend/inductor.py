@@ -12,6 +12,7 @@ from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.virtualized import V
 
 from ckiree.runtime.torch_internals import example_size
 
@@ -65,6 +66,15 @@ def spare_static_graph(module: Any, examples: Sequence[Any]) -> None:
 
 def schema_of(operator: Any) -> str:
     return str(operator._schema)
+
+
+def writes_in_place(node: torch.fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def fake_mode() -> Any:
+    """That of the graph that Inductor is compiling."""
+    return V.fake_mode
 
 
 def reset() -> None:

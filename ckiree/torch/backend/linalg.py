@@ -126,7 +126,7 @@ class _Writer:
         return [each.ir for each in tensors.generic(loops, inputs, outputs, block, attributes=attributes)]
 
     def _convolved(self, array: Convolved) -> ir.Value:
-        """Images are rounded to their type at once, as PyTorch's are. A weight's gradient may be widened first."""
+        """Its sums are rounded to their type at once, as PyTorch's are."""
         problem, sizes = array.problem, array.problem.sizes()
         operands = []
         for name, read in zip(ARGUMENTS[problem.direction], array.reads):

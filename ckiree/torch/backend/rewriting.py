@@ -1,5 +1,6 @@
 """Replaces what we take of a graph by regions."""
 
+import itertools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -14,7 +15,7 @@ from ckiree.torch import reports
 from ckiree.torch.backend.arrays import Array
 from ckiree.torch.backend.chores import Chore, gathered
 from ckiree.torch.backend.convolutions import Routed, routed_convolutions, serve_alone
-from ckiree.torch.backend.inductor import is_static
+from ckiree.torch.backend.inductor import fake_mode, is_static, writes_in_place
 from ckiree.torch.backend.linalg import module_of
 from ckiree.torch.backend.regions import Form, Region, Step, region_operator
 from ckiree.torch.backend.storage import Storage
@@ -30,8 +31,10 @@ def take_over(graph: Graph) -> None:
     if any(map(_addresses_an_image, graph.nodes)):
         return reports.record("a graph", ["all"], _AS_STRIDED)
     convolutions, nodes = routed_convolutions(graph), {}
+    # A region may read an input earlier than its nodes did, so nothing may have written to one by then.
+    is_functional = convolutions.keys() <= set(itertools.takewhile(lambda node: not writes_in_place(node), graph.nodes))
     for node, routed in convolutions.items():
-        if routed.is_all_ours and all(is_static(each.meta["val"]) for each in node.all_input_nodes):
+        if is_functional and routed.is_all_ours and all(is_static(each.meta["val"]) for each in node.all_input_nodes):
             nodes[node] = routed
     if nodes:
         device = next(iter(nodes.values())).layer.device
@@ -143,7 +146,7 @@ def _insert_region(
 
     operands = [values[each] for each in inputs], [values[each] for each in updated]
     node = graph.call_function(region_operator(len(results)), (region.number, *operands))
-    with (operands[0] + operands[1])[0].meta["val"].fake_mode:
+    with fake_mode():
         expected = [form.empty(layer.device) for form in forms[:given]]
         arguments = (region.number, expected[: len(inputs)], expected[len(inputs) :])
         node.meta |= {"val": node.target(*arguments), "eager_input_vals": (arguments, {})}
