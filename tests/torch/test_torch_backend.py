@@ -136,6 +136,17 @@ def test_inference_on_an_unaligned_input(device):
         agree([model(x).cpu()], [reference(x.cpu().double())])
 
 
+def test_slices_and_broadcasts(device):
+    def gated(x, w):
+        y = F.conv2d(x, w)
+        return y[:, :2, 1::2] * y[:, 2:, :3].sigmoid() + y[:, 3:, :1]
+
+    x, w = images(device, 3), torch.randn(4, 3, 1, 1, device=device)
+    found = torch.compile(gated, backend=backend.compile_graph)(x, w)
+    agree([found.cpu()], [gated(x.cpu().double(), w.cpu().double())])
+    assert not ckt.report().left
+
+
 def test_a_unit_that_fails_is_left_and_reported(monkeypatch):
     def refuse(text, space):
         raise CompileError("no room")
@@ -163,6 +174,7 @@ def test_other_layers(kind, channels_last, device):
     model, reference = prepared(kind(), device, channels_last)
     x = images(device, 16, channels_last=channels_last)
     agree(step(model, x), step(reference, x.cpu().double()))
+    assert not ckt.report().left
 
 
 @thorough

@@ -56,8 +56,9 @@ class View(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        """Whether each index is one axis."""
-        return all(index.name or size == 1 for index, size in zip(self.indices, self.array.shape))
+        """Whether each index is one axis, which is as long as the array's."""
+        pairs = zip(self.indices, self.array.shape)
+        return all(size == 1 or index.name and self.shape[int(index.name[1:])] == size for index, size in pairs)
 
     @property
     def is_whole(self) -> bool:
