@@ -24,6 +24,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         "var.correction": lambda *arguments, **named: _variance_and_mean(*arguments, **named)[0],
         "var_mean.correction": _variance_and_mean,
         "as_strided.default": _as_strided,
+        "index_put.default": _put_where,
         "squeeze.dims": _squeeze,
         "constant_pad_nd.default": _cut_and_pad,
         "fmod.Scalar": lambda x, divisor: x - torch.div(x, divisor, rounding_mode="trunc") * divisor,
@@ -165,3 +166,11 @@ def _as_strided(x: Tensor, sizes: Sequence[int], strides: Sequence[int], offset:
     if x.is_contiguous() and not x.storage_offset():
         return NotImplemented
     raise ValueError("aten.as_strided needs a contiguous tensor that is no slice of another")
+
+
+def _put_where(x: Tensor, indices: Sequence[Tensor | None], value: Tensor, accumulate: bool = False) -> Tensor:
+    """One value under a mask needs no list of the places."""
+    mask = indices[0] if len(indices) == 1 else None
+    if mask is None or mask.dtype != torch.bool or value.dim() or accumulate:
+        return NotImplemented
+    return torch.where(mask.reshape(*mask.shape, *[1] * (x.dim() - mask.dim())), value.to(x.device, x.dtype), x)

@@ -11,6 +11,7 @@ import pytest
 import ckiree as ck
 from ckiree.importing import model_of
 from ckiree.tools.emulators.kernels import emulated
+from tests.lowering.drawing import EFFORT
 from tests.lowering.running import CUDA, build, forcing, schedule_names
 
 torch = pytest.importorskip("torch")
@@ -86,6 +87,7 @@ def test_a_long_network_runs_on_a_stream_and_in_a_graph(module, agree):
     agree(result, exact(model, x), 1e-2)
 
 
+@pytest.mark.skipif(not EFFORT, reason="slow")
 def test_a_u_net_of_any_size(module, agree):
     def forward(down, middle, up, last, x):
         x = down(x)
@@ -121,9 +123,9 @@ def test_gelu_over_its_whole_range(module, target, dtype, error):
     torch.testing.assert_close(found, right, rtol=2 * torch.finfo(dtype).eps, atol=error, equal_nan=True)
 
 
-def test_unsigned_bytes(module, agree):
-    model = module(lambda x: (x / 255, x > 100, x.amax(0), x * 2, (x * 0.9).to(torch.uint8)))
-    x = torch.arange(0, 256, 8, dtype=torch.uint8).view(4, 8)
+def test_unsigned_bytes_and_whole_quotients(module, agree):
+    model = module(lambda x: ((x / 41).floor(), x > 100, x.amax(0), x * 2, (x * 0.9).to(torch.uint8)))
+    x = torch.arange(256).to(torch.uint8).view(4, 64)
     agree(compiled(model, x)(x), model(x), 1e-7)
 
 
@@ -138,7 +140,8 @@ def test_updates_at_indices(module, agree):
 def test_operators_that_iree_lacks(module, agree):
     def forward(x, grid):
         resized = F.interpolate(x, (4, 7), mode="bilinear", align_corners=True)
-        return resized, F.pad(x, (1, -1, -2, 0), value=3), F.grid_sample(x, grid, align_corners=False), x.roll(2, 3)
+        masked = x.roll(2, 3).index_put((x[..., 0] > 0,), x[0, 0, 0, 0])
+        return resized, F.pad(masked, (1, -1, -2, 0), value=3), F.grid_sample(x, grid, align_corners=False)
 
     inputs = torch.randn(1, 2, 5, 5), torch.randn(1, 3, 4, 2)
     agree(compiled(model := module(forward), *inputs)(*inputs), exact(model, *inputs))

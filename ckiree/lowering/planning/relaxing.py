@@ -11,6 +11,7 @@ from ckiree.lowering.spec.expressions import Apply, Const, Expr, converted
 
 _NARROW = (F16, BF16)
 _EQUALITIES = {f"{int(getattr(arith.CmpFPredicate, name))} : i64" for name in ("OEQ", "ONE", "UEQ", "UNE")}
+_STEPS = ("math.floor", "math.ceil", "math.round", "math.roundeven", "math.trunc", "arith.remf")
 _LINEAR = ("arith.addf", "arith.subf", "arith.mulf", "arith.divf")
 
 Line = tuple[Expr, Expr | None, Expr | None]  # A value, and the constants that it is multiplied by and then added to.
@@ -54,7 +55,7 @@ def with_constants_joined(value: Expr, is_constant: Callable[[Expr], bool]) -> E
 
     @functools.cache
     def line(item: Expr) -> Line:
-        if not isinstance(item, Apply) or is_constant(item):
+        if not isinstance(item, Apply) or is_constant(item) or _is_a_step(item):
             return item, None, None
         fixed = list(map(is_constant, item.arguments))
         is_linear = item.op in _LINEAR and (fixed[1] or fixed[0] and item.op in ("arith.addf", "arith.mulf"))
@@ -72,6 +73,12 @@ def with_constants_joined(value: Expr, is_constant: Callable[[Expr], bool]) -> E
         return _applied("arith.addf", _applied("arith.mulf", base, scale), shift)
 
     return joined(value)
+
+
+def _is_a_step(item: Apply) -> bool:
+    """Whether the last bit of its operand can decide its result, as in floor(41 / 41)."""
+    to_integer = item.op in ("convert", "arith.fptoui") and not item.dtype.is_float
+    return to_integer or item.op in _STEPS or item.op == "arith.cmpf" and item.attributes[0][1] in _EQUALITIES
 
 
 def _applied(op: str, left: Expr, right: Expr | None) -> Expr:
