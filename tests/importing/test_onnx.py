@@ -97,6 +97,21 @@ def test_a_run_time_size_of_one_is_expanded(check):
         check(model, kernel, x=normal(rows, 3), like=normal(4, 3))
 
 
+def test_a_length_that_is_read_from_data(check):
+    text = """(float[1, 8, 1] x, int64[2] lengths) => (y) {
+        length = ReduceMax<keepdims = 0>(lengths)
+        times = Range(zero, length, one)
+        ramp = Cast<to = 1>(times)
+        wave = Mul(x, ramp)
+        wide = Conv<pads = [1, 1]>(wave, w)
+        y = ConvTranspose<strides = [2], pads = [1, 1]>(wide, v)
+    }"""
+    kernel = ck.compile(model := model_from(text, zero=0, one=1, w=normal(8, 8, 3), v=normal(8, 8, 4)))
+    for lengths in ([1, 1], [3, 21]):
+        check(model, kernel, x=normal(1, 8, 1), lengths=np.array(lengths))
+    assert [each["schedule"] for each in kernel.manifest.schedules] == ["CpuReduce", "CpuConv", "CpuConv"]
+
+
 def test_quantised_layers(check):
     text = """(uint8[2, 4, 5, 5] x) => (y) {
         image = QLinearConv<pads = [1, 1, 1, 1]>(x, scale, zero, w, scales, zeros, coarse, zero, b)

@@ -102,6 +102,7 @@ def _simplify_model(module: ir.Module) -> None:
             sizes.simplify_sizes(function)
         run_passes(module, _TIDY)
     for function in functions_of(module):
+        sizes.name_sizes_from_data(function)
         earlier: dict[tuple[Any, ...], ir.Value] = {}
         for op in [each.operation for each in function.entry_block]:
             with ir.InsertionPoint(op), op.location, suppress(Unsupported):

@@ -12,21 +12,42 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, cf, tensor
 
 from ckiree.dialects import attributes
-from ckiree.dialects.tensors import DYNAMIC, index
+from ckiree.dialects.tensors import DYNAMIC, as_index, index
 from ckiree.lowering.normalising.building import made_by, replace_op
-from ckiree.lowering.reading.operations import Unsupported, is_structured, subscripts
+from ckiree.lowering.reading.operations import Unsupported, is_structured, producer, subscripts
 from ckiree.lowering.reading.tracer import Buffers, Tracer
 from ckiree.lowering.spec.expressions import Name, Poly
 
 _RING = {"arith.addi": Poly.__add__, "arith.subi": Poly.__sub__, "arith.muli": Poly.__mul__}
 _CASTS = ("arith.index_cast", "arith.index_castui")
 _QUOTIENTS = ("arith.divsi", "arith.divui", "arith.floordivsi", "arith.ceildivsi")
+_EXTREMES = ("arith.maxsi", "arith.minsi")
 _Compare = arith.CmpIPredicate
 
 
 def simplify_sizes(function: Any) -> None:
     if len(function.body.blocks) == 1:
         _Sizes(function).run()
+
+
+def name_sizes_from_data(function: Any) -> None:
+    """A size that is read from a tensor becomes that of an empty one, since the reader knows sizes by tensors' axes."""
+    pending = [size for op in function.entry_block if op.operation.name == "tensor.empty" for size in op.operands]
+    seen, type_ = set[ir.Value](), ir.Type.parse("tensor<?xi8>")
+    while pending:
+        if (value := pending.pop()) in seen or not (op := producer(value)):
+            continue
+        seen.add(value)
+        if op.name in (*_RING, *_CASTS, *_QUOTIENTS, *_EXTREMES) and all(map(_is_size, op.operands)):
+            pending += op.operands
+        elif op.name not in ("arith.constant", "tensor.dim"):
+            uses = [(use.owner, use.operand_number) for use in value.uses]
+            with ir.InsertionPoint.after(op), op.location:
+                size = value if isinstance(value.type, ir.IndexType) else as_index(value)
+                named = tensor.dim(ir.Operation.create("flow.tensor.empty", [type_], [size]).result, index(0))
+                named = named if named.type == value.type else arith.index_cast(value.type, named)
+            for user, number in uses:
+                user.operands[number] = named
 
 
 class _Sizes:

@@ -24,6 +24,8 @@ _PURE = (
     "math.",
     "affine.apply",
     "flow.tensor.reshape",
+    "flow.tensor.empty",
+    "flow.tensor.tie_shape",
     *BITCASTS,
     "util.assume",
     "scf.",
