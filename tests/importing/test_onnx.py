@@ -112,6 +112,16 @@ def test_a_length_that_is_read_from_data(check):
     assert [each["schedule"] for each in kernel.manifest.schedules] == ["CpuReduce", "CpuConv", "CpuConv"]
 
 
+def test_two_lists_of_places_do_not_share_memory(check):
+    text = """(float[1, n] x) => (above, below) {
+        is_above = Greater(x, zero)
+        is_below = Not(is_above)
+        above = NonZero(is_above)
+        below = NonZero(is_below)
+    }"""
+    check(model_from(text, zero=np.float32(0)), x=np.float32([[-1, 2, -3, -4, 5, 6, -7, 8]]))
+
+
 def test_quantised_layers(check):
     text = """(uint8[2, 4, 5, 5] x) => (y) {
         image = QLinearConv<pads = [1, 1, 1, 1]>(x, scale, zero, w, scales, zeros, coarse, zero, b)

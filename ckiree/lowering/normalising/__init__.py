@@ -95,7 +95,7 @@ def _as_linalg(module: ir.Module, text: str) -> ir.Module:
 def _simplify_model(module: ir.Module) -> None:
     _rewrite(module, *_FOR_MODELS)
     for op in [op for op in walk(module.operation) if op.name == "iree_linalg_ext.scatter"]:
-        with ir.InsertionPoint(op), op.location:
+        with ir.InsertionPoint(op), op.location, suppress(Unsupported):
             elements.guard_scatter(op)
     for _ in range(2):  # What the first round folds, or finds equal, shows more.
         for function in functions_of(module):

@@ -47,10 +47,7 @@ def _guard(gather: Any, number: int, size: ir.Value) -> None:
 
 
 def guard_scatter(op: Any) -> None:
-    """A negative index counts from the end, and an update whose index is out of range is dropped.
-
-    The updates are stored first, since IREE would compute them from the tensor that it is changing.
-    """
+    """A negative index counts from the end, and an update whose index is out of range is dropped."""
     if len(op.operands) != 3:
         return
     updates, indices, whole = op.operands
@@ -74,17 +71,26 @@ def guard_scatter(op: Any) -> None:
         places = (place(at + [index(depth)] * has_depth, size) for depth, size in enumerate(sizes))
         return functools.reduce(arith.andi, map(functools.partial(arith.cmpi, arith.CmpIPredicate.ult), places, sizes))
 
-    stored = ir.Operation.create("util.optimization_barrier", [updates.type], [updates]).result
-    if run_time := [size for size in sizes_of(updates) if not isinstance(size, int)]:
-        stored = ir.Operation.create("flow.tensor.tie_shape", [updates.type], [stored, *run_time]).result
     places, mask = (
         tensors.elementwise(axes, dtype_of(indices), [], wrapped),
         tensors.elementwise(batch, BOOL, [], is_inside),
     )
     attributes = {name: op.attributes[name] for name in ("dimension_map", "unique_indices")}
-    masked = ir.Operation.create(op.name, [whole.type], [stored, places.ir, mask.ir, whole], attributes, regions=1)
+    masked = ir.Operation.create(
+        op.name, [whole.type], [updates, places.ir, mask.ir, _own_copy(whole)], attributes, regions=1
+    )
     body_of(op).append_to(masked.regions[0])
     replace_op(op, masked.results)
+
+
+def _own_copy(whole: ir.Value) -> ir.Value:
+    """One that IREE cannot drop or share. It would let two scatters change the same zeros, or one what it reads."""
+    source, dtype = tensors.named(whole, list(map(str, range(whole.type.rank)))), dtype_of(whole)
+    true, zero = (
+        ir.Operation.create("util.optimization_barrier", [each.type], [each]).result
+        for each in (tensors.scalar(1, BOOL), tensors.scalar(0, dtype))
+    )
+    return tensors.elementwise(source.axes, dtype, [source], lambda each: arith.select(true, each, zero)).ir
 
 
 def convert_by_way_of_32_bits(op: Any) -> bool:

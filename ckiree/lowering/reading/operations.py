@@ -25,7 +25,6 @@ _PURE = (
     "affine.apply",
     "flow.tensor.reshape",
     "flow.tensor.empty",
-    "flow.tensor.tie_shape",
     *BITCASTS,
     "util.assume",
     "scf.",
