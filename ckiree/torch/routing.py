@@ -1,6 +1,7 @@
 """Which results `enable` and `convert` leave to PyTorch's kernels, and why.
 
 Nothing here is timed or remembered, so a result's bits depend only on its problem, its device and PyTorch's settings.
+A route serves a whole class of sizes, so any other use of a size here must also be part of `Layer.kind`.
 """
 
 from collections.abc import Sequence
@@ -43,7 +44,8 @@ def why_slower(problem: Conv, space: Space) -> str | None:
             if is_winograd and problem.direction == "bwd_weight"
             else None
         )
-    if set(problem.filter_size) == {1} and is_channels_first and problem.direction != "bwd_weight":
+    # Sequences change length at nearly every call, and cuDNN takes milliseconds to plan for each.
+    if set(problem.filter_size) == {1} and is_channels_first and problem.direction != "bwd_weight" and problem.rank > 1:
         return "ckiree is slower on 1 x 1 layers whose channels come first"
     return None
 

@@ -12,11 +12,9 @@ from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 from torch._inductor.decomposition import select_decomp_table
-from torch._inductor.inductor_prims import force_stride_order
+from torch._inductor.virtualized import V
 
 from ckiree.runtime.torch_internals import example_size
-
-__all__ = ["add_to_each", "compile_with", "copy_each", "force_stride_order", "is_static", "reset", "spare_static_graph"]
 
 add_to_each, copy_each = torch._foreach_add_, torch._foreach_copy_
 
@@ -64,6 +62,19 @@ def spare_static_graph(module: Any, examples: Sequence[Any]) -> None:
     pairs = [(new, old) for new, old in pairs if type(new) is not int and example_size(new) is not None]
     if any(example_size(new) != old for new, old in pairs):
         bool(functools.reduce(operator.or_, (new != old for new, old in pairs)))  # Asking makes it a guard.
+
+
+def schema_of(operator: Any) -> str:
+    return str(operator._schema)
+
+
+def writes_in_place(node: torch.fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def fake_mode() -> Any:
+    """That of the graph that Inductor is compiling."""
+    return V.fake_mode
 
 
 def reset() -> None:
