@@ -24,6 +24,7 @@ _PURE = (
     "math.",
     "affine.apply",
     "flow.tensor.reshape",
+    "flow.tensor.empty",
     *BITCASTS,
     "util.assume",
     "scf.",
