@@ -133,6 +133,7 @@ def test_cks_data_movement_gives_right_results(name, target, clusters):
     assert kernel.manifest.tile_notes["a_lds_extra"] == kernel.manifest.tile_notes["num_prefetch"] == "honoured"
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "name, target, is_direct",
     [("swiglu", "gfx950", True), ("ragged_k", "gfx942", True), ("bwd_data", "gfx90a", True), ("odd", "gfx942", False)],

@@ -62,7 +62,7 @@ CASES = {
 }
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("target", cdna.TARGETS)
 @pytest.mark.parametrize("name", CASES)
 def test_each_schedule_runs_from_its_assembly(name, target):

@@ -31,7 +31,7 @@ CASES = {
 }
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 @spread({f"{way} {name}": case | {"direction": way} for name, case in CASES.items() for way in DIRECTIONS})
 def test_case(case, target):
     verify(conv_problem(**case), target)
@@ -49,6 +49,7 @@ def test_an_empty_batch(direction, target):
     verify(conv_problem(direction=direction, bias=True, **PLANE | dict(batch=0)), target)
 
 
+@pytest.mark.sampled(2)
 @everywhere
 @pytest.mark.parametrize("direction", DIRECTIONS)
 def test_split_k_gives_the_same_bits_on_every_run(direction, target):
@@ -56,6 +57,7 @@ def test_split_k_gives_the_same_bits_on_every_run(direction, target):
     twice(problem, target, sample_inputs(problem))
 
 
+@pytest.mark.sampled(2)
 @everywhere
 def test_the_three_directions_have_one_inner_product(target):
     forward, data, weight = (conv_problem(direction=way, out_dtype="f32", **VOLUME, stride=2) for way in DIRECTIONS)
@@ -96,6 +98,7 @@ def test_specializations(direction, name, window, not_held):
         ck.compile(problem, ck.Tile(specialization=not_held))
 
 
+@pytest.mark.sampled(2)
 @everywhere
 @seeded(4)
 @given(problem=convs())

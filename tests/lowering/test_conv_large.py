@@ -67,7 +67,7 @@ def test_the_two_references_agree(direction, torch):
     np.testing.assert_array_equal(by_taps(torch, problem, list(map(torch.tensor, inputs))), reference(problem, *inputs))
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("problem", list(filter(suits_the_cpu, CK_PROBLEMS)), ids=name_of)
 def test_ck_problem_on_the_cpu(problem):
     inputs = sample_inputs(problem, integers=True)

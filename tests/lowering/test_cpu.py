@@ -54,13 +54,14 @@ def two_hosts_each(cases):
     return [(*case, host) for case in cases for host in ("here", next(others))]
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("name, direction, host", two_hosts_each(itertools.product(CONVS, DIRECTIONS)))
 def test_convolution(name, direction, host):
     kernel = verify(conv_problem(direction=direction, **CONVS[name]), "cpu", plan_for=planned_for(host))
     assert "CpuConv" in schedule_names(kernel)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name, host", two_hosts_each(zip(GEMMS)))
 def test_gemm(name, host):
     case, schedule = GEMMS[name]

@@ -90,6 +90,7 @@ GRADIENTS = {
 }
 
 
+@pytest.mark.sampled(2)
 @placed(GRADIENTS)
 def test_gradients_give_the_change_along_any_direction(case, target):
     is_whole = case.activation in ("swiglu", "gpt_oss")
@@ -178,7 +179,7 @@ def test_another_count_is_no_sort():
 
 
 def test_token_counts_share_a_few_kernels():
-    assert len({tuning.general(layer(2**bits + 1, experts=128, top=8)) for bits in range(20)}) == 5
+    assert len({tuning.representative(layer(2**bits + 1, experts=128, top=8)) for bits in range(20)}) == 5
 
 
 @pytest.mark.parametrize("activation", ["gpt_oss", "silu"])

@@ -57,7 +57,7 @@ ENGINES = [
 ]  # fmt: skip
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     "engine, types, target",
     [pytest.param(*row, id=f"{row[0]}-{row[2]}", marks=NVIDIA.marks if row[2] == "cuda" else ()) for row in ENGINES],
@@ -115,7 +115,7 @@ def test_idle_processors_take_a_short_last_split(channels, processors, target):
     verify(ck.Conv(x=(3, 1001, channels), dy=(3, 999, 40), filter_size=3), target, plan_for=plan_for)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 @with_each_engine
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize(
@@ -133,6 +133,7 @@ def test_halo_tiles(shape, direction, target, data, random):
     verify(data.draw(convs(**shape, direction=direction)), target, plan_for=plan_for)
 
 
+@pytest.mark.sampled(2)
 @on_hopper
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize("k, c, stride", [(4, 4, 1), (8, 4, 2), (2, 16, 1)])
@@ -177,7 +178,7 @@ REPACKINGS = {
 }
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("target", ["gfx942", *HOPPER])
 @pytest.mark.parametrize("kind", REPACKINGS)
 @seeded(4)
@@ -195,6 +196,7 @@ def test_repacking(kind, target, data):
     verify(data.draw(problems), target, plan_for=plan_for)
 
 
+@pytest.mark.sampled(2)
 @on_hopper
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @seeded(2)

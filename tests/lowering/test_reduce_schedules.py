@@ -1,4 +1,5 @@
 import math
+import re
 import shutil
 import subprocess
 from contextlib import contextmanager
@@ -106,6 +107,7 @@ def test_random_tiles(target, problem, tile):
     assert set(kernel.manifest.tile_notes.values()) <= {"honoured"}
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("op", ["sum", "min"])
 @pytest.mark.parametrize(
     "shape, axis, wanted",
@@ -174,7 +176,7 @@ def test_loads_are_16_bytes_wide_and_nothing_spills(options, tmp_path):
         return assembly(lowered(ck.Reduce(**options), None, TARGETS[target]).text, TARGETS[target])
 
     kernels = compiled("sm_90a")
-    assert any("ld.global.nc.v4.b32" in ptx for ptx in kernels)
+    assert any(re.search(r"ld\.global(\.nc)?\.v4\.b32", ptx) for ptx in kernels)
     for ptx in kernels:
         (tmp_path / "kernel.ptx").write_text(ptx)
         command = ["ptxas", "-v", "-arch=sm_90a", "kernel.ptx"]

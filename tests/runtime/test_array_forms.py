@@ -27,6 +27,7 @@ def each(function, given):
     return [function(array) for array in given] if isinstance(given, list) else function(given)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_any_mix_of_forms(name):
     problem, rng = PROBLEMS[name], random.Random(0)

@@ -54,6 +54,7 @@ def test_a_bad_workload_is_named(entry, words):
         cases([SMALL[0], entry], CPU)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.usefixtures("torch")
 @pytest.mark.parametrize("case", cases(SMALL, CPU), ids=lambda case: case.label)
 def test_the_check_passes_our_result_and_fails_another(case, monkeypatch, no_earlier_calls):

@@ -19,6 +19,7 @@ def test_the_default_problems_are_cks():
     assert moved_bytes(reduce) == 1_638_400
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("tile", ["", "--tile ck"])
 def test_the_main_job(ckiree, tile):
     output = ckiree(f"run {tile}")

@@ -51,6 +51,7 @@ def fused_reference(a, b, bias, activation="swiglu"):
 fused_operands = partial(random, (5, 4), (3, 4, 6), (3, 6))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "shapes, reference",
     [

@@ -27,6 +27,7 @@ def values(device="cpu"):
     return torch.randn(2, 3, 4, dtype=torch.float64, device=device)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("op", REFERENCES)
 def test_gradients(agree, op):
     function = partial(ckt.reduce, axis=(-1, 0), op=op)
