@@ -19,6 +19,7 @@ Stores = list[Callable[[], None]]  # To shared memory, of what a copy has loaded
 Copy = Callable[[Int, Pointer], Stores]  # Starts to fill a stage with a step.
 Release = Callable[[Bool], None]  # Says, if its argument holds, that the stage has been read.
 _COPYING_REGISTERS = 24
+_ADDRESS_REGISTERS = 32  # On AMD, for the swizzled addresses of operands.
 
 
 class Stream(NamedTuple):
@@ -76,8 +77,9 @@ class LockstepStreams:
 
     @property
     def consumer_registers(self) -> int:
-        waiting = 0 if self.strips.target.is_cuda else self.stage_bytes // (4 * self.consumers * self.strips.threads)
-        return min(248, REGISTERS_PER_LANE // self.consumers // 8 * 8) - _COPYING_REGISTERS - waiting
+        spare = min(248, REGISTERS_PER_LANE // self.consumers // 8 * 8) - _COPYING_REGISTERS
+        waiting = self.stage_bytes // (4 * self.consumers * self.strips.threads)
+        return spare if self.strips.target.is_cuda else spare - waiting - _ADDRESS_REGISTERS
 
     launch_registers = consumer_registers
 

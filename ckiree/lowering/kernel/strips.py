@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ckiree.dialects import nvvm, wgmma
+from ckiree.dialects import amdgpu, nvvm, wgmma
 from ckiree.dialects.dtypes import F32, DType
 from ckiree.dialects.memory import SHARED, VECTOR_BYTES, Pointer
 from ckiree.dialects.values import Int, Value
@@ -114,7 +114,8 @@ class WarpStrips(Strips):
         pass
 
     def anew(self, matrix: Matrix) -> Matrix:
-        return matrix
+        """On AMD, LLVM would move all reads of the weights out of the loop, and spill them."""
+        return matrix if self.target.is_cuda else replace(matrix, start=amdgpu.pinned(matrix.start))
 
     def batch(self) -> AbstractContextManager[None]:
         return nullcontext()
