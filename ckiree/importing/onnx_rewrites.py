@@ -162,6 +162,20 @@ def _rms_norm(graph: Graph, node: Any) -> str:
     return graph.op("Mul", _cast(graph, normal, graph.dtype(scale)), scale)
 
 
+def _lp_norm(graph: Graph, node: Any) -> str:
+    """A row of zeros stays as it is."""
+    (x,), normal = node.input, graph.op(node.op_type, *node.input, **_attributes(node))
+    return graph.op("Where", graph.op("Greater", graph.op("Abs", x), 0), normal, x)
+
+
+def _local_response_norm(graph: Graph, node: Any) -> str | None:
+    """In 16 bits, the squares would overflow."""
+    (x,), dtype = node.input, graph.dtype(node.input[0])
+    if dtype.itemsize > 2:
+        return None
+    return _cast(graph, graph.op(node.op_type, _cast(graph, x, np.float32), **_attributes(node)), dtype)
+
+
 def _grid_sample(graph: Graph, node: Any) -> str | None:
     """The weighted sum of the nearest pixel, or of all its neighbours."""
     x, grid = node.input
@@ -217,12 +231,19 @@ def _scatter(graph: Graph, node: Any) -> None:
     refuse(node, ["the mean"] * (attribute(node, "reduction") == "mean"))
 
 
+def _shift(graph: Graph, node: Any) -> None:
+    refuse(node, ["signed types"] * (graph.dtype(node.input[0]).kind == "i"))
+
+
 REWRITES: dict[str, Rewrite] = {
     "AveragePool": _average_pool,
+    "BitShift": _shift,
     "ConvTranspose": _transposed_convolution,
     "DepthToSpace": _depth_to_space,
     "Expand": _expand,
     "GridSample": _grid_sample,
+    "LpNormalization": _lp_norm,
+    "LRN": _local_response_norm,
     "Pad": _pad,
     "QLinearConv": _quantised_convolution,
     "QLinearMatMul": _quantised_product,

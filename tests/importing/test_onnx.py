@@ -85,6 +85,21 @@ def test_a_last_window_counts_padding_and_nothing_beyond(agree):
     agree(kernel(np.float32([[[1, 2, 4, 8]]])), np.array([[[3 / 3, 14 / 3, 8 / 2]]]))
 
 
+def test_normalising_zeros_and_large_halves():
+    text = """(float[2, 2] x, float16[1, 1, 1, 2] z) => (unit, local) {
+        unit = LpNormalization(x)
+        local = LRN<size = 1, alpha = 1.0, beta = 0.5, bias = 0.0>(z)
+    }"""
+    unit, local = ck.compile(model_from(text))(np.float32([[0, 0], [3, -4]]), np.float16([[[[3000, -2]]]]))
+    np.testing.assert_allclose(unit, [[0, 0], [0.6, -0.8]], rtol=1e-6)
+    np.testing.assert_allclose(local, [[[[1, -1]]]], rtol=1e-3)
+
+
+def test_a_signed_shift_is_refused():
+    with pytest.raises(ck.CompileError, match="BitShift.*signed"):
+        ck.compile(model_from('(int32[2] x) => (y) { y = BitShift<direction = "RIGHT">(x, x) }', 28))
+
+
 def test_a_run_time_size_of_one_is_expanded(check):
     text = """(float[a, 3] x, float[b, 3] like) => (y) {
         shape = Shape(like)
