@@ -117,7 +117,10 @@ class ThreadImage:
             for lane in loop(0, self._lanes):
                 scope = self._scope.bind(**dict(zip(self._sizes, pixel)), channel=self._scope.names["channel"] + lane)
                 total = scope.convert(exact_sum(scope, self._epilogue.terms), self._sum_type)
-                store_sums(scope, self._epilogue.stores, "channel", [total])
+                self._write_lane(scope, lane, total)
+
+    def _write_lane(self, scope: Scope, lane: Value, total: Value) -> None:
+        store_sums(scope, self._epilogue.stores, "channel", [total])
 
     def prefetch(self, origin: Sequence[Interval], offsets: Sequence[Sequence[int]], lane: Int) -> None:
         """Asks L2 for the box with these offsets along each axis. Lanes in one sector take different pixels."""

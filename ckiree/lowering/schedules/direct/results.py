@@ -2,16 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial, reduce
-from operator import and_
+from functools import partial
 
 from ckiree.dialects.combiners import identity
 from ckiree.dialects.control import branch, loop, when
 from ckiree.dialects.memory import Pointer
-from ckiree.dialects.values import Int, Value, constant, within
+from ckiree.dialects.values import Int, Value, constant
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.combining import combined, pairwise_tree
-from ckiree.lowering.kernel.epilogue.mending import exact_sum
 from ckiree.lowering.kernel.epilogue.stores import store_sums
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.schedules.direct.images import Interval, Offsets, Pixels, ThreadImage
@@ -95,16 +93,11 @@ class Results(ThreadImage):
             totals = branch(inside, partial(finish_all, alike, totals), lambda: totals, totals)
         return totals
 
-    def write_from_terms(self, pixel: Sequence[Int]) -> None:
-        """One pixel, if it exists, without multiplying any padding. Its totals go straight to shared memory."""
-        assert self._epilogue.terms
-        with when(reduce(and_, map(within, pixel, self._sizes.values()))):
-            for lane in loop(0, self._lanes):
-                scope = self._scope.bind(**dict(zip(self._sizes, pixel)), channel=self._scope.names["channel"] + lane)
-                total = scope.convert(exact_sum(scope, self._epilogue.terms), self._sum_type)
-                own = [table + (self._block.thread * self._lanes + lane) for table in tables(self._work, self._block)]
-                for place, value in zip(own, self._finish(scope, self._epilogue, [total], [at.load() for at in own])):
-                    place.store(value)
+    def _write_lane(self, scope: Scope, lane: Value, total: Value) -> None:
+        """Its totals go straight to shared memory."""
+        own = [table + (self._block.thread * self._lanes + lane) for table in tables(self._work, self._block)]
+        for place, value in zip(own, self._finish(scope, self._epilogue, [total], [at.load() for at in own])):
+            place.store(value)
 
     @staticmethod
     def _finish(scope: Scope, epilogue: Epilogue, vectors: list[Value], totals: Totals) -> Totals:
