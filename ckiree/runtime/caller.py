@@ -14,7 +14,7 @@ from ckiree.runtime.resizing import Resizer, pattern
 from ckiree.runtime.spaces import ALIGNMENT, HOST, tensors_on, torch_internals
 
 _REMEMBERED_CALLS = 1024
-_LOW_ADDRESS = 1 << 40  # A view of freed storage has its offset for an address, so only lower ones need a check.
+LOW_ADDRESS = 1 << 40  # A view of freed storage has its offset for an address, so only lower ones need a check.
 
 
 class Callee(Protocol):
@@ -60,7 +60,7 @@ class Caller:
                 elif type(value) in TENSOR_TYPES:
                     key += (value.shape, value.stride(), value.dtype, value.device, value.is_neg())
                     address, has_tensors = value.data_ptr(), True
-                    addresses.append(address if address > _LOW_ADDRESS or has_memory(value) else 0)
+                    addresses.append(address if address > LOW_ADDRESS or has_memory(value) else 0)
                 elif type(value) is np.ndarray:
                     key += (value.shape, value.strides, value.dtype, value.flags.writeable)
                     addresses.append(value.ctypes.data)

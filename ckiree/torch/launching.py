@@ -8,10 +8,9 @@ from torch import Tensor
 from ckiree import interrupts
 from ckiree.runtime.arguments import Arguments
 from ckiree.runtime.bound import BoundKernel
+from ckiree.runtime.caller import LOW_ADDRESS
 from ckiree.runtime.calls import DenseCall, Shape, Shortcut, is_dense
 from ckiree.runtime.spaces import ALIGNMENT, tensors_on
-
-_LOW_ADDRESS = 1 << 40  # A view of freed storage has its offset for an address, so lower ones get the full checks.
 
 
 class Launchers:
@@ -52,17 +51,17 @@ def _on_dense(shortcut: Shortcut | None, kernel: BoundKernel, inputs: int) -> Ca
 
     def one(first: Tensor) -> Tensor:
         a = first.data_ptr()
-        return shortcut([a], ()) if shortcut and not a % ALIGNMENT and a > _LOW_ADDRESS else kernel(first)
+        return shortcut([a], ()) if shortcut and not a % ALIGNMENT and a > LOW_ADDRESS else kernel(first)
 
     def two(first: Tensor, second: Tensor, absent: None = None) -> Tensor:
         a, b = first.data_ptr(), second.data_ptr()
-        if shortcut and not (a | b) % ALIGNMENT and a > _LOW_ADDRESS < b:
+        if shortcut and not (a | b) % ALIGNMENT and a > LOW_ADDRESS < b:
             return shortcut([a, b], ())
         return kernel(first, second)
 
     def three(first: Tensor, second: Tensor, third: Tensor) -> Tensor:
         a, b, c = addresses = [first.data_ptr(), second.data_ptr(), third.data_ptr()]
-        if shortcut and not (a | b | c) % ALIGNMENT and min(addresses) > _LOW_ADDRESS:
+        if shortcut and not (a | b | c) % ALIGNMENT and min(addresses) > LOW_ADDRESS:
             return shortcut(addresses, ())
         return kernel(first, second, third)
 
