@@ -37,7 +37,7 @@ def test_compiling_without_the_compiler_names_its_package(python):
     assert "needs the iree-base-compiler package" in python(script)
 
 
-def test_private_names_of_pytorch_and_of_its_compiler_are_in_one_file_each():
+def test_private_names_of_pytorch_are_in_one_file():
     root, private = Path(ck.__file__).parent, re.compile(r"(?:torch|Tensor)(?:\.\w+)*(?:\.| import )_[a-zA-Z]")
     names = sorted(path.name for path in root.rglob("*.py") if private.search(path.read_text()))
-    assert names == ["inductor.py", "torch_internals.py"]
+    assert names == ["torch_internals.py"]

@@ -4,6 +4,7 @@ import functools
 import sys
 import traceback
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ any_requires_grad, below_autograd = _native._any_requires_grad, _native._AutoDis
 float32_precision = _native._get_fp32_precision_getter
 is_cudnn_on, is_onednn_on = _native._get_cudnn_enabled, _native._get_mkldnn_enabled
 tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only
+add_to_each, copy_each = torch._foreach_add_, torch._foreach_copy_
 spin = torch.cuda._sleep  # Launches a kernel that waits for so many clocks.
 grouped_mm, scaled_grouped_mm = torch._grouped_mm, torch._scaled_grouped_mm
 
@@ -93,6 +95,38 @@ def watch_fake_calls(operator: str, watcher: Callable[..., None], library: torch
         return result
 
     torch.library.register_torch_dispatch(operator, FakeTensorMode, rule, lib=library)
+
+
+def schema_of(operator: Any) -> str:
+    return str(operator._schema)
+
+
+def writes_in_place(node: torch.fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def is_marked_dynamic(value: Any) -> bool:
+    return bool(getattr(value, "_dynamo_dynamic_range", None))
+
+
+def compile_id() -> Any:
+    """Of the graph that Dynamo is compiling, if any."""
+    return torch._guards.CompileContext.current_compile_id()
+
+
+@functools.cache
+def inductor() -> SimpleNamespace:
+    """It is slow to import, so only the backend pays for that."""
+    from torch._inductor import compile_fx, config, cudagraph_trees, decomposition, virtualized
+
+    return SimpleNamespace(
+        wrapper=torch._TorchCompileInductorWrapper,
+        config=config,
+        compile_fx=compile_fx.compile_fx,
+        decompositions=decomposition.select_decomp_table,
+        state=virtualized.V,
+        reset_cuda_graphs=cudagraph_trees.reset_cudagraph_trees,
+    )
 
 
 def unregister(library: torch.library.Library) -> None:

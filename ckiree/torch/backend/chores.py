@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ckiree.runtime.torch_internals import add_to_each, copy_each
 from ckiree.torch.backend.arrays import Map
-from ckiree.torch.backend.inductor import add_to_each, copy_each
 from ckiree.torch.backend.units import Unit
 
 Chore = Callable[[list[Tensor]], Any]  # It takes the inputs of all its units, and then their outputs.

@@ -11,9 +11,9 @@ from torch.fx import Graph, Node
 
 from ckiree.errors import CkireeError
 from ckiree.ops.problem import Problem
-from ckiree.runtime.torch_internals import tree_map_only
+from ckiree.runtime.torch_internals import schema_of, tree_map_only
 from ckiree.torch import conv_plans, lookahead, reports
-from ckiree.torch.backend.inductor import fake_mode, schema_of
+from ckiree.torch.backend.inductor import fake_mode
 from ckiree.torch.conv_problems import GRADIENTS, OUTPUT, Layer, memory_order
 from ckiree.torch.operators import library
 from ckiree.torch.routing import route

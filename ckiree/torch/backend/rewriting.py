@@ -11,11 +11,12 @@ from ckiree.background import queue
 from ckiree.errors import CkireeError, CompileError
 from ckiree.runtime.kernel import Kernel
 from ckiree.runtime.spaces import Space, dense_strides
+from ckiree.runtime.torch_internals import writes_in_place
 from ckiree.torch import reports
 from ckiree.torch.backend.arrays import Array
 from ckiree.torch.backend.chores import Chore, gathered
 from ckiree.torch.backend.convolutions import Routed, routed_convolutions, serve_alone
-from ckiree.torch.backend.inductor import fake_mode, is_static, writes_in_place
+from ckiree.torch.backend.inductor import fake_mode, is_static
 from ckiree.torch.backend.linalg import module_of
 from ckiree.torch.backend.regions import Form, Region, Step, region_operator
 from ckiree.torch.backend.storage import Storage
