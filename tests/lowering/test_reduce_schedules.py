@@ -1,5 +1,4 @@
 import math
-import re
 import shutil
 import subprocess
 from contextlib import contextmanager
@@ -176,7 +175,9 @@ def test_loads_are_16_bytes_wide_and_nothing_spills(options, tmp_path):
         return assembly(lowered(ck.Reduce(**options), None, TARGETS[target]).text, TARGETS[target])
 
     kernels = compiled("sm_90a")
-    assert any(re.search(r"ld\.global(\.nc)?\.v4\.b32", ptx) for ptx in kernels)
+    # LLVM drops the read-only hint from a load whose bytes go to the instruction that widens fp8.
+    load = "ld.global.v4.b32" if options.get("dtype") == "fp8" else "ld.global.nc.v4.b32"
+    assert any(load in ptx for ptx in kernels)
     for ptx in kernels:
         (tmp_path / "kernel.ptx").write_text(ptx)
         command = ["ptxas", "-v", "-arch=sm_90a", "kernel.ptx"]
