@@ -29,6 +29,7 @@ def grouped_gemm(
     bias: Any = None,
     scale_a: Any = None,
     scale_b: Any = None,
+    zero_b: Any = None,
     packing: str | None = None,
     activation: str | None = None,
     out: Any = None,
@@ -47,10 +48,10 @@ def grouped_gemm(
     - `a` [M, K], `b` [K, N] and `offsets` [G], the end of each group's part of K, give [G, M, N].
 
     In the second form, scales [M, K / block] and [G, K / block, N / block] are those of blocks. With a `packing` of
-    "mxfp4", "int4" or "uint4", `b` is uint8 [G, K / 2, N].
+    "mxfp4", "int4" or "uint4", `b` is uint8 [G, K / 2, N]. The last may have a `zero_b` for each scale.
     """
     return (_gemm_list if offsets is None else _gemm_ragged).run(
-        (a, b, offsets, gather, bias, scale_a, scale_b, out),
+        (a, b, offsets, gather, bias, scale_a, scale_b, zero_b, out),
         (packing, activation, out_dtype, alpha, beta, compute_dtype, split_k, tile, target),
     )
 
@@ -67,6 +68,8 @@ def experts(
     down_bias: Any = None,
     up_scale: Any = None,
     down_scale: Any = None,
+    up_zero: Any = None,
+    down_zero: Any = None,
     packing: str | None = None,
     limit: float = 7.0,
     slope: float = 1.702,
@@ -81,7 +84,23 @@ def experts(
     A choice whose index is out of range is dropped. docs/experts.md explains the keywords.
     """
     return run_experts(
-        (x, up, down, index, weights, up_bias, down_bias, up_scale, down_scale, None, None, None, out),
+        (
+            x,
+            up,
+            down,
+            index,
+            weights,
+            up_bias,
+            down_bias,
+            up_scale,
+            down_scale,
+            up_zero,
+            down_zero,
+            None,
+            None,
+            None,
+            out,
+        ),
         (activation, packing, limit, slope, out_dtype, compute_dtype, target, False, ()),
     )
 
@@ -160,7 +179,7 @@ def _reduce_kernel(arguments: Arguments, *options: Any) -> Callee:
     return _kernel(inference.reduce_problem, arguments, **dict(zip(names, options)))
 
 
-_GEMM_EXTRAS = ("offsets", "gather", "bias", "scale_a", "scale_b")
+_GEMM_EXTRAS = ("offsets", "gather", "bias", "scale_a", "scale_b", "zero_b")
 _gemm_list = Caller(_gemm_kernel, ("a", "b"), _GEMM_EXTRAS, listed=True)
 _gemm_ragged = Caller(_gemm_kernel, ("a", "b"), _GEMM_EXTRAS)
 _experts = Caller(_experts_kernel, REQUIRED, (*OPTIONAL, "dy", *KEPT))

@@ -31,6 +31,8 @@ def experts(
     down_bias: Tensor | None = None,
     up_scale: Tensor | None = None,
     down_scale: Tensor | None = None,
+    up_zero: Tensor | None = None,
+    down_zero: Tensor | None = None,
     packing: str | None = None,
     limit: float = 7.0,
     slope: float = 1.702,
@@ -48,7 +50,7 @@ def experts(
         # The router's weights, the biases and the scales only meet sums, which are wider.
         dtype = torch.get_autocast_dtype(device)
         x, up, down = (each.to(dtype) if each.dtype in _LOWERED else each for each in (x, up, down))
-    tensors = x, up, down, index, weights, up_bias, down_bias, up_scale, down_scale
+    tensors = x, up, down, index, weights, up_bias, down_bias, up_scale, down_scale, up_zero, down_zero
     if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors):
         result = _keeping(*tensors, activation, packing, limit, slope, compute_dtype)[0]
     else:

@@ -51,7 +51,12 @@ PROBLEMS = {
     "fp8_weights": (gemm("fp8", 9, 136, 256, bias=(3, 136)), "sm_90a"),
     "mxfp4": (MXFP4, "sm_80"),
     "int4_short_run": (gemm("int4", 5, 7, 70, dtype="float16"), "cpu", "sm_90a"),
-    "uint4_layer": (layer("uint4", 5), "sm_120"),
+    "uint4_layer": (layer("uint4", 5, up_zero=column((4, 2, 128)), down_zero=(4, 1, 128)), "sm_120", "cpu"),
+    "zero_points": (gemm("uint4", 300, 40, 192, dtype="float16", zero_b=(3, 3, 40)), "sm_90a", "gfx942"),
+    "wide_scales": (
+        gemm("uint4", 7, 40, 192, scale_b=ck.ArrayType((3, 3, 40), "float16"), zero_b=(3, 3, 40)),
+        "sm_90a",
+    ),
     "gpt_oss_layer": (layer("mxfp4", 1, activation="gpt_oss", up_bias=(4, 128), down_bias=(4, 128)), "sm_90a"),
 }
 
@@ -93,6 +98,16 @@ def test_every_code_is_decoded_exactly(case, target):
     factors = scale.view("float8_e8m0fnu") if kind == "mxfp4" else scale
     expected = (numbers.astype(float)[:, None] * factors[0].astype(float)).astype(dtype).astype(np.float32)
     np.testing.assert_array_equal(build(problem, target)(a, b, offsets, scale), expected)
+
+
+@placed({"bf16": ("bfloat16", "sm_90a", "cpu")})
+def test_every_zero_point_is_taken_off_exactly(case, target):
+    problem = gemm("uint4", 32, 256, 32, 1, case, zero_b=(1, 1, 256), out_dtype="float32")
+    _, b, offsets, scale, zero = sample_inputs(problem)
+    codes = np.arange(32) % 16
+    b[...], zero[...] = (codes[::2] | codes[1::2] << 4)[:, None], np.arange(-128, 128)
+    expected = ((codes[:, None] - zero[0]) * scale[0].astype(float)).astype(case).astype(np.float32)
+    np.testing.assert_array_equal(build(problem, target)(np.eye(32, dtype=case), b, offsets, scale, zero), expected)
 
 
 def module(name):
@@ -138,6 +153,9 @@ def test_the_function_takes_a_checkpoints_arrays():
         ({"scale_b": None}, r"scale_b is None; for packing='mxfp4' it must be uint8 \(3, 5, 40\)"),
         ({"packing": "int4", "scale_b": (3, 7, 40)}, r"scale_b has shape \(3, 7, 40\); it must be \[3, 160 / block"),
         ({"a": ck.ArrayType((170, 160), "float32")}, "beside 4-bit weights it must be float16 or bfloat16"),
+        ({"zero_b": (3, 5, 40)}, "zero points need packing='uint4'"),
+        ({"packing": "uint4", "scale_b": (3, 5, 40), "zero_b": (3, 1, 40)}, r"zero_b has shape \(3, 1, 40\)"),
+        ({"zero_b": ck.ArrayType((3, 5, 40), "uint8")}, "the type of zero_b is uint8"),
         ({"a": (170, 80)}, r"a is \(170, 80\) and b is \(3, 160, 40\)"),
     ],
 )

@@ -81,7 +81,7 @@ def test_one_graph_serves_every_token_count(device, agree):
 def test_the_operators_pass_pytorchs_checks(device):
     index, x, up, down, weights = operands(device)
     floats = [each.requires_grad_() for each in (x, up, down, weights)]
-    arguments = (*floats[:3], index, weights, None, None, None, None, "swiglu", None, 7.0, 1.702, None)
+    arguments = (*floats[:3], index, weights, *[None] * 6, "swiglu", None, 7.0, 1.702, None)
     torch.library.opcheck(torch.ops.ckiree.experts_keeping, arguments, test_utils=("test_schema", "test_faketensor"))
     with torch.utils.flop_counter.FlopCounterMode(display=False) as counter:
         ours(index)(*floats).sum().backward()

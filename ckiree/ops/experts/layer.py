@@ -29,9 +29,9 @@ class Layer:
 
     def matrices(self, name: str) -> Tensor:
         """Those of "up" or "down", in the type of x, or unrounded beside fp8 rows."""
-        stored, scale = self.inputs[name], self.inputs.get(f"{name}_scale")
+        scale, zero = (self.inputs.get(f"{name}_{each}") for each in ("scale", "zero"))
         dtype = self.real if self.problem.rounds_to_fp8 else self.dtype
-        return decoded(stored, dtype, scale, self.problem.blocks(name), self.problem.packing)
+        return decoded(self.inputs[name], dtype, scale, self.problem.blocks(name), self.problem.packing, zero)
 
     def contract(self, operands: Sequence[Tensor], axes: str, typical: Sequence[int]) -> Tensor:
         sizes = {**operands[0].axes, **operands[1].axes}

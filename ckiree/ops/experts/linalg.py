@@ -31,7 +31,7 @@ from ckiree.ops.signature import Slot, begin_function
 _AXES = {
     **dict.fromkeys(("x", "dy", "out"), "tn"),
     **dict.fromkeys(("index", "weights"), "tj"),
-    **dict.fromkeys(("up", "down", "up_scale", "down_scale"), "gkn"),
+    **dict.fromkeys(("up", "down", "up_scale", "down_scale", "up_zero", "down_zero"), "gkn"),
     **dict.fromkeys(("up_bias", "down_bias"), "gn"),
     **dict.fromkeys(("sums", "hidden"), "mn"),
 }
@@ -81,7 +81,7 @@ class _Sorted(Layer):
         if not self.problem.rounds_to_fp8:
             return sorted_rows(source)
         numbers, scales = map(sorted_rows, quantised(source, self.inputs[name].dtype))
-        return decoded(numbers, self.real, scales, Blocks(m=1, k=FP8_BLOCK), None)
+        return decoded(numbers, self.real, scales, Blocks(m=1, k=FP8_BLOCK))
 
     def gradient(self, name: str) -> Tensor:
         inputs, spread = self.inputs, self.routing.spread

@@ -6,14 +6,14 @@ from typing import Any, ClassVar
 
 from ckiree.errors import ArgumentError, DTypeError
 from ckiree.limits import LARGEST_SIZE, MOST_CHOICES, MOST_EXPERTS, require_at_most
-from ckiree.ops.gemm.blocks import NARROW, PACKINGS, SCALES, Blocks, check_packing, unpacked
+from ckiree.ops.gemm.blocks import NARROW, PACKINGS, SCALES, Blocks, check_packing, check_zero, unpacked
 from ckiree.ops.problem import INDICES, PRECISIONS, WIDE_FLOATS, ArrayType, Problem, choice, integer, switch
 
 UNGATED = ("relu", "relu2", "gelu", "gelu_tanh", "silu")
 GATED = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "reglu": "relu", "gpt_oss": None}
 DIFFERENTIABLE = ("x", "up", "down", "weights", "up_bias", "down_bias")
 REQUIRED = ("x", "up", "down", "index", "weights")
-OPTIONAL = ("up_bias", "down_bias", "up_scale", "down_scale")
+OPTIONAL = ("up_bias", "down_bias", "up_scale", "down_scale", "up_zero", "down_zero")
 KEPT = ("sums", "hidden")
 FP8_BLOCK = 128  # Of a row's elements, so many share a scale.
 FEW_ROWS = 48  # With up to so many for an average expert, the time is that of reading the matrices.
@@ -41,6 +41,8 @@ class Experts(Problem):
     down_bias: Any = None
     up_scale: Any = None
     down_scale: Any = None
+    up_zero: Any = None
+    down_zero: Any = None
     packing: str | None = None
     activation: str = "swiglu"
     limit: float = 7.0
@@ -92,6 +94,8 @@ class Experts(Problem):
             if scale and weights.dtype == self.dtype:
                 raise DTypeError(f"{name}_scale needs weights of 8 or 4 bits, and {name} is {weights.dtype}")
             self._set(**{name: check_packing(self.packing, weights, scale, name, f"{name}_scale")})
+            check(f"{name}_zero", "int8", ["int8"], any_order=True)
+            check_zero(self.packing, getattr(self, f"{name}_zero"), scale, f"{name}_zero")
         choice(self.compute_dtype, "compute_dtype", (None, "fp8", *PRECISIONS))
         if self.compute_dtype in PRECISIONS and self.dtype != "float32":
             raise DTypeError(f"compute_dtype={self.compute_dtype!r} needs float32 operands, not {self.dtype}")

@@ -39,14 +39,14 @@ def layer(problem: Experts, inputs: dict[str, Any], sum_error: float) -> tuple[n
     value, error = np.zeros_like(x), np.zeros_like(x)
 
     def product(a: np.ndarray, a_error: Any, name: str, expert: int, of_bias: Any) -> tuple[np.ndarray, np.ndarray]:
-        scale, bias = (inputs.get(f"{name}_{each}") for each in ("scale", "bias"))
-        own = slice(expert, expert + 1)
-        scale = None if scale is None else scale[own]
+        own = {
+            key.removeprefix(name): each[expert : expert + 1] for key, each in inputs.items() if key.startswith(name)
+        }
         if problem.rounds_to_fp8:
             a_error = a_error + _fp8_error(abs(a) + a_error, getattr(problem, name).dtype)
         dtype = "float32" if problem.rounds_to_fp8 else problem.dtype
-        (b,) = decoded(inputs[name][own], dtype, scale, problem.blocks(name), problem.packing)
-        addend = 0 if bias is None else of_bias * bias[expert].astype(np.float64)
+        (b,) = decoded(own[""], dtype, own.get("_scale"), problem.blocks(name), problem.packing, own.get("_zero"))
+        addend = of_bias * own["_bias"].astype(np.float64) if "_bias" in own else 0
         sums = a @ b + addend
         return sums, (a_error + sum_error * abs(a)) @ abs(b) + sum_error * abs(addend) + roundoff * abs(sums) + tiny
 

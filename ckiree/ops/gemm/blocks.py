@@ -6,7 +6,7 @@ from ckiree.errors import ArgumentError, DTypeError
 from ckiree.ops.problem import FP8, WIDE_FLOATS, ArrayType
 
 PACKINGS = ("mxfp4", "int4", "uint4")
-UINT4_ZERO = 8
+UINT4_ZERO = 8  # Unless each block has its own.
 NARROW = (*FP8, "int8", "uint8")
 SCALES = (*WIDE_FLOATS, "uint8")  # A byte is an exponent, in the format E8M0.
 LONGEST_SHORT_BLOCK = 128  # Up to this power of two, a block need not divide its axis.
@@ -63,3 +63,11 @@ def check_packing(
         given = f"{scale.dtype} {scale.shape}" if scale else None
         raise ArgumentError(f"{scale_name} is {given}; for packing='mxfp4' it must be uint8 {shape}")
     return replace(stored, order=(0, 2, 1))
+
+
+def check_zero(packing: str | None, zero: ArrayType | None, scale: ArrayType | None, name: str) -> None:
+    if zero and (packing != "uint4" or not scale or len(scale.shape) != 3 or scale.shape != zero.shape):
+        raise ArgumentError(
+            f"{name} has shape {zero.shape}, its scales {scale and scale.shape}, and packing={packing!r}; zero points "
+            "need packing='uint4', and one for each block's scale"
+        )

@@ -13,8 +13,15 @@ from ckiree.ops.gemm.blocks import UINT4_ZERO, Blocks
 _NAN_EXPONENT = 255
 
 
-def decoded(stored: Tensor, dtype: DType, scale: Tensor | None, blocks: Blocks | None, packing: str | None) -> Tensor:
-    """Each number times its block's scale, rounded once to `dtype`."""
+def decoded(
+    stored: Tensor,
+    dtype: DType,
+    scale: Tensor | None,
+    blocks: Blocks | None,
+    packing: str | None = None,
+    zero: Tensor | None = None,
+) -> Tensor:
+    """Each number, less its block's zero point and times its scale, rounded once to `dtype`."""
     if packing:
         stored = tensors.unpacked(stored, E2M1 if packing == "mxfp4" else I4)
     elif not scale:
@@ -24,14 +31,15 @@ def decoded(stored: Tensor, dtype: DType, scale: Tensor | None, blocks: Blocks |
     real = dtype if is_narrow else max(sum_type(dtype), scale.dtype if scale else F32, key=lambda each: each.bits)
 
     def body(element: ir.Value) -> ir.Value:
+        at = {axis: linalg.IndexOp(loop).result for loop, axis in enumerate(stored.axes)} if blocks else {}
+        at |= {axis: arith.divui(at[axis], index(length)) for axis, length in (blocks or {}).items() if length > 1}
         if packing == "uint4":
-            value = arith.subf(arith.uitofp(ir.Type.parse(real.mlir), element), scalar(UINT4_ZERO, real))
+            point = cast(tensors.element(zero, **at), real) if zero else scalar(UINT4_ZERO, real)
+            value = arith.subf(arith.uitofp(ir.Type.parse(real.mlir), element), point)
         else:
             value = cast(element, real)
         if not scale or not blocks:
             return value
-        at = {axis: linalg.IndexOp(loop).result for loop, axis in enumerate(stored.axes)}
-        at |= {axis: arith.divui(at[axis], index(length)) for axis, length in blocks.items() if length > 1}
         factor = tensors.element(scale, **at)
         factor = _power_of_two(factor, BF16 if real == BF16 else F32) if scale.dtype == I8 else factor
         return cast(arith.mulf(value, cast(factor, real)), dtype)

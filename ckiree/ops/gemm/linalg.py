@@ -44,7 +44,7 @@ def _build_ragged(problem: GroupedGemm, tile: Tile | None) -> None:
         "bias": "gn",
         "out": "gmn",
     }
-    all_axes |= {"scale_a": "t" if problem.gather else "gm", "scale_b": "gn"}
+    all_axes |= {"scale_a": "t" if problem.gather else "gm", "scale_b": "gn", "zero_b": "gkn"}
     all_axes |= {f"scale_{name}": all_axes[name] for name in "ab" if problem.blocks(name)}
 
     def axes_of(name: str, array: ArrayType) -> str:
@@ -69,7 +69,8 @@ def _build_ragged(problem: GroupedGemm, tile: Tile | None) -> None:
         if problem.is_quantised:
             for name, packing in (("a", None), ("b", problem.packing)):
                 scale = inputs.pop(f"scale_{name}") if (blocks := problem.blocks(name)) else None
-                inputs[name] = decoded(inputs[name], BY_NAME[problem.decoded_dtype], scale, blocks, packing)
+                zero = inputs.pop(f"zero_{name}", None)
+                inputs[name] = decoded(inputs[name], BY_NAME[problem.decoded_dtype], scale, blocks, packing, zero)
         sizes = {"g": problem.groups, "m": inputs["a"].axes["m"], "n": result.array.shape[-1]}
 
         axes = {name: sizes[name] for name in axes_of("out", result.array)}

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from ckiree.dialects.dtypes import BY_NAME
 from ckiree.errors import ArgumentError, DTypeError
 from ckiree.limits import MOST_LISTED, require_at_most
-from ckiree.ops.gemm.blocks import PACKINGS, SCALES, Blocks, check_packing, unpacked
+from ckiree.ops.gemm.blocks import PACKINGS, SCALES, Blocks, check_packing, check_zero, unpacked
 from ckiree.ops.problem import (
     ACTIVATIONS,
     FLOATS,
@@ -33,7 +33,7 @@ class GroupedGemm(Contraction):
     - "ragged_k": `a` [M, K], `b` [K, N] and `offsets` [G] give [G, M, N].
 
     In "ragged_m", scales with as many axes as their matrix are those of its blocks, and with a `packing`, `b` holds two
-    numbers of K in each byte.
+    numbers of K in each byte. `zero_b` has a zero point for each scale of "uint4".
 
     A list's shapes, and the ragged size, only guide the schedule: the kernel takes others too.
     An `aligned` list kernel needs every row of every matrix to start and end on 16 bytes; by default it is
@@ -48,6 +48,7 @@ class GroupedGemm(Contraction):
     gather: Any = None
     scale_a: Any = None
     scale_b: Any = None
+    zero_b: Any = None
     aligned: bool | None = None
     packing: str | None = None
 
@@ -79,13 +80,15 @@ class GroupedGemm(Contraction):
             )
         if name in ("offsets", "gather"):
             return ArrayType.of(given, label, "int32", INDICES)
+        if name == "zero_b":
+            return ArrayType.of(given, label, "int8", ["int8"])
         if name == "scale_b" and self.packing == "mxfp4":
             return ArrayType.of(given, label, "uint8", SCALES)
         like_operands = self.dtype in WIDE_FLOATS if name == "bias" else self.dtype == "float64"
         return ArrayType.of(given, label, self.dtype if like_operands else "float32", _FACTOR_TYPES)
 
     def _check_list(self) -> None:
-        for name in ("gather", "packing"):
+        for name in ("gather", "packing", "zero_b"):
             if getattr(self, name) is not None:
                 raise ArgumentError(f"{name} needs offsets, and b of shape [G, K, N]")
         for name, given in self.inputs().items():
@@ -111,6 +114,7 @@ class GroupedGemm(Contraction):
     def _check_ragged(self) -> None:
         self._set(**{name: self._checked(name, given, name) for name, given in self.inputs().items()})
         self._set(b=check_packing(self.packing, self.b, self.scale_b, "b", "scale_b"))
+        check_zero(self.packing, self.zero_b, self.scale_b, "zero_b")
         if self.packing and self.a.dtype not in ("float16", "bfloat16"):
             raise DTypeError(f"a is {self.a.dtype}; beside 4-bit weights it must be float16 or bfloat16")
         a, b = self.a.shape, unpacked(self.b, self.packing)
@@ -200,7 +204,7 @@ class GroupedGemm(Contraction):
         return getattr(self, name)[0] if self.form == "list" else getattr(self, name)
 
     def inputs(self) -> dict[str, Any]:
-        names = ("a", "b", "offsets", "gather", "bias", "scale_a", "scale_b")
+        names = ("a", "b", "offsets", "gather", "bias", "scale_a", "scale_b", "zero_b")
         return {name: getattr(self, name) for name in names if name in ("a", "b") or getattr(self, name) is not None}
 
     def outputs(self) -> list[ArrayType]:

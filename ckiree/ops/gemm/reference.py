@@ -23,17 +23,18 @@ def linear(problem: GroupedGemm, inputs: dict[str, Any], alpha: float) -> list[n
 
 
 @np.errstate(all="ignore")
-def decoded(stored: np.ndarray, dtype: str, scale: Any, blocks: Blocks | None, packing: str | None) -> np.ndarray:
-    """A matrix's numbers times their blocks' scales, rounded to `dtype`, as float64."""
+def decoded(
+    stored: np.ndarray, dtype: str, scale: Any, blocks: Blocks | None, packing: str | None, zero: Any
+) -> np.ndarray:
+    """A matrix's numbers, less their blocks' zero points and times their scales, rounded to `dtype`, as float64."""
     if packing:
         codes = np.stack([stored & 15, stored >> 4], 2).reshape(len(stored), -1, stored.shape[2])
         stored = NUMBERS[packing][codes]
     values = stored.astype(np.float64)
     if blocks:
         factors = (scale.view("float8_e8m0fnu") if scale.dtype == np.uint8 else scale).astype(np.float64)
-        values = (
-            values * factors[np.ix_(*(np.arange(size) // each for size, each in zip(values.shape, blocks.values())))]
-        )
+        owners = np.ix_(*(np.arange(size) // each for size, each in zip(values.shape, blocks.values())))
+        values = (values if zero is None else values + UINT4_ZERO - zero[owners]) * factors[owners]
     # The product is taken in float32.
     return values if dtype == "float64" else values.astype(np.float32).astype(dtype).astype(np.float64)
 
@@ -43,7 +44,8 @@ def dequantised(problem: GroupedGemm, inputs: dict[str, Any]) -> dict[str, Any]:
     inputs = dict(inputs)
     for name, packing in (("a", None), ("b", problem.packing)) if problem.is_quantised else ():
         scale = inputs.pop(f"scale_{name}") if (blocks := problem.blocks(name)) else None
-        inputs[name] = decoded(inputs[name], problem.decoded_dtype, scale, blocks, packing)
+        zero = inputs.pop(f"zero_{name}", None)
+        inputs[name] = decoded(inputs[name], problem.decoded_dtype, scale, blocks, packing, zero)
     return inputs
 
 
