@@ -72,6 +72,29 @@ def test_a_list_takes_any_strides_and_mixed_layouts():
         assert np.count_nonzero(~np.isnan(around)) == result.size
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_list_that_comes_again_is_checked_again(torch, device):
+    def verify(a, b, **out):
+        expected = [left @ right for left, right in zip(a, b)]
+        for _ in range(1 if out.get("out") is a else 3):
+            torch.testing.assert_close(ck.grouped_gemm(a, b, **out), expected, rtol=0, atol=0)
+
+    def matrices(*shapes):
+        return [torch.randint(-2, 3, shape, device=device).float() for shape in shapes]
+
+    a, b, out = (matrices((8, 8), (8, 8)) for _ in range(3))
+    verify(a, b)
+    verify(a, b, out=out)
+    verify([a[0], a[1].T], b)
+    verify([a[0], torch._neg_view(a[1])], b)
+    verify([a[0], matrices((65,))[0][1:].view(8, 8)], b)
+    verify([a[0], a[1][:5]], b)
+    verify(a, b, out=a)
+    b[1].untyped_storage().resize_(0)
+    with pytest.raises(ck.ArgumentError, match="storage"):
+        ck.grouped_gemm(a, b)
+
+
 def test_offsets_and_scales_may_be_numbers():
     a, b = whole(5, 4), whole(2, 4, 4)
     result = ck.grouped_gemm(a, b, offsets=[2, 4], scale_a=0.5)

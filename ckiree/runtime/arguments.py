@@ -108,9 +108,8 @@ def has_memory(tensor: Any) -> bool:
 
 def mark_written(out: Any) -> None:
     """Tells autograd that the tensors in `out` have changed, so that it refuses a gradient that saved them."""
-    for each in out if isinstance(out, list | tuple) else (out,):
-        if type(each) in TENSOR_TYPES:
-            sys.modules["torch"].autograd.graph.increment_version(each)
+    if tensors := [each for each in (out if isinstance(out, list | tuple) else (out,)) if type(each) in TENSOR_TYPES]:
+        sys.modules["torch"].autograd.graph.increment_version(tensors)
 
 
 def _adopt(value: Any, name: str, key: list[Any], real: str = "") -> Array:

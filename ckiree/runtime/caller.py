@@ -10,6 +10,7 @@ from ckiree import interrupts
 from ckiree.limits import MOST_LISTED
 from ckiree.runtime.arguments import TENSOR_TYPES, Arguments, has_memory, mark_written
 from ckiree.runtime.calls import Call, DenseCall, Shortcut
+from ckiree.runtime.repeats import Repeats
 from ckiree.runtime.resizing import Resizer, pattern
 from ckiree.runtime.spaces import ALIGNMENT, HOST, tensors_on, torch_internals
 
@@ -45,6 +46,7 @@ class Caller:
         self._calls: dict[Any, tuple[Call, Any]] = {}
         self._shortcuts: dict[Any, Shortcut | None] = {}
         self._resizer: Resizer | None = None
+        self._repeats = Repeats(LOW_ADDRESS)
 
     def run(self, values: Sequence[Any], options: tuple[Any, ...] = ()) -> Any:
         """`values` holds the required arrays, then the optional ones and `out`, each of which may be None.
@@ -52,9 +54,15 @@ class Caller:
         A launch takes a few microseconds, so the usual call, on arrays that serve as they are, reads each only once.
         """
         key: list[Any] = [options]
-        addresses, has_tensors = [], False
+        arrays, addresses, has_tensors = values, [], False
+        if self._listed:
+            arrays = _flattened(values, key)
+            form = _hashable(tuple(key))
+            if (result := self._repeats.run(form, arrays, values)) is not None:
+                mark_written(values[-1])
+                return result
         try:
-            for value in _flattened(values, key) if self._listed else values:
+            for value in arrays:
                 if value is None:
                     key.append(None)
                 elif type(value) in TENSOR_TYPES:
@@ -76,6 +84,8 @@ class Caller:
                 shortcut = self._shortcuts[tuple(key)]
             except (KeyError, TypeError):
                 shortcut = self._find_shortcut((_hashable(options), *key[1:]), values, options, addresses)
+            if shortcut and self._listed:
+                self._repeats.learn(form, arrays, key[-1], shortcut)
             result = shortcut and shortcut(addresses, values)
         if result is None:
             arguments, call, _ = self._prepared(values, options)
@@ -141,7 +151,7 @@ def _flattened(values: Sequence[Any], key: list[Any]) -> list[Any]:
             flat += value
             key.append(len(value))
         else:
-            flat.append(None if value is None else NotImplemented)
+            flat += [] if value is None else [NotImplemented]
             key.append(None)
     return flat
 

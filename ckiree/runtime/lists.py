@@ -4,6 +4,7 @@ A row of the table holds M, N and K, then an element offset and a leading dimens
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -37,7 +38,7 @@ class _Operand:
         for shape in shapes:
             offsets.append(self.size)
             self.size += -(-math.prod(shape) // step) * step
-        self._views = [(shape, dense_strides(shape, order), offset) for shape, offset in zip(shapes, offsets)]
+        self._views = shapes, [dense_strides(shape, order) for shape in shapes], offsets
         self._dense_leading = [shape[order[1]] if len(order) == 2 else 0 for shape in shapes]
         self.packed_columns = (tuple(offsets), tuple(self._dense_leading))
         self.allocate = space.allocator([self.size], argument.dtype)
@@ -63,8 +64,7 @@ class _Operand:
             self._extents.append(layout.extent)
 
     def views(self, buffer: Array, space: Space | None = None) -> list[Array]:
-        view = (space or self._space).view
-        return [view(buffer, shape, strides, offset) for shape, strides, offset in self._views]
+        return list(map((space or self._space).view, itertools.repeat(buffer), *self._views))
 
     def packed(self, arrays: list[Array]) -> Array:
         buffer = self.allocate()
@@ -93,10 +93,10 @@ class _Operand:
             leadings.append(leading)
         return tuple(offsets), tuple(leadings)
 
-    def spans(self, arrays: list[Array]) -> list[tuple[int, int]]:
+    def spans(self, addresses: Iterable[int]) -> list[tuple[int, int]]:
         """The memory of the arrays that may be used in place."""
-        places = zip(arrays, self._extents, self._leading)
-        return [(self._space.address(array), extent) for array, extent, leading in places if leading is not None]
+        places = zip(addresses, self._extents, self._leading)
+        return [(address, extent) for address, extent, leading in places if leading is not None]
 
 
 class ListCall:
@@ -150,60 +150,73 @@ class ListCall:
             buffers, base = self._anchors[:-1], address(self._anchors[0])
             for operand, arrays in zip(self._operands, inputs):
                 columns += operand.scattered(map(address, arrays), base) or operand.mended(arrays, base, copies)
-            if outs and self._launcher and not self._overlaps(inputs, outs):
+            if (
+                outs
+                and self._launcher
+                and not self._overlaps((map(address, each) for each in inputs), map(address, outs))
+            ):
                 out_columns = self._out.scattered(map(address, outs), base)
         else:
             buffers = [operand.packed(arrays) for operand, arrays in zip(self._operands, inputs)]
             columns += tuple(column for operand in self._operands for column in operand.packed_columns)
 
         if out_columns:
-            self._run([*buffers, self._anchors[-1], self._table(columns + out_columns)], [self._anchors[-1]])
+            self._run([*buffers, self._anchors[-1], self._table(_rows(columns + out_columns))], [self._anchors[-1]])
             return list(outs)
         packed = self._out.packed(outs) if self._reads_out else self._out.allocate()
-        (packed,) = self._run([*buffers, packed, self._table(columns + self._out.packed_columns)], [packed])
+        (packed,) = self._run([*buffers, packed, self._table(_rows(columns + self._out.packed_columns))], [packed])
         results = self._out.views(packed)
         for out, result in zip(outs, results):
             self._space.copy(out, result)
         return results
 
     def shortcut(self, arguments: Arguments, results: Space) -> Shortcut | None:
-        if not self._launcher or self._run is None or arguments.outs:
+        if not self._launcher or self._run is None:
             return None
         start, address = self._launcher.bind_addresses(self._space, self._sizes), self._space.address
         allocate, base = results.allocator([self._out.size], self._out_dtype), address(self._anchors[0])
+        operands, groups = self._operands + [self._out] * bool(arguments.outs), len(self._size_columns[0])
 
         @functools.lru_cache(maxsize=8)  # Allocators soon give the same addresses again.
-        def columns_for(addresses: tuple[int, ...]) -> tuple[Column, ...] | None:
-            columns, groups = self._size_columns, len(self._size_columns[0])
-            for number, operand in enumerate(self._operands):
-                if not (found := operand.scattered(addresses[number * groups : (number + 1) * groups], base)):
+        def rows_for(addresses: tuple[int, ...]) -> bytes | None:
+            columns, each = self._size_columns, [addresses[at : at + groups] for at in range(0, len(addresses), groups)]
+            for operand, own in zip(operands, each):
+                if not (found := operand.scattered(own, base)):
                     return None
                 columns += found
-            return columns + self._out.packed_columns
+            if self._out not in operands:
+                return _rows(columns + self._out.packed_columns)
+            return None if self._overlaps(each[:-1], each[-1]) else _rows(columns)
 
         def run(addresses: list[int], values: Sequence[Any]) -> list[Array] | None:
-            if not (columns := columns_for(tuple(addresses))):
+            if not (rows := rows_for(tuple(addresses))):
                 return None
-            table, packed = self._table(columns), allocate()
-            out = results.address(packed)
+            table, packed = self._table(rows), allocate() if values[-1] is None else None
+            out = base if packed is None else results.address(packed)
             start([base] * len(self._operands) + [out, address(table), out])
-            return self._out.views(packed, results)
+            return list(values[-1]) if packed is None else self._out.views(packed, results)
 
         return run
 
-    def _overlaps(self, inputs: list[list[Array]], outs: list[Array]) -> bool:
-        read = [span for operand, arrays in zip(self._operands, inputs) for span in operand.spans(arrays)]
+    def _overlaps(self, inputs: Iterable[Iterable[int]], outs: Iterable[int]) -> bool:
+        read = [span for operand, addresses in zip(self._operands, inputs) for span in operand.spans(addresses)]
         return overlap(read, self._out.spans(outs))
 
-    def _table(self, columns: tuple[Column, ...]) -> Array:
+    def _table(self, rows: bytes) -> Array:
+        groups = len(self._size_columns[0])
         if self._device_table:
-            return self._device_table(self._space, columns)
+            return self._device_table(self._space, rows, groups)
         if isinstance(self._space, Gpu) and self._space.torch.cuda.is_current_stream_capturing():
             raise DeviceError(
                 "a graph cannot capture a list of GEMMs on ROCm; use offsets, or call it outside the capture"
             )
-        table = np.array(list(zip(*columns)), np.int64)
+        table = np.frombuffer(rows, np.int64).reshape(groups, -1).copy()
         return table if self._space is HOST else self._space.staged(table, "int64", (0, 1))
+
+
+def _rows(columns: tuple[Column, ...]) -> bytes:
+    """A table as bytes, which remember their hash."""
+    return np.array(columns, np.int64).T.tobytes()
 
 
 def _shape(name: str, m: int, n: int, k: int) -> tuple[int, ...]:

@@ -38,12 +38,12 @@ PTX = f"""
 """.encode()
 
 
-def device_table(space: Gpu, columns: tuple[tuple[int, ...], ...]) -> Array:
-    """An int64 table with these columns, ready for later work on the current stream."""
+def device_table(space: Gpu, data: bytes, groups: int) -> Array:
+    """An int64 table with a row for each group, ready for later work on the current stream."""
     stream = space.stream()
     # A graph must write its own table on each replay: a remembered one may be freed before the graph is.
     upload = _upload if cuda.is_capturing(stream) else _remembered_upload
-    return upload(space, stream, columns)
+    return upload(space, stream, data, groups)
 
 
 @functools.lru_cache(maxsize=256)
@@ -54,8 +54,8 @@ def _writer(index: int, stream: int, words: int, thread: int) -> Start:
     )
 
 
-def _upload(space: Gpu, stream: int, columns: tuple[tuple[int, ...], ...]) -> Array:
-    rows = np.array(columns, np.int64).T
+def _upload(space: Gpu, stream: int, data: bytes, groups: int) -> Array:
+    rows = np.frombuffer(data, np.int64).reshape(groups, -1)
     # Blocks take tiles in turn, so they finish together if the groups with the largest K come first.
     rows = rows[np.argsort(-rows[:, 2], kind="stable")]
     table, words = space.allocator(rows.shape, "int64", (0, 1))(), rows.ravel()

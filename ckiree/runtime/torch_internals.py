@@ -3,7 +3,7 @@
 import functools
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -39,6 +39,11 @@ _is_transforming, is_jit_tracing = _native._are_functorch_transforms_active, _na
 def gpu_queries() -> tuple[Callable[[], int], Callable[[int], int]]:
     """Functions for the current GPU, and for the handle of a GPU's current stream. A CPU build has neither."""
     return _native._cuda_getDevice, _native._cuda_getCurrentRawStream
+
+
+def likeness(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Tells whether as many tensors have their classes, types, devices, shapes, strides and dispatch keys."""
+    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def is_watched() -> bool:
