@@ -80,7 +80,10 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
         up, down = up.mT, down.mT
     if module.has_bias:
         options |= {"up_bias": getattr(module, f"{first}_bias"), "down_bias": module.down_proj_bias}
-    result = experts(hidden_states, up, down, top_k_index, top_k_weights, **options)
+    x = hidden_states
+    if x.dtype is not down.dtype and not is_fp8 and not torch.is_autocast_enabled(x.device.type):
+        x = x.to(down.dtype)  # As transformers' own layers do.
+    result = experts(x, up, down, top_k_index, top_k_weights, **options)
     return result if result.dtype is hidden_states.dtype else result.to(hidden_states.dtype)
 
 

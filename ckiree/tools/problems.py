@@ -11,6 +11,7 @@ from ckiree.errors import ArgumentError
 from ckiree.limits import MOST_LISTED
 from ckiree.ops import Conv, Experts, GroupedGemm, Reduce
 from ckiree.ops.conv.problem import ARGUMENTS, LAYOUTS, spatial_rank
+from ckiree.ops.experts.problem import FP8_BLOCK
 from ckiree.ops.gemm.blocks import PACKINGS
 from ckiree.ops.problem import ArrayType, Problem, choice, integer
 from ckiree.tools.options import GEMM_FORMS
@@ -54,7 +55,10 @@ def gemm_problem(
         }
         if bias:
             arrays["bias"] = (*outer, n)
-        if scales:
+        if scales == "block":
+            rows, depths, widths = arrays["a"].shape[0], -(-k // FP8_BLOCK), -(-n // FP8_BLOCK)
+            arrays |= {"scale_a": (rows, depths), "scale_b": ArrayType((*outer, depths, widths), order="column")}
+        elif scales:
             arrays["scale_a"], arrays["scale_b"] = (arrays["a"].shape[:1], (*outer, n)) if scales == "row" else ((), ())
         return arrays
 

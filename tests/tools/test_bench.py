@@ -135,21 +135,24 @@ def test_routings():
     assert (len(sparse), sparse.sum(), (sparse > 0).sum()) == (128, 32768, 16)
 
 
+LAYER = {"op": "experts", "tokens": 9, "hidden": 32, "inner": 32, "experts": 4, "top": 2, "dtype": "bfloat16"}
+BLOCK_SCALED = dict(op="grouped_gemm", form="ragged_m", rows=9, n=144, k=256, groups=2, dtype="fp8", scales="block")
+
+
 @pytest.mark.usefixtures("torch")
-@pytest.mark.parametrize("extra", [{"training": True}, {"quantised": "mxfp4"}])
-def test_a_layers_check_passes_its_peers_and_fails_another_result(extra):
+@pytest.mark.parametrize("entry", [LAYER | {"training": True}, LAYER | {"quantised": "mxfp4"}, BLOCK_SCALED])
+def test_a_layers_check_passes_its_peers_and_fails_another_result(entry):
     from ckiree.tools.bench.peers import peers
     from ckiree.tools.bench.reference import expected, worst_error
     from ckiree.tools.bench.tensors import sample_tensors
 
-    entry = {"op": "experts", "tokens": 9, "hidden": 32, "inner": 32, "experts": 4, "top": 2, "dtype": "bfloat16"}
-    problem = cases([entry | extra], CPU)[-1].problem
+    problem = cases([entry], CPU)[-1].problem
     inputs = sample_tensors(problem, "cpu", "top-k")
     wanted = expected(problem, inputs)
-    for route in peers(problem, inputs, on_gpu=False).values():
+    for route in peers(problem, inputs, on_gpu=False).values() if entry is not BLOCK_SCALED else ():
         assert worst_error(problem, route(), wanted) <= 1
     assert worst_error(problem, [each.bfloat16() * 1.1 for each in wanted], wanted) > 1
-    if not problem.keeps:
+    if "training" not in entry:
         assert worst_error(problem, function_call(problem, list(inputs.values()))(), wanted) <= 1
     assert cases(json.loads((Path(__file__).parents[2] / "benchmarks/experts.json").read_text()), CPU)
 

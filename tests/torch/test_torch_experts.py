@@ -170,6 +170,13 @@ def test_an_unknown_activation_is_left_to_transformers_with_a_warning():
         fast(ids)
 
 
+def test_hidden_states_may_have_another_type_than_the_weights(device):
+    stock, fast = (each.model.layers[0].mlp.experts for each in models("mixtral", device))
+    index, x, *_, weights = operands(device)
+    expected = stock(x, index := index.clamp(0, E - 1), weights).double()
+    torch.testing.assert_close(fast(x.double(), index, weights), expected, rtol=1e-4, atol=1e-4)
+
+
 def test_a_checkpoints_fp8_blocks_run_as_they_are(device):
     stock, fast = (each.model.layers[0].mlp.experts for each in models("qwen3_moe", device))
     from transformers.integrations import finegrained_fp8 as fp8

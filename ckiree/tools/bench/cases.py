@@ -49,13 +49,7 @@ class Case:
     @property
     def family(self) -> str:
         if isinstance(self.problem, Experts):
-            return (
-                "experts_training"
-                if self.problem.keeps
-                else "experts_quantised"
-                if self.problem.up_scale
-                else "experts"
-            )
+            return "experts" + "_training" * self.problem.keeps + "_quantised" * bool(self.problem.up_scale)
         if isinstance(self.problem, GroupedGemm):
             return f"gemm_{'fused' if self.problem.gather else 'list' if self.problem.form == 'list' else 'ragged'}"
         return f"conv_{self.problem.direction}" if isinstance(self.problem, Conv) else "reduce"
@@ -129,7 +123,9 @@ def _gemm(entry: dict[str, Any], dtype: str) -> Problem:
     if form == "list":
         return gemm_problem(dtype=dtype, mnk=entry.pop("mnk"))
     rows, n, k, groups = (entry.pop(name) for name in ("rows", "n", "k", "groups"))
-    options: dict[str, Any] = {"form": form, "scales": "row" if dtype in FP8 else None}
+    scales = entry.pop("scales", "row" if dtype in FP8 else None)
+    choice(scales, "scales", (None, "row", "block") if form == "ragged_m" else (None,))
+    options: dict[str, Any] = {"form": form, "scales": scales}
     if form == "gather_swiglu":
         options = {"form": "ragged_m", "tokens": entry.pop("tokens"), "activation": "swiglu"}
     mnk = (k, n, rows) if form == "ragged_k" else (rows, n, k)

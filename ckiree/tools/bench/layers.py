@@ -7,10 +7,9 @@ import torch
 from torch.nn import functional
 
 from ckiree.ops import Experts
-from ckiree.ops.gemm.reference import NUMBERS
 from ckiree.runtime.torch_internals import grouped_mm
 from ckiree.tools.bench.cases import TRAINED
-from ckiree.tools.bench.pytorch import swiglu
+from ckiree.tools.bench.pytorch import decoded, swiglu
 from ckiree.torch import experts
 
 Inputs = dict[str, Any]
@@ -38,19 +37,8 @@ def dequantised(problem: Experts, inputs: Inputs) -> Inputs:
     plain = dict(inputs)
     for name in ("up", "down"):
         if blocks := problem.blocks(name):
-            pairs = zip(inputs[name].mT, plain.pop(f"{name}_scale").mT)
-            plain[name] = torch.stack([_decoded(problem, *each, blocks).to(inputs["x"].dtype) for each in pairs]).mT
+            plain[name] = decoded(inputs[name], plain.pop(f"{name}_scale"), blocks, problem.packing, inputs["x"].dtype)
     return plain
-
-
-def _decoded(problem: Experts, stored: torch.Tensor, scale: torch.Tensor, blocks: dict[str, int]) -> torch.Tensor:
-    """Of one matrix [N, K]."""
-    if problem.packing:
-        codes = torch.stack([stored & 15, stored >> 4], -1).flatten(1).int()
-        stored = torch.tensor(NUMBERS[problem.packing], dtype=torch.float32, device=stored.device)[codes]
-    scale = torch.exp2(scale.float() - 127) if scale.dtype == torch.uint8 else scale.float()
-    scale = scale.repeat_interleave(blocks["n"], 0).repeat_interleave(blocks["k"], 1)
-    return stored.float() * scale[: stored.shape[0], : stored.shape[1]]
 
 
 def sorted_layer(x: Any, up: Any, down: Any, index: Any, weights: Any) -> torch.Tensor:

@@ -28,6 +28,7 @@ def peers(problem: Problem, inputs: dict[str, Any], *, on_gpu: bool, only_channe
             routes |= {name: route(None)} if on_gpu else _in_each_type(problem, name, route)
         return routes
     assert isinstance(problem, GroupedGemm)
+    inputs = pytorch.without_blocks(problem, inputs, torch.bfloat16)  # PyTorch's grouped product has no such scales.
     if not on_gpu:
         return _cpu_gemms(problem, inputs)
     if problem.form != "list":

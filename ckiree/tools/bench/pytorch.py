@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from ckiree.ops import Conv, GroupedGemm, Reduce
 from ckiree.ops.conv.problem import ARGUMENTS, RESULTS
+from ckiree.ops.gemm.reference import NUMBERS
 from ckiree.ops.reduce.problem import MOMENTS
 from ckiree.tools.bench.tensors import channels_first
 
@@ -73,6 +74,31 @@ def convolution(problem: Conv, inputs: dict[str, Any], dtype: Any, *, last: bool
         return dw if missing == "w" else functional.pad(dx, [-side for side in rest]) if is_lopsided else dx
 
     return run
+
+
+def decoded(stored: Any, scale: Any, blocks: dict[str, int], packing: str | None, dtype: torch.dtype) -> torch.Tensor:
+    """Quantised matrices [G, K, N], or an a [M, K], times their blocks' scales."""
+
+    def matrix(numbers: torch.Tensor, factors: torch.Tensor, height: int) -> torch.Tensor:
+        if packing:
+            codes = torch.stack([numbers & 15, numbers >> 4], -1).flatten(1).int()
+            numbers = torch.tensor(NUMBERS[packing], dtype=torch.float32, device=codes.device)[codes]
+        factors = torch.exp2(factors.float() - 127) if factors.dtype == torch.uint8 else factors.float()
+        factors = factors.repeat_interleave(height, 0).repeat_interleave(blocks["k"], 1)
+        return (numbers.float() * factors[: numbers.shape[0], : numbers.shape[1]]).to(dtype)
+
+    if stored.ndim == 2:
+        return matrix(stored, scale, 1)
+    return torch.stack([matrix(*each, blocks["n"]) for each in zip(stored.mT, scale.mT)]).mT
+
+
+def without_blocks(problem: GroupedGemm, inputs: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    """The inputs, with plain matrices of this type in place of those whose blocks have scales."""
+    plain = dict(inputs)
+    for name in "ab":
+        if blocks := problem.blocks(name):
+            plain[name] = decoded(inputs[name], plain.pop(f"scale_{name}"), blocks, None, dtype)
+    return plain
 
 
 def gemm_loop(problem: GroupedGemm, inputs: dict[str, Any], dtype: Any, multiply: Callable[..., Any] = torch.mm) -> Any:

@@ -33,7 +33,7 @@ def expected(problem: Problem, inputs: dict[str, Any], old: float = 0) -> list[t
     if isinstance(problem, Conv):
         results = [_convolution(problem, inputs)]
     else:
-        results = tree_leaves(pytorch.gemm_loop(problem, inputs, wide))
+        results = tree_leaves(pytorch.gemm_loop(problem, pytorch.without_blocks(problem, inputs, wide), wide))
     return [each + problem.beta * old for each in results] if problem.beta else results
 
 
