@@ -9,7 +9,9 @@ import pytest
 import ckiree as ck
 from ckiree import tuning
 from ckiree.compilation import linalg
+from ckiree.lowering.kernel.sides import sides_of
 from ckiree.lowering.module import driver
+from ckiree.lowering.spec.specs import Gemm
 from ckiree.lowering.targets import find_target
 from ckiree.ops.experts.problem import UNGATED
 from ckiree.ops.reference import check, reference
@@ -186,6 +188,12 @@ def test_token_counts_share_a_few_kernels():
 def test_a_layer_is_one_sort_two_products_and_a_sum(activation):
     specs = driver.specs_of(linalg(layer(activation=activation, biases=True, keeps=True)), find_target("h100"))
     assert [type(each).__name__ for each in specs] == ["Sort", "Gemm", "Gemm", "Elementwise"]
+
+
+@pytest.mark.parametrize("tokens", [1, 37])
+def test_interleaved_columns_that_are_adjacent_in_memory_are_loaded_as_vectors(tokens):
+    specs = driver.specs_of(linalg(layer(tokens, activation="gpt_oss", order="row", biases=True)), find_target("h100"))
+    assert [sides_of(each)[1].lanes for each in specs if isinstance(each, Gemm)] == [8, 8]
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from ckiree.lowering.reading.operations import Unsupported
 from ckiree.lowering.reading.product import Product
 from ckiree.lowering.reading.tracer import Tracer
 from ckiree.lowering.spec.epilogues import Epilogue
-from ckiree.lowering.spec.expressions import Apply, Operand, Poly, Sum, converted, flatten
+from ckiree.lowering.spec.expressions import Apply, Load, Operand, Poly, Sum, converted, flatten
 from ckiree.lowering.spec.specs import UNKNOWN_SIZE, Gemm, typical
 
 _MOST_PARTS = 4
@@ -66,6 +66,8 @@ class GemmReader:
 
         a, b = (Operand.of(product.factor(side, product.maps[side])) for side in self.sides)
         a, b = _beside(a, b), _beside(b, a)
+        if column.stride(last_column).static != 1 and self._is_contiguous_along(b, last_column):
+            raise Unsupported("an epilogue whose tiles would load b's columns one by one")
         sizes: dict[str, Poly] = {}
         renaming: dict[str, Poly] = {}
         for name, loops in self.loops.items():
@@ -92,6 +94,12 @@ class GemmReader:
             typical=self._typical(sizes.values(), len(columns)),
             options=product.options(),
         )
+
+    def _is_contiguous_along(self, b: Operand, name: str) -> bool:
+        loads = [
+            load for load in b.value.find(Load) if name in load.names and not load.names.isdisjoint(self.loops["k"])
+        ]
+        return bool(loads) and all(load.offset.stride(name).static == 1 for load in loads)
 
     def _typical(self, sizes: Iterable[Poly], parts: int) -> Any:
         """The attribute has the product's columns, and a spec those of one part."""
