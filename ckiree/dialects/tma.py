@@ -13,7 +13,7 @@ from ckiree.dialects.nvvm import CLUSTER_SHARED, i32, in_space, sync_warp
 from ckiree.dialects.values import Int, Value, constant, value_of
 
 DESCRIPTOR_BYTES = 128
-_ELEMENT_TYPES = {1: "u8", 2: "u16", 4: "u32"}
+_ELEMENT_TYPES = {1: "u8", 2: "u16", 4: "tf32"}  # The last rounds f32 to nearest, which wgmma would not.
 _PUBLISH = (
     "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned [{$r0}], [{$r1}], 128;"
 )

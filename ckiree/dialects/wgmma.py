@@ -10,7 +10,7 @@ from iree.compiler.dialects import llvm, nvvm
 from ckiree.dialects.dtypes import BF16, E4M3, E5M2, F16, F32, I8, I32, I64, DType, sum_type
 from ckiree.dialects.memory import Pointer
 from ckiree.dialects.nvvm import fields_of, opaque, struct_of
-from ckiree.dialects.values import Int, Value, ir_type
+from ckiree.dialects.values import Int, Value, constant, fma, ir_type
 
 THREADS, ROWS, DEPTH_BYTES = 128, 64, 32
 TYPES = {F16: "f16", BF16: "bf16", F32: "tf32", E4M3: "e4m3", E5M2: "e5m2", I8: "s8"}
@@ -116,11 +116,11 @@ def registers(sums: Value) -> list[Value]:
     return [Value(register, sums.dtype) for register in fields_of(pinned)]
 
 
-def added(totals: Value, sums: Value) -> Value:
+def added(totals: Value, sums: Value, scale: float) -> Value:
     """After `wait`. Unlike the instruction's own additions, these are rounded to nearest."""
     result = totals.ir
     for index, (total, each) in enumerate(zip(fields_of(totals.ir), registers(sums))):
-        result = llvm.insertvalue(result, (Value(total, each.dtype) + each).ir, [index])
+        result = llvm.insertvalue(result, fma(each, constant(scale, F32), Value(total, F32)).ir, [index])
     return replace(totals, ir=result)
 
 

@@ -19,7 +19,7 @@ WIDE_FLOATS = ("float16", "bfloat16", "float32", "float64")
 FLOATS = (*WIDE_FLOATS, *FP8)
 INDICES = ("int32", "int64")
 ACTIVATIONS = ("relu", "gelu", "silu")
-PRECISIONS = ("tf32", "bf16x3")  # Less exact ways to multiply float32.
+PRECISIONS = ("tf32", "tf32_rounded", "bf16x3")  # Less exact ways to multiply float32.
 RUN_TIME = "?"  # As alpha or beta, which is then an input.
 _ALIASES = {"fp16": "f16", "fp32": "f32", "fp64": "f64", "fp8": "f8E4M3FN", "bf8": "f8E5M2"}
 
@@ -229,7 +229,7 @@ class Contraction(Problem):
                 )
             self._set(
                 compute_dtype=tuple(
-                    dtype_name(each, "compute_dtype, unless 'tf32' or 'bf16x3',", FP8) for each in pair_of_types
+                    dtype_name(each, f"compute_dtype, unless one of {PRECISIONS},", FP8) for each in pair_of_types
                 )
             )
         widest = max(first, second, key=lambda dtype: dtype.bits)

@@ -20,7 +20,7 @@ from ckiree.ops.reduce.reference import reduced
 
 _ROUNDOFF = {"float32": 2.0**-24, "float64": 2.0**-52}  # In float64 the reference errs as much as the kernel.
 # Both operands may be cut to 10 fraction bits, or lose the product of what follows their first 7.
-_PRODUCT_ERRORS: dict[Any, float] = {"tf32": 2.0**-9, "bf16x3": 2.0**-13}
+_PRODUCT_ERRORS: dict[Any, float] = {"tf32": 2.0**-9, "tf32_rounded": 2.0**-10, "bf16x3": 2.0**-13}
 _FP8_STEP_ERROR = 2.0**-11  # Within each 128 terms, Hopper adds fp8 products with only about 14 bits.
 _COMPARED_AT_ONCE = 1 << 16  # Elements. Comparing takes many temporary arrays.
 _STEEPEST = 1.2  # No activation has a greater slope.

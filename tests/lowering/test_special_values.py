@@ -201,7 +201,14 @@ def test_f32_in_pieces_gives_the_products_of_infinities_and_of_the_largest_numbe
     a, b = np.zeros((64, 8), np.float32), np.zeros((1, 8, 64), np.float32)
     a[:10, 3], b[0, 3, :8] = factors, factors[:8]
     problem = ck.GroupedGemm(a=a.shape, b=b.shape, offsets=(1,), dtype="float32", compute_dtype=compute_dtype)
-    result = run(build(problem, target, plan_for=in_pieces), problem, [a, b, np.array([64], np.int32)])
+    kernel = build(problem, target, plan_for=in_pieces)
+    result = run(kernel, problem, [a, b, np.array([64], np.int32)])
     with np.errstate(all="ignore"):
         expected = np.outer(a[:, 3].astype(np.float64), b[0, 3])
     np.testing.assert_allclose(result, expected, rtol=2**-13 if compute_dtype else 2**-21, atol=1e-38)
+    if compute_dtype is None:  # Subnormal factors keep every bit, beside those that would overflow if scaled up.
+        a[:6, 3] = b[0, 3, :6] = [1e-45, -1.234567e-38, 7.654321e-36, 1e15, 1.7e19, -3e35]
+        with np.errstate(all="ignore"):
+            expected = np.outer(a[:, 3].astype(np.float64), b[0, 3]).astype(np.float32)
+        result = run(kernel, problem, [a, b, np.array([64], np.int32)])
+        np.testing.assert_allclose(result, expected, rtol=2**-21, atol=2e-45)

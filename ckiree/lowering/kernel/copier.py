@@ -109,7 +109,7 @@ class Copier:
     def _store_width(self) -> int:
         return min(self.side.lanes, self.panel.widest) if self.side.k_major == self.panel.k_major else 1
 
-    def _masked(self, fetched: Fetched) -> Value:
+    def masked(self, fetched: Fetched) -> Value:
         loaded, *valid = fetched
         scope, dtype = self.work.scope, self.panel.dtype if self.panel.pieces == 1 else F32
         if not scope.target.is_cuda and loaded.dtype != dtype and loaded.dtype.bits * loaded.lanes % 32 == 0:
@@ -119,7 +119,7 @@ class Copier:
     def _store(self, base: Pointer, slot: CopySlot, fetched: Fetched) -> None:
         panel, width = self.panel, self._store_width
         with when(slot.active):
-            whole = self._masked(fetched)
+            whole = self.masked(fetched)
             pieces = [whole] if panel.pieces == 1 else split(whole, panel.pieces, cuda=self.work.scope.target.is_cuda)
             for (number, value), lane in product(enumerate(pieces), range(0, whole.lanes, width)):
                 place = panel.piece(self._place(base, slot, lane), number)

@@ -10,7 +10,9 @@ from ckiree.lowering.rewrites import producers, repack
 from ckiree.lowering.rewrites.detour import Detour
 from ckiree.lowering.rewrites.implicit import implicit_gemm, keeps_totals
 from ckiree.lowering.rewrites.integers import in_short_shares
+from ckiree.lowering.rewrites.tf32 import copies_for_tf32
 from ckiree.lowering.rewrites.totals import in_short_runs
+from ckiree.lowering.rewrites.transposed import transposed
 from ckiree.lowering.schedules import copy, counting_sort, reductions, vectors
 from ckiree.lowering.schedules.cpu import conv_plans as cpu_conv
 from ckiree.lowering.schedules.cpu import gemm_plans as cpu_gemm
@@ -85,7 +87,7 @@ def _in_place(spec: Spec, target: Target, breadth: int) -> Iterator[Iterable[Pla
             gemm = in_short_runs(in_short_shares(spec))
             yield (cpu_gemm if target.is_cpu else tiled).candidates(gemm, target, breadth)
             if target.has_wgmma and target.has_tma and not gemm.options.tile:
-                yield hopper_gemm.candidates(gemm, target, breadth)
+                yield from (hopper_gemm.candidates(each, target, breadth) for each in (gemm, transposed(gemm)) if each)
             yield thin_gemm.candidates(gemm, target, breadth)
         case Convolution():
             yield from _convolutions(spec, target, breadth)
@@ -132,7 +134,7 @@ def _by_way_of(detour: Detour, target: Target, breadth: int, workspace: int, lea
 def _repacked(conv: Convolution, target: Target, breadth: int, workspace: int, halvings: int) -> Iterator[Family]:
     """If the copies need too much scratch, the batch is run in halves."""
     crowded = []
-    for detour in repack.repackings(conv):
+    for detour in (*repack.repackings(conv), *(copies_for_tf32(conv) if target.has_wgmma else ())):
         main = detour.main.typical
         read = sum(main.elements(name) * value.dtype.bytes for name, value in main.inputs.items())
         least = _LAUNCH_US + _UNCACHED_SHARE * read / (target.memory_gb_per_s * 1e3)

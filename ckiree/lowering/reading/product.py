@@ -118,5 +118,5 @@ class Product:
         if split_k is not None and not (isinstance(split_k, int) and 1 <= split_k <= MOST_SPLITS):
             raise ArgumentError(f"ck.split_k is {split_k!r}; it must be an integer from 1 to {MOST_SPLITS}")
         if precision not in (None, *PRECISIONS):
-            raise ArgumentError(f'ck.precision is {precision!r}; it must be "tf32" or "bf16x3"')
+            raise ArgumentError(f"ck.precision is {precision!r}; it must be one of {PRECISIONS}")
         return Options(tile=tile, split_k=split_k, precision=precision if self.sum_type == F32 else None)

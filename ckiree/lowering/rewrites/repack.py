@@ -48,12 +48,19 @@ def repackings(conv: Convolution) -> Iterator[Repacked]:
         else [conv, replace(conv, k=padded.get("k", conv.k), c=padded.get("c", conv.c))]
     )
     found = [_with_channels(conv, shape, dtype) for shape in shapes]
+    if found[0].after:  # A GEMM can also write its results where they belong.
+        found.append(_with_own_results(conv, found[0]))
     if folded := _folded_channels(conv, vector):
         found.insert(0, _with_folded_strides(conv, replace(shapes[-1], c=folded), dtype))
     yield from (each for each in found if (each.before or each.after) and not (each.after and conv.epilogue.totals))
 
 
-def _is_channels_last(value: Expr, sizes: dict[str, Extent]) -> bool:
+def _with_own_results(conv: Convolution, detour: Repacked) -> Repacked:
+    scratch = {name: size for name, size in detour.scratch.items() if name != detour.main.epilogue.place.buffer}
+    return replace(detour, main=replace(detour.main, epilogue=conv.epilogue), after=(), scratch=scratch)
+
+
+def is_channels_last(value: Expr, sizes: dict[str, Extent]) -> bool:
     innermost = next((name for name in reversed(sizes) if not is_one(sizes[name])), None)
     return isinstance(value, Load) and (innermost is None or value.offset.stride(innermost).static == 1)
 
@@ -62,7 +69,7 @@ def has_channels_last(conv: Convolution) -> bool:
     """Whether every load of the operands that are images runs along their channels."""
     images = {name: value for name, value in conv.inputs.items() if name != "w"}
     return all(
-        _is_channels_last(load, conv.sizes(name)) for name, value in images.items() for load in value.find(Load)[-1:]
+        is_channels_last(load, conv.sizes(name)) for name, value in images.items() for load in value.find(Load)[-1:]
     )
 
 
@@ -163,7 +170,7 @@ def _assemble(
     """`result_at` gives the new result's indices in terms of the old one's, where they differ."""
     before, inputs = [], {}
     for name, (source, sizes) in sources.items():
-        in_place = not source.guard and source.value.dtype == dtype and _is_channels_last(source.value, sizes)
+        in_place = not source.guard and source.value.dtype == dtype and is_channels_last(source.value, sizes)
         if in_place or name == "w" and math.prod(sizes.values()) <= _SMALL_WEIGHTS:
             inputs[name] = _masked(source)
         else:
@@ -183,7 +190,7 @@ def _copied_results(conv: Convolution, shape: Convolution, result_at: dict) -> t
     """The new convolution's epilogue, and the copies that take its results to their places, if they need any."""
     (first, *others), sizes, total = conv.epilogue.stores, conv.sizes(conv.direction), Sum(0, conv.sum_type)
     has_surplus, is_large = shape.sizes(conv.direction) != sizes, conv.elements("w") > _SMALL_WEIGHTS
-    if not has_surplus and (_is_channels_last(first.place, sizes) or conv.direction == "w" and not is_large):
+    if not has_surplus and (is_channels_last(first.place, sizes) or conv.direction == "w" and not is_large):
         return conv.epilogue, ()
     # The stores' indices are those of the copy, which drops the surplus.
     finishes_later = others or has_surplus and first.value.names

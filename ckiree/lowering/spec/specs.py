@@ -33,11 +33,16 @@ class Options:
 
     tile: Tile | None = None
     split_k: int | None = None
-    precision: str | None = None  # The least that products of f32 need: "tf32", "bf16x3", or else f32's own.
+    precision: str | None = None  # The least that products of f32 need: one of `PRECISIONS`, or else f32's own.
 
     @property
     def tf32(self) -> bool:
+        """Whether the operands' low bits may simply be cut off."""
         return self.precision == "tf32"
+
+    @property
+    def may_round_to_tf32(self) -> bool:
+        return self.precision in ("tf32", "tf32_rounded")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -133,7 +133,7 @@ def _suits_wgmma(gemm: Gemm, sides: tuple[Side, Side]) -> bool:
     readable = all(
         (side.operand.plain or side.is_decoded) and (side.k_major or side.dtype.bits == 16) for side in sides
     )
-    return typed and readable and (a != F32 or gemm.options.tf32)
+    return typed and readable and (a != F32 or gemm.options.may_round_to_tf32)
 
 
 def _boxes(gemm: Gemm, side: Side) -> Boxes | TableBoxes | None:
@@ -173,6 +173,8 @@ def _build(
     by_threads = [side for number, side in enumerate(sides) if number not in boxes]
     if any(side.lanes * side.dtype.bytes < VECTOR_BYTES for side in by_threads) or cluster > 1 and b in by_threads:
         return None
+    if by_threads and a.dtype == F32 and not gemm.options.tf32:
+        return None  # Only TMA rounds as it loads.
     if 1 in boxes and b.k_major:
         boxes = boxes | {1: replace(boxes[1], height=columns // parts)}
     # A second producer leaves too few registers for the widest instruction, or for fp8's extra sums.

@@ -4,14 +4,15 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any
 
 from ckiree.dialects import amdgpu, nvvm, wgmma
 from ckiree.dialects.control import fold, loop, when
+from ckiree.dialects.dtypes import F32
 from ckiree.dialects.memory import Pointer
 from ckiree.dialects.tile import Tile
-from ckiree.dialects.values import Int, Value, pack, round_up, select, unravel, value_of
+from ckiree.dialects.values import Int, Value, constant, pack, round_up, select, unravel, value_of
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.copier import Copier, Fetched, can_copy_async, copier_for
 from ckiree.lowering.kernel.engines import AmdMatrix, Engine, Fma, Source, Wgmma
@@ -19,10 +20,12 @@ from ckiree.lowering.kernel.epilogue import finish
 from ckiree.lowering.kernel.epilogue.fragments import Destination, Fragment, Row, Team
 from ckiree.lowering.kernel.epilogue.shuffle import PART_RUN, Shuffle, shuffle_bytes
 from ckiree.lowering.kernel.panel import ALIGNMENT, Panel
+from ckiree.lowering.kernel.pieces import SCALES
 from ckiree.lowering.kernel.sides import Side
 from ckiree.lowering.kernel.tile_walk import Grid, Work, fill_spare_rows, walk
 from ckiree.lowering.schedules.partial_sums import Results
 from ckiree.lowering.schedules.tiled.direct_load import DirectCopier
+from ckiree.lowering.schedules.tiled.overflow import largest_finite, without_false_overflows
 from ckiree.lowering.schedules.tiled.transfers import PaddedCopier, ThreadCluster, Transfer, store_cluster
 from ckiree.lowering.spec.specs import Gemm
 from ckiree.lowering.targets import Target
@@ -142,7 +145,8 @@ class TiledKernel:
         schedule = self.schedule
         columns = schedule.columns // self.gemm.parts
         grid = Grid(rows=schedule.rows, columns=columns, depth=schedule.depth, splits=schedule.splits, blocks=blocks)
-        end = walk(block, self.gemm, grid, lambda work, _: self._write(block, work, self._multiply(block, work)))
+        multiply = self._multiply_pieces if self.overlaps else self._multiply
+        end = walk(block, self.gemm, grid, lambda work, _: self._write(block, work, multiply(block, work)))
         fill_spare_rows(block, self.gemm, end, blocks, block.thread, self.threads)
 
     def _starts(self, block: Block) -> list[list[Int]]:
@@ -165,15 +169,51 @@ class TiledKernel:
             for side, panel, transfer in zip(self.sides, self.panels, self.transfers)
         ]
 
-    def _multiply(self, block: Block, work: Work) -> list[list[Value]]:
+    def _bases(self, block: Block, step: Int) -> list[Pointer]:
+        first = block.shared + step % self.schedule.stages * self.stage_bytes
+        return [first, first + round_up(self.panels[0].bytes, ALIGNMENT)]
+
+    def _multiply_pieces(self, block: Block, work: Work) -> Fragment:
+        """wgmma runs by itself, so the threads meanwhile store the next step and load the one after it."""
+        engine, starts, copiers = self.engine, self._starts(block), self._copiers(block, work)
+        is_exact = engine.pieces == 3  # The instruction's own additions would then lose too much.
+
+        def advance(step: Int, held: list[list[Fetched]], largest: Value) -> tuple[list[list[Fetched]], Value]:
+            following = []
+            for copier, base, fetched in zip(copiers, self._bases(block, step), held):
+                for store in copier.stores(base, fetched):
+                    store()
+                largest = reduce(largest_finite, map(copier.masked, fetched), largest) if is_exact else largest
+                following.append(copier.fetch(step + 1))
+            return following, largest
+
+        zeros = [[engine.zeros() for _ in starts[1]] for _ in starts[0]]
+
+        @fold(0, work.steps, (zeros, *advance(0, [copier.fetch(0) for copier in copiers], constant(0, F32))))
+        def state(step: Value, state: Any) -> Any:
+            totals, held, largest = state
+            nvvm.fence_async_proxy()
+            block.sync()
+            a, b = map(Source, self.panels, self._bases(block, step), starts)
+            so_far: Any = [[None] * len(row) for row in totals] if is_exact else totals
+            sums = engine.multiply(block.thread % engine.threads, a, b, so_far)
+            held, largest = advance(step + 1, held, largest)
+            engine.finish()
+            if is_exact:
+                add = partial(wgmma.added, scale=SCALES[engine.pieces] ** -2)
+                sums = [list(map(add, *rows)) for rows in zip(totals, sums)]
+            return sums, held, largest
+
+        sums, depth = self._fragment(block, state[0]), self.schedule.depth
+        return (
+            without_false_overflows(block, self.threads, work, self.sides, depth, sums, state[2]) if is_exact else sums
+        )
+
+    def _multiply(self, block: Block, work: Work) -> Fragment:
         schedule, engine, starts = self.schedule, self.engine, self._starts(block)
         ahead = max(schedule.stages - 1, 1)
         copiers = self._copiers(block, work)
-        any_async = any(map(self.is_async, self.sides, self.panels))
-
-        def bases(step: Int) -> list[Pointer]:
-            first = block.shared + step % schedule.stages * self.stage_bytes
-            return [first, first + round_up(self.panels[0].bytes, ALIGNMENT)]
+        any_async, bases = any(map(self.is_async, self.sides, self.panels)), partial(self._bases, block)
 
         def start_copies(step: Int) -> list[Callable[[], None]]:
             pending = [store for copier, base in zip(copiers, bases(step)) for store in copier.start(step, base)]
@@ -194,20 +234,6 @@ class TiledKernel:
                 for store in start_copies(step):
                     store()
 
-        def while_multiplying(step: Value, state: _State) -> _State:
-            """wgmma runs by itself, so the threads meanwhile store the next step and load the one after it."""
-            (totals, held), adds_outside = state, engine.pieces == 3  # Its own additions lose more than f32 may.
-            a, b = map(Source, self.panels, bases(step), starts)
-            so_far: Any = [[None] * len(row) for row in totals] if adds_outside else totals
-            sums = engine.multiply(block.thread % engine.threads, a, b, so_far)
-            following = []
-            for copier, base, fetched in zip(copiers, bases(step + ahead), held):
-                for store in copier.stores(base, fetched):
-                    store()
-                following.append(copier.fetch(step + ahead + 1))
-            engine.finish()
-            return [list(map(wgmma.added, *rows)) for rows in zip(totals, sums)] if adds_outside else sums, following
-
         @fold(0, work.steps, ([[engine.zeros() for _ in starts[1]] for _ in starts[0]], hold(ahead)))
         def state(step: Value, state: _State) -> _State:
             sums, held = state
@@ -218,8 +244,6 @@ class TiledKernel:
             if isinstance(engine, Wgmma) and not all(copier.is_async for copier in copiers):
                 nvvm.fence_async_proxy()
             block.sync()
-            if self.overlaps:
-                return while_multiplying(step, state)
             if self.holds_a_step:
                 release(step + ahead, held)
                 pending, held = [], hold(step + ahead + 1)
@@ -240,9 +264,9 @@ class TiledKernel:
 
         if any_async:
             nvvm.wait_for_copies(0)
-        return state[0]
+        return self._fragment(block, state[0])
 
-    def _write(self, block: Block, work: Work, sums: list[list[Value]]) -> None:
+    def _write(self, block: Block, work: Work, sums: Fragment) -> None:
         def locate(row: Int) -> Row:
             exists = work.row + row < work.row_end
             return Row(
@@ -270,7 +294,7 @@ class TiledKernel:
             threads=cluster.threads if cluster else self.threads,
             place_of=partial(cluster.place_of_vector, self.results.lanes) if cluster else None,
         )
-        finish(block, epilogue, self._fragment(block, sums), destination, team, shuffle)
+        finish(block, epilogue, sums, destination, team, shuffle)
 
     def _fragment(self, block: Block, sums: list[list[Value]]) -> Fragment:
         """The fragments of all a thread's instructions, as one."""

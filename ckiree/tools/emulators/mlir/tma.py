@@ -126,6 +126,11 @@ def _inline_ptx(op: Op) -> str:
     return op.act(_publish, *op.arguments)
 
 
+def _rounded_to_tf32(box: np.ndarray) -> np.ndarray:
+    bits = box.view(np.uint32)
+    return np.where(np.isnan(box.view(np.float32)), bits, bits + 0x1000 >> 13 << 13).view(box.dtype)
+
+
 def _land(strand: Strand, units: np.ndarray, box: np.ndarray, barrier: MemoryBarrier) -> None:
     strand.memory.write(units, box.ravel().view(chunk(UNIT_BYTES)), UNIT_BYTES)
     barrier.expect(-box.nbytes)
@@ -137,6 +142,7 @@ def _load(strand: Strand, mask: Mask, *operands: Value) -> None:
         box = tensor.empty_box()
         if overlap := tensor.overlap(strand, corner):
             box[overlap[2]] = overlap[1]
+            box = _rounded_to_tf32(box) if tensor.strides[0] == 4 else box  # The only type of that size in use.
         else:  # The hardware may then read the tensor's base.
             region = strand.memory.nearest(tensor.base)
             region.check(tensor.base - region.base, 1)
