@@ -56,7 +56,7 @@ def build(problem, target, tile=None, *, plan_for=None, lockstep=False):
         if target not in ("cpu", "cuda"):
             return emulated(problem, tile, target, lockstep=True) if lockstep else most_faithful(problem, tile, target)
         found = find_target(target)
-        return Kernel.from_bytes(backend.compile_vmfb(lowered(problem, tile, found).text, found))
+        return Kernel.from_bytes(lowered(problem, tile, found).compiled(found))
 
 
 def forcing(schedule, random=None, *, also=None):

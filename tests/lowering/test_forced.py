@@ -22,7 +22,7 @@ from ckiree.ops.reference import check
 from ckiree.ops.samples import sample_inputs
 from ckiree.tools.problems import conv_problem
 from tests.lowering.drawing import DIRECTIONS, TYPES, convs, gemms, seeded, tiles
-from tests.lowering.running import HOPPER, NVIDIA, build, run, verify
+from tests.lowering.running import HOPPER, NVIDIA, build, filled, forcing, run, schedule_names, verify
 
 pytestmark = pytest.mark.forced
 on_hopper = pytest.mark.parametrize("target", HOPPER)
@@ -227,3 +227,27 @@ def test_any_tile(target, problem, tile):
 @given(problem=gemms() | convs(), sides=st.tuples(*[st.integers(1, 40)] * 3))
 def test_cpu_gemm_with_any_sides(problem, sides):
     verify(problem, "cpu", ck.Tile(m_per_block=sides[0], n_per_block=2 * sides[1], k_per_block=sides[2]))
+
+
+@on_hopper
+@pytest.mark.parametrize("batch", [1, 4])
+def test_blocks_share_the_phases_of_the_last_wave(target, batch):
+    problem = conv_problem(
+        direction="bwd_data", groups=1, batch=batch, k=64, c=16, filter=(3, 3), input=(23, 22), stride=2, padding=1
+    )
+    assert schedule_names(verify(problem, target, plan_for=forcing("HaloStreamed"))) == ["HaloStreamed"]
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    "direction, layout, taps",
+    [("fwd", "NHWC", 1), ("bwd_data", "NHWC", 3), ("fwd", "NCHW", 3), ("bwd_data", "NCHW", 1)],
+)
+def test_rounded_tf32_has_no_bias(target, direction, layout, taps):
+    sizes = dict(groups=1, batch=2, k=32, c=32, filter=(taps, taps), input=(4, 4), padding=taps // 2)
+    problem = conv_problem(direction=direction, layout=layout, dtype="f32", compute_dtype="tf32_rounded", **sizes)
+    kernel = verify(problem, target, plan_for=forcing("HopperGemm"))
+    assert "HopperGemm" in schedule_names(kernel)
+    # Cut off, these would be 1.
+    almost, whole = (run(kernel, problem, filled(problem, 1 + each * 2.0**-10)) for each in (0.75, 1))
+    np.testing.assert_array_equal(almost, whole)

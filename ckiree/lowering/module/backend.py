@@ -63,7 +63,8 @@ def compile_vmfb(lowered: str | bytes, target: Target, *flags: str) -> bytes:
     module = lowered.encode() if isinstance(lowered, str) else lowered
     if not target.is_cpu:
         return _compile(module, target, *flags)
-    half_done = _compile(module, target, "--compile-to=executable-targets", "--emit-mlir-bytecode")
+    checks = [each for each in flags if each.startswith("--verify")]
+    half_done = _compile(module, target, "--compile-to=executable-targets", "--emit-mlir-bytecode", *checks)
     return _compile(keeping_subnormals(half_done, target), target, "--compile-from=executable-targets", *flags)
 
 

@@ -55,10 +55,12 @@ class Lowered:
     def compiled(self, target: Target) -> bytes:
         """The vmfb."""
         text, weights = self.model.text, self.model.weights
+        # Checking the module again after each pass takes a third of the time, and our kernels pass through few changes.
+        flags = ["--verify=false"] * bool(self.manifest.direct)
         if not weights:
-            return backend.compile_vmfb(text, target)
+            return backend.compile_vmfb(text, target, *flags)
         early = Model(text, {name: weights[name] for name in self.needed_early}).whole_text()
-        return constants.serialised(backend.compile_vmfb(early, target, "--compile-to=vm"), weights)
+        return constants.serialised(backend.compile_vmfb(early, target, "--compile-to=vm", *flags), weights)
 
 
 @contextlib.contextmanager

@@ -6,14 +6,14 @@ For each 64 source channels, a plane of pixels is loaded once, and TMA brings th
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from ckiree.dialects import nvvm, tma, wgmma
-from ckiree.dialects.control import fold, when
+from ckiree.dialects.control import branch, fold, when
 from ckiree.dialects.dtypes import F32, I8
 from ckiree.dialects.memory import Pointer
-from ckiree.dialects.values import Int, Value, ceil_div, round_up, unravel, value_of
+from ckiree.dialects.values import Int, Value, ceil_div, maximum, minimum, round_up, select, unravel, value_of
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.epilogue.fragments import Fragment
 from ckiree.lowering.kernel.panel import Panel
@@ -93,7 +93,8 @@ class StreamedKernel:
 
     @property
     def blocks(self) -> int:
-        return self.processors if self.sweep.positions.varies else min(math.prod(self.tile_counts), self.processors)
+        whole, rest, sharers = self.waves(math.prod(self.tile_counts))
+        return self.processors if self.sweep.positions.varies or whole else rest * sharers
 
     def emit(self, block: Block) -> None:
         descriptor = block.buffer(DESCRIPTORS, I8) + block.index * tma.DESCRIPTOR_BYTES
@@ -106,14 +107,24 @@ class StreamedKernel:
 
     def _walk(self, block: Block, body: Callable[[StreamedTile, Phase, Any], Any]) -> None:
         """Runs `body` on each phase of this block's tiles, with the turns of the two rings as its state."""
-        counts = self._tile_counts(self.sweep.positions.count)
+        counts, phases = self._tile_counts(self.sweep.positions.count), self.sweep.phases
+        whole, rest, sharers = self.waves(math.prod(counts))
 
-        @fold(block.index, math.prod(counts), (Turn(), Turn()), self.blocks)
+        @fold(block.index, whole + rest * sharers, (Turn(), Turn()), self.blocks)
         def _(number: Value, turns: Any) -> Any:
-            group, row, column = unravel(number, counts)
-            for phase in self.sweep.phases:
-                turns = body(StreamedTile(group, row * self.rows, column * self.schedule.columns), phase, turns)
+            is_whole, (last, turn) = len(phases) == 1 or number < whole, unravel(number - whole, (0, sharers))
+            group, row, column = unravel(select(is_whole, number, whole + last), counts)
+            tile = StreamedTile(group, row * self.rows, column * self.schedule.columns)
+            for place, phase in enumerate(phases):
+                is_own = is_whole is True or is_whole | value_of(turn).eq(place % sharers)
+                turns = branch(is_own, partial(body, tile, phase, turns), partial(tuple, turns), turns)
             return turns
+
+    def waves(self, tiles: Int) -> tuple[Int, Int, Int]:
+        """The tiles of whole waves, and the rest. So many blocks share the phases of each of those."""
+        rest = tiles % self.processors
+        phases = len(self.sweep.phases)
+        return tiles - rest, rest, minimum(self.processors // maximum(rest, 1), phases) if phases > 1 else 1
 
     def _produce(self, block: Block, descriptor: Pointer) -> None:
         sweep, panel, leads = self.sweep, self.panel, block.warp.eq(4 * self.schedule.consumers)

@@ -123,6 +123,9 @@ def microseconds(kernel: StreamedKernel, target: Target, costs: Costs) -> float:
 
     write = fit.exposed_writing * schedule.consumers * write_clocks(sweep, schedule.columns, sweep.store_lanes(), costs)
     tile = ceil_div(sweep.source.width, DEPTH) * chunk + write
-    work = ceil_div(math.prod(kernel.tile_counts), target.processors) * tile
+    whole, rest, sharers = kernel.waves(math.prod(kernel.tile_counts))
+    loads = [sum(map(len, phase.taps.values())) + 1 for phase in sweep.phases]  # Writing counts as a tap.
+    last_wave = max(sum(loads[first::sharers]) for first in range(sharers)) / sum(loads) if rest else 0
+    work = (whole // target.processors + last_wave) * tile
     memory = sweep.moved_bytes / target.bytes_per_clock / target.processors
     return fit.launch_us + overlapped(work, memory, fit.exposed_memory) / target.clock_ghz / 1000
