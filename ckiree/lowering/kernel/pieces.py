@@ -11,7 +11,7 @@ from ckiree.dialects.values import Value, constant, pack, select
 # Which pieces of the two factors meet, by their number. The smallest products come first, so that they are not cut off.
 # Those that are left out lie below the last piece's last bit.
 PRODUCTS = {1: ((0, 0),), 2: ((1, 0), (0, 1), (0, 0)), 3: ((2, 0), (1, 1), (0, 2), (1, 0), (0, 1), (0, 0))}
-SCALES = {2: 1, 3: 2**16}  # Of the factors. Three pieces must hold every bit, and bf16 ends 16 bits above f32.
+SCALES = {2: 1, 3: 2**23}  # Of the factors. Three pieces must hold every bit, and subnormal ones would lose some.
 _UPPER_HALF, _SIGNED_ONE = 0xFFFF0000, 0xBF800000
 
 

@@ -18,8 +18,10 @@ from ckiree.dialects.dtypes import BF16, E4M3, F16, F32, F64, I8, I32, I64, DTyp
 from ckiree.dialects.erf import erf
 from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Bool, Int, Value, constant, ir_type, on_device, pack, select, value_of, within
+from ckiree.lowering.kernel.pieces import split
 from ckiree.lowering.spec.expressions import (
     APPROXIMATE,
+    PIECES,
     Apply,
     Const,
     Digit,
@@ -241,6 +243,8 @@ def _apply(scope: Scope, item: Apply, arguments: list[Any]) -> Any:
     values = [value_of(value, source.dtype) for value, source in zip(arguments, item.arguments)]
     if item.op == "convert":
         return scope.convert(values[0], item.dtype)
+    if item.op in PIECES:
+        return split(values[0], len(PIECES), cuda=scope.target.is_cuda)[PIECES.index(item.op)]
     if item.op == "arith.select":
         return select(*values)
     if item.op == "arith.bitcast":

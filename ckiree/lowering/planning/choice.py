@@ -10,6 +10,8 @@ from ckiree.lowering.schedules.plan import Plan
 from ckiree.lowering.spec.specs import Convolution, Gemm, Spec
 from ckiree.lowering.targets import Target
 
+_HOST_US = 5  # For a launch. The kernels of a class of sizes are launched from Python, one call at a time.
+
 
 class NoPlan(Exception):
     """No schedule of this target takes the epilogue's totals. Every other spec has a plan."""
@@ -21,7 +23,8 @@ def plan_for(spec: Spec, target: Target) -> Plan:
         recognise(spec)
     elif named not in (None, *GEMM_SPECIALIZATIONS):
         raise TileError(f"tile specialization={named!r} is for convolutions")
-    if not (plan := best_of(families_of(spec, target))):
+    is_called_alone = isinstance(spec, Convolution) and spec.most_pixels and not target.is_cpu
+    if not (plan := best_of(families_of(spec, target), host_us=_HOST_US if is_called_alone else 0)):
         raise NoPlan
     return replace(plan, tile=plan.tile | {"specialization": named}) if isinstance(spec, Convolution) else plan
 

@@ -10,6 +10,7 @@ from ckiree.lowering.rewrites import producers, repack
 from ckiree.lowering.rewrites.detour import Detour
 from ckiree.lowering.rewrites.implicit import implicit_gemm, keeps_totals
 from ckiree.lowering.rewrites.integers import in_short_shares
+from ckiree.lowering.rewrites.pieces import in_pieces
 from ckiree.lowering.rewrites.tf32 import copies_for_tf32
 from ckiree.lowering.rewrites.totals import in_short_runs
 from ckiree.lowering.rewrites.transposed import transposed
@@ -41,13 +42,13 @@ class Family:
     least_microseconds: float = 0
 
 
-def best_of(families: Iterable[Family], to_beat: float = math.inf) -> Plan | None:
-    """The plan with the lowest estimate, or the first of several."""
+def best_of(families: Iterable[Family], to_beat: float = math.inf, host_us: float = 0) -> Plan | None:
+    """The plan with the lowest estimate, or the first of several. None runs faster than `host_us` for each launch."""
     best = None
     for family in families:
         for plan in family.plans if family.least_microseconds < to_beat else ():
-            if plan.microseconds < to_beat:
-                best, to_beat = plan, plan.microseconds
+            if (time := max(plan.microseconds, host_us * len(plan.dispatches))) < to_beat:
+                best, to_beat = plan, time
     return best
 
 
@@ -61,7 +62,8 @@ def families_of(spec: Spec, target: Target, breadth: int = 0) -> Iterator[Family
         for detour in producers.written_out(spec):
             yield from _by_way_of(detour, target, breadth, workspace)
     elif spec.batch:
-        yield from _repacked(spec, target, breadth, workspace_bytes(spec), _MOST_HALVINGS)
+        for conv in filter(None, (spec, target.has_wgmma and in_pieces(spec))):
+            yield from _repacked(conv, target, breadth, workspace_bytes(spec), _MOST_HALVINGS)
 
 
 def workspace_bytes(conv: Convolution) -> int:
@@ -85,9 +87,10 @@ def _in_place(spec: Spec, target: Target, breadth: int) -> Iterator[Iterable[Pla
                 yield [plan for plan in plans if len(plan.dispatches) == launches]
         case Gemm():
             gemm = in_short_runs(in_short_shares(spec))
-            yield (cpu_gemm if target.is_cpu else tiled).candidates(gemm, target, breadth)
-            if target.has_wgmma and target.has_tma and not gemm.options.tile:
-                yield from (hopper_gemm.candidates(each, target, breadth) for each in (gemm, transposed(gemm)) if each)
+            for each in filter(None, (gemm, not target.is_cpu and transposed(gemm))):
+                yield (cpu_gemm if target.is_cpu else tiled).candidates(each, target, breadth)
+                if target.has_wgmma and target.has_tma and not gemm.options.tile:
+                    yield hopper_gemm.candidates(each, target, breadth)
             yield thin_gemm.candidates(gemm, target, breadth)
         case Convolution():
             yield from _convolutions(spec, target, breadth)
@@ -102,6 +105,9 @@ def _convolutions(conv: Convolution, target: Target, breadth: int) -> Iterator[I
         yield from _in_place(implicit_gemm(conv), target, breadth)
     if is_free and not target.is_cpu:
         yield direct.candidates(conv, target, breadth)
+    if conv.direction != "w" and not repack.is_channels_last(conv.epilogue.place, conv.sizes(conv.direction)):
+        return  # A halo kernel would store such results one by one.
+    if is_free and not target.is_cpu:
         yield (weights_plans if conv.direction == "w" else resident_plans).candidates(tiled_conv, target, breadth)
     if is_free and target.has_wgmma and target.has_tma and conv.direction != "w":
         yield streamed_plans.candidates(tiled_conv, target, breadth)

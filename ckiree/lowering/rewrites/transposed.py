@@ -13,7 +13,9 @@ _VECTOR = 8
 def transposed(gemm: Gemm) -> Gemm | None:
     """None unless that lets a kernel store longer vectors, since its threads hold runs of columns."""
     along, lanes = contiguous_axis(gemm.epilogue.place.offset, {"n": gemm.n, "m": gemm.m}, _VECTOR)
-    is_plain = gemm.parts == 1 and not gemm.ragged and not gemm.epilogue.totals and gemm.m.is_size
+    is_plain = (
+        gemm.parts == 1 and not gemm.ragged and not gemm.epilogue.totals and not gemm.options.tile and gemm.m.is_size
+    )
     if along == "n" or lanes == 1 or not is_plain:
         return None
     groups, m, n, k = gemm.typical

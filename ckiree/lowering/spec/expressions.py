@@ -406,9 +406,9 @@ class Apply(Node):
     attributes: tuple[tuple[str, str], ...] = ()
 
 
-APPROXIMATE = (
-    ("fastmath", "#arith.fastmath<afn>"),
-)  # The attributes of a logistic's quotient that may be a little off.
+# The attributes of a logistic's quotient that may be a little off.
+APPROXIMATE = (("fastmath", "#arith.fastmath<afn>"),)
+PIECES = ("first piece", "second piece")  # The ops for two bf16 numbers whose sum is nearly an f32.
 
 
 @node

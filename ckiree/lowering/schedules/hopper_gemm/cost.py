@@ -41,6 +41,7 @@ class HopperGemmCosts:
     locate: float  # To divide by sizes that only the device knows.
     written_bytes_per_clock: float
     narrow_stores: float  # How much slower they are.
+    crosswise_halves: float  # And again, those of 16 bits whose neighbours lie in other rows.
     torn_lines: float  # How much slower rows are written that start inside a cache line.
     exposed_memory: float
     coupling: float  # Blocks of a cluster wait for one another, which shows when they also wait for memory.
@@ -107,6 +108,7 @@ def _line_clocks(gemm: Gemm, side: Side, panel: Panel, fit: HopperGemmCosts) -> 
 def _write_clocks(kernel: HopperGemmKernel, strips: float, fit: HopperGemmCosts) -> float:
     gemm, results, out_bytes = kernel.gemm, kernel.results, kernel.results.epilogue.stored_bytes
     slowness = 1 if results.along == "n" and results.lanes * out_bytes >= 8 else fit.narrow_stores
+    slowness *= fit.crosswise_halves if results.along != "n" and out_bytes < 4 else 1
     stores = strips * wgmma.ROWS * kernel.grid.columns * out_bytes * slowness / fit.written_bytes_per_clock
     describes = any(not each.serves_all_groups for each in kernel.boxes.values())
     locates = not gemm.m.is_size and not gemm.ragged and not gemm.m.find(Load)

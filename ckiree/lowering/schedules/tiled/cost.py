@@ -23,6 +23,7 @@ class TiledCosts:
     fused_operand: float  # How much slower a kernel is whose operand passes through registers to be computed.
     lone_pieces_per_clock: float  # Elements that are loaded, split and stored one by one.
     written_sums_per_clock: float
+    crosswise_write: float  # How much slower sums leave shared memory down its columns.
     barrier: float
     exposed: float  # The share of the shorter of copying and multiplying that the longer does not hide.
     uneven_pipeline: float  # All warps stop at every step's barrier.
@@ -88,6 +89,7 @@ def microseconds(kernel: TiledKernel, costs: Costs) -> float:
         lone = sum(each.count * each.depth for side, each in zip(kernel.sides, kernel.panels) if side.lanes == 1)
         copy += lone / fit.lone_pieces_per_clock
     write = schedule.rows * schedule.columns / fit.written_sums_per_clock * (1 + 1 / kernel.results.lanes)
+    write *= 1 if kernel.results.along == "n" else fit.crosswise_write
     step = max(multiply, copy) + fit.exposed * min(multiply, copy)
     work = ceil_div(tiles, target.processors) * (steps * step + write)
 

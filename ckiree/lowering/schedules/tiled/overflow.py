@@ -19,7 +19,7 @@ from ckiree.lowering.kernel.epilogue.shuffle import PART_RUN
 from ckiree.lowering.kernel.sides import Side
 from ckiree.lowering.kernel.tile_walk import Work
 
-_HARMLESS = 2.0**44  # A step's scaled products of smaller factors add up to a finite number.
+_HARMLESS = 2.0**37  # A step's scaled products of smaller factors add up to a finite number.
 
 
 def largest_finite(so_far: Value, factors: Value) -> Value:
