@@ -25,7 +25,9 @@ def in_pieces(conv: Convolution) -> Convolution | None:
         name = "c" if conv.direction == "y" else "k"
         if (channels := getattr(conv, name)) % _VECTOR:
             return None
-        places = digits(name, {"pair": len(_PAIRS), name: channels})
+        # Vectors take turns, so that the same threads read each one again.
+        places = digits(name, {"vector": channels // _VECTOR, "pair": len(_PAIRS), "lane": _VECTOR})
+        places[name] = places["vector"] * _VECTOR + places["lane"]
         longer = replace(conv, **{name: channels * len(_PAIRS)})
 
     def factor(side: int, value: Expr) -> Expr:

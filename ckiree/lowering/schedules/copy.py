@@ -34,7 +34,7 @@ from ckiree.lowering.spec.expressions import (
 )
 from ckiree.lowering.spec.sizes import divides, extent, typical
 from ckiree.lowering.spec.specs import Elementwise
-from ckiree.lowering.spec.strides import count, distance, index_type, main_load, row_major
+from ckiree.lowering.spec.strides import count, distance, index_type, main_load, row_major, sharers
 from ckiree.lowering.targets import Target
 
 _THREADS = 256
@@ -91,7 +91,7 @@ def candidates(spec: Elementwise, target: Target, breadth: int = 0) -> Iterator[
         threads=_THREADS,
         blocks_per_processor=_resident_blocks(task, schedule),
     )
-    moved_bytes = typical(count(sizes)) * sum(each.dtype.bytes for each in (destination, *task.streams))
+    moved_bytes = typical(count(sizes)) * sum(each.dtype.bytes / sharers(each) for each in (destination, *task.streams))
     yield Plan(schedules=(schedule,), dispatches=(dispatch,), estimates=(partial(microseconds, moved_bytes, target),))
 
 
@@ -102,7 +102,7 @@ class CopyCosts:
     launch_us: float
 
 
-def microseconds(moved_bytes: int, target: Target, costs: Costs) -> float:
+def microseconds(moved_bytes: float, target: Target, costs: Costs) -> float:
     return costs[CopyCosts].launch_us + moved_bytes / (target.memory_gb_per_s * 1e3)
 
 

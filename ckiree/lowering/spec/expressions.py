@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import math
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, reduce
 from typing import Any, TypeVar, dataclass_transform
@@ -57,27 +57,24 @@ class Node:
             self.__dict__["_equal"] = other
         return True
 
+    @cached_property
+    def _distinct(self) -> tuple[Node, ...]:
+        """Those below it."""
+        return tuple(dict.fromkeys(node for child in self.children for node in (*child._distinct, child)))
+
     def find(self, kind: type[Same]) -> list[Same]:
         """The distinct nodes of a kind, innermost first."""
-        seen: dict[Node, None] = {}
-
-        def visit(node: Node) -> None:
-            if node not in seen:
-                for child in node.children:
-                    visit(child)
-                seen[node] = None
-
-        visit(self)
-        return [node for node in seen if isinstance(node, kind)]
+        return [node for node in (*self._distinct, self) if isinstance(node, kind)]
 
     def rewrite(self: Same, changes: Mapping[Any, Any]) -> Same:
         """A copy with names replaced by polynomials or integers, and nodes by other nodes, all at once."""
         done = {(Name(old) if isinstance(old, str) else old): new for old, new in changes.items()}
+        names = changes.keys() if all(isinstance(old, str) for old in changes) else None
 
         def visit(item: Any) -> Any:
             if isinstance(item, tuple):
                 return tuple(map(visit, item))
-            if not isinstance(item, Node):
+            if not isinstance(item, Node) or names is not None and item.names.isdisjoint(names):
                 return item
             if item not in done:
                 done[item] = item._rebuilt(visit)
@@ -173,7 +170,7 @@ class Poly(Node, HostSize):
         if isinstance(item, Const):
             item = int(item.number)
         if isinstance(item, int):
-            return Poly._collect({(): item})
+            return Poly((((), item),) if item else ())
         if isinstance(item, Apply) and item.op in _SIZE_ARITHMETIC and item.dtype == I64:
             arguments = [Poly.of(each) for each in item.arguments]
             if all(each.is_size for each in arguments):
@@ -182,22 +179,27 @@ class Poly(Node, HostSize):
 
     @staticmethod
     def _collect(terms: Mapping[tuple[Node, ...], int]) -> Poly:
-        return Poly(tuple(sorted(((factors, scale) for factors, scale in terms.items() if scale), key=repr)))
+        present = [(factors, scale) for factors, scale in terms.items() if scale]
+        return Poly(tuple(sorted(present, key=repr) if len(present) > 1 else present))
+
+    @staticmethod
+    def _sum(polys: Iterable[Poly]) -> Poly:
+        total: dict[tuple[Node, ...], int] = {}
+        for poly in polys:
+            for factors, scale in poly.terms:
+                total[factors] = total.get(factors, 0) + scale
+        return Poly._collect(total)
 
     def __add__(self, other: int | Poly) -> Poly:
-        if isinstance(other, Value):
-            return NotImplemented
-        total = Counter(dict(self.terms))
-        total.update(dict(Poly.of(other).terms))
-        return Poly._collect(total)
+        return NotImplemented if isinstance(other, Value) else Poly._sum((self, Poly.of(other)))
 
     def __mul__(self, other: int | Poly) -> Poly:
         if isinstance(other, Value):
             return NotImplemented
-        total: Counter[tuple[Node, ...]] = Counter()
-        for factors, scale in self.terms:
-            for other_factors, other_scale in Poly.of(other).terms:
-                total[tuple(sorted(factors + other_factors, key=repr))] += scale * other_scale
+        total: dict[tuple[Node, ...], int] = {}
+        for (left, scale), (right, other_scale) in itertools.product(self.terms, Poly.of(other).terms):
+            factors = tuple(sorted(left + right, key=repr)) if left and right else left + right
+            total[factors] = total.get(factors, 0) + scale * other_scale
         return Poly._collect(total)
 
     def __sub__(self, other: int | Poly) -> Poly:
@@ -240,7 +242,7 @@ class Poly(Node, HostSize):
     def is_size(self) -> bool:
         return all(each.is_size for each in self.children)
 
-    @property
+    @cached_property
     def static(self) -> int | None:
         """The value, if nothing in it varies."""
         return None if self.children else dict(self.terms).get((), 0)
@@ -283,10 +285,14 @@ class Poly(Node, HostSize):
         products = (
             math.prod((Poly.of(visit(each)) for each in factors), start=Poly.of(scale)) for factors, scale in self.terms
         )
-        return sum(products, Poly())
+        return Poly._sum(products)
+
+    @cached_property
+    def _text(self) -> str:
+        return " + ".join("*".join([str(scale), *map(repr, factors)]) for factors, scale in self.terms) or "0"
 
     def __repr__(self) -> str:
-        return " + ".join("*".join([str(scale), *map(repr, factors)]) for factors, scale in self.terms) or "0"
+        return self._text
 
 
 Extent = int | Poly  # A size, which is a polynomial only if it is not static.

@@ -21,6 +21,7 @@ class TiledCosts:
     copied_vectors_per_clock: float
     fused_instructions_per_clock: float
     fused_operand: float  # How much slower a kernel is whose operand passes through registers to be computed.
+    split_operand: float  # And one that splits its operands into pieces.
     lone_pieces_per_clock: float  # Elements that are loaded, split and stored one by one.
     written_sums_per_clock: float
     crosswise_write: float  # How much slower sums leave shared memory down its columns.
@@ -105,7 +106,6 @@ def microseconds(kernel: TiledKernel, costs: Costs) -> float:
     written = m * n * kernel.results.epilogue.moved_bytes * schedule.splits
     memory = groups * (matrices + written) / target.bytes_per_clock / target.processors
 
-    clocks = max(fit.uneven_pipeline * max(work, waits), fit.shallow_queue * memory) * (
-        fit.fused_operand if fused else 1
-    )
+    clocks = max(fit.uneven_pipeline * max(work, waits), fit.shallow_queue * memory)
+    clocks *= fit.fused_operand if fused else fit.split_operand if kernel.engine.pieces > 1 else 1
     return fit.launch_us + clocks / target.clock_ghz / 1000
