@@ -22,15 +22,15 @@ def conv_setting(on_gpu: bool) -> str | bool:
 
 
 def conv_compute_dtype(problem: Conv, space: Space) -> str | None:
-    """Three products of bf16 where TF32 is allowed and worth having. Our own TF32 is less exact than cuDNN's."""
+    """TF32 where it is allowed and worth having, rounded as cuDNN rounds it."""
     allows_tf32 = space.driver == "cuda" and conv_setting(True) == "tf32" and not _IS_TF32_BANNED
     if not allows_tf32 or problem.dtype != "float32" or problem.flops <= FEW_FLOPS:
         return None
     sizes = problem.sizes()
     narrow = _NARROW_WEIGHT_CHANNELS if problem.direction == "bwd_weight" and sizes["g"] > 1 else _NARROW_CHANNELS
-    return "bf16x3" if max(sizes["c"], sizes["k"]) > narrow else None
+    return "tf32_rounded" if max(sizes["c"], sizes["k"]) > narrow else None
 
 
 def matmul_compute_dtype(a: Tensor) -> str | None:
     allows_tf32 = a.dtype is torch.float32 and a.is_cuda and float32_precision("cuda", "matmul") == "tf32"
-    return "bf16x3" if allows_tf32 and not _IS_TF32_BANNED else None
+    return "tf32_rounded" if allows_tf32 and not _IS_TF32_BANNED else None

@@ -49,7 +49,7 @@ def test_which_kinds_of_layer_a_gpu_leaves_to_pytorch():
 
 
 def test_by_default_only_wide_float32_layers_on_nvidia_gpus_take_three_products():
-    assert compute_dtype() == "bf16x3"
+    assert compute_dtype() == "tf32_rounded"
     assert compute_dtype(1) is compute_dtype(dtype="float64") is compute_dtype(driver="local-task") is None
 
 
@@ -74,7 +74,7 @@ def test_each_way_to_allow_tf32_for_matrix_products(allow):
     on_gpu = SimpleNamespace(dtype=torch.float32, is_cuda=True)
     assert matmul_compute_dtype(on_gpu) is None
     allow()
-    assert matmul_compute_dtype(on_gpu) == "bf16x3" and matmul_compute_dtype(torch.ones(1)) is None
+    assert matmul_compute_dtype(on_gpu) == "tf32_rounded" and matmul_compute_dtype(torch.ones(1)) is None
 
 
 def errors(convolve, x, w, dy):

@@ -62,7 +62,7 @@ def families_of(spec: Spec, target: Target, breadth: int = 0) -> Iterator[Family
         for detour in producers.written_out(spec):
             yield from _by_way_of(detour, target, breadth, workspace)
     elif spec.batch:
-        for conv in filter(None, (spec, target.has_wgmma and in_pieces(spec))):
+        for conv in filter(None, (spec, in_pieces(spec) if target.has_wgmma else None)):
             yield from _repacked(conv, target, breadth, workspace_bytes(spec), _MOST_HALVINGS)
 
 
@@ -87,7 +87,7 @@ def _in_place(spec: Spec, target: Target, breadth: int) -> Iterator[Iterable[Pla
                 yield [plan for plan in plans if len(plan.dispatches) == launches]
         case Gemm():
             gemm = in_short_runs(in_short_shares(spec))
-            for each in filter(None, (gemm, not target.is_cpu and transposed(gemm))):
+            for each in filter(None, (gemm, None if target.is_cpu else transposed(gemm))):
                 yield (cpu_gemm if target.is_cpu else tiled).candidates(each, target, breadth)
                 if target.has_wgmma and target.has_tma and not gemm.options.tile:
                     yield hopper_gemm.candidates(each, target, breadth)

@@ -26,7 +26,8 @@ _MOST_RDNA_REGISTERS = 176  # Of 256. LLVM needs more than the model counts, and
 _MOST_PIXELS = 64  # Times channels, in a tile.
 _ROW_TILES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16)
 _THREADS = (128, 256)
-_SHAPES_TRIED = 36
+_SHAPES_TRIED, _SHAPES_SEARCHED = 36, 6
+_USUAL_LANES = 64  # Of a block, along the groups.
 _AMD_DOUBT = 1.25  # The model was not fitted there, so 16-byte accesses win unless they look this much slower.
 _TIME = attrgetter("microseconds")
 
@@ -56,12 +57,15 @@ def choices(conv: Convolution, target: Target, breadth: int = 0) -> list[Choice]
     schedules, held = list(_thread_schedules(conv, storage)), storage[images_of(conv)[1]]
     if varies:  # Whole tiles are faster, and what divides a typical side divides most real ones.
         schedules = [each for each in schedules if _has_whole_tiles(conv, each)]
-    found = _ranked(conv, schedules, storage, target, varies)
+    count = _SHAPES_TRIED if breadth else _SHAPES_SEARCHED
+    found = _ranked(conv, schedules, storage, target, varies, count)
     if target.is_cuda or breadth or not found:
         return found
     whole = [each for each in schedules if each.channels * held.element_bytes == VECTOR_BYTES]
     limit = _AMD_DOUBT * found[0].microseconds
-    return [each for each in _ranked(conv, whole, storage, target, varies) if each.microseconds <= limit] or found
+    return [
+        each for each in _ranked(conv, whole, storage, target, varies, count) if each.microseconds <= limit
+    ] or found
 
 
 def _has_whole_tiles(conv: Convolution, schedule: Direct) -> bool:
@@ -69,16 +73,17 @@ def _has_whole_tiles(conv: Convolution, schedule: Direct) -> bool:
 
 
 def _ranked(
-    conv: Convolution, schedules: list[Direct], storage: Storages, target: Target, varies: bool
+    conv: Convolution, schedules: list[Direct], storage: Storages, target: Target, varies: bool, count: int
 ) -> list[Choice]:
+    def best(shape: Shape, glances: bool = False) -> Choice | None:
+        grids = _grids(*shape, target, glances)
+        return min((_choice(grid, shape[1], storage, target) for grid in grids), key=_TIME, default=None)
+
     works = (Division(conv, schedule) for schedule in schedules)
-    found = []
-    for work, step in _promising(((work, cost.step_of(work, storage)) for work in works), target, varies)[
-        :_SHAPES_TRIED
-    ]:
-        grids = (_choice(grid, step, storage, target) for grid in _grids(work, step, target))
-        found += sorted(grids, key=_TIME)[:1]
-    return sorted(found, key=_TIME)
+    shapes = _promising(((work, cost.step_of(work, storage)) for work in works), target, varies)[:_SHAPES_TRIED]
+    if len(shapes) > count:  # One kind of block tells which shapes deserve all of them.
+        shapes.sort(key=lambda shape: found.microseconds if (found := best(shape, True)) else math.inf)
+    return sorted(filter(None, map(best, shapes[:count])), key=_TIME)
 
 
 def _choice(work: Division, step: Step, storage: Storages, target: Target) -> Choice:
@@ -148,10 +153,12 @@ def _unrollings(conv: Convolution) -> Iterator[tuple[int, ...]]:
             yield tuple(taps)
 
 
-def _grids(shape: Division, step: Step, target: Target) -> Iterator[Division]:
+def _grids(shape: Division, step: Step, target: Target, glances: bool) -> Iterator[Division]:
     prefetch = int(target.is_cuda and shape.parts_in_step == 1)
-    for threads in _THREADS:
-        for groups in _block_groups(shape, threads):
+    for threads in _THREADS[: 1 if glances else None]:
+        for groups in (
+            _block_groups(shape, max(_USUAL_LANES, shape.lanes))[-1:] if glances else _block_groups(shape, threads)
+        ):
             block = Division(shape.conv, replace(shape.schedule, threads=threads, groups=groups, prefetch=prefetch))
             if resident := cost.resident_blocks(block, step, target):
                 yield from _splits(block, resident, target)

@@ -160,7 +160,7 @@ class PaddedCopier(Copier):
         with when(self.slots[0].active):
             elements = {}
             for (k0, index, k1), each in zip(self.loads, fetched):
-                for lane, element in enumerate(self._masked(each).elements()):
+                for lane, element in enumerate(self.masked(each).elements()):
                     elements[(k0, index, k1 + lane) if self.side.k_major else (k0, index + lane, k1)] = element
             for k0, index, k1 in cluster.vectors(K1, width):
                 vector = pack([elements[k0, index, k1 + lane] for lane in range(width)])
