@@ -9,9 +9,9 @@ from ckiree.dialects import amdgpu, nvvm
 from ckiree.dialects.control import when
 from ckiree.dialects.dtypes import F32, I8
 from ckiree.dialects.memory import Pointer
+from ckiree.dialects.pieces import split
 from ckiree.dialects.values import Bool, Int, Value, minimum, select, value_of
 from ckiree.lowering.kernel.panel import Panel
-from ckiree.lowering.kernel.pieces import split
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.kernel.sides import Side
 from ckiree.lowering.kernel.tile_walk import Work

@@ -9,12 +9,12 @@ from ckiree.dialects import amdgpu, nvvm, wgmma
 from ckiree.dialects.convert import convert
 from ckiree.dialects.dtypes import BF16, F16, F32, DType, common_type, sum_type
 from ckiree.dialects.memory import VECTOR_BYTES, Pointer
+from ckiree.dialects.pieces import PRODUCTS
 from ckiree.dialects.values import Int, Value, constant, fma, pack
 from ckiree.dialects.warp_matrix import MMA_SYNC_TYPES, amd_matrix, mma_sync
 from ckiree.lowering.kernel.amd_instructions import FAMILIES, Family
 from ckiree.lowering.kernel.epilogue.fragments import Fragment, Lines
 from ckiree.lowering.kernel.panel import Panel
-from ckiree.lowering.kernel.pieces import PRODUCTS
 from ckiree.lowering.spec.specs import Gemm
 from ckiree.lowering.targets import Target
 

@@ -17,8 +17,8 @@ from ckiree.dialects.convert import convert
 from ckiree.dialects.dtypes import BF16, E4M3, F16, F32, F64, I8, I32, I64, DType
 from ckiree.dialects.erf import erf
 from ckiree.dialects.memory import Pointer
+from ckiree.dialects.pieces import split
 from ckiree.dialects.values import Bool, Int, Value, constant, ir_type, on_device, pack, select, value_of, within
-from ckiree.lowering.kernel.pieces import split
 from ckiree.lowering.spec.expressions import (
     APPROXIMATE,
     PIECES,

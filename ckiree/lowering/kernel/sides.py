@@ -1,6 +1,5 @@
 """How a tile reads the two operands: along which axis, how wide, and which elements count as zero."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,31 +8,9 @@ from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.dialects.values import Bool, Int, select
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.kernel.tile_walk import Work
-from ckiree.lowering.spec.expressions import Digit, Load, Name, Node, Poly, step, vector_width
+from ckiree.lowering.spec.expressions import Load, Poly, step
 from ckiree.lowering.spec.specs import Gemm, Operand
-from ckiree.lowering.spec.strides import sharers
-
-
-def smallest_stride(offset: Poly, name: str) -> float:
-    """How far apart in memory neighbours along `name` usually are.
-
-    `strides.distance` measures the first step alone, which misleads where backward-data's taps vary with the group.
-    """
-
-    def counts_ones(factor: Node) -> bool:
-        if isinstance(factor, Digit):
-            return factor.unit.static == 1 and factor.index.name == name
-        return factor == Name(name)
-
-    strides = (abs(scale) for factors, scale in offset.terms if len(factors) == 1 and counts_ones(factors[0]))
-    return min(strides, default=math.inf)
-
-
-def contiguous_axis(offset: Poly, extents: dict[str, Poly], most: int) -> tuple[str, int]:
-    """The name along which `offset` is best accessed, and the widest vector there. The first name wins a tie."""
-    widths = {name: vector_width(offset, name, extent, most) for name, extent in extents.items()}
-    along = max(extents, key=lambda name: (widths[name], -smallest_stride(offset, name)))
-    return along, widths[along]
+from ckiree.lowering.spec.strides import contiguous_axis, sharers
 
 
 @dataclass(frozen=True, kw_only=True)

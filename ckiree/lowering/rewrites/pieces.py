@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from ckiree.dialects.dtypes import BF16, F32
+from ckiree.dialects.pieces import PRODUCTS
 from ckiree.limits import MOST_RUN_TIME_PIXELS
-from ckiree.lowering.kernel.pieces import PRODUCTS
 from ckiree.lowering.spec.expressions import PIECES, Apply, Expr, Poly, digits, in_range
 from ckiree.lowering.spec.sizes import extent
 from ckiree.lowering.spec.specs import Convolution

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from ckiree.lowering.kernel.sides import contiguous_axis
 from ckiree.lowering.spec.expressions import Poly
 from ckiree.lowering.spec.specs import Gemm
+from ckiree.lowering.spec.strides import contiguous_axis
 
 _SWAP = {"m": Poly.of("n"), "n": Poly.of("m")}
 _VECTOR = 8

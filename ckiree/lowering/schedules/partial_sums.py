@@ -11,7 +11,6 @@ from ckiree.dialects.values import Int, Value, constant, unravel
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.dispatch import Dispatch
 from ckiree.lowering.kernel.epilogue import finish_vector
-from ckiree.lowering.kernel.sides import contiguous_axis
 from ckiree.lowering.kernel.tile_walk import Grid, Work, walk
 from ckiree.lowering.schedules import reductions
 from ckiree.lowering.schedules.costs import Costs
@@ -20,7 +19,7 @@ from ckiree.lowering.spec.epilogues import Epilogue
 from ckiree.lowering.spec.expressions import Extent, Load, Poly, Sum, adder, converted
 from ckiree.lowering.spec.sizes import extent, typical
 from ckiree.lowering.spec.specs import Convolution, Elements, Gemm, Reduction
-from ckiree.lowering.spec.strides import count, is_wide, row_major
+from ckiree.lowering.spec.strides import contiguous_axis, count, is_wide, row_major
 from ckiree.lowering.targets import Target
 
 PARTIALS = "partials"

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckiree.dialects.dtypes import I32, I64, DType
-from ckiree.lowering.spec.expressions import Digit, Extent, Load, Multiple, Name, Node, Poly
+from ckiree.lowering.spec.expressions import Digit, Extent, Load, Multiple, Name, Node, Poly, vector_width
 from ckiree.lowering.spec.sizes import extent, is_one, typical
 
 _LARGEST_NARROW = 2**30  # Leaves room for a walk to overshoot in 32 bits.
@@ -104,3 +104,25 @@ def _value_at(item: Node, name: str) -> int:
         case Multiple():
             return _value_at(item.index, name)
     return 0
+
+
+def smallest_stride(offset: Poly, name: str) -> float:
+    """How far apart in memory neighbours along `name` usually are.
+
+    `distance` measures the first step alone, which misleads where backward-data's taps vary with the group.
+    """
+
+    def counts_ones(factor: Node) -> bool:
+        if isinstance(factor, Digit):
+            return factor.unit.static == 1 and factor.index.name == name
+        return factor == Name(name)
+
+    strides = (abs(scale) for factors, scale in offset.terms if len(factors) == 1 and counts_ones(factors[0]))
+    return min(strides, default=math.inf)
+
+
+def contiguous_axis(offset: Poly, extents: dict[str, Poly], most: int) -> tuple[str, int]:
+    """The name along which `offset` is best accessed, and the widest vector there. The first name wins a tie."""
+    widths = {name: vector_width(offset, name, extent, most) for name, extent in extents.items()}
+    along = max(extents, key=lambda name: (widths[name], -smallest_stride(offset, name)))
+    return along, widths[along]

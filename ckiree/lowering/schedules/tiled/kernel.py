@@ -11,6 +11,7 @@ from ckiree.dialects import amdgpu, nvvm, wgmma
 from ckiree.dialects.control import fold, loop, when
 from ckiree.dialects.dtypes import F32
 from ckiree.dialects.memory import Pointer
+from ckiree.dialects.pieces import SCALES
 from ckiree.dialects.tile import Tile
 from ckiree.dialects.values import Int, Value, constant, pack, round_up, select, unravel, value_of
 from ckiree.lowering.kernel.block import Block
@@ -20,7 +21,6 @@ from ckiree.lowering.kernel.epilogue import finish
 from ckiree.lowering.kernel.epilogue.fragments import Destination, Fragment, Row, Team
 from ckiree.lowering.kernel.epilogue.shuffle import PART_RUN, Shuffle, shuffle_bytes
 from ckiree.lowering.kernel.panel import ALIGNMENT, Panel
-from ckiree.lowering.kernel.pieces import SCALES
 from ckiree.lowering.kernel.sides import Side
 from ckiree.lowering.kernel.tile_walk import Grid, Work, fill_spare_rows, walk
 from ckiree.lowering.schedules.partial_sums import Results
