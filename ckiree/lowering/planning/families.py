@@ -15,6 +15,7 @@ from ckiree.lowering.rewrites.tf32 import copies_for_tf32
 from ckiree.lowering.rewrites.totals import in_short_runs
 from ckiree.lowering.rewrites.transposed import transposed
 from ckiree.lowering.schedules import copy, counting_sort, reductions, vectors
+from ckiree.lowering.schedules.banded import plans as banded
 from ckiree.lowering.schedules.cpu import conv_plans as cpu_conv
 from ckiree.lowering.schedules.cpu import gemm_plans as cpu_gemm
 from ckiree.lowering.schedules.direct import plans as direct
@@ -105,6 +106,7 @@ def _convolutions(conv: Convolution, target: Target, breadth: int) -> Iterator[I
         yield from _in_place(implicit_gemm(conv), target, breadth)
     if is_free and not target.is_cpu:
         yield direct.candidates(conv, target, breadth)
+        yield banded.candidates(conv, target, breadth)
     if conv.direction != "w" and not repack.is_channels_last(conv.epilogue.place, conv.sizes(conv.direction)):
         return  # A halo kernel would store such results one by one.
     if is_free and not target.is_cpu:
