@@ -133,31 +133,39 @@ class Bands:
         return self.left - self.before[1]
 
     @cached_property
-    def meetings(self) -> list[tuple[int, range]]:
-        """Each instruction's run of held columns, and its one or two runs of the source."""
-        found, runs = [], self.schedule.columns // RUN
-        for held in range(runs):
-            first = max(held + self.shift // RUN, 0)
-            end = held + ceil_div(self.shift + self.taps[1] - 1, RUN) + 1
-            end = min(end, runs) if self._is_one_tile_wide else end
-            found += [(held, range(start, min(start + 2, end))) for start in range(first, end, 2)]
-        return found
-
-    @cached_property
     def distances(self) -> range:
         """From a held run to those of the source that it meets."""
-        each = [source - held for held, sources in self.meetings for source in sources]
-        return range(min(each), max(each) + 1)
+        first, last, runs = (
+            self.shift // RUN,
+            ceil_div(self.shift + self.taps[1] - 1, RUN),
+            self.schedule.columns // RUN,
+        )
+        return range(max(first, 1 - runs), min(last + 1, runs)) if self._is_one_tile_wide else range(first, last + 1)
+
+    @cached_property
+    def source_runs(self) -> int:
+        return round_up(self.schedule.columns // RUN + (0 if self._is_one_tile_wide else self.distances[-1]), 2)
+
+    @cached_property
+    def meetings(self) -> list[tuple[int, int]]:
+        """Each instruction's run of held columns, and the first of its two runs of the source."""
+        found = []
+        for held in range(self.schedule.columns // RUN):
+            first, end = max(held + self.distances[0], 0), min(held + self.distances.stop, self.source_runs)
+            # Runs are loaded in pairs. To keep to those spares moving registers, but takes more sums of w.
+            first -= first % 2 * ((end - first) % 2) * (self.conv.direction != "w")
+            found += [(held, source) for source in range(first, end, 2)]
+        return found
 
     @cached_property
     def pairs(self) -> list[int]:
         """The distances to the first runs of instructions."""
-        return sorted({sources[0] - held for held, sources in self.meetings})
+        return sorted({source - held for held, source in self.meetings})
 
     @cached_property
     def source_planes(self) -> Planes:
-        schedule, runs = self.schedule, max(sources.stop for _, sources in self.meetings)
-        return Planes(schedule.channels, schedule.rows + schedule.filter_rows - 1, round_up(runs, 2) * RUN, self.dtype)
+        schedule = self.schedule
+        return Planes(schedule.channels, schedule.rows + schedule.filter_rows - 1, self.source_runs * RUN, self.dtype)
 
     @cached_property
     def held_planes(self) -> Planes:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ckiree.dialects import nvvm
 from ckiree.dialects.control import fold, loop, when
 from ckiree.dialects.dtypes import F32, I32
-from ckiree.dialects.memory import Pointer
+from ckiree.dialects.memory import SHARED, Pointer
 from ckiree.dialects.values import Bool, Int, Value, constant, pack, select, unravel, value_of, within
 from ckiree.dialects.warp_matrix import mma_sync
 from ckiree.lowering.kernel.block import Block
@@ -18,7 +18,7 @@ from ckiree.lowering.schedules.banded.bands import ROWS, RUN, Bands, Planes
 from ckiree.lowering.spec.epilogues import Epilogue
 
 _LOADS_IN_FLIGHT = 4
-Runs = Callable[[int], list[Value]]  # A run's two registers, for its upper and its lower 8 rows.
+Runs = Callable[[int], list[Value]]  # The four registers of 16 rows by two runs.
 
 
 class _Vector(NamedTuple):
@@ -90,33 +90,34 @@ class _Worker:
                     for lane, part in enumerate([values] if each.step == 1 else values.elements()):
                         (each.place + lane * each.step).store(part)
 
-    def source_runs(self, row: Int, strip: int) -> Callable[[Int], Runs]:
-        """For a row of the filter, the runs that 16 rows of a tile meet. Rows of another image are zeros."""
-        bands, planes, own = self.bands, self.bands.source_planes, self.block.lane % ROWS + strip
-        top = (value_of(row) + own) % bands.height + self.first_tap - bands.before[0]
-        first = self.source + (planes.start(self.block.warp) + own * planes.pitch)
+    def source_runs(self, row: Int, strip: Int) -> Callable[[Int], Runs]:
+        """For a row of the filter: the runs that 16 rows of a tile meet. Rows of another image are zeros."""
+        bands, planes, lane = self.bands, self.bands.source_planes, self.block.lane
+        # The weights' gradient sums over rows, so it takes the runs transposed, and in another order.
+        transposed = bands.conv.direction == "w"
+        own, second = (lane % RUN + lane // ROWS * RUN, lane // RUN % 2) if transposed else (lane % ROWS, lane // ROWS)
+        top = (value_of(row) + strip + own) % bands.height + self.first_tap - bands.before[0]
+        first = self.source + (planes.start(self.block.warp) + (strip + own) * planes.pitch)
 
         def at_tap(tap: Int) -> Runs:
-            start = (first + tap * planes.pitch).address
-            start = select(bands.taps[0] == 1 or within(top + tap, bands.height), start, self.zeros.address)
-            return self.runs_at(Pointer.at(start, first.space).cast(bands.dtype))
+            is_inside = bands.taps[0] == 1 or within(top + tap, bands.height)
+            start = Pointer.at(select(is_inside, (first + tap * planes.pitch).address, self.zeros.address), SHARED)
+            pair = _pairs_of_runs(start.cast(bands.dtype) + second * RUN, transposed=transposed)
+
+            def two_runs(run: int) -> list[Value]:
+                if run % 2 == 0:
+                    return pair(run // 2)
+                before = pair(run // 2)
+                after = pair(run // 2 + 1) if run + 1 < bands.source_runs else [constant(0, I32)] * 4
+                return [before[1], after[0], before[3], after[2]] if transposed else before[2:] + after[:2]
+
+            return two_runs
 
         return at_tap
 
-    def runs_at(self, row: Pointer) -> Runs:
-        """Each is loaded once, with its neighbour. The weights' gradient sums over rows, so it transposes them."""
 
-        @cache
-        def pair(number: int) -> list[Value]:
-            place = row + (self.block.lane // ROWS + 2 * number) * RUN
-            return nvvm.load_matrices(place, 4, transposed=self.bands.conv.direction == "w")
-
-        return lambda run: pair(run // 2)[run % 2 * 2 :][:2]
-
-
-def _padded(registers: Sequence[Any], zero: Any) -> list[Any]:
-    """An instruction takes two runs."""
-    return [*registers, zero][:2]
+def _pairs_of_runs(row: Pointer, *, transposed: bool) -> Runs:
+    return cache(lambda pair: nvvm.load_matrices(row + 2 * pair * RUN, 4, transposed=transposed))
 
 
 def sum_image(bands: Bands, block: Block) -> None:
@@ -135,10 +136,9 @@ def sum_image(bands: Bands, block: Block) -> None:
             places = (band + tap * bands.filter_pitch + number * RUN for number in range(len(bands.distances)))
             parts = dict(zip(bands.distances, (pack([at.load(), (at + 1).load()]).bitcast(I32) for at in places)))
             for strip, runs in zip(strips, (each(tap) for each in sources)):
-                for held, meeting in bands.meetings:
-                    first, second = _padded(list(map(runs, meeting)), [zero, zero])
-                    weights = _padded([parts[each - held] for each in meeting], zero)
-                    sums[strip, held] = mma_sync(bands.dtype, first + second, weights, sums[strip, held])
+                for held, source in bands.meetings:
+                    weights = [parts.get(each - held, zero) for each in (source, source + 1)]
+                    sums[strip, held] = mma_sync(bands.dtype, runs(source), weights, sums[strip, held])
             return sums
 
         return sums
@@ -188,8 +188,7 @@ def _at_taps(worker: _Worker, channel: Int, taps: Sequence[Int]) -> Scope:
 
 def sum_weights(bands: Bands, epilogue: Epilogue, block: Block) -> None:
     """Every column of the source meets every column of dy nearby. `epilogue` may use the name "split"."""
-    worker, planes, zero = _Worker(bands, block), bands.held_planes, constant(0, I32)
-    taps = range(bands.schedule.filter_rows)
+    worker, planes, taps = _Worker(bands, block), bands.held_planes, range(bands.schedule.filter_rows)
 
     def tile(row: Int, column: Int, sums: dict[tuple[int, int], Value]) -> Any:
         worker.load("y", planes, worker.other, row, column)
@@ -197,15 +196,12 @@ def sum_weights(bands: Bands, epilogue: Epilogue, block: Block) -> None:
         return fold(0, planes.rows, sums, ROWS)(partial(add_strip, row))
 
     def add_strip(row: Int, strip: Any, sums: dict[tuple[int, int], Value]) -> Any:
-        gradients = worker.runs_at(
-            worker.other + (planes.start(block.warp) + (block.lane % ROWS + strip) * planes.pitch)
-        )
-        sources = worker.source_runs(row, strip)
+        own = planes.start(block.warp) + (block.lane % ROWS + strip) * planes.pitch + block.lane // ROWS * RUN
+        gradients, sources = _pairs_of_runs(worker.other + own, transposed=True), worker.source_runs(row, strip)
         for tap, runs in zip(taps, map(sources, taps)):
-            for held, meeting in bands.meetings:
-                first, second = _padded(list(map(runs, meeting)), [zero, zero])
-                key, columns = (tap, meeting[0] - held), [first[0], second[0], first[1], second[1]]
-                sums[key] = mma_sync(bands.dtype, columns, gradients(held), sums[key])
+            for held, source in bands.meetings:
+                key, gradient = (tap, source - held), gradients(held // 2)[held % 2 * 2 :][:2]
+                sums[key] = mma_sync(bands.dtype, runs(source), gradient, sums[key])
         return sums
 
     sums = worker.over_tiles({(tap, pair): constant(0, F32, 4) for tap in taps for pair in bands.pairs}, tile)
