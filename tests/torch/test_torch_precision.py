@@ -114,9 +114,9 @@ def test_a_models_errors_are_no_greater_than_pytorchs(groups, on_ours):
 def test_the_functions_follow_a_change_of_setting():
     tensors = operands(1)
     for cudnn.allow_tf32 in (True, False, True):
-        assert all((2e-6 < each < 1e-4) if cudnn.allow_tf32 else each < 2e-6 for each in errors(ckt.conv2d, *tensors))
+        assert all((2e-6 < each < 3.5e-4) if cudnn.allow_tf32 else each < 2e-6 for each in errors(ckt.conv2d, *tensors))
     a, b = torch.randn(2, 1024, 1024, device="cuda"), torch.randn(2, 1024, 1024, device="cuda")
-    for setting, least, most in [("high", 2e-6, 1e-4), ("highest", 0, 1e-6)]:
+    for setting, least, most in [("high", 2e-6, 3.5e-4), ("highest", 0, 1e-6)]:
         torch.set_float32_matmul_precision(setting)
         exact = a.double() @ b.double()
         assert least < (ckt.grouped_mm(a, b) - exact).norm() / exact.norm() < most

@@ -164,7 +164,7 @@ def describe(what: str, tile: str | None, target: str | None, as_json: bool, mod
 @click.option("--runtime", type=click.Choice(["direct", "iree"]), default="direct", help="What launches our kernels.")
 @click.option("--layout", type=_BENCH_LAYOUTS, help="The convolutions' layout.")
 @click.option(
-    "--dtype", help="f16, bf16, f32, tf32, bf16x3 or fp8, in place of each case's own. fp8 keeps only ragged M."
+    "--dtype", help="f16, bf16, f32, tf32, tf32_rounded, bf16x3 or fp8, for all cases. fp8 keeps only ragged M."
 )
 @click.option("--routing", type=_ROUTINGS, default="top-k", help="How ragged rows are shared out.")
 @click.option("--peers/--no-peers", default=True, help="Whether to time cuDNN, cuBLAS and PyTorch too.")

@@ -21,7 +21,7 @@ _FLAGS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "alpha": (_ALL, "Multiplies the result.", {"type": float}),
     "beta": (_ALL, "Adds this times the old values of the output.", {"type": float}),
     "b-dtype": (_CONTRACTIONS, "The second operand's type, if it differs.", {}),
-    "compute-dtype": (_CONTRACTIONS, "tf32, bf16x3, an fp8 type, or two joined by a comma.", {}),
+    "compute-dtype": (_CONTRACTIONS, "tf32, tf32_rounded, bf16x3, an fp8 type, or two joined by a comma.", {}),
     "groups": (_CONTRACTIONS, "The number of groups. A list repeats its --mnk to reach it.", {"type": int}),
     "bias": (_CONTRACTIONS, "Adds a bias.", _SWITCH),
     "activation": (_CONTRACTIONS, "relu, gelu, silu or, for GEMM only, swiglu.", {}),
