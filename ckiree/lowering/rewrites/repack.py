@@ -8,6 +8,7 @@ from ckiree.dialects.dtypes import I64, DType, common_type
 from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.dialects.values import ceil_div, maximum, round_up
 from ckiree.lowering.rewrites.detour import Detour, copy_of, dense
+from ckiree.lowering.rewrites.implicit import keeps_totals
 from ckiree.lowering.spec.axes import Axis
 from ckiree.lowering.spec.epilogues import Epilogue, Store
 from ckiree.lowering.spec.expressions import (
@@ -48,7 +49,7 @@ def repackings(conv: Convolution) -> Iterator[Repacked]:
         else [conv, replace(conv, k=padded.get("k", conv.k), c=padded.get("c", conv.c))]
     )
     found = [_with_channels(conv, shape, dtype) for shape in shapes]
-    if found[0].after:  # A GEMM can also write its results where they belong.
+    if found[0].after and keeps_totals(conv):  # A GEMM can also write its results where they belong.
         found.append(_with_own_results(conv, found[0]))
     if folded := _folded_channels(conv, vector):
         found.insert(0, _with_folded_strides(conv, replace(shapes[-1], c=folded), dtype))
@@ -56,8 +57,24 @@ def repackings(conv: Convolution) -> Iterator[Repacked]:
 
 
 def _with_own_results(conv: Convolution, detour: Repacked) -> Repacked:
+    """The sum of splits would write them one by one, so there are none."""
     scratch = {name: size for name, size in detour.scratch.items() if name != detour.main.epilogue.place.buffer}
-    return replace(detour, main=replace(detour.main, epilogue=conv.epilogue), after=(), scratch=scratch)
+    main = replace(
+        detour.main, epilogue=conv.epilogue, options=replace(conv.options, split_k=conv.options.split_k or 1)
+    )
+    return replace(detour, main=main, after=(), scratch=scratch)
+
+
+def ways_to_store(detour: Repacked) -> Iterator[Repacked]:
+    """For a detour that has copied only operands."""
+    conv = detour.main
+    epilogue, after = _copied_results(conv, conv, {})
+    if not after:
+        yield detour
+    elif not conv.epilogue.totals:
+        scratch = {epilogue.place.buffer: Poly.of(conv.elements(conv.direction) * epilogue.stored_bytes)}
+        copied = replace(detour, main=replace(conv, epilogue=epilogue), after=after, scratch=detour.scratch | scratch)
+        yield from (copied, _with_own_results(conv, copied)) if keeps_totals(conv) else (copied,)
 
 
 def is_channels_last(value: Expr, sizes: dict[str, Extent]) -> bool:

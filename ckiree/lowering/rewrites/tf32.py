@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ckiree.dialects.dtypes import F32, I32
 from ckiree.lowering.rewrites.detour import Detour, copy_of, dense
-from ckiree.lowering.rewrites.repack import is_channels_last
+from ckiree.lowering.rewrites.repack import is_channels_last, ways_to_store
 from ckiree.lowering.spec.expressions import Apply, Const, Expr, Operand, added
 from ckiree.lowering.spec.specs import Convolution
 
@@ -28,23 +28,19 @@ def copies_for_tf32(conv: Convolution) -> Iterator[Detour[Convolution]]:
     if not conv.options.may_round_to_tf32 or any(each.dtype != F32 for each in conv.inputs.values()):
         return
     if conv.direction == "w":
-        if all(axis.filter == 1 == axis.stride and not axis.reads_padding for axis in conv.axes):
-            yield _copying(conv, ["x", "y"])
-        return
+        return  # Transposing both images costs more than pieces do.
     (image,) = conv.inputs.keys() - {"w"}
     if is_channels_last(conv.inputs[image], conv.sizes(image)):
-        yield _copying(conv, ["w"])
-    yield _copying(conv, [image, "w"])
+        yield from ways_to_store(_copying(conv, ["w"]))
+    yield from ways_to_store(_copying(conv, [image, "w"]))
 
 
 def _copying(conv: Convolution, names: list[str]) -> Detour[Convolution]:
     copies, inputs = [], dict(conv.inputs)
     for name in names:
         sizes, most = conv.sizes(name), conv.most_elements(name)
-        # The summed axes come last.
-        first = {"y": [], "x": ["g", "c"] * (name == "w"), "w": ["g", "c" if name == "x" else "k"]}[conv.direction]
-        last = ["k"] * (conv.direction == "x")
-        sizes = {axis: sizes[axis] for axis in (*first, *(each for each in sizes if each not in first + last), *last)}
+        if name == "w" and conv.direction == "x":  # The summed axes come last.
+            sizes = {axis: sizes[axis] for axis in ("g", "c", *list(sizes)[2:-1], "k")}
         inputs[name] = place = dense(f"tf32_{name}", F32, sizes, most)
         copies.append(copy_of(Operand(rounded(conv.inputs[name])), sizes, place, most))
     options = replace(conv.options, precision="tf32") if len(names) == len(inputs) else conv.options

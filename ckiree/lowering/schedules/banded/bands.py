@@ -16,7 +16,7 @@ from ckiree.lowering.spec.expressions import Expr, Extent, Load, Poly
 from ckiree.lowering.spec.specs import Convolution
 from ckiree.lowering.spec.strides import contiguous_axis, main_load
 
-RUN, ROWS = 8, 16  # The rows of one instruction.
+RUN, ROWS, LANES = 8, 16, 32  # The rows are those of one instruction.
 _SKEW_BYTES = 32  # Puts the planes of a pixel's second vector in other banks.
 Tree = TypeVar("Tree", Expr, Epilogue)
 
@@ -29,6 +29,7 @@ class Banded:
     rows: int
     columns: int
     filter_rows: int  # In one block. Only the weights' gradient has blocks for others.
+    reads_ahead: bool  # Whether the next tile waits in registers meanwhile.
     shares: int = 1
 
 
@@ -172,6 +173,18 @@ class Bands:
         """Of dy, or of the sums."""
         dtype = self.dtype if self.conv.direction == "w" else self.conv.sum_type
         return Planes(self.schedule.channels, self.schedule.rows, self.schedule.columns, dtype)
+
+    def planes(self, image: str) -> Planes:
+        return self.source_planes if image == self.images[0] else self.held_planes
+
+    @property
+    def threads(self) -> int:
+        return self.schedule.channels * LANES
+
+    def vectors(self, image: str) -> int:
+        """In a tile."""
+        planes = self.planes(image)
+        return planes.channels * planes.rows * planes.columns // self.accesses[image].lanes
 
     @property
     def filter_pitch(self) -> int:

@@ -1,33 +1,38 @@
 """The two banded kernels: one sums an image, forward or backward, and the other the weights' gradient."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial, reduce
+from operator import and_
 from typing import Any, NamedTuple
 
 from ckiree.dialects import nvvm
 from ckiree.dialects.control import fold, loop, when
-from ckiree.dialects.dtypes import F32, I32
+from ckiree.dialects.dtypes import F32, I16, I32
 from ckiree.dialects.memory import SHARED, Pointer
 from ckiree.dialects.values import Bool, Int, Value, constant, pack, select, unravel, value_of, within
 from ckiree.dialects.warp_matrix import mma_sync
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.epilogue import finish_vector
 from ckiree.lowering.kernel.scope import Scope
-from ckiree.lowering.schedules.banded.bands import ROWS, RUN, Bands, Planes
+from ckiree.lowering.schedules.banded.bands import ROWS, RUN, Bands
 from ckiree.lowering.spec.epilogues import Epilogue
 
-_LOADS_IN_FLIGHT = 4
+_LOADS_IN_FLIGHT = 6
 Runs = Callable[[int], list[Value]]  # The four registers of 16 rows by two runs.
 
 
-class _Vector(NamedTuple):
-    """Of a tile. Its elements are `step` apart in the planes."""
+class Corner(NamedTuple):
+    row: Int
+    column: Int
 
-    scope: Scope
+
+class _Vector(NamedTuple):
+    """Of a tile. From `place` in the planes, its elements are `step` apart."""
+
+    at: dict[str, Int]
     is_due: Bool
-    exists: Bool
-    place: Pointer
+    place: Int
     step: int
 
 
@@ -35,60 +40,81 @@ class _Worker:
     """What both kernels do alike."""
 
     def __init__(self, bands: Bands, block: Block) -> None:
-        self.bands, self.block, self.threads = bands, block, bands.schedule.channels * block.target.lanes
+        self.bands, self.block = bands, block
         self.share, part, channels = unravel(block.index, bands.grid)
         self.first_tap, self.first_channel = part * bands.schedule.filter_rows, channels * bands.schedule.channels
         self.zeros, self.source = block.shared.cast(bands.dtype), (block.shared + bands.layout[0]).cast(bands.dtype)
         self.other = (block.shared + bands.layout[1]).cast(bands.dtype)
-        for column in loop(block.thread, bands.source_planes.pitch, self.threads):
+        for column in loop(block.thread, bands.source_planes.pitch, bands.threads):
             (self.zeros + column).store(constant(0, bands.dtype))
 
-    def over_tiles(self, state: Any, body: Callable[[Int, Int, Any], Any]) -> Any:
-        """Runs `body(row, column, state)` on this block's tiles, each with its source in the planes."""
-        bands, schedule = self.bands, self.bands.schedule
+    def over_tiles(self, state: Any, body: Callable[[Corner, Any], Any]) -> Any:
+        """Runs `body` on this block's tiles, each with its operands in the planes."""
+        bands, schedule, count = self.bands, self.bands.schedule, math.prod(self.bands.tiles)
+        bases = dict(zip(bands.images[: 1 + (bands.conv.direction == "w")], (self.source, self.other)))
 
-        @fold(self.share, math.prod(bands.tiles), state, schedule.shares)
-        def final(number: Value, state: Any) -> Any:
-            down, across = unravel(number, bands.tiles)
-            row, column = down * schedule.rows, across * schedule.columns
+        def read_ahead(number: Int) -> dict[str, list[Value]]:
+            return {
+                image: self._read(image, number, range(0, bands.vectors(image), bands.threads), number < count)
+                for image in bases
+                if schedule.reads_ahead
+            }
+
+        @fold(self.share, count, (state, read_ahead(self.share)), schedule.shares)
+        def final(number: Value, carried: Any) -> Any:
             self.block.sync()
-            corner = row + self.first_tap - bands.before[0], column - bands.left
-            self.load(bands.images[0], bands.source_planes, self.source, *corner)
-            return body(row, column, state)
+            for image, base in bases.items():
+                if schedule.reads_ahead:
+                    self._put(image, base, range(0, bands.vectors(image), bands.threads), carried[1][image])
+                    continue
+                for first in loop(0, bands.vectors(image), bands.threads * _LOADS_IN_FLIGHT):
+                    some = [first + each * bands.threads for each in range(_LOADS_IN_FLIGHT)]
+                    self._put(image, base, some, self._read(image, number, some))
+            following = read_ahead(number + schedule.shares)
+            self.block.sync()
+            return body(self._corner(number), carried[0]), following
 
-        return final
+        return final[0]
 
-    def vectors(
-        self, image: str, planes: Planes, base: Pointer, row: Int, column: Int, batch: int
-    ) -> Iterator[list[_Vector]]:
-        """A loop over this thread's vectors of the planes, so many at a time."""
-        bands, (along, lanes) = self.bands, self.bands.accesses[image]
+    def _corner(self, tile: Int) -> Corner:
+        down, across = unravel(tile, self.bands.tiles)
+        return Corner(down * self.bands.schedule.rows, across * self.bands.schedule.columns)
+
+    def vector(self, image: str, first: Int) -> _Vector:
+        """This thread's, out of those from number `first`."""
+        bands, planes, (along, lanes) = self.bands, self.bands.planes(image), self.bands.accesses[image]
         sizes = {"g": planes.channels, "row": planes.rows, "column": planes.columns}
         sizes[along] = sizes.pop(along) // lanes
-        count, step = math.prod(sizes.values()), planes.start(1) if along == "g" else 1
+        own = dict(zip(sizes, unravel(self.block.thread + first, list(sizes.values()))))
+        own[along] *= lanes
+        is_whole = isinstance(first, int) and first + bands.threads <= bands.vectors(image)
+        place = planes.start(own["g"]) + own["row"] * planes.pitch + own["column"]
+        is_due = is_whole or self.block.thread + first < bands.vectors(image)
+        return _Vector(own, is_due, place, planes.start(1) if along == "g" else 1)
 
-        def vector(number: Value) -> _Vector:
-            own = dict(zip(sizes, unravel(number, list(sizes.values()))))
-            own[along] *= lanes
-            at = {"g": self.first_channel + own["g"], "row": row + own["row"], "column": column + own["column"]}
-            is_due = count % (self.threads * batch) == 0 or number < count
-            exists = within(at["g"], bands.conv.groups) & within(at["row"], bands.all_rows)
-            exists &= within(at["column"], bands.width(image)) & is_due
-            place = base + (planes.start(own["g"]) + own["row"] * planes.pitch + own["column"])
-            return _Vector(self.block.scope.bind(**at), is_due, exists, place, step)
+    def locate(self, image: str, corner: Corner, vector: _Vector) -> tuple[Scope, Bool]:
+        """With whether it lies inside the image."""
+        firsts = {"g": self.first_channel, "row": corner.row, "column": corner.column}
+        at = {name: first + vector.at[name] for name, first in firsts.items()}
+        sizes = self.bands.conv.groups, self.bands.all_rows, self.bands.width(image)
+        return self.block.scope.bind(**at), reduce(and_, map(within, at.values(), sizes), vector.is_due)
 
-        for first in loop(self.block.thread, count, self.threads * batch):
-            yield [vector(first + number * self.threads) for number in range(batch)]
+    def _read(self, image: str, tile: Int, firsts: Sequence[Int], exists: Bool = True) -> list[Value]:
+        """As whole registers, which pass through a loop without waiting for their loads."""
+        bands, corner, lanes = self.bands, self._corner(tile), self.bands.accesses[image].lanes
+        if image == bands.images[0]:
+            corner = Corner(corner.row + self.first_tap - bands.before[0], corner.column - bands.left)
+        load: Any = bands.in_planes(bands.conv.inputs[image], image)
+        word, words = (I32, lanes // 2) if lanes > 1 else (I16, 1)
+        places = (self.locate(image, corner, self.vector(image, first)) for first in firsts)
+        return [scope.pointer(load).cast(word).load_if(is_inside & exists, words) for scope, is_inside in places]
 
-    def load(self, image: str, planes: Planes, base: Pointer, row: Int, column: Int) -> None:
-        value, (along, lanes) = self.bands.in_planes(self.bands.conv.inputs[image], image), self.bands.accesses[image]
-        for some in self.vectors(image, planes, base, row, column, _LOADS_IN_FLIGHT * (1 + (lanes < 4))):
-            loaded = [each.scope.evaluate(value, along=along, lanes=lanes, where=each.exists) for each in some]
-            for each, values in zip(some, loaded):
-                values = select(each.exists, values, 0)
-                with when(each.is_due):
-                    for lane, part in enumerate([values] if each.step == 1 else values.elements()):
-                        (each.place + lane * each.step).store(part)
+    def _put(self, image: str, base: Pointer, firsts: Sequence[Int], loaded: list[Value]) -> None:
+        for first, words in zip(firsts, loaded):
+            vector, values = self.vector(image, first), words.bitcast(self.bands.dtype)
+            with when(vector.is_due):
+                for lane, part in enumerate([values] if vector.step == 1 else values.elements()):
+                    (base + vector.place + lane * vector.step).store(part)
 
     def source_runs(self, row: Int, strip: Int) -> Callable[[Int], Runs]:
         """For a row of the filter: the runs that 16 rows of a tile meet. Rows of another image are zeros."""
@@ -143,27 +169,25 @@ def sum_image(bands: Bands, block: Block) -> None:
 
         return sums
 
-    def write(sums: dict[tuple[int, int], Value], row: Int, column: Int) -> None:
+    def write(sums: dict[tuple[int, int], Value], corner: Corner) -> None:
         staged, (along, lanes) = worker.source.cast(F32), bands.accesses[image]
         own = staged + (planes.start(block.warp) + block.lane // 4 * planes.pitch + block.lane % 4 * 2)
         for (strip, held), four in sums.items():
             for half in range(2):
                 (own + ((strip + half * RUN) * planes.pitch + held * RUN)).store(four[2 * half : 2 * half + 2])
         block.sync()
-        for (each,) in worker.vectors(image, planes, staged, row, column, 1):
-            with when(each.exists):
-                parts = (
-                    [each.place.load(lanes)]
-                    if each.step == 1
-                    else [(each.place + n * each.step).load() for n in range(lanes)]
-                )
-                finish_vector(each.scope, bands.in_planes(bands.conv.epilogue, image), along, [pack(parts)])
+        for first in loop(0, bands.vectors(image), bands.threads):
+            vector = worker.vector(image, first)
+            (scope, exists), start = worker.locate(image, corner, vector), staged + vector.place
+            with when(exists):
+                places = (start + lane * vector.step for lane in range(lanes))
+                values = start.load(lanes) if vector.step == 1 else pack([each.load() for each in places])
+                finish_vector(scope, bands.in_planes(bands.conv.epilogue, image), along, [values])
 
-    def tile(row: Int, column: Int, _: Any) -> tuple[()]:
+    def tile(corner: Corner, _: Any) -> tuple[()]:
+        sums = multiply(corner.row)
         block.sync()
-        sums = multiply(row)
-        block.sync()
-        write(sums, row, column)
+        write(sums, corner)
         return ()
 
     worker.over_tiles((), tile)
@@ -172,7 +196,7 @@ def sum_image(bands: Bands, block: Block) -> None:
 def _stage_filters(worker: _Worker) -> None:
     bands, block = worker.bands, worker.block
     sizes, value = [bands.schedule.channels, bands.taps[0], bands.filter_pitch], bands.conv.inputs["w"]
-    for number in loop(block.thread, math.prod(sizes), worker.threads):
+    for number in loop(block.thread, math.prod(sizes), bands.threads):
         channel, row, place = unravel(number, sizes)
         taps = [row, place + (bands.distances[0] - 1) * RUN - bands.shift]
         exists = within(taps[1], bands.taps[1]) & within(worker.first_channel + channel, bands.conv.groups)
@@ -190,10 +214,8 @@ def sum_weights(bands: Bands, epilogue: Epilogue, block: Block) -> None:
     """Every column of the source meets every column of dy nearby. `epilogue` may use the name "split"."""
     worker, planes, taps = _Worker(bands, block), bands.held_planes, range(bands.schedule.filter_rows)
 
-    def tile(row: Int, column: Int, sums: dict[tuple[int, int], Value]) -> Any:
-        worker.load("y", planes, worker.other, row, column)
-        block.sync()
-        return fold(0, planes.rows, sums, ROWS)(partial(add_strip, row))
+    def tile(corner: Corner, sums: dict[tuple[int, int], Value]) -> Any:
+        return fold(0, planes.rows, sums, ROWS)(partial(add_strip, corner.row))
 
     def add_strip(row: Int, strip: Any, sums: dict[tuple[int, int], Value]) -> Any:
         own = planes.start(block.warp) + (block.lane % ROWS + strip) * planes.pitch + block.lane // ROWS * RUN

@@ -22,7 +22,7 @@ from ckiree.lowering.targets import Target
 
 _FEWEST_TAPS, _MOST_TAPS = 7, 128  # Along a row.
 _REGISTER_FILE, _OTHER_REGISTERS = 65536, 48
-_MOST_SUM_REGISTERS = 80
+_MOST_SUM_REGISTERS, _MOST_REGISTERS = 112, 232
 _MMA_FLOPS = 2 * ROWS * RUN * 2 * RUN
 _CANDIDATES = 1
 
@@ -52,9 +52,11 @@ def _suits(conv: Convolution) -> bool:
 def _shapes(conv: Convolution, target: Target) -> Iterator[Bands]:
     taps = conv.axes[0].filter if len(conv.axes) > 1 else 1
     parts = {ceil_div(taps, count) for count in range(1, 9 if conv.direction == "w" else 2)}
-    for channels, rows, columns, filter_rows in itertools.product((8, 16), (16, 32, 64, 128), (16, 32, 64), parts):
-        bands = Bands(conv, Banded(channels=channels, rows=rows, columns=columns, filter_rows=filter_rows))
-        if bands.meetings and _sum_registers(bands) <= _MOST_SUM_REGISTERS and _resident_blocks(bands, target):
+    sides = itertools.product((8, 16), (16, 32, 64, 128), (16, 32, 64), parts, (True, False))
+    for channels, rows, columns, filter_rows, ahead in sides:
+        schedule = Banded(channels=channels, rows=rows, columns=columns, filter_rows=filter_rows, reads_ahead=ahead)
+        bands = Bands(conv, schedule)
+        if _sum_registers(bands) <= _MOST_SUM_REGISTERS and _resident_blocks(bands, target):
             yield bands
 
 
@@ -65,7 +67,14 @@ def _sum_registers(bands: Bands) -> int:
 
 
 def _resident_blocks(bands: Bands, target: Target) -> int:
-    registers = (_sum_registers(bands) + _OTHER_REGISTERS) * bands.schedule.channels * target.lanes
+    read = [image for image in bands.images if image in bands.conv.inputs and bands.schedule.reads_ahead]
+    # Each vector that waits also takes a register for its place.
+    waiting = sum(
+        ceil_div(bands.vectors(each), bands.threads) * (ceil_div(bands.accesses[each].lanes, 2) + 1) for each in read
+    )
+    if (registers := _sum_registers(bands) + waiting + _OTHER_REGISTERS) > _MOST_REGISTERS:
+        return 0
+    registers *= bands.threads
     return min((target.shared_bytes + 1024) // (bands.layout[-1] + 1024), _REGISTER_FILE // registers)
 
 
@@ -86,7 +95,7 @@ def _plan(bands: Bands, target: Target) -> Plan:
         if sums_weights
         else partial(kernels.sum_image, bands),
         blocks=bands.blocks,
-        threads=schedule.channels * target.lanes,
+        threads=bands.threads,
         shared_bytes=bands.layout[-1],
         blocks_per_processor=_resident_blocks(bands, target),
     )
@@ -104,6 +113,7 @@ class BandedCosts:
     element: float  # each of their elements that moves alone,
     line: float  # and each cache line that they touch.
     tile_latency: float
+    unhidden_loads: float  # In such latencies, without reading ahead.
     exposed: float  # The share of moving that a block's neighbours do not hide.
     setup_element: float
 
@@ -117,11 +127,11 @@ def microseconds(bands: Bands, target: Target, costs: Costs) -> float:
     )
 
     move = 0.0
-    for image, planes in zip(bands.images, (bands.source_planes, bands.held_planes)):
+    for image in bands.images:
         along, lanes = bands.accesses[image]
-        run = schedule.channels if along == "g" else planes.columns
+        run = schedule.channels if along == "g" else bands.planes(image).columns
         each = fit.vector + fit.element * lanes * (along == "g") + fit.line * target.lanes * lanes / run
-        move += planes.channels * planes.rows * planes.columns / lanes / target.lanes * each
+        move += bands.vectors(image) / target.lanes * each
     multiply = steps * max(products, reads)
 
     waves, blocks = divmod(ceil_div(bands.blocks, target.processors), resident)
@@ -130,7 +140,8 @@ def microseconds(bands: Bands, target: Target, costs: Costs) -> float:
 
     def wave(blocks: int) -> float:
         shared = blocks * (max(multiply, move) + fit.exposed * min(multiply, move))
-        return tiles * max(shared, multiply + move + fit.tile_latency) + setup if blocks else 0
+        waits = fit.tile_latency * (1 if schedule.reads_ahead else 1 + fit.unhidden_loads)
+        return tiles * (shared + waits) + setup if blocks else 0
 
     moved = sum(bands.conv.typical.elements(each) for each in "xy") * bands.dtype.bytes
     clocks = max(waves * wave(resident) + wave(blocks), moved / target.bytes_per_clock / target.processors)
