@@ -157,9 +157,10 @@ def test_infinity_stays_in_its_group(k, c, stride, direction, target, random):
     assert [g for g, (got, want) in enumerate(zip(*by_group)) if not np.array_equal(got, want)] == [5, 10]
 
 
-@on_hopper
+@pytest.mark.sampled(3)
+@with_each_engine
 @pytest.mark.parametrize("direction", ["fwd", "bwd_data"])
-@seeded(5)
+@seeded(3)
 @given(data=st.data(), random=st.randoms(use_true_random=False))
 def test_streamed_weights(direction, target, data, random):
     def plan_for(conv, found):

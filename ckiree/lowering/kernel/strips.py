@@ -6,19 +6,21 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ckiree.dialects import amdgpu, nvvm, wgmma
-from ckiree.dialects.dtypes import F32, DType
+from ckiree.dialects.dtypes import F32, I32, DType
 from ckiree.dialects.memory import SHARED, VECTOR_BYTES, Pointer
-from ckiree.dialects.values import Int, Value
+from ckiree.dialects.values import Int, Value, pack
 from ckiree.dialects.wgmma import Matrix
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.engines import AmdMatrix, Engine, Source, warp_engine
 from ckiree.lowering.kernel.epilogue.fragments import Fragment
-from ckiree.lowering.kernel.panel import Panel
+from ckiree.lowering.kernel.panel import ALIGNMENT, Panel
 from ckiree.lowering.kernel.ring import SHARED_BYTES_PER_CLOCK
+from ckiree.lowering.kernel.swizzles import Swizzle
 from ckiree.lowering.targets import Target
 
 WARPS = 4
 SIDE = wgmma.ROWS // WARPS  # Of a warp's own instruction, which is as deep too.
+STEP = wgmma.DEPTH_BYTES // 2  # The depth of one instruction.
 
 Sums = Any  # A thread's share of a strip.
 
@@ -43,14 +45,28 @@ class Strips:
         """A list of registers can be cut, or joined to another, at a multiple of so many columns."""
         return 8 if self.target.is_cuda else SIDE
 
+    @property
+    def alignment(self) -> int:
+        """In bytes, of what holds matrices."""
+        return max(ALIGNMENT, *(self.swizzle(128, transposed=each).period_bytes for each in (False, True)))
+
+    def swizzle(self, row_bytes: int, *, transposed: bool) -> Swizzle:
+        """That of a matrix which is read in this way."""
+        return Swizzle.spreading(row_bytes)
+
+    def opaque(self, value: Value) -> Value:
+        """The same words. LLVM moves no arithmetic past this, either out of a loop or into a branch."""
+        words = value.bitcast(I32)
+        return pack(list(map(nvvm.opaque, words.elements()))) if self.target.is_cuda else amdgpu.pinned(words)
+
     def register_count(self, columns: int) -> int:
         return columns * wgmma.ROWS // self.threads
 
     def instructions(self, columns: int) -> int:
         return 1
 
-    def clocks(self, columns: int, *, transposed: tuple[bool, bool]) -> float:
-        """Of one `multiply`, with a and b as in `Matrix`."""
+    def clocks(self, columns: int, *, transposed: tuple[bool, bool], height: int = 1) -> float:
+        """Of one `multiply`, with a and b as in `Matrix`, in a stack of so many."""
         return wgmma.clocks(columns)
 
     def zeros(self, columns: int) -> Sums:
@@ -74,6 +90,10 @@ class Strips:
     def multiply(self, block: Block, sums: Sums, a: Matrix, b: Matrix, *, add: bool = True) -> Sums:
         return wgmma.multiply(sums, a, b, add=add)
 
+    def multiply_stack(self, block: Block, sums: list[Sums], a: Matrix, b: Matrix, *, add: bool = True) -> list[Sums]:
+        """Several strips of a, one below the other."""
+        return [self.multiply(block, each, _below(a, number), b, add=add) for number, each in enumerate(sums)]
+
     def wait(self) -> None:
         wgmma.wait(0)
 
@@ -85,6 +105,10 @@ class Strips:
         return Fragment.of_wgmma(block.thread, registers)
 
 
+def _below(matrix: Matrix, strips: int) -> Matrix:
+    return matrix.moved(strips * wgmma.ROWS * matrix.row_bytes)
+
+
 @dataclass(frozen=True)
 class WarpStrips(Strips):
     """Each warp takes 16 rows, with an engine's instruction for every 16 columns."""
@@ -92,17 +116,25 @@ class WarpStrips(Strips):
     engine: Engine
     column_unit = SIDE
 
+    def swizzle(self, row_bytes: int, *, transposed: bool) -> Swizzle:
+        """On CDNA a lane reads 8 bytes, or single elements four rows apart from those of the next 16 lanes."""
+        if self.engine.name != "mfma":
+            return Swizzle.spreading(row_bytes)
+        if self.target.matrix_generation == "cdna4":  # It has 64 banks, and serves 32 lanes at once.
+            return Swizzle.spreading(row_bytes, 32 if transposed else 16, 256)
+        return Swizzle(shift=row_bytes.bit_length() - 4, mask=32) if transposed else Swizzle.spreading(row_bytes, 8)
+
     def instructions(self, columns: int) -> int:
         return columns // SIDE
 
-    def clocks(self, columns: int, *, transposed: tuple[bool, bool]) -> float:
+    def clocks(self, columns: int, *, transposed: tuple[bool, bool], height: int = 1) -> float:
         """Most of AMD's read a transposed matrix element by element, and RDNA3 reads every element twice."""
         family = self.engine.family if isinstance(self.engine, AmdMatrix) else None
         a, b = (
             family.copies * (family.elements // 2 if each and not family.reads_transposed else 1) if family else 1
             for each in transposed
         )
-        read_bytes = WARPS * (a * SIDE + b * columns) * SIDE * self.engine.dtype.bytes
+        read_bytes = WARPS * (a * SIDE + b * columns / height) * SIDE * self.engine.dtype.bytes
         return max(2 * wgmma.ROWS * columns * SIDE / self.engine.flops_per_clock, read_bytes / SHARED_BYTES_PER_CLOCK)
 
     def zeros(self, columns: int) -> Sums:
@@ -115,15 +147,23 @@ class WarpStrips(Strips):
 
     def anew(self, matrix: Matrix) -> Matrix:
         """On AMD, LLVM would move all reads of the weights out of the loop, and spill them."""
-        return matrix if self.target.is_cuda else replace(matrix, start=amdgpu.pinned(matrix.start))
+        return matrix if self.target.is_cuda else replace(matrix, start=self.opaque(matrix.start))
 
     def batch(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def multiply(self, block: Block, sums: Sums, a: Matrix, b: Matrix, *, add: bool = True) -> Sums:
-        left = self._load(block, a, block.warp % WARPS * SIDE, first=True)
-        rights = (self._load(block, b, number * SIDE, first=False) for number in range(len(sums)))
-        return [self.engine.apply(left, right, total) for right, total in zip(rights, sums)]
+        return self.multiply_stack(block, [sums], a, b)[0]
+
+    def multiply_stack(self, block: Block, sums: list[Sums], a: Matrix, b: Matrix, *, add: bool = True) -> list[Sums]:
+        """Shared memory is slower than the instructions, unless what is read from it serves several."""
+        lefts = [self._load(block, _below(a, n), block.warp % WARPS * SIDE, first=True) for n in range(len(sums))]
+        rights = (self._load(block, b, number * SIDE, first=False) for number in range(len(sums[0])))
+        columns = [
+            [self.engine.apply(left, right, total) for left, total in zip(lefts, totals)]
+            for right, totals in zip(rights, zip(*sums))
+        ]
+        return list(map(list, zip(*columns)))
 
     def _load(self, block: Block, matrix: Matrix, index: Int, *, first: bool) -> Any:
         """One instruction's operand, from a row of a or a column of b."""
@@ -132,7 +172,12 @@ class WarpStrips(Strips):
             along // row_bytes * matrix.next_run_bytes + along % row_bytes if matrix.transposed else index * row_bytes
         )
         square = _Square(
-            dtype=matrix.dtype, count=SIDE, depth=SIDE, k_major=not matrix.transposed, whole=matrix.moved(distance)
+            dtype=matrix.dtype,
+            count=SIDE,
+            depth=SIDE,
+            k_major=not matrix.transposed,
+            whole=matrix.moved(distance),
+            swizzle=self.swizzle(row_bytes, transposed=matrix.transposed),
         )
         return self.engine.load(block.lane, Source(square, block.shared, ()), 0, 0, first=first)
 
@@ -159,11 +204,12 @@ class _Square(Panel):
     """The corner of a matrix, as engines read it."""
 
     whole: Matrix
+    swizzle: Swizzle
 
     def place(self, base: Pointer, index: Int, k: Int) -> Pointer:
         """Whole periods of the swizzle are added last, so that they become an immediate offset."""
         matrix, (row, along) = self.whole, (index, k) if self.k_major else (k, index)
-        periods = matrix.ahead_bytes - matrix.ahead_bytes % (8 * matrix.row_bytes)
+        periods = matrix.ahead_bytes - matrix.ahead_bytes % self.swizzle.period_bytes
         inside = row * matrix.row_bytes + along * self.dtype.bytes + (matrix.ahead_bytes - periods)
-        address = wgmma.swizzle(matrix.start * VECTOR_BYTES + inside, matrix.row_bytes)
+        address = self.swizzle(matrix.start * VECTOR_BYTES + inside)
         return (Pointer.at(address, SHARED) + periods).cast(self.dtype)

@@ -101,7 +101,7 @@ def _convolutions(conv: Convolution, target: Target, breadth: int) -> Iterator[I
     if is_free and not target.is_cpu:
         yield direct.candidates(conv, target, breadth)
         yield (weights_plans if conv.direction == "w" else resident_plans).candidates(tiled_conv, target, breadth)
-    if is_free and target.has_wgmma and target.has_tma and conv.direction != "w":
+    if is_free and not target.is_cpu and conv.direction != "w":
         yield streamed_plans.candidates(tiled_conv, target, breadth)
 
 

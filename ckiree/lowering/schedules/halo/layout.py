@@ -8,15 +8,13 @@ If the width is a run-time size, so are the strips and their pitch. Taps and pla
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
-from ckiree.dialects import nvvm, wgmma
-from ckiree.dialects.control import when
-from ckiree.dialects.dtypes import I32, I64
-from ckiree.dialects.memory import VECTOR_BYTES, Pointer
+from ckiree.dialects import wgmma
+from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.dialects.values import (
     Bool,
     Int,
@@ -24,22 +22,14 @@ from ckiree.dialects.values import (
     ceil_div,
     maximum,
     minimum,
-    round_up,
-    select,
     unravel,
-    value_of,
     within,
 )
 from ckiree.limits import MOST_RUN_TIME_PIXELS
-from ckiree.lowering.kernel.block import Block
-from ckiree.lowering.kernel.streams import Stores
-from ckiree.lowering.kernel.strips import WARPS
-from ckiree.lowering.spec.expressions import Extent, Load
-from ckiree.lowering.spec.sizes import divides, extent, is_below, typical
+from ckiree.lowering.spec.expressions import Extent
+from ckiree.lowering.spec.sizes import extent, is_below, typical
 from ckiree.lowering.spec.specs import Convolution
-from ckiree.lowering.spec.strides import strides_of
 
-VECTOR = VECTOR_BYTES // 2  # Channels in one copy.
 _STRIP_WIDTHS = (30, 62)
 _RUN_TIME_WIDTHS = (14, *_STRIP_WIDTHS, 126)
 
@@ -86,14 +76,6 @@ def forward_windows(conv: Convolution) -> tuple[HaloAxis, ...]:
         )
         for axis in conv.axes
     )
-
-
-class Sets(NamedTuple):
-    """A block's channels: a `number` of sets of `width`, each of `merged` whole groups or part of a wide one."""
-
-    number: int
-    width: int
-    merged: int
 
 
 class Pixel(NamedTuple):
@@ -203,165 +185,3 @@ class Positions:
         for window, coordinate in zip(self.windows, coordinates):
             exists &= within(coordinate, window.sources)
         return Pixel(pixel.batch, coordinates, exists)
-
-
-@dataclass(frozen=True, kw_only=True)
-class HaloImage:
-    """A 16-bit tensor whose pixels start on whole vectors and hold each group's channels side by side."""
-
-    load: Load
-    spatial: str  # The letter of its coordinates' names.
-    channel: str
-    groups: int
-    width: int  # Channels in a group.
-    merged_unit: int  # Runs of so many groups start on whole vectors.
-    adjacent: bool  # Whether each group follows the last one with no gap.
-
-    @staticmethod
-    def of(conv: Convolution, tensor: str) -> "HaloImage | None":
-        load, sizes = conv.inputs[tensor], conv.sizes(tensor)
-        if not isinstance(load, Load) or load.dtype.bits != 16 or not load.dtype.is_float:
-            return None
-        spatial, channel = ("i", "c") if tensor == "x" else ("o", "k")
-        if not (linear := strides_of(load.offset, sizes)):
-            return None
-        first, strides = linear
-        width, group_stride = sizes[channel], strides.pop("g", None)
-        adjacent = group_stride in (width, None)
-        whole = (width * conv.groups if adjacent else width) % VECTOR == 0
-        starts = [
-            first,
-            *([] if adjacent else [group_stride]),
-            *(s for name, s in strides.items() if name != channel),
-        ]
-        last = extent(sum((size - 1) * strides.get(name, 0) for name, size in sizes.items()))
-        if not isinstance(last, int):
-            if not conv.fills(tensor, load):
-                return None
-            last = conv.most_elements(tensor) - 1
-        if (
-            strides.get(channel, 1) != 1
-            or not whole
-            or any(s is None or typical(s) < 0 or not divides(VECTOR, s) for s in starts)
-            or last >= 2**31 * VECTOR
-        ):
-            return None
-        unit = VECTOR // math.gcd(width, VECTOR) if adjacent and conv.groups > 1 else 1
-        return HaloImage(
-            load=load,
-            spatial=spatial,
-            channel=channel,
-            groups=conv.groups,
-            width=width,
-            merged_unit=unit,
-            adjacent=adjacent,
-        )
-
-    def can_merge(self, groups: int) -> bool:
-        """Whether the channels of so many groups can be copied as one run of whole vectors."""
-        return groups % self.merged_unit == 0 and (groups == 1 or self.adjacent or self.width % VECTOR == 0)
-
-    def merges(self, other_width: int) -> list[int]:
-        """How many groups one set may hold, when the other image has so many channels in each."""
-        counts = (
-            1,
-            *(n for n in (2, 4, 8, 16, 32) if n * max(self.width, other_width) <= 64 and n < 2 * self.groups + 8),
-        )
-        return [count for count in counts if self.can_merge(count)]
-
-    def channels(self, block: Block, plane: "Plane", sets: "Sets", group: Int, first: Int = 0) -> tuple[Pointer, Bool]:
-        """The channels of the first pixel that this thread copies, and whether they exist."""
-        number, channel = unravel(plane.first_channel(block), (0, sets.width))
-        member, channel = unravel(channel, (0, self.width)) if sets.merged > 1 else (0, first + channel)
-        group += number * sets.merged + member
-        wanted = (number < sets.number) & (member < sets.merged) & (group < self.groups) & (channel < self.width)
-        at = self.load.rewrite(dict.fromkeys(self.load.indices - {"g", self.channel}, 0))
-        return block.scope.bind(g=group, **{self.channel: channel}).pointer(at), wanted
-
-    def vectors_to(self, pixel: Pixel) -> Value:
-        """How many vectors a pixel lies after the first, or -1 if it does not exist."""
-        names = ["n", *(f"{self.spatial}{axis}" for axis in range(len(pixel.coordinates)))]
-        strides = [extent(self.load.offset.stride(name) // VECTOR) for name in names]
-        strides = [each % 2**31 if isinstance(each, int) else each for each in strides]
-        offset = sum(coordinate * stride for coordinate, stride in zip([pixel.batch, *pixel.coordinates], strides))
-        return select(pixel.exists, value_of(offset, I32), -1)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Plane:
-    """Consecutive positions in shared memory: a row for each, in `slabs` of `width` channels."""
-
-    positions: int
-    slabs: int
-    width: int
-
-    @property
-    def row_bytes(self) -> int:
-        return 2 * self.width
-
-    @property
-    def rows(self) -> int:
-        return round_up(self.positions, 8 * WARPS)
-
-    @property
-    def slab_bytes(self) -> int:
-        # One more row puts the narrow slabs of a position in different banks.
-        return (self.rows + (self.row_bytes < 128 and self.slabs > 1)) * self.row_bytes
-
-    @property
-    def bytes(self) -> int:
-        return round_up(self.slabs * self.slab_bytes, 1024)
-
-    @property
-    def vectors(self) -> int:
-        """In one position."""
-        return self.slabs * self.width // VECTOR
-
-    @property
-    def lanes(self) -> int:
-        """The lanes that copy one position."""
-        return 1 << (self.vectors - 1).bit_length()
-
-    def first_channel(self, block: Block) -> Int:
-        """Which of a position's channels this thread copies."""
-        return block.lane % self.lanes * VECTOR
-
-    def copy(
-        self, block: Block, warps: int, to: Pointer, source: Pointer, wanted: Bool, pixel_at: Callable[[Value], Value],
-        used: Int,
-    ) -> Stores:  # fmt: skip
-        """So many warps start to fill the plane from each thread's `source` channels, or with zeros unless `wanted`.
-
-        Each lane works out one row's pixel with `pixel_at`, and passes it to the lanes that copy that row. Only the
-        `used` positions are loaded.
-        """
-        lanes, per_warp, stores = block.target.lanes, ceil_div(self.rows, warps), Stores()
-        per_copy, is_even = lanes // self.lanes, self.rows % warps == 0
-        first_row, my_row, channel = block.warp % warps * per_warp, block.lane // self.lanes, self.first_channel(block)
-        column = channel // self.width * self.slab_bytes + channel % self.width * 2
-        period = max(8, per_copy)  # The swizzle repeats every eight rows.
-        places = [
-            to + wgmma.swizzle((first_row + my_row + row) * self.row_bytes + column, self.row_bytes)
-            for row in range(0, period, per_copy)
-        ]
-        has_slab = self.lanes == self.vectors or channel < self.vectors * VECTOR
-        own_rows = per_warp if is_even else minimum(per_warp, self.rows - first_row)
-        for batch in range(0, per_warp, lanes):
-            row = first_row + batch + block.lane
-            pixels = value_of(pixel_at(row))
-            if used != self.rows:
-                pixels = select(row < used, pixels, -1)
-            for row in range(batch, min(batch + lanes, per_warp), per_copy):
-                pixel = block.from_lane(pixels, my_row + (row - batch))
-                place = places[row % period // per_copy] + row // period * period * self.row_bytes
-                is_due = has_slab & (is_even and row + per_copy <= per_warp or my_row < own_rows - row)
-                stores += _copy_vector(block, place, source + pixel.resize(I64) * VECTOR, is_due, wanted & (pixel >= 0))
-        return stores
-
-
-def _copy_vector(block: Block, to: Pointer, source: Pointer, is_due: Bool, exists: Bool) -> Stores:
-    if not block.target.is_cuda:
-        return [partial(to.cast(source.dtype).store, source.load_if(is_due & exists, VECTOR), where=is_due)]
-    with when(is_due):
-        nvvm.copy_async(to, source, VECTOR_BYTES, valid=exists)
-    return []

@@ -6,8 +6,9 @@ with block-diagonal weights.
 
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from ckiree.dialects import wgmma
 from ckiree.dialects.control import loop
@@ -16,16 +17,16 @@ from ckiree.dialects.memory import VECTOR_BYTES, Pointer
 from ckiree.dialects.values import Int, Value, ceil_div, constant, minimum, round_up, unravel
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.epilogue.registers import staging_bytes
-from ckiree.lowering.kernel.panel import ALIGNMENT, Panel
-from ckiree.lowering.kernel.streams import Copy, Release, Stores, Stream, Streams, streams_for
-from ckiree.lowering.kernel.strips import Strips
-from ckiree.lowering.schedules.halo.layout import VECTOR, Plane, Sets
+from ckiree.lowering.kernel.panel import Panel
+from ckiree.lowering.kernel.streams import Copy, Filling, Release, Stream, Streams, streams_for
+from ckiree.lowering.kernel.strips import STEP, Strips
+from ckiree.lowering.schedules.halo.images import VECTOR, Sets
+from ckiree.lowering.schedules.halo.planes import Plane, transform_registers
 from ckiree.lowering.schedules.halo.sweep import Phase, Starts, Sweep
 from ckiree.lowering.spec.expressions import flatten
 from ckiree.lowering.spec.sizes import typical
 from ckiree.lowering.spec.specs import Convolution
 
-STEP_CHANNELS = wgmma.DEPTH_BYTES // 2
 _LOADS_IN_FLIGHT = 8
 
 
@@ -39,7 +40,7 @@ class HaloResident:
     sets: int
     sliding_axes: int
     strips: int
-    positions: int  # In one stage.
+    positions: int  # In one stage. Without wgmma, a consumer multiplies all of its share at once.
     stages: int
     consumers: int
     producers: int  # With none, the consumers copy too.
@@ -55,12 +56,18 @@ class ResidentKernel:
     def conv(self) -> Convolution:
         return self.sweep.conv
 
+    @property
+    def height(self) -> int:
+        """The strips that a consumer multiplies at once."""
+        return 1 if self.strips.target.has_wgmma else self.schedule.positions // self.schedule.consumers // wgmma.ROWS
+
     @cached_property
     def planes(self) -> dict[Starts, Plane]:
         channels = self.schedule.sets * self.schedule.in_width
         width = min(64, 1 << (channels - 1).bit_length())
+        plane = partial(Plane, image=self.sweep.source, strips=self.strips, slabs=ceil_div(channels, width))
         return {
-            starts: Plane(positions=self.schedule.positions + reach, slabs=ceil_div(channels, width), width=width)
+            starts: plane(positions=self.schedule.positions + reach, width=width)
             for starts, reach in self.sweep.reaches.items()
         }
 
@@ -77,13 +84,14 @@ class ResidentKernel:
             stage_bytes=stage_bytes,
             consumers=schedule.consumers,
             producers=schedule.producers,
+            transform_registers=transform_registers(self.sweep.source),
         )
 
     @cached_property
     def panel(self) -> Panel:
         """The weights of one tap of one set."""
         return Panel(
-            dtype=self.sweep.source.load.dtype,
+            dtype=self.sweep.source.dtype,
             count=self.schedule.out_width,
             depth=self.schedule.in_width,
             k_major=self.sweep.forward,
@@ -91,7 +99,7 @@ class ResidentKernel:
 
     @property
     def weight_bytes(self) -> int:
-        return round_up(self.schedule.sets * self.conv.taps * self.panel.bytes, ALIGNMENT)
+        return round_up(self.schedule.sets * self.conv.taps * self.panel.bytes, self.strips.alignment)
 
     @property
     def resident_bytes(self) -> int:
@@ -140,14 +148,14 @@ class ResidentKernel:
 
         def copier() -> Copy:
             sets, warps = Sets(schedule.sets, schedule.in_width, schedule.merged), self.ring.copying_warps
-            channels = self.sweep.source.channels(block, next(iter(self.planes.values())), sets, group)
+            own = next(iter(self.planes.values())).first_channel(block)
+            channels = self.sweep.source.channels(block, own, sets, group)
 
-            def copy(step: Int, stage: Pointer) -> Stores:
-                stores, first = Stores(), first_position(step)
+            def copy(step: Int, stage: Pointer) -> Iterator[Filling]:
+                first = first_position(step)
                 for starts, plane in self.planes.items():
                     to = stage + self.plane_starts[starts]
-                    stores += self.sweep.copy(block, warps, plane, to, channels, first, starts, schedule.positions)
-                return stores
+                    yield self.sweep.filling(block, warps, plane, to, channels, first, starts, schedule.positions)
 
             return copy
 
@@ -161,14 +169,14 @@ class ResidentKernel:
 
             @stream.each
             def _(step: Value, stage: Pointer, release: Release) -> None:
-                stride = schedule.consumers * wgmma.ROWS
-                for row in loop(warpgroup * wgmma.ROWS, schedule.positions, stride):
+                rows = self.height * wgmma.ROWS
+                stride = schedule.consumers * rows
+                for row in loop(warpgroup * rows, schedule.positions, stride):
                     for phase in self.sweep.phases:
-                        sums = self.strips.fragment(block, self._multiply(block, stage, row, phase))
+                        sums = self._multiply(block, stage, row, phase)
                         release(phase is self.sweep.phases[-1] and row + stride >= schedule.positions)
-                        self.sweep.write(
-                            block, phase, first_position(step) + row, channels, self.group_run, sums, staging
-                        )
+                        first = first_position(step) + row
+                        self.sweep.write(block, self.strips, phase, first, channels, self.group_run, sums, staging)
 
         self.ring.stream(block, steps, copier, consume)
 
@@ -188,6 +196,7 @@ class ResidentKernel:
         weights = weights.rewrite(flatten("tap", {f"f{n}": axis.filter for n, axis in enumerate(conv.axes)}, weights))
         shape, lanes = (schedule.sets * schedule.merged, k_size, conv.taps, c_size), math.gcd(conv.c, c_size, VECTOR)
         vectors = math.prod(shape) // lanes
+        swizzle = self.strips.swizzle(panel.row_bytes, transposed=not panel.k_major)
         batch = min(ceil_div(vectors, threads), _LOADS_IN_FLIGHT)
         for first in loop(block.thread, vectors, threads * batch):
             pending = []
@@ -205,31 +214,31 @@ class ResidentKernel:
                 offset = (number * conv.taps + tap) * panel.bytes + panel.unswizzled(
                     *((k, c) if self.sweep.forward else (c, k))
                 )
-                pending.append((base + wgmma.swizzle(offset, panel.row_bytes), exists, value))
+                pending.append((base + swizzle(offset), exists, value))
             for place, exists, value in pending:
-                place.cast(panel.dtype).store(block.scope.convert(value, panel.dtype), where=exists)
+                swizzle.store(place, block.scope.convert(value, panel.dtype), exists)
         self.strips.publish()
         self.ring.sync(block)
 
-    def _multiply(self, block: Block, stage: Pointer, row: Value, phase: Phase) -> list[Value]:
-        """The registers of all sets, side by side."""
+    def _multiply(self, block: Block, stage: Pointer, row: Value, phase: Phase) -> list[list[Value]]:
+        """For each strip, the registers of all sets, side by side."""
         schedule, panel, strips = self.schedule, self.panel, self.strips
         kept = strips.register_count(round_up(self.set_columns, strips.kept_unit))
         if not phase.taps:
-            return [constant(0, F32)] * (kept * schedule.sets)
+            return [[constant(0, F32)] * (kept * schedule.sets)] * self.height
         row_bytes = next(iter(self.planes.values())).row_bytes
         pixels = strips.anew(wgmma.Matrix.at(stage.cast(panel.dtype), row_bytes).moved(row * row_bytes))
         weights = strips.anew(panel.matrix(self.ring.memory(block, schedule.stages)))
-        sums = [strips.unset(schedule.out_width)] * schedule.sets
+        sums = [[strips.unset(schedule.out_width)] * self.height] * schedule.sets
         taps = [(starts, tap) for starts, each in phase.taps.items() for tap in each]
         with strips.batch():
-            for count, ((starts, tap), k) in enumerate(itertools.product(taps, range(0, panel.depth, STEP_CHANNELS))):
+            for count, ((starts, tap), k) in enumerate(itertools.product(taps, range(0, panel.depth, STEP))):
                 plane = self.planes[starts]
                 for number in range(schedule.sets):
                     slab, channel = divmod(number * schedule.in_width + k, plane.width)
                     a = self.sweep.positions.moved(pixels, tap.ahead)
                     a = a.moved(self.plane_starts[starts] + slab * plane.slab_bytes + 2 * channel)
                     b = weights.moved((number * self.conv.taps + tap.number) * panel.bytes + panel.unswizzled(0, k))
-                    sums[number] = strips.multiply(block, sums[number], a, b, add=count > 0)
+                    sums[number] = strips.multiply_stack(block, sums[number], a, b, add=count > 0)
         strips.wait()
-        return [register for each in sums for register in strips.registers(each)[:kept]]
+        return [[register for each in strip for register in strips.registers(each)[:kept]] for strip in zip(*sums)]

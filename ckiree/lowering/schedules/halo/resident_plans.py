@@ -10,11 +10,11 @@ from ckiree.dialects import wgmma
 from ckiree.dialects.values import ceil_div, round_up
 from ckiree.lowering.kernel.epilogue.regrouped import registers_for
 from ckiree.lowering.kernel.ring import room_bytes
-from ckiree.lowering.kernel.streams import most_stages
-from ckiree.lowering.kernel.strips import Strips
+from ckiree.lowering.kernel.streams import has_registers, most_stages
+from ckiree.lowering.kernel.strips import STEP, Strips
 from ckiree.lowering.schedules.costs import FITTED, Costs
-from ckiree.lowering.schedules.halo.cost import copy_clocks, overlapped, write_clocks
-from ckiree.lowering.schedules.halo.resident import STEP_CHANNELS, HaloResident, ResidentKernel
+from ckiree.lowering.schedules.halo.cost import fill_clocks, overlapped, write_clocks
+from ckiree.lowering.schedules.halo.resident import HaloResident, ResidentKernel
 from ckiree.lowering.schedules.halo.sweep import Sweep
 from ckiree.lowering.schedules.plan import Plan
 from ckiree.lowering.schedules.totals import finish_totals
@@ -48,8 +48,9 @@ def plan_of(kernel: ResidentKernel, target: Target) -> Plan:
 
 def kernels(conv: Convolution, target: Target) -> Iterator[ResidentKernel]:
     for sweep, merging in zip(Sweep.choices(conv.for_kernel()), Sweep.choices(conv.for_kernel(adds_zeros=True))):
-        strips, roles = Strips.of(sweep.source.load.dtype, target), _ROLES if target.has_tma else _LOCKSTEP_ROLES
-        for shape, (consumers, producers), each in itertools.product(_channel_shapes(sweep, strips), roles, (1, 2)):
+        strips, roles = Strips.of(sweep.source.dtype, target), _ROLES if target.has_tma else _LOCKSTEP_ROLES
+        shares = (1, 2) if target.has_wgmma else (1, 2, 3, 4)
+        for shape, (consumers, producers), each in itertools.product(_channel_shapes(sweep, strips), roles, shares):
             schedule = HaloResident(
                 **shape, **sweep.positions.record,
                 positions=each * consumers * wgmma.ROWS, stages=2, consumers=consumers, producers=producers,
@@ -57,11 +58,9 @@ def kernels(conv: Convolution, target: Target) -> Iterator[ResidentKernel]:
             kernel = ResidentKernel(merging if schedule.merged > 1 else sweep, schedule, strips)
             stages = min(most_stages(strips), (room_bytes(target) - kernel.resident_bytes) // kernel.ring.stage_bytes)
             columns = schedule.sets * schedule.out_width
-            fits = (
-                max(strips.register_count(columns), registers_for(sweep.epilogue, columns) * target.is_cuda)
-                + _OTHER_REGISTERS
-                <= kernel.ring.consumer_registers
-            )
+            registers = max(strips.register_count(columns), registers_for(sweep.epilogue, columns) * target.is_cuda)
+            registers += (kernel.height - 1) * strips.register_count(columns)
+            fits = has_registers(kernel.ring, registers + _OTHER_REGISTERS)
             if (
                 stages >= 2
                 and fits
@@ -72,9 +71,9 @@ def kernels(conv: Convolution, target: Target) -> Iterator[ResidentKernel]:
 
 def _channel_shapes(sweep: Sweep, strips: Strips) -> Iterator[dict[str, int]]:
     source, outs = sweep.source, sweep.out_channels
-    unit = strips.column_unit if sweep.forward else STEP_CHANNELS  # Transposed weights need rows of 32 bytes.
+    unit = strips.column_unit if sweep.forward else STEP  # Transposed weights need rows of 32 bytes.
     for merged in source.merges(outs):
-        in_width, whole = round_up(merged * source.width, STEP_CHANNELS), round_up(merged * outs, unit)
+        in_width, whole = round_up(merged * source.width, STEP), round_up(merged * outs, unit)
         tiles = {round_up(ceil_div(whole, ceil_div(whole, most)), 32) for most in (64, 128) if whole > most}
         for out_width in sorted(tiles | {whole}):
             several = out_width == whole and merged * outs % strips.kept_unit == 0
@@ -84,7 +83,7 @@ def _channel_shapes(sweep: Sweep, strips: Strips) -> Iterator[dict[str, int]]:
 
 
 def _products(kernel: ResidentKernel) -> int:
-    return kernel.conv.taps * kernel.schedule.sets * kernel.schedule.in_width // STEP_CHANNELS
+    return kernel.conv.taps * kernel.schedule.sets * kernel.schedule.in_width // STEP
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,12 +107,15 @@ def microseconds(kernel: ResidentKernel, target: Target, costs: Costs) -> float:
     sweep, schedule, fit = kernel.sweep, kernel.schedule, costs[ResidentCosts]
     columns, strips = schedule.sets * kernel.set_columns, schedule.positions // wgmma.ROWS
     write = write_clocks(sweep, columns, sweep.store_lanes(kernel.group_run), costs)
-    multiply = _products(kernel) * kernel.strips.clocks(schedule.out_width, transposed=(False, not sweep.forward))
+    multiply = _products(kernel) * kernel.strips.clocks(
+        schedule.out_width, transposed=(False, not sweep.forward), height=kernel.height
+    )
     # A consumer's own chain of waits shows unless the others fill the gaps.
     chain = strips * (write + fit.multiply_wait * multiply) / schedule.consumers
     compute = strips * (multiply + fit.exposed_writing * write) + chain
-    load = sum(copy_clocks(plane, schedule.producers or schedule.consumers, costs) for plane in kernel.planes.values())
+    load, transform = fill_clocks(kernel.planes.values(), kernel.ring, costs)
     step = overlapped(compute, load, fit.exposed_loading if schedule.stages > 2 else fit.exposed_loading_in_two_stages)
+    step += transform
     waves = ceil_div(kernel.blocks, target.processors)
     steps = waves * ceil_div(kernel.steps, kernel.shares) * step
 

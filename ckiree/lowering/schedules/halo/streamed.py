@@ -1,27 +1,24 @@
-"""Forward and backward-data on halo tiles for wide groups, whose weights stream through a second ring.
+"""Forward and backward-data on halo tiles for wide groups, whose weights stream through shared memory.
 
-For each 64 source channels, a plane of pixels is loaded once, and TMA brings the weights of one tap after another.
+For each 64 source channels, a plane of pixels is loaded once, and then the weights of one tap after another. This is
+what a block copies, multiplies and writes; `streamed_feeds` says which threads do that, and when.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ckiree.dialects import nvvm, tma, wgmma
-from ckiree.dialects.control import fold, when
-from ckiree.dialects.dtypes import F32, I8
+from ckiree.dialects import wgmma
 from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Int, Value, ceil_div, round_up, unravel, value_of
 from ckiree.lowering.kernel.block import Block
-from ckiree.lowering.kernel.epilogue.fragments import Fragment
 from ckiree.lowering.kernel.panel import Panel
-from ckiree.lowering.kernel.ring import SCRATCH_OFFSET, Ring, Turn
-from ckiree.lowering.kernel.strips import WARPS
-from ckiree.lowering.schedules.halo.layout import Plane, Sets
-from ckiree.lowering.schedules.halo.sweep import Phase, Sweep
-from ckiree.lowering.schedules.hopper_gemm.kernel import DESCRIPTORS
+from ckiree.lowering.kernel.strips import STEP, Strips, Sums
+from ckiree.lowering.schedules.halo.images import Sets
+from ckiree.lowering.schedules.halo.planes import Plane, PlaneFilling
+from ckiree.lowering.schedules.halo.sweep import Phase, Starts, Sweep, Tap
 from ckiree.lowering.spec.expressions import Load
 from ckiree.lowering.spec.sizes import typical
 
@@ -30,7 +27,7 @@ DEPTH = 64  # Source channels in one step.
 
 @dataclass(frozen=True, kw_only=True)
 class HaloStreamed:
-    """Each consumer has 64 positions of a tile."""
+    """Each consumer has 64 positions of a tile, or without wgmma, as many times that as fit."""
 
     consumers: int
     columns: int
@@ -52,35 +49,25 @@ class StreamedKernel:
     schedule: HaloStreamed
     first_weight: Load
     weight_strides: list[int]  # Along k, the taps and the groups.
-    processors: int
+    strips: Strips
+    height: int = 1  # The strips of one consumer.
 
     @property
     def rows(self) -> int:
-        return self.schedule.consumers * wgmma.ROWS
+        return self.schedule.consumers * self.height * wgmma.ROWS
 
     @cached_property
     def panel(self) -> Panel:
         count = self.schedule.columns if self.sweep.forward else round_up(self.schedule.columns, DEPTH)
-        return Panel(dtype=self.sweep.source.load.dtype, count=count, depth=DEPTH, k_major=self.sweep.forward)
+        return Panel(dtype=self.sweep.source.dtype, count=count, depth=DEPTH, k_major=self.sweep.forward)
 
-    def plane(self, reach: int) -> Plane:
-        return Plane(positions=self.rows + reach, slabs=1, width=DEPTH)
-
-    @cached_property
-    def weights(self) -> Ring:
-        return Ring(
-            stages=self.schedule.weight_stages,
-            stage_bytes=self.panel.bytes,
-            consumers=self.schedule.consumers,
-            arrivals=1,
-            producer_registers=64,
-        )
+    def plane(self, taps: Sequence[Tap]) -> Plane:
+        positions = self.rows + max(tap.ahead for tap in taps)
+        return Plane(image=self.sweep.source, strips=self.strips, positions=positions, slabs=1, width=DEPTH)
 
     @cached_property
-    def planes(self) -> Ring:
-        return self.weights.followed_by(
-            self.schedule.plane_stages, self.plane(max(self.sweep.reaches.values())).bytes, wgmma.THREADS
-        )
+    def plane_bytes(self) -> int:
+        return max(self.plane(taps).bytes for phase in self.sweep.phases for taps in phase.taps.values())
 
     @property
     def tile_counts(self) -> list[int]:
@@ -92,111 +79,48 @@ class StreamedKernel:
         return [sweep.conv.groups, ceil_div(positions, self.rows), ceil_div(sweep.out_channels, self.schedule.columns)]
 
     @property
+    def tiles(self) -> Int:
+        return math.prod(self._tile_counts(self.sweep.positions.count))
+
+    def tile(self, number: Int) -> StreamedTile:
+        group, row, column = unravel(number, self._tile_counts(self.sweep.positions.count))
+        return StreamedTile(group, row * self.rows, column * self.schedule.columns)
+
+    @property
     def blocks(self) -> int:
-        return self.processors if self.sweep.positions.varies else min(math.prod(self.tile_counts), self.processors)
+        processors = self.strips.target.processors
+        return processors if self.sweep.positions.varies else min(math.prod(self.tile_counts), processors)
 
-    def emit(self, block: Block) -> None:
-        descriptor = block.buffer(DESCRIPTORS, I8) + block.index * tma.DESCRIPTOR_BYTES
-        self.weights.run(
-            block,
-            lambda _: self._produce(block, descriptor),
-            lambda warpgroup: self._consume(block, warpgroup),
-            beside=self.planes,
+    def plane_filling(
+        self, block: Block, warps: int, to: Pointer, tile: StreamedTile, channel: Int, phase: Phase, starts: Starts
+    ) -> PlaneFilling:
+        sweep, plane = self.sweep, self.plane(phase.taps[starts])
+        channels = sweep.source.channels(block, plane.first_channel(block), Sets(1, DEPTH, 1), tile.group, channel)
+        # All planes' addresses would not fit in the registers, so they are worked out again each time.
+        first = self.strips.opaque(value_of(tile.position))
+        return sweep.filling(block, warps, plane, to, channels, first, starts, self.rows)
+
+    def pixels(self, plane: Pointer, warpgroup: Int) -> wgmma.Matrix:
+        """A consumer's part of a plane."""
+        return wgmma.Matrix.at(plane.cast(self.panel.dtype) + warpgroup * (self.height * wgmma.ROWS * DEPTH), 2 * DEPTH)
+
+    def zeros(self) -> list[Sums]:
+        return [self.strips.zeros(self.schedule.columns)] * self.height
+
+    def multiply(self, block: Block, sums: list[Sums], pixels: wgmma.Matrix, stage: Pointer) -> list[Sums]:
+        """One tap, whose weights are in the stage."""
+        with self.strips.batch():
+            for k in range(0, DEPTH, STEP):
+                weights = self.panel.matrix(stage).moved(self.panel.unswizzled(0, k))
+                sums = self.strips.multiply_stack(block, sums, pixels.moved(2 * k), weights)
+        return sums
+
+    def write(
+        self, block: Block, sums: list[Sums], tile: StreamedTile, phase: Phase, warpgroup: Value, staging: Pointer
+    ) -> None:
+        first = tile.group * self.sweep.out_channels
+        channels = (first + tile.column, first + self.sweep.out_channels)
+        position = tile.position + warpgroup * (self.height * wgmma.ROWS)
+        self.sweep.write(
+            block, self.strips, phase, position, channels, 1, list(map(self.strips.registers, sums)), staging
         )
-
-    def _walk(self, block: Block, body: Callable[[StreamedTile, Phase, Any], Any]) -> None:
-        """Runs `body` on each phase of this block's tiles, with the turns of the two rings as its state."""
-        counts = self._tile_counts(self.sweep.positions.count)
-
-        @fold(block.index, math.prod(counts), (Turn(), Turn()), self.blocks)
-        def _(number: Value, turns: Any) -> Any:
-            group, row, column = unravel(number, counts)
-            for phase in self.sweep.phases:
-                turns = body(StreamedTile(group, row * self.rows, column * self.schedule.columns), phase, turns)
-            return turns
-
-    def _produce(self, block: Block, descriptor: Pointer) -> None:
-        sweep, panel, leads = self.sweep, self.panel, block.warp.eq(4 * self.schedule.consumers)
-
-        def load_weights(tile: StreamedTile, channel: Value, tap: int, turn: Turn) -> None:
-            to, full = self.weights.acquire(block, turn), self.weights.full(block, turn)
-            with when(nvvm.elect()):
-                nvvm.arrive_expecting(full, panel.bytes)
-                for column in range(0, panel.count, panel.count if sweep.forward else DEPTH):
-                    c, k = (channel, tile.column) if sweep.forward else (tile.column + column, channel)
-                    tma.load_box(to + panel.unswizzled(column, 0), descriptor, [c, k, tap, tile.group], full)
-
-        def load(tile: StreamedTile, phase: Phase, turns: Any) -> Any:
-            @fold(0, sweep.source.width, turns, DEPTH)
-            def after(channel: Value, turns: Any) -> Any:
-                plane_turn, weight_turn = turns
-                for starts, taps in phase.taps.items():
-                    plane = self.plane(max(tap.ahead for tap in taps))
-                    channels = sweep.source.channels(block, plane, Sets(1, DEPTH, 1), tile.group, channel)
-                    # All planes' addresses would not fit in the registers, so they are worked out again each time.
-                    first = nvvm.opaque(value_of(tile.position))
-                    sweep.copy(
-                        block, WARPS, plane, self.planes.acquire(block, plane_turn), channels, first, starts, self.rows
-                    )
-                    nvvm.arrive_after_copies(self.planes.full(block, plane_turn))
-                    plane_turn = self.planes.after(plane_turn)
-                    for tap in taps:
-                        with when(leads):
-                            load_weights(tile, channel, tap.number, weight_turn)
-                        weight_turn = self.weights.after(weight_turn)
-                return plane_turn, weight_turn
-
-            return after
-
-        with when(leads):
-            conv, box = sweep.conv, [DEPTH, panel.count if sweep.forward else DEPTH, 1, 1]
-            tensor = tma.TensorMap(
-                base=block.scope.pointer(self.first_weight),
-                sizes=[conv.c, conv.k, conv.taps, conv.groups],
-                strides=self.weight_strides,
-                box=box,
-            )
-            tma.write_descriptor(tensor, descriptor, block.shared + SCRATCH_OFFSET, block.lane)
-        self._walk(block, load)
-        nvvm.finish_copies()
-
-    def _consume(self, block: Block, warpgroup: Value) -> None:
-        sweep, panel = self.sweep, self.panel
-
-        def multiply(pixels: wgmma.Matrix, stage: Pointer, sums: Value) -> Value:
-            with wgmma.batch():
-                for k in range(0, DEPTH, wgmma.DEPTH_BYTES // 2):
-                    sums = wgmma.multiply(sums, pixels.moved(2 * k), panel.matrix(stage).moved(panel.unswizzled(0, k)))
-            return sums
-
-        def run(tile: StreamedTile, phase: Phase, turns: Any) -> Any:
-            @fold(0, sweep.source.width, (wgmma.zeros(F32, self.schedule.columns), *turns), DEPTH)
-            def after(_: Value, state: Any) -> Any:
-                sums, plane_turn, weight_turn = state
-                for taps in phase.taps.values():
-                    plane = self.planes.wait(block, plane_turn).cast(panel.dtype) + warpgroup * (wgmma.ROWS * DEPTH)
-                    previous = weight_turn
-                    for tap in taps:
-                        pixels = sweep.positions.moved(wgmma.Matrix.at(plane, 2 * DEPTH), tap.ahead)
-                        sums = multiply(pixels, self.weights.wait(block, weight_turn), sums)
-                        if tap is not taps[0]:
-                            wgmma.wait(1)
-                            self.weights.release(block, previous)
-                        previous, weight_turn = weight_turn, self.weights.after(weight_turn)
-                    wgmma.wait(0)
-                    self.weights.release(block, previous)
-                    self.planes.release(block, plane_turn)
-                    plane_turn = self.planes.after(plane_turn)
-                return sums, plane_turn, weight_turn
-
-            first, staging = tile.group * sweep.out_channels, self.planes.memory(block, self.planes.stages)
-            channels, position = (
-                (first + tile.column, first + sweep.out_channels),
-                tile.position + warpgroup * wgmma.ROWS,
-            )
-            sweep.write(
-                block, phase, position, channels, 1, Fragment.of_wgmma(block.thread, wgmma.registers(after[0])), staging
-            )
-            return after[1:]
-
-        self._walk(block, run)

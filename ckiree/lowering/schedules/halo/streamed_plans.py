@@ -8,14 +8,24 @@ from functools import partial
 
 from ckiree.dialects import tma, wgmma
 from ckiree.dialects.values import ceil_div, round_up
-from ckiree.lowering.kernel.epilogue.registers import STAGING_BYTES
+from ckiree.lowering.kernel.epilogue.registers import staging_bytes
 from ckiree.lowering.kernel.epilogue.regrouped import registers_for
 from ckiree.lowering.kernel.ring import SHARED_BYTES_PER_CLOCK, room_bytes
+from ckiree.lowering.kernel.streams import has_registers
+from ckiree.lowering.kernel.strips import STEP, WARPS, Strips
 from ckiree.lowering.schedules.costs import FITTED, Costs
-from ckiree.lowering.schedules.halo.cost import copy_clocks, overlapped, write_clocks
-from ckiree.lowering.schedules.halo.layout import VECTOR
+from ckiree.lowering.schedules.halo.cost import (
+    HaloCosts,
+    copy_clocks,
+    fill_clocks,
+    overlapped,
+    transform_clocks,
+    write_clocks,
+)
+from ckiree.lowering.schedules.halo.images import VECTOR
 from ckiree.lowering.schedules.halo.streamed import DEPTH, HaloStreamed, StreamedKernel
-from ckiree.lowering.schedules.halo.sweep import Sweep
+from ckiree.lowering.schedules.halo.streamed_feeds import LockstepFeed, RingFeed, feed_of
+from ckiree.lowering.schedules.halo.sweep import Sweep, Tap
 from ckiree.lowering.schedules.hopper_gemm.kernel import DESCRIPTORS
 from ckiree.lowering.schedules.plan import Plan
 from ckiree.lowering.schedules.totals import finish_totals
@@ -27,6 +37,8 @@ from ckiree.lowering.targets import Target
 
 _OTHER_REGISTERS = 56  # Of a consumer, beside its sums and what their epilogue loads.
 _WIDEST = {2: 256, 3: 192, 4: 128}  # Columns that fit in the registers, by the number of consumers.
+_WIDEST_IN_LOCKSTEP = {2: 128, 3: 96, 4: 64}
+_MOST_HEIGHT = 4
 _MOST_TAPS = 49
 _MOST_WEIGHT_STAGES = 10
 _CANDIDATES = 2
@@ -43,12 +55,12 @@ def candidates(conv: Convolution, target: Target, breadth: int = 0) -> Iterator[
 
 
 def plan_of(kernel: StreamedKernel, target: Target) -> Plan:
-    used_bytes = kernel.weights.bytes + kernel.planes.bytes + kernel.schedule.consumers * STAGING_BYTES
+    feed = feed_of(kernel)
     plan = Plan(
         schedules=(kernel.schedule,),
-        dispatches=(kernel.weights.dispatch("conv", kernel.emit, kernel.blocks, used_bytes),),
+        dispatches=(feed.streams.dispatch("conv", feed.emit, kernel.blocks, feed.bytes + _staging_bytes(kernel)),),
         estimates=(partial(microseconds, kernel, target),),
-        scratch={DESCRIPTORS: Poly.of(kernel.blocks * tma.DESCRIPTOR_BYTES)},
+        scratch={DESCRIPTORS: Poly.of(kernel.blocks * tma.DESCRIPTOR_BYTES)} if target.has_tma else {},
     )
     return finish_totals(
         plan,
@@ -59,8 +71,12 @@ def plan_of(kernel: StreamedKernel, target: Target) -> Plan:
     )
 
 
+def _staging_bytes(kernel: StreamedKernel) -> int:
+    return kernel.schedule.consumers * staging_bytes(kernel.sweep.epilogue, kernel.strips.target)
+
+
 def _weight_layout(conv: Convolution) -> tuple[Load, list[int]] | None:
-    """The first weight, and the strides along k, the taps and the groups, if TMA can read them."""
+    """The first weight, and the strides along k, the taps and the groups, if they lie in whole vectors."""
     weights = conv.inputs["w"]
     if not isinstance(weights, Load):
         return None
@@ -76,26 +92,43 @@ def _weight_layout(conv: Convolution) -> tuple[Load, list[int]] | None:
 def kernels(conv: Convolution, target: Target) -> Iterator[StreamedKernel]:
     if not (layout := _weight_layout(conv)) or not 1 < conv.taps <= _MOST_TAPS:
         return
-    for sweep, (consumers, widest) in itertools.product(Sweep.choices(conv.for_kernel()), _WIDEST.items()):
-        if sweep.source.load.dtype != layout[0].dtype or not sweep.source.can_merge(1):
+    widths = _WIDEST if target.has_tma else _WIDEST_IN_LOCKSTEP
+    for sweep, (consumers, widest) in itertools.product(Sweep.choices(conv.for_kernel()), widths.items()):
+        if sweep.source.dtype != layout[0].dtype or not sweep.source.can_merge(1):
             return
-        fewest = ceil_div(sweep.out_channels, widest)
-        for columns in sorted(
-            {round_up(ceil_div(sweep.out_channels, tiles), VECTOR) for tiles in range(fewest, 2 * fewest + 1)}
-        ):
-            # Planes that serve few taps are used up quickly, so more of them must be on their way.
-            plane_stages = 2 if conv.taps >= 4 * sum(len(phase.taps) for phase in sweep.phases) else 4
+        strips, fewest = Strips.of(sweep.source.dtype, target), ceil_div(sweep.out_channels, widest)
+        shares = (ceil_div(sweep.out_channels, tiles) for tiles in range(fewest, 2 * fewest + 1))
+        for columns in sorted({round_up(share, strips.column_unit) for share in shares}):
             schedule = HaloStreamed(
-                consumers=consumers, columns=columns, **sweep.positions.record,
-                plane_stages=plane_stages, weight_stages=1,
-            )  # fmt: skip
-            kernel = StreamedKernel(sweep, schedule, *layout, target.processors)
-            fits = registers_for(sweep.epilogue, columns) <= max(
-                widest // 2, kernel.planes.consumer_registers - _OTHER_REGISTERS
+                consumers=consumers, columns=columns, **sweep.positions.record, plane_stages=2, weight_stages=2
             )
-            room = room_bytes(target) - kernel.planes.bytes - consumers * STAGING_BYTES
-            if (stages := min(room // kernel.panel.bytes, _MOST_WEIGHT_STAGES)) >= 4 and fits:
-                yield replace(kernel, schedule=replace(schedule, weight_stages=stages))
+            kernel = StreamedKernel(sweep, schedule, *layout, strips)
+            yield from _on_rings(kernel) if target.has_tma else itertools.islice(_in_lockstep(kernel), 1)
+
+
+def _on_rings(kernel: StreamedKernel) -> Iterator[StreamedKernel]:
+    """With the stages that fit."""
+    sweep, schedule = kernel.sweep, kernel.schedule
+    # Planes that serve few taps are used up quickly, so more of them must be on their way.
+    if sweep.conv.taps < 4 * sum(len(phase.taps) for phase in sweep.phases):
+        kernel = replace(kernel, schedule=replace(schedule, plane_stages=4))
+    planes, registers = RingFeed(kernel).planes, registers_for(sweep.epilogue, schedule.columns)
+    is_plain = registers <= _WIDEST[schedule.consumers] // 2 and not sweep.source.transform
+    room = room_bytes(kernel.strips.target) - planes.bytes - _staging_bytes(kernel)
+    stages = min(room // kernel.panel.bytes, _MOST_WEIGHT_STAGES)
+    if stages >= 4 and (is_plain or has_registers(planes, registers + _OTHER_REGISTERS)):
+        yield replace(kernel, schedule=replace(kernel.schedule, weight_stages=stages))
+
+
+def _in_lockstep(kernel: StreamedKernel) -> Iterator[StreamedKernel]:
+    """With each height that fits, from the greatest."""
+    strips, columns = kernel.strips, kernel.schedule.columns
+    first = max(strips.register_count(columns), registers_for(kernel.sweep.epilogue, columns) * strips.target.is_cuda)
+    for height in range(_MOST_HEIGHT, 0, -1) if kernel.sweep.conv.c % VECTOR == 0 else ():
+        feed = LockstepFeed(replace(kernel, height=height))
+        registers = first + (height - 1) * strips.register_count(columns) + _OTHER_REGISTERS
+        if has_registers(feed.streams, registers) and feed.bytes + _staging_bytes(kernel) <= strips.target.shared_bytes:
+            yield feed.kernel
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,23 +139,40 @@ class StreamedCosts:
     consumer_tap: float
     producer_tap: float
     crowded_copy: float  # A producer is this much slower while the tensor cores have the registers' ports.
+    crowded_transform: float
+    lockstep_tap: float
+    lockstep_gaps: float  # The matrix instructions' time, over their least.
     exposed_writing: float
     exposed_memory: float
 
 
 def microseconds(kernel: StreamedKernel, target: Target, costs: Costs) -> float:
     sweep, schedule, fit = kernel.sweep, kernel.schedule, costs[StreamedCosts]
-    multiply = schedule.consumers * 2 * DEPTH / wgmma.DEPTH_BYTES * schedule.columns / 2
-    read_bytes = schedule.consumers * (wgmma.ROWS + schedule.columns) * 2 * DEPTH + kernel.panel.bytes
-    chunk = 0.0
-    for taps in (taps for phase in sweep.phases for taps in phase.taps.values()):
-        plane = kernel.plane(max(tap.ahead for tap in taps))
-        shared = (read_bytes + plane.bytes / len(taps)) / SHARED_BYTES_PER_CLOCK
-        consume = len(taps) * (max(multiply, shared) + fit.consumer_tap)
-        chunk += max(consume, fit.crowded_copy * copy_clocks(plane, 1, costs) + fit.producer_tap * len(taps))
-
-    write = fit.exposed_writing * schedule.consumers * write_clocks(sweep, schedule.columns, sweep.store_lanes(), costs)
-    tile = ceil_div(sweep.source.width, DEPTH) * chunk + write
+    plane_clocks = _clocks_on_rings if target.has_tma else _clocks_in_lockstep
+    chunk = sum(plane_clocks(kernel, taps, costs) for phase in sweep.phases for taps in phase.taps.values())
+    write = kernel.rows // wgmma.ROWS * write_clocks(sweep, schedule.columns, sweep.store_lanes(), costs)
+    tile = ceil_div(sweep.source.width, DEPTH) * chunk + fit.exposed_writing * write
     work = ceil_div(math.prod(kernel.tile_counts), target.processors) * tile
     memory = sweep.moved_bytes / target.bytes_per_clock / target.processors
     return fit.launch_us + overlapped(work, memory, fit.exposed_memory) / target.clock_ghz / 1000
+
+
+def _clocks_on_rings(kernel: StreamedKernel, taps: list[Tap], costs: Costs) -> float:
+    """For one plane."""
+    schedule, plane, fit = kernel.schedule, kernel.plane(taps), costs[StreamedCosts]
+    multiply = schedule.consumers * DEPTH / STEP * schedule.columns / 2
+    read_bytes = schedule.consumers * (wgmma.ROWS + schedule.columns) * 2 * DEPTH + kernel.panel.bytes
+    copy = copy_clocks(plane, 1, costs)
+    shared = (read_bytes + plane.bytes * (3 if plane.image.transform else 1) / len(taps)) / SHARED_BYTES_PER_CLOCK
+    consume = len(taps) * (max(multiply, shared) + fit.consumer_tap)
+    if plane.image.transform:
+        alone = (copy + transform_clocks(plane, costs)) * WARPS / RingFeed(kernel).copying_warps
+        return max(consume, fit.crowded_transform * alone + costs[HaloCosts].landing)
+    return max(consume, fit.crowded_copy * copy + fit.producer_tap * len(taps))
+
+
+def _clocks_in_lockstep(kernel: StreamedKernel, taps: list[Tap], costs: Costs) -> float:
+    fit, transposed = costs[StreamedCosts], (False, not kernel.sweep.forward)
+    strip = kernel.strips.clocks(kernel.schedule.columns, transposed=transposed, height=kernel.height)
+    tap = kernel.rows // wgmma.ROWS * DEPTH // STEP * strip * fit.lockstep_gaps + fit.lockstep_tap
+    return len(taps) * tap + sum(fill_clocks([kernel.plane(taps)], LockstepFeed(kernel).streams, costs))

@@ -11,14 +11,17 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ckiree.dialects import wgmma
+from ckiree.dialects.control import fold
 from ckiree.dialects.dtypes import common_type
 from ckiree.dialects.memory import Pointer
-from ckiree.dialects.values import Bool, Int, Value, ceil_div, select
+from ckiree.dialects.values import Int, Value, ceil_div, select
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.epilogue import registers
-from ckiree.lowering.kernel.epilogue.fragments import Destination, Fragment, Row
-from ckiree.lowering.kernel.streams import Stores
-from ckiree.lowering.schedules.halo.layout import HaloAxis, HaloImage, Plane, Positions, forward_windows
+from ckiree.lowering.kernel.epilogue.fragments import Destination, Row
+from ckiree.lowering.kernel.strips import Strips
+from ckiree.lowering.schedules.halo.images import Channels, HaloImage
+from ckiree.lowering.schedules.halo.layout import HaloAxis, Positions, forward_windows
+from ckiree.lowering.schedules.halo.planes import Plane, PlaneFilling
 from ckiree.lowering.spec.axes import Axis
 from ckiree.lowering.spec.epilogues import Epilogue
 from ckiree.lowering.spec.sizes import divides
@@ -54,7 +57,7 @@ class Sweep:
     def choices(conv: Convolution) -> Iterator["Sweep"]:
         forward, strides = conv.direction == "y", tuple(axis.stride for axis in conv.axes)
         source = HaloImage.of(conv, "x" if forward else "y")
-        if not source or common_type(source.load.dtype, conv.inputs["w"].dtype, conv.sum_type) != source.load.dtype:
+        if not source or common_type(source.dtype, conv.inputs["w"].dtype, conv.sum_type) != source.dtype:
             return
         steps = (1,) * len(strides) if forward else strides
         if math.prod(steps) > _MOST_PHASES or conv.taps > _MOST_TAPS or (conv.options.split_k or 1) > 1:
@@ -98,39 +101,43 @@ class Sweep:
         """The strips that are written for so many positions."""
         return positions // wgmma.ROWS * len(self.phases)
 
-    def copy(
-        self,
-        block: Block,
-        warps: int,
-        plane: Plane,
-        to: Pointer,
-        channels: tuple[Pointer, Bool],
-        first: Value,
-        starts: Starts,
+    def filling(
+        self, block: Block, warps: int, plane: Plane, to: Pointer, channels: Channels, first: Value, starts: Starts,
         results: int,
-    ) -> Stores:
-        """Starts to fill the plane for so many results from `first`."""
-        used = results + self.positions.actual(plane.positions - results)
-        return plane.copy(
-            block,
-            warps,
-            to,
-            *channels,
-            lambda row: self.source.vectors_to(self.positions.source(first + row, starts)),
-            used,
+    ) -> PlaneFilling:  # fmt: skip
+        """Of the plane for so many results from `first`."""
+        return PlaneFilling(
+            block=block,
+            warps=warps,
+            plane=plane,
+            to=to,
+            channels=channels,
+            pixel_at=lambda row: self.source.vectors_to(self.positions.source(first + row, starts)),
+            used=results + self.positions.actual(plane.positions - results),
         )
 
     def write(
-        self,
-        block: Block,
-        phase: Phase,
-        first: Value,
-        channels: tuple[Int, Int],
-        groups: int,
-        sums: Fragment,
-        staging: Pointer,
-    ) -> None:
-        """Stores the 64 positions from `first`, for a range of channels. `groups` is as in `store_lanes`."""
+        self, block: Block, strips: Strips, phase: Phase, first: Value, channels: tuple[Int, Int], groups: int,
+        stack: list[list[Value]], staging: Pointer,
+    ) -> None:  # fmt: skip
+        """Stores the registers of each strip from position `first`. `groups` is as in `store_lanes`."""
+
+        def write(first: Value, sums: list[Value]) -> None:
+            destination = self._destination(block, phase, first, channels, groups)
+            registers.finish_strip(block, self.epilogue, strips.fragment(block, sums), destination, staging)
+
+        if len(stack) == 1:
+            return write(first, stack[0])
+
+        @fold(0, len(stack), stack)
+        def _(number: Value, left: list[list[Value]]) -> list[list[Value]]:
+            """The strips share their code. Registers have no addresses, so the others move up."""
+            write(first + number * wgmma.ROWS, left[0])
+            return [*left[1:], left[-1]]
+
+    def _destination(
+        self, block: Block, phase: Phase, first: Value, channels: tuple[Int, Int], groups: int
+    ) -> Destination:
         sizes = {name: size for name, size in self.conv.sizes(self.conv.direction).items() if name[0] in "io"}
 
         def locate(row: Value) -> Row:
@@ -143,15 +150,14 @@ class Sweep:
             return Row(scope, exists, channels[0])
 
         line = self.lines(first) + self.phases.index(phase)
-        destination = Destination(
+        return Destination(
             locate=locate, along="channel", end=channels[1], multiple=self.out_channels * groups, lines=(line, 0)
         )
-        registers.finish_strip(block, self.epilogue, sums, destination, staging)
 
     @property
     def moved_bytes(self) -> int:
         results = self.conv.typical.elements(self.conv.direction) * self.epilogue.moved_bytes
-        return results + self.conv.typical.elements("x" if self.forward else "y") * self.source.load.dtype.bytes
+        return results + self.conv.typical.elements("x" if self.forward else "y") * self.source.element_bytes
 
 
 def _backward_axis(axis: Axis) -> HaloAxis:

@@ -5,6 +5,7 @@ copies of dy a filter row apart. Narrow groups are multiplied several at a time;
 """
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -16,15 +17,15 @@ from ckiree.dialects.values import Bool, Int, Value, ceil_div, pack, round_up, s
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.epilogue import registers
 from ckiree.lowering.kernel.epilogue.fragments import Destination, Row
-from ckiree.lowering.kernel.streams import Copy, Stores, Stream, Streams, streams_for
-from ckiree.lowering.kernel.strips import Strips, Sums
-from ckiree.lowering.schedules.halo.layout import HaloImage, Plane, Positions, Sets
+from ckiree.lowering.kernel.streams import Copy, Filling, Stream, Streams, streams_for
+from ckiree.lowering.kernel.strips import STEP, Strips, Sums
+from ckiree.lowering.schedules.halo.images import Channels, HaloImage, Sets
+from ckiree.lowering.schedules.halo.layout import Pixel, Positions
+from ckiree.lowering.schedules.halo.planes import Plane, PlaneFilling, transform_registers
 from ckiree.lowering.schedules.partial_sums import Partials
 from ckiree.lowering.spec.epilogues import Epilogue
 from ckiree.lowering.spec.sizes import typical
 from ckiree.lowering.spec.specs import Convolution
-
-STEP_POSITIONS = wgmma.DEPTH_BYTES // 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,11 +118,13 @@ class WeightsKernel:
         """How far dy starts before x, so that its last copy meets the first row of taps."""
         return max((len(patch.taps) - 1) * patch.down for patch in self.patches)
 
+    def _plane(self, image: HaloImage, width: int, reach: int) -> Plane:
+        positions, slabs = self.schedule.positions + reach, self.schedule.sets
+        return Plane(image=image, strips=self.strips, positions=positions, slabs=slabs, width=width, transposed=True)
+
     @cached_property
     def dy_plane(self) -> Plane:
-        return Plane(
-            positions=self.schedule.positions + self.lead, slabs=self.schedule.sets, width=self.schedule.k_width
-        )
+        return self._plane(self.dy, self.schedule.k_width, self.lead)
 
     @cached_property
     def x_planes(self) -> list[Plane]:
@@ -131,11 +134,7 @@ class WeightsKernel:
             )
             for number in range(len(self.starts))
         ]
-        schedule = self.schedule
-        return [
-            Plane(positions=schedule.positions + reach, slabs=schedule.sets, width=schedule.c_width)
-            for reach in reaches
-        ]
+        return [self._plane(self.x, self.schedule.c_width, reach) for reach in reaches]
 
     @cached_property
     def ring(self) -> Streams:
@@ -146,6 +145,7 @@ class WeightsKernel:
             stage_bytes=stage_bytes,
             consumers=self.schedule.consumers,
             producers=self.schedule.producers,
+            transform_registers=transform_registers(self.dy, self.x),
         )
 
     @property
@@ -241,41 +241,36 @@ class WeightsKernel:
 
     def _copier(self, block: Block, item: Item) -> Copy:
         positions, schedule = self.positions, self.schedule
-        dy = self.dy.channels(
-            block, self.dy_plane, Sets(schedule.sets, schedule.k_width, schedule.merged), item.group, item.k
-        )
-        x = self.x.channels(
-            block, self.x_planes[0], Sets(schedule.sets, schedule.c_width, schedule.merged), item.group, item.c
+        dy, x = (
+            plane.image.channels(
+                block, plane.first_channel(block), Sets(schedule.sets, plane.width, schedule.merged), item.group, first
+            )
+            for plane, first in ((self.dy_plane, item.k), (self.x_planes[0], item.c))
         )
         outer_starts = [tap * axis.dilation - axis.padding for tap, axis in zip(item.outer_taps, self.conv.axes)]
 
-        def used(plane: Plane) -> Int:
-            return schedule.positions + positions.actual(plane.positions - schedule.positions)
-
-        def copy(step: Int, to: Pointer) -> Stores:
-            first, lead = (step * self.shares + item.share) * schedule.positions, positions.actual(self.lead)
-            warps = self.ring.copying_warps
-            stores = self.dy_plane.copy(
-                block,
-                warps,
-                to,
-                *dy,
-                lambda row: self.dy.vectors_to(positions.output(first + row - lead)),
-                used(self.dy_plane),
+        def filling(plane: Plane, to: Pointer, channels: Channels, pixel_at: Callable[[Value], Pixel]) -> Filling:
+            return PlaneFilling(
+                block=block,
+                warps=self.ring.copying_warps,
+                plane=plane,
+                to=to,
+                channels=channels,
+                pixel_at=lambda row: plane.image.vectors_to(pixel_at(row)),
+                used=schedule.positions + positions.actual(plane.positions - schedule.positions),
             )
+
+        def source(first: Int, starts: list[Int], row: Value) -> Pixel:
+            return positions.source(first + row, starts)
+
+        def copy(step: Int, to: Pointer) -> Iterator[Filling]:
+            first, lead = (step * self.shares + item.share) * schedule.positions, positions.actual(self.lead)
+            yield filling(self.dy_plane, to, dy, lambda row: positions.output(first + row - lead))
             to += self.dy_plane.bytes
             for plane, sliding_starts in zip(self.x_planes, self.starts):
                 starts = [*outer_starts, *sliding_starts]
-                stores += plane.copy(
-                    block,
-                    warps,
-                    to,
-                    *x,
-                    lambda row: self.x.vectors_to(positions.source(first + row, starts)),
-                    used(plane),
-                )
+                yield filling(plane, to, x, partial(source, first, starts))
                 to += plane.bytes
-            return stores
 
         return copy
 
@@ -284,7 +279,7 @@ class WeightsKernel:
 
         def multiply(stage: Pointer, sums: list[Sums]) -> list[Sums]:
             operands = [self._operands(stage, unit) for unit in units]
-            for row in range(0, self.schedule.positions, STEP_POSITIONS):
+            for row in range(0, self.schedule.positions, STEP):
                 moved = ((a.moved(row * a.row_bytes), b.moved(row * b.row_bytes)) for a, b in operands)
                 sums = [self.strips.multiply(block, each, *pair) for each, pair in zip(sums, moved)]
             return sums
@@ -325,7 +320,7 @@ class WeightsKernel:
 
     def _operands(self, stage: Pointer, unit: Placement) -> tuple[wgmma.Matrix, wgmma.Matrix]:
         def matrix(plane: Plane, start: Int, next_run: Int) -> wgmma.Matrix:
-            tile, row_bytes = stage.cast(self.x.load.dtype), plane.row_bytes
+            tile, row_bytes = stage.cast(self.x.dtype), plane.row_bytes
             return wgmma.Matrix.at(tile, row_bytes, transposed=True, next_run_bytes=next_run * row_bytes).moved(start)
 
         return matrix(self.dy_plane, unit.dy_start, unit.down), matrix(self.x_planes[0], unit.x_start, unit.across)

@@ -5,9 +5,10 @@ import math
 from dataclasses import dataclass
 
 from ckiree.dialects.values import ceil_div
+from ckiree.lowering.kernel.strips import STEP
 from ckiree.lowering.schedules.costs import Costs
-from ckiree.lowering.schedules.halo.cost import copy_clocks, overlapped
-from ckiree.lowering.schedules.halo.weights import STEP_POSITIONS, WeightsKernel
+from ckiree.lowering.schedules.halo.cost import fill_clocks, overlapped
+from ckiree.lowering.schedules.halo.weights import WeightsKernel
 from ckiree.lowering.spec.expressions import Poly
 from ckiree.lowering.targets import Target
 
@@ -45,22 +46,20 @@ def step_clocks(kernel: WeightsKernel) -> float:
 
 def microseconds(kernel: WeightsKernel, target: Target, costs: Costs) -> float:
     conv, schedule, fit = kernel.conv.typical, kernel.schedule, costs[WeightsCosts]
-    multiply = step_clocks(kernel) * schedule.positions / STEP_POSITIONS * fit.instruction_gaps + fit.batch
-    load = sum(
-        copy_clocks(plane, schedule.producers or schedule.consumers, costs)
-        for plane in (kernel.dy_plane, *kernel.x_planes)
-    )
+    multiply = step_clocks(kernel) * schedule.positions / STEP * fit.instruction_gaps + fit.batch
+    load, transform = fill_clocks([kernel.dy_plane, *kernel.x_planes], kernel.ring, costs)
     exposed = fit.exposed_loading if schedule.stages > 3 else fit.exposed_loading_in_three_stages
     exposed = exposed if schedule.producers else fit.exposed_loading_in_lockstep
     waves = ceil_div(kernel.blocks, target.processors)
     # Over a class of sizes, the busiest share has half a step more than the mean.
     turns = kernel.steps / kernel.shares + 0.5 if kernel.positions.varies else ceil_div(kernel.steps, kernel.shares)
-    steps = waves * turns * (overlapped(multiply, load, exposed) + fit.step)
+    steps = waves * turns * (overlapped(multiply, load, exposed) + transform + fit.step)
 
     row_bytes = 2 * schedule.sets * min(schedule.c_width, schedule.merged * conv.c)
     apart = min(2 * conv.groups * conv.c // row_bytes - 1, _FURTHEST_ROWS)
     scattered = 1 + max(1 - row_bytes / _LINE_BYTES, 0) * apart * fit.short_rows
-    memory = 2 * (conv.elements("x") + conv.elements("y")) * scattered / target.bytes_per_clock / target.processors
+    read_bytes = conv.elements("x") * kernel.x.element_bytes + conv.elements("y") * kernel.dy.element_bytes
+    memory = read_bytes * scattered / target.bytes_per_clock / target.processors
 
     exposed = fit.exposed_memory if row_bytes >= _LINE_BYTES else fit.exposed_memory_in_short_rows
     ends = load * (schedule.producers or 1) + _write_clocks(kernel, fit) + fit.start

@@ -10,11 +10,12 @@ from ckiree.dialects import wgmma
 from ckiree.dialects.dtypes import F32
 from ckiree.dialects.values import ceil_div, round_up
 from ckiree.lowering.kernel.ring import room_bytes
-from ckiree.lowering.kernel.streams import most_stages
-from ckiree.lowering.kernel.strips import Strips
+from ckiree.lowering.kernel.streams import has_registers, most_stages
+from ckiree.lowering.kernel.strips import STEP, Strips
 from ckiree.lowering.schedules.costs import FITTED
-from ckiree.lowering.schedules.halo.layout import HaloImage, Positions, forward_windows
-from ckiree.lowering.schedules.halo.weights import STEP_POSITIONS, HaloWeights, Patch, WeightsKernel
+from ckiree.lowering.schedules.halo.images import HaloImage
+from ckiree.lowering.schedules.halo.layout import Positions, forward_windows
+from ckiree.lowering.schedules.halo.weights import HaloWeights, Patch, WeightsKernel
 from ckiree.lowering.schedules.halo.weights_cost import microseconds, step_clocks
 from ckiree.lowering.schedules.partial_sums import WORKSPACE_BYTES, summing_microseconds
 from ckiree.lowering.schedules.plan import Plan
@@ -50,17 +51,10 @@ def plan_of(kernel: WeightsKernel, target: Target) -> Plan:
 
 def kernels(conv: Convolution, target: Target) -> Iterator[WeightsKernel]:
     dy, x = HaloImage.of(conv, "y"), HaloImage.of(conv, "x")
-    if (
-        not dy
-        or not x
-        or dy.load.dtype != x.load.dtype
-        or conv.sum_type != F32
-        or not conv.batch
-        or conv.taps > _MOST_TAPS
-    ):
+    if not dy or not x or dy.dtype != x.dtype or conv.sum_type != F32 or not conv.batch or conv.taps > _MOST_TAPS:
         return
     conv = conv.for_kernel(adds_zeros=conv.taps > 1)  # Positions between the rows have a gradient of zero.
-    strips = Strips.of(x.load.dtype, target)
+    strips = Strips.of(x.dtype, target)
     for positions, (k_width, c_width, merged) in itertools.product(
         Positions.choices(conv, forward_windows(conv)), _channel_shapes(conv, dy, x)
     ):
@@ -68,7 +62,7 @@ def kernels(conv: Convolution, target: Target) -> Iterator[WeightsKernel]:
         for sets in _set_counts(conv, k_width, c_width, merged):
             schedule = HaloWeights(
                 k_width=k_width, c_width=c_width, merged=merged, sets=sets, **positions.record,
-                positions=STEP_POSITIONS, stages=2, consumers=1, producers=1,
+                positions=STEP, stages=2, consumers=1, producers=1,
                 cluster=1, splits=1,
             )  # fmt: skip
             for kernel in _with_roles(WeightsKernel(conv, schedule, positions, dy, x, starts, patches, strips)):
@@ -132,7 +126,7 @@ def _with_roles(kernel: WeightsKernel) -> Iterator[WeightsKernel]:
         trial = replace(kernel, schedule=replace(kernel.schedule, consumers=consumers, producers=producers))
         registers, ring = [kernel.strips.register_count(trial.columns(slot)) for slot in trial.slots], trial.ring
         if (
-            sum(registers) + _OTHER_REGISTERS <= ring.consumer_registers
+            has_registers(ring, sum(registers) + _OTHER_REGISTERS)
             and max(registers) + _OTHER_REGISTERS <= ring.launch_registers
         ):
             fitting.append(trial)
@@ -155,11 +149,11 @@ def _split_choices(kernel: WeightsKernel, target: Target) -> Iterator[tuple[int,
 def _with_stages(kernel: WeightsKernel, target: Target) -> Iterator[WeightsKernel]:
     """A few step lengths that fit, each trimmed so that static shares come out even."""
     instructions = sum(kernel.strips.instructions(kernel.columns(slot)) for slot in kernel.slots)
-    most = _MOST_INSTRUCTIONS * (1 if target.has_wgmma else 2) // instructions * STEP_POSITIONS
+    most = _MOST_INSTRUCTIONS * (1 if target.has_wgmma else 2) // instructions * STEP
     lengths = set(_STEP_LENGTHS)
     if not kernel.positions.varies:
         per_share = ceil_div(kernel.positions.count + kernel.lead, kernel.shares)
-        lengths = {round_up(ceil_div(per_share, ceil_div(per_share, size)), STEP_POSITIONS) for size in lengths}
+        lengths = {round_up(ceil_div(per_share, ceil_div(per_share, size)), STEP) for size in lengths}
     for length in sorted(length for length in lengths if length <= most):
         trial = replace(kernel, schedule=replace(kernel.schedule, positions=length))
         stages = min(

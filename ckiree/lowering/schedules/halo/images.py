@@ -1,0 +1,156 @@
+"""The images that halo tiles can load: tensors, and functions of tensors that are computed on the way in."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ckiree.dialects.dtypes import I32, DType
+from ckiree.dialects.memory import VECTOR_BYTES, Pointer
+from ckiree.dialects.values import Bool, Int, Value, select, unravel, value_of
+from ckiree.lowering.kernel.block import Block
+from ckiree.lowering.schedules.halo.layout import Pixel
+from ckiree.lowering.spec.expressions import Apply, Const, Expr, Load, Node, Sum
+from ckiree.lowering.spec.sizes import divides, extent, typical
+from ckiree.lowering.spec.specs import Convolution
+from ckiree.lowering.spec.strides import strides_of
+
+VECTOR = VECTOR_BYTES // 2  # Channels in one copy.
+_MOST_TENSORS = 3
+
+
+class Sets(NamedTuple):
+    """A block's channels: a `number` of sets of `width`, each of `merged` whole groups or part of a wide one."""
+
+    number: int
+    width: int
+    merged: int
+
+
+class Transform(NamedTuple):
+    """An element's `value`, whose sums stand for the tensors' elements and then for the `parameters` of its channel."""
+
+    value: Expr
+    parameters: tuple[Expr, ...]  # Of the name "channel", which counts through all groups.
+
+    @staticmethod
+    def of(value: Expr, tensors: Sequence[Load], channels: dict[str, int]) -> "Transform | None":
+        def others(item: Any) -> Iterator[Expr]:
+            """The largest parts that read none of the tensors."""
+            if isinstance(item, Apply) and any(load in tensors for load in item.find(Load)):
+                yield from (part for argument in item.arguments for part in others(argument))
+            elif item not in tensors and not isinstance(item, Const):
+                yield item
+
+        parameters = list(dict.fromkeys(others(value)))
+        if not all(each.indices <= channels.keys() for each in parameters):
+            return None
+        slots: dict[Node, Node] = {each: Sum(slot, each.dtype) for slot, each in enumerate([*tensors, *parameters])}
+        return Transform(value.rewrite(slots), tuple(each.flattened("channel", channels) for each in parameters))
+
+
+class Channels(NamedTuple):
+    """The vector that a thread copies from every pixel."""
+
+    image: "HaloImage"
+    sources: list[Pointer]  # In the first pixel of each tensor.
+    first: Int  # Counted through all groups.
+    exist: Bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class HaloImage:
+    """16-bit tensors with equal strides, whose pixels start on whole vectors and keep each group together."""
+
+    dtype: DType
+    tensors: tuple[Load, ...]
+    transform: Transform | None  # Without one, the image is its only tensor.
+    spatial: str  # The letter of its coordinates' names.
+    channel: str
+    groups: int
+    width: int  # Channels in a group.
+    adjacent: bool  # Whether each group follows the last one with no gap.
+
+    @staticmethod
+    def of(conv: Convolution, name: str) -> "HaloImage | None":
+        value, (spatial, channel) = conv.inputs[name], ("i", "c") if name == "x" else ("o", "k")
+        width, transform = conv.sizes(name)[channel], None
+        tensors = [load for load in value.find(Load) if load == value or load.indices - {"g", channel}]
+        layouts = [_strides(conv, name, channel, load) for load in tensors]
+        if not 0 < len(tensors) <= _MOST_TENSORS or layouts[0] is None or any(each != layouts[0] for each in layouts):
+            return None
+        if not all(each.dtype.bits == 16 and each.dtype.is_float for each in (value, *tensors)):
+            return None
+        if value != tensors[0] and not (transform := Transform.of(value, tensors, {"g": conv.groups, channel: width})):
+            return None
+        return HaloImage(
+            dtype=value.dtype,
+            tensors=tuple(tensors),
+            transform=transform,
+            spatial=spatial,
+            channel=channel,
+            groups=conv.groups,
+            width=width,
+            adjacent=layouts[0].get("g", width) == width,
+        )
+
+    @property
+    def element_bytes(self) -> int:
+        """Of all that is read for one element."""
+        return sum(each.dtype.bytes for each in self.tensors)
+
+    @cached_property
+    def parameter_registers(self) -> int:
+        parameters = self.transform.parameters if self.transform else ()
+        return sum(max(each.dtype.bytes, 4) // 4 * (VECTOR if each.indices else 1) for each in parameters)
+
+    def can_merge(self, groups: int) -> bool:
+        """Whether the channels of so many groups can be copied as one run of whole vectors."""
+        return self.width % VECTOR == 0 or self.adjacent and groups * self.width % VECTOR == 0
+
+    def merges(self, other_width: int) -> list[int]:
+        """How many groups one set may hold, when the other image has so many channels in each."""
+        counts = (
+            1,
+            *(n for n in (2, 4, 8, 16, 32) if n * max(self.width, other_width) <= 64 and n < 2 * self.groups + 8),
+        )
+        return [count for count in counts if self.can_merge(count)]
+
+    def channels(self, block: Block, own: Int, sets: Sets, group: Int, first: Int = 0) -> Channels:
+        """`own` is the thread's first channel among those of the sets, which start at a group and a channel of it."""
+        number, channel = unravel(own, (0, sets.width))
+        member, channel = unravel(channel, (0, self.width)) if sets.merged > 1 else (0, first + channel)
+        group += number * sets.merged + member
+        exist = (number < sets.number) & (member < sets.merged) & (group < self.groups) & (channel < self.width)
+        scope = block.scope.bind(g=group, **{self.channel: channel})
+        starts = (each.rewrite(dict.fromkeys(each.indices - {"g", self.channel}, 0)) for each in self.tensors)
+        return Channels(self, list(map(scope.pointer, starts)), group * self.width + channel, exist)
+
+    def vectors_to(self, pixel: Pixel) -> Value:
+        """How many vectors a pixel lies after the first, or -1 if it does not exist."""
+        names = ["n", *(f"{self.spatial}{axis}" for axis in range(len(pixel.coordinates)))]
+        strides = [extent(self.tensors[0].offset.stride(name) // VECTOR) for name in names]
+        strides = [each % 2**31 if isinstance(each, int) else each for each in strides]
+        offset = sum(coordinate * stride for coordinate, stride in zip([pixel.batch, *pixel.coordinates], strides))
+        return select(pixel.exists, value_of(offset, I32), -1)
+
+
+def _strides(conv: Convolution, name: str, channel: str, load: Load) -> dict[str, Any] | None:
+    """A tensor's, if it can be copied in whole vectors whose numbers fit in 31 bits."""
+    sizes = conv.sizes(name)
+    if not (linear := strides_of(load.offset, sizes)):
+        return None
+    (first, strides), width = linear, sizes[channel]
+    adjacent = strides.get("g", width) == width
+    starts = [
+        first,
+        *(stride for axis, stride in strides.items() if axis != channel and not (axis == "g" and adjacent)),
+    ]
+    last = extent(sum((size - 1) * strides.get(axis, 0) for axis, size in sizes.items() if axis != "g"))
+    if not isinstance(last, int):
+        if not conv.fills(name, load):
+            return None
+        last = conv.most_elements(name) - 1
+    is_whole = (width * conv.groups if adjacent else width) % VECTOR == 0
+    is_aligned = all(typical(each) >= 0 and divides(VECTOR, each) for each in starts)
+    return strides if strides.get(channel, 1) == 1 and is_whole and is_aligned and last < 2**31 * VECTOR else None
