@@ -105,6 +105,8 @@ def _execute(
 
     result = call(kernel)
     record: dict[str, Any] = {"target": kernel.manifest.target, "emulated": not kernel.binary}
+    if (share := getattr(kernel, "conflict_share", None)) is not None:
+        record["lds_conflict_share"] = share
     if clock:
 
         def timed(invoke: Any) -> None:
@@ -125,6 +127,8 @@ def report(record: dict[str, Any]) -> list[str]:
     units = {"ms": "ms", "tflops": "TFlops", "gb_per_s": "GB/s"}
     figures = [f"{record[key]:.4g} {unit}" for key, unit in units.items() if key in record]
     lines = [f"Perf: {', '.join(figures)}"] if figures else []
+    if "lds_conflict_share" in record:
+        lines.append(f"LDS bank conflicts: {record['lds_conflict_share']:.1%} of the main loop's LDS cycles")
     return lines + ([f"valid:{'y' if record['valid'] else 'n'}"] if "valid" in record else [])
 
 

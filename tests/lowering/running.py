@@ -112,6 +112,11 @@ def verify(problem, target, tile=None, *, inputs=None, integers=False, **options
     return kernel
 
 
+def assert_no_conflicts(kernel):
+    """Among the banks of LDS, if the kernel is CDNA's emulated assembly."""
+    assert not getattr(kernel, "conflict_share", None)
+
+
 def verify_assembly(problem, target, tile=None, edit=str, **options):
     """Verifies a CDNA kernel whose assembly has been through `edit`. Returns the manifest and that assembly."""
     texts = []

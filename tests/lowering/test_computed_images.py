@@ -14,7 +14,7 @@ from ckiree.ops.reference import check
 from ckiree.tools.problems import conv_problem
 from tests.lowering.drawing import EFFORT
 from tests.lowering.linalg_text import Function, sample
-from tests.lowering.running import HOPPER, blank, build
+from tests.lowering.running import HOPPER, assert_no_conflicts, blank, build
 
 WIDEN = "%a = arith.extf %x0 : bf16 to f32; %z = arith.constant 0.0 : f32"
 NARROW = "%r = arith.truncf %v : f32 to bf16"
@@ -66,6 +66,7 @@ def verify(problem, target, plan_for, spoil=lambda arrays: None):
     kernel, out = build(text, target, plan_for=plan_for), blank(problem.outputs()[0])
     kernel(*(each for own in arrays.values() for each in own), out=out)
     check(problem, out, *images)
+    assert_no_conflicts(kernel)
 
 
 def layer(direction, batch, side, width, groups, **options):
@@ -78,7 +79,7 @@ LAYERS = {
     "resident-bwd_data": (resident_plans, layer("bwd_data", 6, 23, 24, 1, stride=2)),
     "streamed-fwd": (streamed_plans, layer("fwd", 2, 17, 72, 2, k=24, stride=(2, 1))),
     "streamed-bwd_data": (streamed_plans, layer("bwd_data", 3, 15, 72, 1, c=16, filter=(1, 3), stride=2)),
-    "weights": (weights_plans, layer("bwd_weight", 4, 17, 72, 1, c=40, stride=(1, 2))),
+    "weights": (weights_plans, layer("bwd_weight", 4, 17, 72, 1, c=16, stride=(1, 2))),
     "weights-merged": (weights_plans, layer("bwd_weight", 5, 19, 4, 10)),
 }
 

@@ -22,11 +22,11 @@ from ckiree.ops.reference import check
 from ckiree.ops.samples import sample_inputs
 from ckiree.tools.problems import conv_problem
 from tests.lowering.drawing import DIRECTIONS, TYPES, convs, gemms, seeded, tiles
-from tests.lowering.running import HOPPER, NVIDIA, build, run, verify
+from tests.lowering.running import HOPPER, NVIDIA, assert_no_conflicts, build, run, verify
 
 pytestmark = pytest.mark.forced
 on_hopper = pytest.mark.parametrize("target", HOPPER)
-with_each_engine = pytest.mark.parametrize("target", [*HOPPER, "sm_80", "gfx942", "gfx1100", "gfx1201"])
+with_each_engine = pytest.mark.parametrize("target", [*HOPPER, "sm_80", "gfx942", "gfx950", "gfx1100", "gfx1201"])
 HALVES = ("f16", "bf16")
 WHOLE_VECTORS = dict(types=HALVES, channels=(8, 16, 24, 72), layouts=("N*C", "GN*C"))
 _MOST_EMULATED_BLOCKS = 300
@@ -130,7 +130,7 @@ def test_halo_tiles(shape, direction, target, data, random):
         small = (kernel for kernel in module.kernels(conv, found) if kernel.blocks < _MOST_EMULATED_BLOCKS)
         return module.plan_of(pick(random, small), found)
 
-    verify(data.draw(convs(**shape, direction=direction)), target, plan_for=plan_for)
+    assert_no_conflicts(verify(data.draw(convs(**shape, direction=direction)), target, plan_for=plan_for))
 
 
 @pytest.mark.sampled(2)
@@ -167,7 +167,7 @@ def test_streamed_weights(direction, target, data, random):
         return streamed_plans.plan_of(pick(random, streamed_plans.kernels(conv, found)), found)
 
     problems = convs(types=HALVES, channels=(72, 8, 136), layouts=["N*C", "GN*C"], direction=direction)
-    verify(data.draw(problems), target, plan_for=plan_for)
+    assert_no_conflicts(verify(data.draw(problems), target, plan_for=plan_for))
 
 
 STEM = dict(filter=(7, 5), input=(13, 10), padding=[(3, 1), (0, 2)], layout="NHWC")

@@ -13,6 +13,7 @@ from ckiree.lowering.module import backend
 from ckiree.runtime.manifest import Launch
 from ckiree.tools.emulators import cdna, kernels
 from ckiree.tools.emulators.cdna import program
+from ckiree.tools.emulators.cdna.banks import LdsUse
 from ckiree.tools.emulators.cdna.memory import POISON, GlobalMemory, Region, base_address
 from ckiree.tools.emulators.mlir import EmulationError
 from tests.lowering.running import verify_assembly
@@ -120,6 +121,26 @@ def test_a_result_must_be_waited_for(code, wait, too_weak):
     run(code.replace("WAIT", f"s_waitcnt {wait}"))
     with pytest.raises(EmulationError, match="not waited for"):
         run(code.replace("WAIT", f"s_waitcnt {too_weak}"))
+
+
+@pytest.mark.parametrize(
+    "target, size, is_read, address, cycles, conflicts",
+    [
+        ("gfx942", 4, True, lambda lane: 4 * lane, 2, 0),
+        ("gfx942", 2, True, lambda lane: lane // 32 * 64 + lane % 2 * 2, 2, 0),
+        ("gfx942", 4, True, lambda lane: 128 * lane, 64, 62),
+        ("gfx950", 4, True, lambda lane: 128 * lane, 32, 31),
+        ("gfx942", 8, True, lambda lane: 16 * lane, 8, 4),
+        ("gfx942", 16, False, lambda lane: 16 * lane, 8, 0),
+        ("gfx942", 16, True, lambda lane: lane % 16 * 128 + lane // 16 * 16, 32, 24),
+        ("gfx942", 16, False, lambda lane: lane % 16 * 128 + lane // 16 * 16, 64, 56),
+        ("gfx950", 16, True, lambda lane: 16 * lane, 4, 0),
+    ],
+)
+def test_bank_conflicts_are_counted(target, size, is_read, address, cycles, conflicts):
+    use = LdsUse(target)
+    use.add(address(np.arange(64)), np.ones(64, bool), size, is_read=is_read)
+    assert (use.cycles, use.conflicts) == (cycles, conflicts)
 
 
 def test_an_endless_loop_is_refused(monkeypatch):

@@ -54,6 +54,10 @@ class Strips:
         """That of a matrix which is read in this way."""
         return Swizzle.spreading(row_bytes)
 
+    def row_at(self, depth: Int) -> Int:
+        """Of a transposed matrix. If both factors are such, any order of the rows gives their product."""
+        return depth
+
     def opaque(self, value: Value) -> Value:
         """The same words. LLVM moves no arithmetic past this, either out of a loop or into a branch."""
         words = value.bitcast(I32)
@@ -117,12 +121,17 @@ class WarpStrips(Strips):
     column_unit = SIDE
 
     def swizzle(self, row_bytes: int, *, transposed: bool) -> Swizzle:
-        """On CDNA a lane reads 8 bytes, or single elements four rows apart from those of the next 16 lanes."""
+        """On CDNA a lane reads 8 bytes of a row, or 16 lanes read 32. CDNA4 has twice the banks."""
         if self.engine.name != "mfma":
             return Swizzle.spreading(row_bytes)
-        if self.target.matrix_generation == "cdna4":  # It has 64 banks, and serves 32 lanes at once.
-            return Swizzle.spreading(row_bytes, 32 if transposed else 16, 256)
-        return Swizzle(shift=row_bytes.bit_length() - 4, mask=32) if transposed else Swizzle.spreading(row_bytes, 8)
+        times = 2 if self.target.matrix_generation == "cdna4" else 1
+        return Swizzle.spreading(row_bytes, 32 if transposed else 8 * times, 128 * times)
+
+    def row_at(self, depth: Int) -> Int:
+        """Where lanes read four depths one by one, those that they read together lie in neighbouring rows."""
+        if self.engine.name != "mfma" or self.target.matrix_generation == "cdna4":
+            return depth
+        return depth // SIDE * SIDE + depth % 4 * 4 + depth % SIDE // 4
 
     def instructions(self, columns: int) -> int:
         return columns // SIDE
@@ -177,7 +186,7 @@ class WarpStrips(Strips):
             depth=SIDE,
             k_major=not matrix.transposed,
             whole=matrix.moved(distance),
-            swizzle=self.swizzle(row_bytes, transposed=matrix.transposed),
+            strips=self,
         )
         return self.engine.load(block.lane, Source(square, block.shared, ()), 0, 0, first=first)
 
@@ -204,12 +213,13 @@ class _Square(Panel):
     """The corner of a matrix, as engines read it."""
 
     whole: Matrix
-    swizzle: Swizzle
+    strips: Strips
 
     def place(self, base: Pointer, index: Int, k: Int) -> Pointer:
         """Whole periods of the swizzle are added last, so that they become an immediate offset."""
-        matrix, (row, along) = self.whole, (index, k) if self.k_major else (k, index)
-        periods = matrix.ahead_bytes - matrix.ahead_bytes % self.swizzle.period_bytes
+        matrix, (row, along) = self.whole, (index, k) if self.k_major else (self.strips.row_at(k), index)
+        swizzle = self.strips.swizzle(matrix.row_bytes, transposed=matrix.transposed)
+        periods = matrix.ahead_bytes - matrix.ahead_bytes % swizzle.period_bytes
         inside = row * matrix.row_bytes + along * self.dtype.bytes + (matrix.ahead_bytes - periods)
-        address = self.swizzle(matrix.start * VECTOR_BYTES + inside)
+        address = swizzle(matrix.start * VECTOR_BYTES + inside)
         return (Pointer.at(address, SHARED) + periods).cast(self.dtype)

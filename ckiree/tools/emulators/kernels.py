@@ -55,7 +55,20 @@ def emulated_assembly(problem: Problem | str, tile: AnyTile | None = None, targe
         program.run(launch, buffers, sizes, inputs=len(list(takewhile(is_input, launch.buffers))))
 
     is_input = range(len(module.manifest.inputs)).__contains__
-    return Kernel(module.manifest, executor=_Emulator(run, module))
+    return AssemblyKernel(module.manifest, _Emulator(run, module), program)
+
+
+class AssemblyKernel(Kernel):
+    def __init__(self, manifest: Manifest, emulator: "_Emulator", program: cdna.Program) -> None:
+        super().__init__(manifest, executor=emulator)
+        self._program = program
+
+    @property
+    def conflict_share(self) -> float | None:
+        """Of the cycles that LDS has spent on the loops that multiply, those that bank conflicts added."""
+        uses = self._program.lds.values()
+        cycles = sum(each.cycles for each in uses)
+        return sum(each.conflicts for each in uses) / cycles if cycles else None
 
 
 def most_faithful(problem: Problem | str, tile: AnyTile | None, target: str) -> Kernel:

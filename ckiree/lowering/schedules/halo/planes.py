@@ -47,8 +47,9 @@ class Plane:
 
     @property
     def slab_bytes(self) -> int:
-        # One more row puts the narrow slabs of a position in different banks.
-        return (self.rows + (self.row_bytes < 128 and self.slabs > 1)) * self.row_bytes
+        """A few more rows put narrow slabs in different banks, for the positions that eight lanes copy."""
+        is_narrow = self.row_bytes < 128 and self.slabs > 1
+        return (self.rows + is_narrow * ceil_div(8, self.lanes)) * self.row_bytes
 
     @cached_property
     def layer_bytes(self) -> int:

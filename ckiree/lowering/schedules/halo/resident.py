@@ -212,7 +212,7 @@ class ResidentKernel:
                 number, member = unravel(member, (0, schedule.merged))
                 k, c = member * k_size + k, member * c_size + c
                 offset = (number * conv.taps + tap) * panel.bytes + panel.unswizzled(
-                    *((k, c) if self.sweep.forward else (c, k))
+                    *((k, c) if self.sweep.forward else (c, self.strips.row_at(k)))
                 )
                 pending.append((base + swizzle(offset), exists, value))
             for place, exists, value in pending:

@@ -284,7 +284,9 @@ class _WeightsFilling:
         k, c = k + row, c + vector * VECTOR
         terms = zip((k, self.tap, tile.group, c), (k_stride, tap_stride, group_stride, 1))
         source = block.scope.pointer(kernel.first_weight) + sum(value_of(at).resize(I64) * step for at, step in terms)
-        inside = swizzle(block.thread * VECTOR_BYTES)
+        inside = swizzle(
+            (row if panel.k_major else kernel.strips.row_at(row)) * panel.row_bytes + vector * VECTOR_BYTES
+        )
         for slab in range(slabs):
             for first in range(0, rows, per_pass):
                 is_due: Bool = first + per_pass <= rows or row < rows - first

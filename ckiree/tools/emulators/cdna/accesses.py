@@ -41,7 +41,7 @@ class _Place:
 
     def load(self, waves: Waves, size: int) -> np.ndarray:
         """[blocks, lanes, size] bytes."""
-        lanes, addresses = self._live(waves)
+        lanes, addresses = self._live(waves, size, is_read=True)
         if not len(lanes):
             return np.zeros((waves.count, LANES, size), np.uint8)
         if self.space == "global":
@@ -54,15 +54,18 @@ class _Place:
         return found.reshape(waves.count, LANES, size)
 
     def store(self, waves: Waves, values: np.ndarray) -> None:
-        lanes, addresses = self._live(waves)
+        lanes, addresses = self._live(waves, values.shape[-1], is_read=False)
         values = values.reshape(waves.live.size, -1).take(lanes, axis=0)
         if len(lanes) and self.space == "global":
             waves.memory.store(addresses, values)
         elif len(lanes):
             getattr(waves, self.space).store(self._owners(lanes), addresses, values)
 
-    def _live(self, waves: Waves) -> tuple[np.ndarray, np.ndarray]:
-        return np.flatnonzero(waves.live), np.broadcast_to(self.address(waves), waves.live.shape)[waves.live]
+    def _live(self, waves: Waves, size: int, *, is_read: bool) -> tuple[np.ndarray, np.ndarray]:
+        addresses = np.broadcast_to(self.address(waves), waves.live.shape)
+        if waves.lds and self.space == "shared":
+            waves.lds.add(addresses[0], waves.live[0], size, is_read=is_read)
+        return np.flatnonzero(waves.live), addresses[waves.live]
 
     def _owners(self, lanes: np.ndarray) -> np.ndarray:
         return lanes // LANES if self.space == "shared" else lanes

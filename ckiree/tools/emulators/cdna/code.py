@@ -9,6 +9,7 @@ import numpy as np
 
 from ckiree.tools.emulators.cdna import accesses, lanes, matrix, scalar, vector, waits
 from ckiree.tools.emulators.cdna.assembly import EXEC, SCC, VCC, Instruction, Listing, Operand
+from ckiree.tools.emulators.cdna.banks import LdsUse
 from ckiree.tools.emulators.cdna.waves import Step, Waves
 from ckiree.tools.emulators.errors import EmulationError
 
@@ -38,6 +39,10 @@ class _Run:
     control: str = ""
     destination: int = _ENDED
 
+    @property
+    def successors(self) -> set[int]:
+        return {self.destination, _ENDED if self.control == "s_branch" else self.following} - {_ENDED}
+
 
 @functools.cache
 def _decoder(opcode: str) -> Callable[[Instruction], Step]:
@@ -65,6 +70,7 @@ class Code:
                 run.following = _ENDED if run.control == "s_endpgm" else position
                 self._runs[position] = run = _Run()
         self._check_waits()
+        self.lds, self._counted = LdsUse(listing.target), self._main_loops()
 
     def _decode(self, line: str, run: _Run) -> None:
         if line.split()[0] in _TIMING:
@@ -90,10 +96,23 @@ class Code:
                 if fault := dependence.fault(pending):
                     raise self._located(line, fault)
                 pending = dependence.apply(pending)
-            for successor in {run.destination, _ENDED if run.control == "s_branch" else run.following} - {_ENDED}:
+            for successor in run.successors:
                 if (entry := waits.merged(entries.get(successor, {}), pending)) != entries.get(successor):
                     entries[successor] = entry
                     stale.add(successor)
+
+    def _main_loops(self) -> set[int]:
+        """The runs that can be reached from a matrix instruction, and that can reach one."""
+        edges = [(position, each) for position, run in self._runs.items() for each in run.successors]
+        matrices = {at for at, run in self._runs.items() if any(line.startswith("v_mfma") for line, _ in run.steps)}
+
+        def reached(edges: list[tuple[int, int]]) -> set[int]:
+            found = set(matrices)
+            while more := {end for start, end in edges if start in found} - found:
+                found |= more
+            return found
+
+        return reached(edges) & reached([(end, start) for start, end in edges])
 
     def _located(self, line: str, cause: object) -> EmulationError:
         return EmulationError(f"{self.listing.name}, `{line}`: {cause}")
@@ -113,6 +132,7 @@ class Code:
             chosen, run = (positions == position) & ~waiting, self._runs[position]
             spend(len(run.steps) + 1)
             waves.activate(chosen)
+            waves.lds = self.lds if position in self._counted else None
             for line, step in run.steps:
                 try:
                     step(waves)

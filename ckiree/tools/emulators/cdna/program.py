@@ -9,6 +9,7 @@ from ckiree.errors import ArgumentError
 from ckiree.runtime.manifest import Launch
 from ckiree.tools.emulators.cdna.accesses import PRIVATE_BASE
 from ckiree.tools.emulators.cdna.assembly import EXEC, listings
+from ckiree.tools.emulators.cdna.banks import LdsUse
 from ckiree.tools.emulators.cdna.code import Code
 from ckiree.tools.emulators.cdna.memory import POISON, GlobalMemory, Region, base_address
 from ckiree.tools.emulators.cdna.waves import LANE, LANES, Waves
@@ -45,6 +46,11 @@ class Program:
             for mode, value in _MODES.items():
                 if code.listing.settings[mode] != value:
                     raise EmulationError(f"{name}: {mode} is modelled only as {value}")
+
+    @property
+    def lds(self) -> dict[str, LdsUse]:
+        """By kernel, over all runs so far."""
+        return {name: code.lds for name, code in self._codes.items()}
 
     def run(
         self, launch: Launch, buffers: Sequence[np.ndarray], constants: Sequence[int] = (), *, inputs: int = 0

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ckiree.tools.emulators.cdna.assembly import EXEC, SCC, Instruction, Operand
+from ckiree.tools.emulators.cdna.banks import LdsUse
 from ckiree.tools.emulators.cdna.memory import GlobalMemory, Region
 
 LANES = 64
@@ -34,6 +35,7 @@ class Waves:
             "s": np.full((SCC.first + 1, self.count, 1), _UNSET, np.uint32),
             "v": np.full((settings["next_free_vgpr"], self.count, LANES), _UNSET, np.uint32),
         }
+        self.lds: LdsUse | None = None  # Where their accesses are counted at present.
         self.arriving: list[Arrival] = []
         self.activate(np.ones(self.count, bool))
 
