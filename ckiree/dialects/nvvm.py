@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from iree.compiler import ir
 from iree.compiler.dialects import llvm, nvvm
 
+from ckiree.dialects.control import repeat
 from ckiree.dialects.dtypes import BOOL, F16, I16, I32
 from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Bool, Int, Value, constant, ir_type, pack, select, value_of
 
 CLUSTER_SHARED = 7
-_SUSPEND_NANOSECONDS = 10_000_000
+_SUSPEND_NANOSECONDS, _POLL_NANOSECONDS = 10_000_000, 20
 
 
 def i32(number: Int) -> ir.Value:
@@ -107,6 +108,18 @@ def arrive_after_copies(barrier: Pointer) -> None:
 
 def wait(barrier: Pointer, parity: Int) -> None:
     nvvm.mbarrier_try_wait_parity(barrier.ir, i32(parity), i32(_SUSPEND_NANOSECONDS))
+
+
+def poll(barrier: Pointer, parity: Int) -> None:
+    """`wait` for sm_80, which cannot suspend a thread at a barrier."""
+
+    def is_closed() -> Value:
+        return ~Value(nvvm.mbarrier_test_wait(barrier.ir, i32(parity)), BOOL)
+
+    @repeat(lambda closed: closed, is_closed())
+    def _(_: Value) -> Value:
+        nvvm.nanosleep(i32(_POLL_NANOSECONDS))
+        return is_closed()
 
 
 def sync_cluster() -> None:

@@ -1,4 +1,4 @@
-"""The pipeline that Hopper's schedules share: producers fill stages of shared memory, and consumers use them."""
+"""The pipeline that NVIDIA's schedules share: producers fill stages of shared memory, and consumers use them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -27,6 +27,10 @@ def room_bytes(target: Target) -> int:
     return target.shared_bytes - ALIGNMENT - HEADER_BYTES
 
 
+def _await(block: Block, barrier: Pointer, parity: Int) -> None:
+    (nvvm.wait if block.target.has_tma else nvvm.poll)(barrier, parity)
+
+
 class Turn(NamedTuple):
     """A place in the ring. The phase flips with each lap."""
 
@@ -43,7 +47,8 @@ class Ring:
     arrivals: int  # That make a stage full.
     consumers: int
     producers: int = 1
-    producer_registers: int = 56  # The consumers get the rest.
+    producer_registers: int = 56  # The consumers get the rest,
+    trades_registers: bool = True  # where warpgroups can.
     cluster: int = 1  # Blocks whose producers fill one another's stages.
     first_stage: int = 0  # Among the barriers.
     first_byte: int = HEADER_BYTES
@@ -59,7 +64,7 @@ class Ring:
 
     @property
     def consumer_registers(self) -> int:
-        spare = (self.launch_registers - self.producer_registers) * self.producers
+        spare = (self.launch_registers - self.producer_registers) * self.producers * self.trades_registers
         return min(248, (self.launch_registers + spare // self.consumers) // 8 * 8)
 
     def dispatch(
@@ -104,12 +109,12 @@ class Ring:
 
     def acquire(self, block: Block, turn: Turn) -> Pointer:
         """A producer waits until the stage is free."""
-        nvvm.wait(self._empty(block, turn), turn.phase ^ 1)
+        _await(block, self._empty(block, turn), turn.phase ^ 1)
         return self.memory(block, turn.stage)
 
     def wait(self, block: Block, turn: Turn) -> Pointer:
         """A consumer waits until the stage is full."""
-        nvvm.wait(self.full(block, turn), turn.phase)
+        _await(block, self.full(block, turn), turn.phase)
         return self.memory(block, turn.stage)
 
     def release(self, block: Block, turn: Turn, where: Value | bool = True) -> None:
@@ -171,7 +176,8 @@ class Ring:
                 for turn in map(Turn, range(ring.stages)):
                     nvvm.init_barrier(ring.full(block, turn), ring.arrivals)
                     nvvm.init_barrier(ring._empty(block, turn), self.cluster * self.consumers * wgmma.THREADS // 32)
-            nvvm.publish_barriers()
+            if block.target.has_clusters:
+                nvvm.publish_barriers()
         block.sync()
         if self.cluster > 1:
             nvvm.meet_cluster()

@@ -1,4 +1,4 @@
-"""A block's steps pass through stages of shared memory: on Hopper's ring, or on any GPU with all threads in step."""
+"""A block's steps pass through stages of shared memory: on NVIDIA's ring, or on any GPU with all threads in step."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -54,6 +54,7 @@ class Stream(NamedTuple):
 class RingStreams(Ring):
     """Producers copy, and nothing waits for the whole block."""
 
+    strips: Strips
     arrivals: int = wgmma.THREADS
     transforms: bool = False
     copying_warps = WARPS
@@ -84,8 +85,19 @@ class RingStreams(Ring):
                 body(step, self.wait(block, turn), partial(self.release, block, turn))
                 return self.after(turn)
 
-        stream = Stream(each, lambda zeros, multiply: self.accumulate(block, Turn(), steps, zeros, multiply)[0])
-        self.run(block, produce, lambda warpgroup: consume(warpgroup, stream))
+        def accumulate(zeros: list[Sums], multiply: Callable[[Pointer, list[Sums]], list[Sums]]) -> list[list[Value]]:
+            if block.target.has_wgmma:
+                return self.accumulate(block, Turn(), steps, zeros, multiply)[0]
+
+            @fold(0, steps, (zeros, Turn()))
+            def final(_: Value, state: tuple[list[Sums], Turn]) -> tuple[list[Sums], Turn]:
+                sums = multiply(self.wait(block, state[1]), state[0])
+                self.release(block, state[1])
+                return sums, self.after(state[1])
+
+            return list(map(self.strips.registers, final[0]))
+
+        self.run(block, produce, lambda warpgroup: consume(warpgroup, Stream(each, accumulate)))
 
     def _fill_and_transform(self, block: Block, producer: Int, steps: Int, copy: Copy) -> None:
         """Each turn first hands an earlier step over, since the stage for the next may be free only after that."""
@@ -97,7 +109,7 @@ class RingStreams(Ring):
                 landed = Turn((step - behind) % self.stages)
                 nvvm.wait_for_copies(self.lag - 1)
                 finish_all(copy(step - behind, self.memory(block, landed.stage)))
-                nvvm.fence_async_proxy()
+                self.strips.publish()
                 nvvm.arrive(self.full(block, landed))
             with when(step < steps):
                 started(copy(step, self.acquire(block, turn)))
@@ -223,11 +235,17 @@ Streams = RingStreams | LockstepStreams
 def streams_for(
     strips: Strips, *, stages: int, stage_bytes: int, consumers: int, producers: int, transform_registers: int
 ) -> Streams:
-    sizes: dict[str, Any] = {"stages": stages, "stage_bytes": stage_bytes, "consumers": consumers}
+    shared: dict[str, Any] = {"strips": strips, "stages": stages, "stage_bytes": stage_bytes, "consumers": consumers}
     if not producers:
-        return LockstepStreams(strips=strips, **sizes, transform_registers=transform_registers)
+        return LockstepStreams(**shared, transform_registers=transform_registers)
     registers = producer_registers(transform_registers)
-    return RingStreams(**sizes, producers=producers, producer_registers=registers, transforms=transform_registers > 0)
+    return RingStreams(
+        **shared,
+        producers=producers,
+        trades_registers=strips.target.has_tma,
+        producer_registers=registers,
+        transforms=transform_registers > 0,
+    )
 
 
 def producer_registers(transform_registers: int) -> int:

@@ -1,14 +1,15 @@
 """How a warpgroup, which is four warps, multiplies a strip of 64 rows from matrices in shared memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from ckiree.dialects import amdgpu, nvvm, wgmma
 from ckiree.dialects.dtypes import F32, I32, DType
 from ckiree.dialects.memory import SHARED, VECTOR_BYTES, Pointer
-from ckiree.dialects.values import Int, Value, pack
+from ckiree.dialects.values import Int, Value, pack, unravel
 from ckiree.dialects.wgmma import Matrix
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.engines import AmdMatrix, Engine, Source, warp_engine
@@ -25,6 +26,14 @@ STEP = wgmma.DEPTH_BYTES // 2  # The depth of one instruction.
 Sums = Any  # A thread's share of a strip.
 
 
+class Part(NamedTuple):
+    """Some of a thread's sums, as a strip of their own."""
+
+    sums: Fragment
+    row: Callable[[Int], Int]  # Of the product, for each of the warp's own rows in that strip.
+    column: Int  # The first.
+
+
 @dataclass(frozen=True)
 class Strips:
     """With one wgmma, which runs by itself until `wait`."""
@@ -35,6 +44,10 @@ class Strips:
     @staticmethod
     def of(dtype: DType, target: Target) -> "Strips":
         return Strips(target) if target.has_wgmma else WarpStrips(target, warp_engine(dtype, target, SIDE))
+
+    def in_runs(self, columns: int) -> "Strips":
+        """For transposed factors whose columns come in runs of so many, which the warps may share among them."""
+        return self
 
     @property
     def threads(self) -> int:
@@ -108,6 +121,10 @@ class Strips:
     def fragment(self, block: Block, registers: Sequence[Value]) -> Fragment:
         return Fragment.of_wgmma(block.thread, registers)
 
+    def parts(self, block: Block, registers: Sequence[Value]) -> Iterator[Part]:
+        """Of one run of columns."""
+        yield Part(self.fragment(block, registers), lambda row: row, 0)
+
 
 def _below(matrix: Matrix, strips: int) -> Matrix:
     return matrix.moved(strips * wgmma.ROWS * matrix.row_bytes)
@@ -115,10 +132,18 @@ def _below(matrix: Matrix, strips: int) -> Matrix:
 
 @dataclass(frozen=True)
 class WarpStrips(Strips):
-    """Each warp takes 16 rows, with an engine's instruction for every 16 columns."""
+    """Each warp takes 16 rows, with an engine's instruction for every 16 columns.
+
+    Shared memory is slower than the instructions, unless what is read from it serves several. So if some warps lie
+    `abreast`, each takes so many times the rows, and 16 columns of every run.
+    """
 
     engine: Engine
+    abreast: int = 1
     column_unit = SIDE
+
+    def in_runs(self, columns: int) -> Strips:
+        return replace(self, abreast=columns // SIDE)
 
     def swizzle(self, row_bytes: int, *, transposed: bool) -> Swizzle:
         """On CDNA a lane reads 8 bytes of a row, or 16 lanes read 32. CDNA4 has twice the banks."""
@@ -143,7 +168,9 @@ class WarpStrips(Strips):
             family.copies * (family.elements // 2 if each and not family.reads_transposed else 1) if family else 1
             for each in transposed
         )
-        read_bytes = WARPS * (a * SIDE + b * columns / height) * SIDE * self.engine.dtype.bytes
+        read_bytes = (
+            WARPS * (a * SIDE * self.abreast + b * columns / height / self.abreast) * SIDE * self.engine.dtype.bytes
+        )
         return max(2 * wgmma.ROWS * columns * SIDE / self.engine.flops_per_clock, read_bytes / SHARED_BYTES_PER_CLOCK)
 
     def zeros(self, columns: int) -> Sums:
@@ -162,12 +189,23 @@ class WarpStrips(Strips):
         return nullcontext()
 
     def multiply(self, block: Block, sums: Sums, a: Matrix, b: Matrix, *, add: bool = True) -> Sums:
-        return self.multiply_stack(block, [sums], a, b)[0]
+        first_row, first_column = self._corner(block)
+        lefts = [self._load(block, a, first_row + row, first=True) for row in range(0, self.abreast * SIDE, SIDE)]
+        by_row = [sums[row :: self.abreast] for row in range(self.abreast)]
+        by_row = self._products(block, by_row, lefts, b.moved(first_column * b.dtype.bytes))
+        return [each for column in zip(*by_row) for each in column]
 
     def multiply_stack(self, block: Block, sums: list[Sums], a: Matrix, b: Matrix, *, add: bool = True) -> list[Sums]:
-        """Shared memory is slower than the instructions, unless what is read from it serves several."""
         lefts = [self._load(block, _below(a, n), block.warp % WARPS * SIDE, first=True) for n in range(len(sums))]
-        rights = (self._load(block, b, number * SIDE, first=False) for number in range(len(sums[0])))
+        return self._products(block, sums, lefts, b)
+
+    def _corner(self, block: Block) -> list[Int]:
+        """The warp's first row and column."""
+        row, column = unravel(block.warp % WARPS, (0, self.abreast))
+        return [row * (self.abreast * SIDE) if self.abreast < WARPS else 0, column * SIDE]
+
+    def _products(self, block: Block, sums: list[Sums], lefts: list[Any], b: Matrix) -> list[Sums]:
+        rights = (self._load(block, b, number * self.abreast * SIDE, first=False) for number in range(len(sums[0])))
         columns = [
             [self.engine.apply(left, right, total) for left, total in zip(lefts, totals)]
             for right, totals in zip(rights, zip(*sums))
@@ -206,6 +244,12 @@ class WarpStrips(Strips):
             run=run,
             sums=[registers],
         )
+
+    def parts(self, block: Block, registers: Sequence[Value]) -> Iterator[Part]:
+        (first_row, column), count = self._corner(block), self.register_count(SIDE)
+        for number in range(self.abreast):
+            sums = self.fragment(block, registers[number * count :][:count])
+            yield Part(sums, partial(lambda first, row: first + row % SIDE, first_row + number * SIDE), column)
 
 
 @dataclass(frozen=True, kw_only=True)

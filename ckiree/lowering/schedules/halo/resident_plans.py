@@ -21,7 +21,8 @@ from ckiree.lowering.schedules.totals import finish_totals
 from ckiree.lowering.spec.specs import Convolution
 from ckiree.lowering.targets import Target
 
-_ROLES, _LOCKSTEP_ROLES = ((4, 1), (3, 2), (2, 2)), ((4, 0), (2, 0))  # Consumers and producers.
+# Consumers and producers.
+_ROLES, _WARP_ROLES, _LOCKSTEP_ROLES = ((4, 1), (3, 2), (2, 2)), ((2, 1), (3, 1), (4, 1), (2, 2)), ((4, 0), (2, 0))
 _MOST_COLUMNS = 128
 _MOST_CHANNELS = 256  # One warp copies a whole position.
 _MOST_INSTRUCTIONS = 300  # For 64 positions; more would compile slowly.
@@ -48,7 +49,10 @@ def plan_of(kernel: ResidentKernel, target: Target) -> Plan:
 
 def kernels(conv: Convolution, target: Target) -> Iterator[ResidentKernel]:
     for sweep, merging in zip(Sweep.choices(conv.for_kernel()), Sweep.choices(conv.for_kernel(adds_zeros=True))):
-        strips, roles = Strips.of(sweep.source.dtype, target), _ROLES if target.has_tma else _LOCKSTEP_ROLES
+        strips, roles = (
+            Strips.of(sweep.source.dtype, target),
+            _ROLES if target.has_tma else _WARP_ROLES * target.is_cuda + _LOCKSTEP_ROLES,
+        )
         shares = (1, 2) if target.has_wgmma else (1, 2, 3, 4)
         for shape, (consumers, producers), each in itertools.product(_channel_shapes(sweep, strips), roles, shares):
             schedule = HaloResident(

@@ -127,7 +127,7 @@ def _in_lockstep(kernel: StreamedKernel) -> Iterator[StreamedKernel]:
     for height in range(_MOST_HEIGHT, 0, -1) if kernel.sweep.conv.c % VECTOR == 0 else ():
         feed = LockstepFeed(replace(kernel, height=height))
         registers = first + (height - 1) * strips.register_count(columns) + _OTHER_REGISTERS
-        if has_registers(feed.streams, registers) and feed.bytes + _staging_bytes(kernel) <= strips.target.shared_bytes:
+        if has_registers(feed.streams, registers) and feed.bytes + _staging_bytes(kernel) <= room_bytes(strips.target):
             yield feed.kernel
 
 

@@ -18,7 +18,7 @@ from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.epilogue import registers
 from ckiree.lowering.kernel.epilogue.fragments import Destination, Row
 from ckiree.lowering.kernel.streams import Copy, Filling, Stream, Streams, streams_for
-from ckiree.lowering.kernel.strips import STEP, Strips, Sums
+from ckiree.lowering.kernel.strips import STEP, Part, Strips, Sums
 from ckiree.lowering.schedules.halo.images import Channels, HaloImage, Sets
 from ckiree.lowering.schedules.halo.layout import Pixel, Positions
 from ckiree.lowering.schedules.halo.planes import Plane, PlaneFilling, transform_registers
@@ -351,8 +351,8 @@ class WeightsKernel:
         conv, schedule = self.conv, self.schedule
         scope = block.scope.bind(split=split, **{f"f{axis}": tap for axis, tap in enumerate(item.outer_taps)})
 
-        def locate(column: int, row: Int) -> Row:
-            copy, channel = unravel(row, (wgmma.ROWS // schedule.k_width, schedule.k_width))
+        def locate(column: int, part: Part, row: Int) -> Row:
+            copy, channel = unravel(part.row(row), (wgmma.ROWS // schedule.k_width, schedule.k_width))
             member, k = unravel(channel, (0, conv.k)) if schedule.merged > 1 else (0, item.k + channel)
             group = item.group + unit.set * schedule.merged + member
             # The first copy of dy meets the last row of taps.
@@ -360,11 +360,10 @@ class WeightsKernel:
             has_tap = is_own & (copy < unit.rows) & (column < select(copy > 0, unit.columns, unit.last_columns))
             exists = has_tap & (member < schedule.merged) & (group < conv.groups) & (k < conv.k)
             names = {name: select(exists, value, 0) for name, value in {"g": group, "k": k, "tap": tap}.items()}
-            return Row(scope.bind(**names), exists, item.c - member * conv.c)
+            return Row(scope.bind(**names), exists, item.c + part.column - member * conv.c)
 
+        staging = self.ring.memory(block, self.ring.stages)
         for column, sums in enumerate(taps):
-            destination = Destination(locate=partial(locate, column), along="c", end=conv.c, multiple=conv.c)
-            fragment = self.strips.fragment(block, sums)
-            registers.finish_strip(
-                block, self.epilogue, fragment, destination, self.ring.memory(block, self.ring.stages)
-            )
+            for part in self.strips.parts(block, sums):
+                destination = Destination(locate=partial(locate, column, part), along="c", end=conv.c, multiple=conv.c)
+                registers.finish_strip(block, self.epilogue, part.sums, destination, staging)

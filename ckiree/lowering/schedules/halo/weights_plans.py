@@ -24,6 +24,7 @@ from ckiree.lowering.targets import Target
 
 _WIDTHS = (16, 32, 64)
 _ROLES = ((3, 1), (2, 2), (3, 2), (2, 1), (1, 2))  # Consumers and producers.
+_WARP_ROLES = ((3, 1), (2, 1), (2, 2), (4, 1))
 _LOCKSTEP_ROLES = ((4, 0), (3, 0), (2, 0))
 _OTHER_REGISTERS = 32  # Of a consumer, beside its sums.
 _MOST_INSTRUCTIONS = 96  # In one step; more would compile slowly.
@@ -65,7 +66,9 @@ def kernels(conv: Convolution, target: Target) -> Iterator[WeightsKernel]:
                 positions=STEP, stages=2, consumers=1, producers=1,
                 cluster=1, splits=1,
             )  # fmt: skip
-            for kernel in _with_roles(WeightsKernel(conv, schedule, positions, dy, x, starts, patches, strips)):
+            for kernel in _with_roles(
+                WeightsKernel(conv, schedule, positions, dy, x, starts, patches, strips.in_runs(c_width))
+            ):
                 for cluster, splits in _split_choices(kernel, target):
                     shared = replace(kernel, schedule=replace(kernel.schedule, cluster=cluster, splits=splits))
                     yield from _with_stages(shared, target)
@@ -120,19 +123,22 @@ def _patches(positions: Positions, most_rows: int, most_columns: int) -> tuple[l
 
 
 def _with_roles(kernel: WeightsKernel) -> Iterator[WeightsKernel]:
-    """The two divisions of the warpgroups that fit and repeat the least work."""
-    fitting = []
-    for consumers, producers in _ROLES if kernel.strips.target.has_tma else _LOCKSTEP_ROLES:
-        trial = replace(kernel, schedule=replace(kernel.schedule, consumers=consumers, producers=producers))
-        registers, ring = [kernel.strips.register_count(trial.columns(slot)) for slot in trial.slots], trial.ring
-        if (
-            has_registers(ring, sum(registers) + _OTHER_REGISTERS)
-            and max(registers) + _OTHER_REGISTERS <= ring.launch_registers
-        ):
-            fitting.append(trial)
-    yield from sorted(
-        fitting, key=lambda each: (step_clocks(each), -each.schedule.consumers - each.schedule.producers)
-    )[:2]
+    """For each way to stream, the two divisions of the warpgroups that fit and repeat the least work."""
+    target = kernel.strips.target
+    for roles in [_ROLES] if target.has_tma else [_WARP_ROLES * target.is_cuda, _LOCKSTEP_ROLES]:
+        trials = (replace(kernel, schedule=replace(kernel.schedule, consumers=c, producers=p)) for c, p in roles)
+        yield from sorted(
+            filter(_has_registers, trials),
+            key=lambda each: (step_clocks(each), -each.schedule.consumers - each.schedule.producers),
+        )[:2]
+
+
+def _has_registers(kernel: WeightsKernel) -> bool:
+    registers, ring = [kernel.strips.register_count(kernel.columns(slot)) for slot in kernel.slots], kernel.ring
+    return (
+        has_registers(ring, sum(registers) + _OTHER_REGISTERS)
+        and max(registers) + _OTHER_REGISTERS <= ring.launch_registers
+    )
 
 
 def _split_choices(kernel: WeightsKernel, target: Target) -> Iterator[tuple[int, int]]:

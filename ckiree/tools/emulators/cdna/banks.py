@@ -1,7 +1,7 @@
 """Counts the cycles that accesses to LDS take, and those that bank conflicts add.
 
 LDS serves a wave in phases of as many lanes as could fill its banks. Each bank gives one word a cycle, to any number of
-lanes. The banks and phases are those of AMD's ISA manuals, its guide to CK Tile, and its measurements of the MI350X.
+lanes. The banks and phases are those of CK Tile's guide, and of AMD's measurements of the MI300X and MI350X.
 """
 
 import functools

@@ -1,6 +1,6 @@
 """Rules for the barriers of blocks and clusters, and for barriers in shared memory."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from functools import partial
 
 import numpy as np
@@ -109,6 +109,12 @@ def _wait(strand: Strand, mask: Mask, pointer: Value, parities: Value, _nanoseco
             yield Wait(partial(barrier.has_passed, parity), barrier.describe)
 
 
+def _poll(strand: Strand, mask: Mask, pointer: Value, parities: Value) -> Generator[Wait, None, Value]:
+    """A test is only ever repeated until it passes, so it waits for that."""
+    yield from _wait(strand, mask, pointer, parities, _ZERO)
+    return np.True_
+
+
 RULES: Rules = {
     **dict.fromkeys(("nvvm.barrier", "gpu.barrier", "amdgpu.lds_barrier"), _barrier),
     "nvvm.barrier.arrive": lambda op: op.act(_arrive_in_block, *[_ZERO, *op.arguments][-2:]),
@@ -119,6 +125,8 @@ RULES: Rules = {
     "nvvm.mbarrier.arrive.expect_tx": _arrive_expecting,
     "nvvm.mbarrier.expect_tx": acting(_expect),
     "nvvm.mbarrier.try_wait.parity": acting(_wait),
+    "nvvm.mbarrier.test.wait": acting(_poll),
+    "nvvm.nanosleep": ignored,
     "nvvm.cp.async.mbarrier.arrive": acting(_arrive_after_copies, "noinc"),
     # Memory is sequentially consistent here, so fences have nothing to do.
     **dict.fromkeys(("nvvm.fence.mbarrier.init", "nvvm.fence.proxy", "nvvm.fence.proxy.acquire"), ignored),
