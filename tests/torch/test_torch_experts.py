@@ -81,7 +81,7 @@ def test_one_graph_serves_every_token_count(device, agree):
 def test_the_operators_pass_pytorchs_checks(device):
     index, x, up, down, weights = operands(device)
     floats = [each.requires_grad_() for each in (x, up, down, weights)]
-    arguments = (*floats[:3], index, weights, None, None, None, None, "swiglu", None, 7.0, 1.702, None)
+    arguments = (*floats[:3], index, weights, *[None] * 6, "swiglu", None, 7.0, 1.702, None)
     torch.library.opcheck(torch.ops.ckiree.experts_keeping, arguments, test_utils=("test_schema", "test_faketensor"))
     with torch.utils.flop_counter.FlopCounterMode(display=False) as counter:
         ours(index)(*floats).sum().backward()
@@ -168,6 +168,13 @@ def test_an_unknown_activation_is_left_to_transformers_with_a_warning():
     fast.bfloat16().model.layers[0].mlp.compile(backend="eager", fullgraph=True)
     with pytest.warns(UserWarning, match="lacks the activation"):
         fast(ids)
+
+
+def test_hidden_states_may_have_another_type_than_the_weights(device):
+    stock, fast = (each.model.layers[0].mlp.experts for each in models("mixtral", device))
+    index, x, *_, weights = operands(device)
+    expected = stock(x, index := index.clamp(0, E - 1), weights).double()
+    torch.testing.assert_close(fast(x.double(), index, weights), expected, rtol=1e-4, atol=1e-4)
 
 
 def test_a_checkpoints_fp8_blocks_run_as_they_are(device):

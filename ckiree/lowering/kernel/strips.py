@@ -22,6 +22,7 @@ from ckiree.lowering.targets import Target
 WARPS = 4
 SIDE = wgmma.ROWS // WARPS  # Of a warp's own instruction, which is as deep too.
 STEP = wgmma.DEPTH_BYTES // 2  # The depth of one instruction.
+_EXPOSED = 0.3  # Of the shorter of reading operands and multiplying them, as on an H100.
 
 Sums = Any  # A thread's share of a strip.
 
@@ -40,6 +41,7 @@ class Strips:
 
     target: Target
     column_unit = 8  # Of an instruction.
+    operand_registers = 0
 
     @staticmethod
     def of(dtype: DType, target: Target) -> "Strips":
@@ -141,6 +143,7 @@ class WarpStrips(Strips):
     engine: Engine
     abreast: int = 1
     column_unit = SIDE
+    operand_registers = 16
 
     def in_runs(self, columns: int) -> Strips:
         return replace(self, abreast=columns // SIDE)
@@ -171,7 +174,8 @@ class WarpStrips(Strips):
         read_bytes = (
             WARPS * (a * SIDE * self.abreast + b * columns / height / self.abreast) * SIDE * self.engine.dtype.bytes
         )
-        return max(2 * wgmma.ROWS * columns * SIDE / self.engine.flops_per_clock, read_bytes / SHARED_BYTES_PER_CLOCK)
+        times = 2 * wgmma.ROWS * columns * SIDE / self.engine.flops_per_clock, read_bytes / SHARED_BYTES_PER_CLOCK
+        return max(times) + _EXPOSED * min(times)
 
     def zeros(self, columns: int) -> Sums:
         return [self.engine.zeros()] * (columns // SIDE)

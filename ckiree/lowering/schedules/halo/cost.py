@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ckiree.dialects import wgmma
 from ckiree.dialects.values import ceil_div
+from ckiree.lowering.kernel.ring import SHARED_BYTES_PER_CLOCK
 from ckiree.lowering.kernel.streams import RingStreams, Streams
 from ckiree.lowering.schedules.costs import Costs, fused_instructions
 from ckiree.lowering.schedules.halo.images import VECTOR
@@ -23,6 +24,7 @@ class HaloCosts:
     transform_start: float  # For a warpgroup to read a plane's parameters,
     transformed_vector: float  # to take a vector in each thread from shared memory and put it back,
     transform_instruction: float  # and to run one instruction on it.
+    exposed_rereading: float
     landing: float  # From a copy's start until it can be transformed.
     locate: float  # For a warpgroup to find where its 64 positions go.
     staged_byte: float  # For each byte of a row of results: through shared memory,
@@ -49,6 +51,12 @@ def transform_clocks(plane: Plane, costs: Costs) -> float:
     return start + vectors * (fit.transformed_vector + instructions * fit.transform_instruction)
 
 
+def rereading_clocks(plane: Plane, costs: Costs) -> float:
+    """Those that the consumers lose while a producer's transform has shared memory."""
+    moved_bytes = plane.bytes + plane.layer_bytes if plane.image.transform else 0
+    return costs[HaloCosts].exposed_rereading * moved_bytes / SHARED_BYTES_PER_CLOCK
+
+
 def fill_clocks(planes: Collection[Plane], streams: Streams, costs: Costs) -> tuple[float, float]:
     """For one step: the time that multiplying can hide, and the time that it must wait."""
     transform = sum(transform_clocks(plane, costs) for plane in planes)
@@ -56,7 +64,7 @@ def fill_clocks(planes: Collection[Plane], streams: Streams, costs: Costs) -> tu
         return sum(copy_clocks(plane, streams.consumers, costs) for plane in planes), transform / 2
     waiting = costs[HaloCosts].landing * (streams.transforms and streams.lag == 1)
     copy = sum(copy_clocks(plane, streams.producers, costs) for plane in planes)
-    return copy + (transform + waiting) / streams.producers, 0
+    return copy + (transform + waiting) / streams.producers, sum(rereading_clocks(each, costs) for each in planes)
 
 
 def write_clocks(sweep: Sweep, columns: int, lanes: int, costs: Costs) -> float:

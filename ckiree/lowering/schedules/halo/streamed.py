@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ckiree.dialects import wgmma
 from ckiree.dialects.memory import Pointer
-from ckiree.dialects.values import Int, Value, ceil_div, round_up, unravel, value_of
+from ckiree.dialects.values import Int, Value, ceil_div, maximum, minimum, round_up, unravel, value_of
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.panel import Panel
 from ckiree.lowering.kernel.strips import STEP, Strips, Sums
@@ -88,8 +88,14 @@ class StreamedKernel:
 
     @property
     def blocks(self) -> int:
-        processors = self.strips.target.processors
-        return processors if self.sweep.positions.varies else min(math.prod(self.tile_counts), processors)
+        whole, rest, sharers = self.waves(math.prod(self.tile_counts))
+        return self.strips.target.processors if self.sweep.positions.varies or whole else rest * sharers
+
+    def waves(self, tiles: Int) -> tuple[Int, Int, Int]:
+        """The tiles of whole waves, and the rest. On rings, so many blocks share the phases of each of those."""
+        target, phases = self.strips.target, len(self.sweep.phases)
+        rest, shares = tiles % target.processors, phases > 1 and target.has_tma
+        return tiles - rest, rest, minimum(target.processors // maximum(rest, 1), phases) if shares else 1
 
     def plane_filling(
         self, block: Block, warps: int, to: Pointer, tile: StreamedTile, channel: Int, phase: Phase, starts: Starts

@@ -6,10 +6,10 @@ from functools import cached_property, partial
 from typing import Any
 
 from ckiree.dialects import nvvm, tma, wgmma
-from ckiree.dialects.control import fold, when
+from ckiree.dialects.control import branch, fold, when
 from ckiree.dialects.dtypes import I8, I64
 from ckiree.dialects.memory import VECTOR_BYTES, Pointer
-from ckiree.dialects.values import Bool, Int, Value, look_up, pick, unravel, value_of
+from ckiree.dialects.values import Bool, Int, Value, look_up, pick, select, unravel, value_of
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.ring import SCRATCH_OFFSET, Ring, Turn
 from ckiree.lowering.kernel.streams import Filling, LockstepStreams, Stores, producer_registers
@@ -70,12 +70,16 @@ class RingFeed:
 
     def _walk(self, block: Block, body: Callable[[StreamedTile, Phase, Any], Any]) -> None:
         """Runs `body` on each phase of this block's tiles, with the turns of the two rings as its state."""
+        kernel, phases = self.kernel, self.kernel.sweep.phases
+        whole, rest, sharers = kernel.waves(kernel.tiles)
 
-        @fold(block.index, self.kernel.tiles, (Turn(), Turn()), self.kernel.blocks)
+        @fold(block.index, whole + rest * sharers, (Turn(), Turn()), kernel.blocks)
         def _(number: Value, turns: Any) -> Any:
-            tile = self.kernel.tile(number)
-            for phase in self.kernel.sweep.phases:
-                turns = body(tile, phase, turns)
+            is_whole, (last, turn) = len(phases) == 1 or number < whole, unravel(number - whole, (0, sharers))
+            tile = kernel.tile(select(is_whole, number, whole + last))
+            for place, phase in enumerate(phases):
+                is_own = is_whole is True or is_whole | value_of(turn).eq(place % sharers)
+                turns = branch(is_own, partial(body, tile, phase, turns), partial(tuple, turns), turns)
             return turns
 
     def _produce(self, block: Block, descriptor: Pointer) -> None:

@@ -19,6 +19,7 @@ from ckiree.lowering.schedules.halo.cost import (
     copy_clocks,
     fill_clocks,
     overlapped,
+    rereading_clocks,
     transform_clocks,
     write_clocks,
 )
@@ -139,7 +140,6 @@ class StreamedCosts:
     consumer_tap: float
     producer_tap: float
     crowded_copy: float  # A producer is this much slower while the tensor cores have the registers' ports.
-    crowded_transform: float
     lockstep_tap: float
     lockstep_gaps: float  # The matrix instructions' time, over their least.
     exposed_writing: float
@@ -152,7 +152,10 @@ def microseconds(kernel: StreamedKernel, target: Target, costs: Costs) -> float:
     chunk = sum(plane_clocks(kernel, taps, costs) for phase in sweep.phases for taps in phase.taps.values())
     write = kernel.rows // wgmma.ROWS * write_clocks(sweep, schedule.columns, sweep.store_lanes(), costs)
     tile = ceil_div(sweep.source.width, DEPTH) * chunk + fit.exposed_writing * write
-    work = ceil_div(math.prod(kernel.tile_counts), target.processors) * tile
+    whole, rest, sharers = kernel.waves(math.prod(kernel.tile_counts))
+    loads = [sum(map(len, phase.taps.values())) + 1 for phase in sweep.phases]  # Writing counts as a tap.
+    last_wave = max(sum(loads[first::sharers]) for first in range(sharers)) / sum(loads) if rest else 0
+    work = (whole // target.processors + last_wave) * tile
     memory = sweep.moved_bytes / target.bytes_per_clock / target.processors
     return fit.launch_us + overlapped(work, memory, fit.exposed_memory) / target.clock_ghz / 1000
 
@@ -162,12 +165,11 @@ def _clocks_on_rings(kernel: StreamedKernel, taps: list[Tap], costs: Costs) -> f
     schedule, plane, fit = kernel.schedule, kernel.plane(taps), costs[StreamedCosts]
     multiply = schedule.consumers * DEPTH / STEP * schedule.columns / 2
     read_bytes = schedule.consumers * (wgmma.ROWS + schedule.columns) * 2 * DEPTH + kernel.panel.bytes
-    copy = copy_clocks(plane, 1, costs)
-    shared = (read_bytes + plane.bytes * (3 if plane.image.transform else 1) / len(taps)) / SHARED_BYTES_PER_CLOCK
-    consume = len(taps) * (max(multiply, shared) + fit.consumer_tap)
+    shared = (read_bytes + plane.bytes / len(taps)) / SHARED_BYTES_PER_CLOCK
+    copy, consume = copy_clocks(plane, 1, costs), len(taps) * (max(multiply, shared) + fit.consumer_tap)
     if plane.image.transform:
         alone = (copy + transform_clocks(plane, costs)) * WARPS / RingFeed(kernel).copying_warps
-        return max(consume, fit.crowded_transform * alone + costs[HaloCosts].landing)
+        return max(consume + rereading_clocks(plane, costs), alone + costs[HaloCosts].landing)
     return max(consume, fit.crowded_copy * copy + fit.producer_tap * len(taps))
 
 

@@ -26,7 +26,7 @@ _WIDTHS = (16, 32, 64)
 _ROLES = ((3, 1), (2, 2), (3, 2), (2, 1), (1, 2))  # Consumers and producers.
 _WARP_ROLES = ((3, 1), (2, 1), (2, 2), (4, 1))
 _LOCKSTEP_ROLES = ((4, 0), (3, 0), (2, 0))
-_OTHER_REGISTERS = 32  # Of a consumer, beside its sums.
+_OTHER_REGISTERS = 32  # Of a consumer, beside its sums and its operands.
 _MOST_INSTRUCTIONS = 96  # In one step; more would compile slowly.
 _STEP_LENGTHS = (64, 128, 192, 256, 384)
 _MOST_TAPS = 256
@@ -136,7 +136,7 @@ def _with_roles(kernel: WeightsKernel) -> Iterator[WeightsKernel]:
 def _has_registers(kernel: WeightsKernel) -> bool:
     registers, ring = [kernel.strips.register_count(kernel.columns(slot)) for slot in kernel.slots], kernel.ring
     return (
-        has_registers(ring, sum(registers) + _OTHER_REGISTERS)
+        has_registers(ring, sum(registers) + kernel.strips.operand_registers + _OTHER_REGISTERS)
         and max(registers) + _OTHER_REGISTERS <= ring.launch_registers
     )
 
