@@ -111,7 +111,7 @@ def _convolutions(conv: Convolution, target: Target, breadth: int) -> Iterator[I
         return  # A halo kernel would store such results one by one.
     if is_free and not target.is_cpu:
         yield (weights_plans if conv.direction == "w" else resident_plans).candidates(tiled_conv, target, breadth)
-    if is_free and target.has_wgmma and target.has_tma and conv.direction != "w":
+    if is_free and not target.is_cpu and conv.direction != "w":
         yield streamed_plans.candidates(tiled_conv, target, breadth)
 
 

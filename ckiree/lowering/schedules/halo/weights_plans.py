@@ -10,11 +10,12 @@ from ckiree.dialects import wgmma
 from ckiree.dialects.dtypes import F32
 from ckiree.dialects.values import ceil_div, round_up
 from ckiree.lowering.kernel.ring import room_bytes
-from ckiree.lowering.kernel.streams import most_stages
-from ckiree.lowering.kernel.strips import Strips
+from ckiree.lowering.kernel.streams import has_registers, most_stages
+from ckiree.lowering.kernel.strips import STEP, Strips
 from ckiree.lowering.schedules.costs import FITTED
-from ckiree.lowering.schedules.halo.layout import HaloImage, Positions, forward_windows
-from ckiree.lowering.schedules.halo.weights import STEP_POSITIONS, HaloWeights, Patch, WeightsKernel
+from ckiree.lowering.schedules.halo.images import HaloImage
+from ckiree.lowering.schedules.halo.layout import Positions, forward_windows
+from ckiree.lowering.schedules.halo.weights import HaloWeights, Patch, WeightsKernel
 from ckiree.lowering.schedules.halo.weights_cost import microseconds, step_clocks
 from ckiree.lowering.schedules.partial_sums import WORKSPACE_BYTES, summing_microseconds
 from ckiree.lowering.schedules.plan import Plan
@@ -23,8 +24,9 @@ from ckiree.lowering.targets import Target
 
 _WIDTHS = (16, 32, 64)
 _ROLES = ((3, 1), (2, 2), (3, 2), (2, 1), (1, 2))  # Consumers and producers.
+_WARP_ROLES = ((3, 1), (2, 1), (2, 2), (4, 1))
 _LOCKSTEP_ROLES = ((4, 0), (3, 0), (2, 0))
-_OTHER_REGISTERS = 32  # Of a consumer, beside its sums.
+_OTHER_REGISTERS = 32  # Of a consumer, beside its sums and its operands.
 _MOST_INSTRUCTIONS = 96  # In one step; more would compile slowly.
 _STEP_LENGTHS = (64, 128, 192, 256, 384)
 _MOST_TAPS = 256
@@ -50,17 +52,10 @@ def plan_of(kernel: WeightsKernel, target: Target) -> Plan:
 
 def kernels(conv: Convolution, target: Target) -> Iterator[WeightsKernel]:
     dy, x = HaloImage.of(conv, "y"), HaloImage.of(conv, "x")
-    if (
-        not dy
-        or not x
-        or dy.load.dtype != x.load.dtype
-        or conv.sum_type != F32
-        or not conv.batch
-        or conv.taps > _MOST_TAPS
-    ):
+    if not dy or not x or dy.dtype != x.dtype or conv.sum_type != F32 or not conv.batch or conv.taps > _MOST_TAPS:
         return
     conv = conv.for_kernel(adds_zeros=conv.taps > 1)  # Positions between the rows have a gradient of zero.
-    strips = Strips.of(x.load.dtype, target)
+    strips = Strips.of(x.dtype, target)
     for positions, (k_width, c_width, merged) in itertools.product(
         Positions.choices(conv, forward_windows(conv)), _channel_shapes(conv, dy, x)
     ):
@@ -68,10 +63,12 @@ def kernels(conv: Convolution, target: Target) -> Iterator[WeightsKernel]:
         for sets in _set_counts(conv, k_width, c_width, merged):
             schedule = HaloWeights(
                 k_width=k_width, c_width=c_width, merged=merged, sets=sets, **positions.record,
-                positions=STEP_POSITIONS, stages=2, consumers=1, producers=1,
+                positions=STEP, stages=2, consumers=1, producers=1,
                 cluster=1, splits=1,
             )  # fmt: skip
-            for kernel in _with_roles(WeightsKernel(conv, schedule, positions, dy, x, starts, patches, strips)):
+            for kernel in _with_roles(
+                WeightsKernel(conv, schedule, positions, dy, x, starts, patches, strips.in_runs(c_width))
+            ):
                 for cluster, splits in _split_choices(kernel, target):
                     shared = replace(kernel, schedule=replace(kernel.schedule, cluster=cluster, splits=splits))
                     yield from _with_stages(shared, target)
@@ -126,19 +123,22 @@ def _patches(positions: Positions, most_rows: int, most_columns: int) -> tuple[l
 
 
 def _with_roles(kernel: WeightsKernel) -> Iterator[WeightsKernel]:
-    """The two divisions of the warpgroups that fit and repeat the least work."""
-    fitting = []
-    for consumers, producers in _ROLES if kernel.strips.target.has_tma else _LOCKSTEP_ROLES:
-        trial = replace(kernel, schedule=replace(kernel.schedule, consumers=consumers, producers=producers))
-        registers, ring = [kernel.strips.register_count(trial.columns(slot)) for slot in trial.slots], trial.ring
-        if (
-            sum(registers) + _OTHER_REGISTERS <= ring.consumer_registers
-            and max(registers) + _OTHER_REGISTERS <= ring.launch_registers
-        ):
-            fitting.append(trial)
-    yield from sorted(
-        fitting, key=lambda each: (step_clocks(each), -each.schedule.consumers - each.schedule.producers)
-    )[:2]
+    """For each way to stream, the two divisions of the warpgroups that fit and repeat the least work."""
+    target = kernel.strips.target
+    for roles in [_ROLES] if target.has_tma else [_WARP_ROLES * target.is_cuda, _LOCKSTEP_ROLES]:
+        trials = (replace(kernel, schedule=replace(kernel.schedule, consumers=c, producers=p)) for c, p in roles)
+        yield from sorted(
+            filter(_has_registers, trials),
+            key=lambda each: (step_clocks(each), -each.schedule.consumers - each.schedule.producers),
+        )[:2]
+
+
+def _has_registers(kernel: WeightsKernel) -> bool:
+    registers, ring = [kernel.strips.register_count(kernel.columns(slot)) for slot in kernel.slots], kernel.ring
+    return (
+        has_registers(ring, sum(registers) + kernel.strips.operand_registers + _OTHER_REGISTERS)
+        and max(registers) + _OTHER_REGISTERS <= ring.launch_registers
+    )
 
 
 def _split_choices(kernel: WeightsKernel, target: Target) -> Iterator[tuple[int, int]]:
@@ -155,11 +155,11 @@ def _split_choices(kernel: WeightsKernel, target: Target) -> Iterator[tuple[int,
 def _with_stages(kernel: WeightsKernel, target: Target) -> Iterator[WeightsKernel]:
     """A few step lengths that fit, each trimmed so that static shares come out even."""
     instructions = sum(kernel.strips.instructions(kernel.columns(slot)) for slot in kernel.slots)
-    most = _MOST_INSTRUCTIONS * (1 if target.has_wgmma else 2) // instructions * STEP_POSITIONS
+    most = _MOST_INSTRUCTIONS * (1 if target.has_wgmma else 2) // instructions * STEP
     lengths = set(_STEP_LENGTHS)
     if not kernel.positions.varies:
         per_share = ceil_div(kernel.positions.count + kernel.lead, kernel.shares)
-        lengths = {round_up(ceil_div(per_share, ceil_div(per_share, size)), STEP_POSITIONS) for size in lengths}
+        lengths = {round_up(ceil_div(per_share, ceil_div(per_share, size)), STEP) for size in lengths}
     for length in sorted(length for length in lengths if length <= most):
         trial = replace(kernel, schedule=replace(kernel.schedule, positions=length))
         stages = min(
