@@ -119,13 +119,17 @@ def load(index: int, binary: bytes, launches: Sequence[Launch]) -> list[Any]:
     return [functions.get(each.name) for each in launches]
 
 
+def starts_early(function: Any) -> bool:
+    return function in _waiting
+
+
 def launcher(index: int, stream: int, function: Any, launch: Launch, parameters: int) -> Callable[[], None]:
     """`parameters` is the address of a pointer to each."""
     shape, start = driver.CUlaunchConfig(), driver.cuLaunchKernelEx
     shape.gridDimX, shape.gridDimY, shape.gridDimZ = launch.blocks, 1, 1
     shape.blockDimX, shape.blockDimY, shape.blockDimZ = launch.threads, 1, 1
     shape.sharedMemBytes, shape.hStream = launch.shared_bytes, driver.CUstream(stream)
-    if function in _waiting:
+    if starts_early(function):
         early = driver.CUlaunchAttribute()
         early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         early.value.programmaticStreamSerializationAllowed = 1

@@ -1,9 +1,11 @@
 """Runs a list of launches on PyTorch's current stream, without waiting, and with scratch from its allocator."""
 
 import ctypes
+import functools
 import importlib
 import itertools
 import math
+import operator
 import struct
 import threading
 from collections.abc import Sequence
@@ -15,34 +17,71 @@ from ckiree.runtime.launcher import Launcher, Start
 from ckiree.runtime.manifest import Launch, Manifest
 from ckiree.runtime.spaces import Array, Gpu, Space
 
-_SCRATCH_ALIGNMENT = 256  # As much as cuMemAlloc gives, and more than TMA descriptors need.
+SCRATCH_ALIGNMENT = 256  # As much as cuMemAlloc gives, and more than TMA descriptors need.
 # Each thread keeps this much scratch for each GPU's default stream, whose work no graph can capture and run elsewhere.
 _KEPT_BYTES = 1 << 20
+_LEAST_CHAINED = 4  # Launches. Fewer start sooner one by one.
 _kept: Any = threading.local()
 
 Loaded = tuple[Any, Launch, Sequence[int]]  # A function, its launch, and the numbers of the values that it takes.
 
 
+class _Parameters:
+    """Values that have these `struct` formats, each a multiple of 8 bytes, and then are `fixed`.
+
+    They serve one thread: the driver reads them without the GIL.
+    """
+
+    def __init__(self, kernels: Sequence[Loaded], formats: Sequence[str], fixed: Sequence[int]) -> None:
+        # A 32-bit size is the first half of its little-endian 8 bytes.
+        *places, end = itertools.accumulate(map(struct.calcsize, [*formats, *"Q" * len(fixed)]), initial=0)
+        values = (ctypes.c_uint64 * (end // 8))()
+        values[len(values) - len(fixed) :] = list(fixed)
+        self.pack = functools.partial(struct.Struct("<" + "".join(formats)).pack_into, values, 0)
+        self._pointers = [
+            (ctypes.c_void_p * len(numbers))(*(ctypes.addressof(values) + places[each] for each in numbers))
+            for _, _, numbers in kernels
+        ]
+        self.kernels = [(*kernel[:2], ctypes.addressof(each)) for kernel, each in zip(kernels, self._pointers)]
+
+
 def starter(
     api: Any, index: int, stream: int, kernels: Sequence[Loaded], formats: Sequence[str], fixed: Sequence[int] = ()
 ) -> Start:
-    """Launches kernels on values that have these `struct` formats, each a multiple of 8 bytes, and then are `fixed`.
-
-    `api` is the module `cuda` or `hip`. It serves one thread: the driver reads the values without the GIL.
-    """
-    # A 32-bit size is the first half of its little-endian 8 bytes.
-    *places, end = itertools.accumulate(map(struct.calcsize, [*formats, *"Q" * len(fixed)]), initial=0)
-    values = (ctypes.c_uint64 * (end // 8))()
-    values[len(values) - len(fixed) :] = list(fixed)
-    pack, launches = struct.Struct("<" + "".join(formats)).pack_into, []
-    for function, launch, numbers in kernels:
-        pointers = (ctypes.c_void_p * len(numbers))(*(ctypes.addressof(values) + places[each] for each in numbers))
-        launches.append((api.launcher(index, stream, function, launch, ctypes.addressof(pointers)), pointers))
+    """Launches kernels one by one, for one thread. `api` is the module `cuda` or `hip`."""
+    parameters = _Parameters(kernels, formats, fixed)
+    launches = [api.launcher(index, stream, *each) for each in parameters.kernels]
 
     def start(given: list[Any]) -> None:
-        pack(values, 0, *given)
-        for run, _ in launches:
+        parameters.pack(*given)
+        for run in launches:
             run()
+
+    return start
+
+
+def replayer(space: Gpu, stream: int, kernels: Sequence[Loaded], count: int, fixed: Sequence[int]) -> Start:
+    """As `starter`, on so many addresses. On CUDA the kernels are a graph, in which only new addresses cost time."""
+    api = importlib.import_module(f"ckiree.runtime.{space.driver}")
+    one_by_one = starter(api, space.index, stream, kernels, "Q" * count, fixed)
+    if space.driver != "cuda" or len(kernels) < _LEAST_CHAINED:
+        return one_by_one
+    from ckiree.runtime.cuda_graphs import Chain
+
+    parameters, chain, last = _Parameters(kernels, "Q" * count, fixed), None, list[int]()
+
+    def start(addresses: list[int]) -> None:
+        nonlocal chain, last
+        if api.is_capturing(stream):
+            return one_by_one(addresses)
+        changed = []
+        if addresses != last:
+            parameters.pack(*addresses)
+            moved = set(itertools.compress(range(count), map(operator.ne, addresses, last)))
+            changed = [number for number, (_, _, numbers) in enumerate(kernels) if not moved.isdisjoint(numbers)]
+        chain, last = chain or Chain(space.index, parameters.kernels), [0] * count  # In case of an interrupt.
+        chain.launch(stream, changed)
+        last = addresses
 
     return start
 
@@ -76,17 +115,20 @@ class GpuLauncher(Launcher):
             ]
         return self._kernels[index]
 
-    def bind_addresses(self, space: Space, sizes: dict[str, int]) -> Start:
-        assert isinstance(space, Gpu)
-        stream_now, by_stream = space.stream, threading.local()
-        fixed = [each.data_ptr() for each in self._uploaded(space)]
-        fixed += [word & 0xFFFFFFFF for word in self._direct.words(sizes)]
-        scratch = self._direct.scratch_bytes(sizes)
+    def at_sizes(self, space: Gpu, sizes: dict[str, int]) -> tuple[list[Loaded], list[int]]:
+        """The kernels that have blocks, and the values that follow the scratch's addresses."""
         kernels = [
             (function, launch.with_blocks(blocks), numbers)
             for (function, launch, numbers), blocks in zip(self.load(space.index), self._direct.blocks(sizes))
             if blocks
         ]
+        words = [word & 0xFFFFFFFF for word in self._direct.words(sizes)]
+        return kernels, [each.data_ptr() for each in self._uploaded(space)] + words
+
+    def bind_addresses(self, space: Space, sizes: dict[str, int]) -> Start:
+        assert isinstance(space, Gpu)
+        stream_now, by_stream = space.stream, threading.local()
+        (kernels, fixed), scratch = self.at_sizes(space, sizes), self._direct.scratch_bytes(sizes)
 
         def start(addresses: list[int]) -> None:
             stream = stream_now()
@@ -106,8 +148,8 @@ class GpuLauncher(Launcher):
         return self._constants[space.index]
 
     def _on_stream(self, space: Gpu, stream: int, kernels: list[Loaded], scratch: list[int], fixed: list[int]) -> Start:
-        units = (math.ceil(max(size, 1) / _SCRATCH_ALIGNMENT) for size in scratch)
-        *offsets, total = itertools.accumulate((count * _SCRATCH_ALIGNMENT for count in units), initial=0)
+        units = (math.ceil(max(size, 1) / SCRATCH_ALIGNMENT) for size in scratch)
+        *offsets, total = itertools.accumulate((count * SCRATCH_ALIGNMENT for count in units), initial=0)
         if not offsets or not stream and total <= _KEPT_BYTES:
             kept = [_kept_scratch(space).data_ptr() + offset for offset in offsets]
             return starter(self._api, space.index, stream, kernels, "Q" * self._arrays, kept + fixed)

@@ -3,15 +3,17 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ckiree.runtime.kernel import Kernel
+from ckiree.runtime.sequences import Use, sequence
 from ckiree.runtime.spaces import ALIGNMENT, Space
 from ckiree.runtime.torch_internals import EMPTY_STRIDED
+from ckiree.torch.backend.chores import Chore
 from ckiree.torch.operators import library
 
 
@@ -20,69 +22,57 @@ class Form(NamedTuple):
     strides: tuple[int, ...]
     dtype: torch.dtype
 
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
     def empty(self, device: torch.device) -> Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
 
 
-class Step(NamedTuple):
-    kernel: (
-        Kernel | Callable[[list[Tensor]], Any]
-    )  # A function takes all its tensors, and does many small jobs at once.
-    slots: list[int]  # Of its inputs and outputs.
-
-
 class Region:
-    """Tensors go by slot. The first are the operator's `inputs`, and then those that it has `updated`."""
+    """Tensors go by slot. The first are the operator's `inputs`, and then those that it has `updated`.
+
+    The `chores` run first. Only their results and the operator's are tensors; the other slots share one workspace.
+    """
 
     def __init__(
         self,
         forms: Sequence[Form],
         given: int,
-        steps: Sequence[Step],
+        chores: Sequence[tuple[Chore, list[int]]],
+        kernels: Sequence[tuple[Kernel, list[int]]],
         results: Sequence[int],
         space: Space,
         device: Any,
     ) -> None:
         self.number, self.device = len(_regions), device
-        self.results = [forms[slot] for slot in results]
-        self._given, self._result_slots, self._slots = forms[:given], results, len(forms)
-        first_uses = {slot: number for number, step in reversed(list(enumerate(steps))) for slot in step.slots}
-        last_uses = {slot: number for number, step in enumerate(steps) for slot in step.slots}
-        own = range(given, len(forms))
-        self._steps = [
-            (
-                [(slot, forms[slot]) for slot in own if first_uses[slot] == number],
-                step.kernel.launcher(space).bind_addresses(space, {})
-                if isinstance(step.kernel, Kernel)
-                else step.kernel,
-                isinstance(step.kernel, Kernel),
-                step.slots,
-                [slot for slot in own if last_uses[slot] == number and slot not in results],
-            )
-            for number, step in enumerate(steps)
-        ]
+        self.results, self._given = [forms[slot] for slot in results], forms[:given]
+        tensors = dict.fromkeys([*range(given), *results, *(slot for _, slots in chores for slot in slots)])
+        places = {slot: place for place, slot in enumerate(tensors | dict.fromkeys(range(len(forms))))}
+        own = [forms[slot] for slot in places][given:]
+        self._fresh, temporaries = own[: len(tensors) - given], own[len(tensors) - given :]
+        self._chores = [(chore, [places[slot] for slot in slots]) for chore, slots in chores]
+        uses = [Use(kernel, [places[slot] for slot in slots], {}) for kernel, slots in kernels]
+        self._start = sequence(space, uses, len(tensors), [form.bytes for form in temporaries])
         self._strides = [form.strides for form in self._given]
         _regions.append(self)
 
     def run(self, inputs: list[Tensor], updated: list[Tensor]) -> list[Tensor]:
-        tensors: list[Any] = inputs + updated
-        addresses = list(map(Tensor.data_ptr, tensors))
-        is_usual = list(map(Tensor.stride, tensors)) == self._strides and not math.gcd(*addresses) % ALIGNMENT
-        if not is_usual and not all(map(_serves, tensors, self._given)):
-            return self._run_on_copies(inputs, updated)
-        spare = self._slots - len(tensors)
-        tensors += [None] * spare
-        addresses += [0] * spare
-        empty = EMPTY_STRIDED[self.device.type]  # Inductor's code has made our device the current one.
-        for fresh, start, takes_addresses, slots, spent in self._steps:
-            for slot, form in fresh:
-                tensors[slot] = tensor = empty(*form)
-                addresses[slot] = tensor.data_ptr()
-            operands = addresses if takes_addresses else tensors
-            start([operands[slot] for slot in slots])
-            for slot in spent:
-                tensors[slot] = None
-        return [tensors[slot] for slot in self._result_slots]
+        tensors = inputs + updated
+        addresses, strides = list(map(Tensor.data_ptr, tensors)), list(map(Tensor.stride, tensors))
+        if strides != self._strides or math.gcd(*addresses) % ALIGNMENT:
+            if not all(map(_serves, tensors, self._given)):
+                return self._run_on_copies(inputs, updated)
+            self._strides = strides  # They differ on axes of size 1, as they will next time.
+        # Inductor's code has made our device the current one.
+        fresh = list(itertools.starmap(EMPTY_STRIDED[self.device.type], self._fresh))
+        tensors += fresh
+        for chore, places in self._chores:
+            chore([tensors[place] for place in places])
+        addresses += map(Tensor.data_ptr, fresh)
+        self._start(addresses)
+        return fresh[: len(self.results)]
 
     def _run_on_copies(self, inputs: list[Tensor], updated: list[Tensor]) -> list[Tensor]:
         copies = [

@@ -18,7 +18,7 @@ from ckiree.torch.backend.chores import Chore, gathered
 from ckiree.torch.backend.convolutions import Routed, routed_convolutions, serve_alone
 from ckiree.torch.backend.inductor import fake_mode, is_static
 from ckiree.torch.backend.linalg import module_of
-from ckiree.torch.backend.regions import Form, Region, Step, region_operator
+from ckiree.torch.backend.regions import Form, Region, region_operator
 from ckiree.torch.backend.storage import Storage
 from ckiree.torch.backend.translation import Translation
 from ckiree.torch.backend.units import Unit, units_of
@@ -141,9 +141,11 @@ def _insert_region(
     slots = {array: slot for slot, array in enumerate([*inputs, *updated, *fresh])}
     forms, results = list(map(_form, slots)), [each for each in fresh if each in wanted]
     slots |= {new: slots[old] for new, old in overwrites.items()}
-    steps = [Step(kernels[unit], [slots[each] for each in unit.inputs + unit.outputs]) for unit in units]
+    steps = [(kernels[unit], [slots[each] for each in unit.inputs + unit.outputs]) for unit in units]
+    chores = [(work, used) for work, used in steps if not isinstance(work, Kernel)]
+    launches = [(work, used) for work, used in steps if isinstance(work, Kernel)]
     given = len(inputs) + len(updated)
-    region = Region(forms, given, steps, [slots[each] for each in results], layer.space, layer.device)
+    region = Region(forms, given, chores, launches, [slots[each] for each in results], layer.space, layer.device)
 
     operands = [values[each] for each in inputs], [values[each] for each in updated]
     node = graph.call_function(region_operator(len(results)), (region.number, *operands))
