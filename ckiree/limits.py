@@ -11,6 +11,7 @@ MOST_AXES = 12
 MOST_LISTED = 1 << 20  # The groups of a list of GEMMs, each of which costs time on the host.
 MOST_INT32_PRODUCTS = 2**17 - 1  # Of int8 factors, whose sum is then sure to fit.
 MOST_BUFFERS = 15  # Of a kernel. IREE binds 16, and a kernel may need one for scratch.
+MOST_LAUNCHED_BUFFERS = 24  # Of one on a GPU that IREE's runtime never launches.
 MOST_SPLITS = 1024
 MOST_EXPERTS = 4096  # Also the largest key of a sort, whose counts must fit in shared memory.
 MOST_CHOICES = 64  # Of one token.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckiree.errors import ArgumentError
-from ckiree.limits import CPU_SCRATCH_BYTES
+from ckiree.limits import CPU_SCRATCH_BYTES, MOST_BUFFERS
 from ckiree.runtime import devices
 
 
@@ -27,6 +27,7 @@ class Target:
     has_clusters: bool = False
     direct_load_bytes: int = 0  # The most that a lane can load straight to LDS.
     ptx: int = 0
+    most_buffers: int = MOST_BUFFERS  # Of a kernel.
     vector_bytes: int = 16
     vector_registers: int = 0  # This and all below are a CPU's.
     machine: str = ""  # "x86_64" or "aarch64".

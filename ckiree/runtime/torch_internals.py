@@ -29,6 +29,11 @@ float32_precision = _native._get_fp32_precision_getter
 is_cudnn_on, is_onednn_on = _native._get_cudnn_enabled, _native._get_mkldnn_enabled
 tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only
 add_to_each, copy_each = torch._foreach_add_, torch._foreach_copy_
+# In training, with and without running statistics.
+BATCH_NORMS = (
+    torch.ops.aten._native_batch_norm_legit_functional.default,
+    torch.ops.aten._native_batch_norm_legit.no_stats,
+)
 spin = torch.cuda._sleep  # Launches a kernel that waits for so many clocks.
 grouped_mm, scaled_grouped_mm = torch._grouped_mm, torch._scaled_grouped_mm
 

@@ -12,6 +12,7 @@ from iree.compiler import ir
 from ckiree.dialects import attributes
 from ckiree.dialects.tile import ReduceTile, Tile
 from ckiree.errors import CompileError, TileError
+from ckiree.limits import MOST_LAUNCHED_BUFFERS
 from ckiree.lowering.model import Model, Weights
 from ckiree.lowering.module import backend, constants, host, source
 from ckiree.lowering.module.calls import Calls, Executables
@@ -95,7 +96,9 @@ def lower(
         manifests = {entry.name.value: _signature(module, entry, target) for entry in entries}
         readings = _read(module, entries, target)
 
-        planner = Planner(target, choose or plan_for)
+        is_ours_alone = "ck.all_launches" in module.operation.attributes and target.is_cuda
+        roomy = replace(target, most_buffers=MOST_LAUNCHED_BUFFERS)
+        planner = Planner(roomy if is_ours_alone else target, choose or plan_for)
         plans = {each: planner.steps(reading, partial(progress, "planning")) for each, reading in readings.items()}
         if tile is not None and not any(tile_of(step.match.spec) for steps in plans.values() for step in steps):
             raise TileError(f"the module has no op that a {type(tile).__name__} applies to")

@@ -90,6 +90,8 @@ def _in_place(steps: Sequence[Calls], outputs: list[str], old_values: str | None
         if not gone.isdisjoint([*match.reads, match.initial]):
             raise Unsupported("a tensor that is read after it has been updated")
         if outputs[:1] and outputs[0] in match.writes and old_values:
+            if getattr(match.spec, "weights_gradient", None) and old_values in match.reads:
+                raise Unsupported("a tensor that one gradient may read after the other has updated it")
             gone.add(old_values)
         if match.initial and (match.initial, match.writes) != (old_values, outputs[:1]):
             if match.initial in outputs or not any(match.initial in each.writes for each in steps):

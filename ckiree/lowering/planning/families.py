@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from ckiree.dialects.dtypes import I64
-from ckiree.lowering.rewrites import producers, repack
+from ckiree.lowering.rewrites import gradients, producers, repack
 from ckiree.lowering.rewrites.detour import Detour
 from ckiree.lowering.rewrites.implicit import implicit_gemm, keeps_totals
 from ckiree.lowering.rewrites.integers import in_short_shares
@@ -22,16 +22,30 @@ from ckiree.lowering.schedules.halo import resident_plans, streamed_plans, weigh
 from ckiree.lowering.schedules.hopper_gemm import plans as hopper_gemm
 from ckiree.lowering.schedules.partial_sums import WORKSPACE_BYTES
 from ckiree.lowering.schedules.plan import NOTHING, Plan, fastest
+from ckiree.lowering.schedules.pointwise import plans as pointwise
 from ckiree.lowering.schedules.thin_gemm import plans as thin_gemm
 from ckiree.lowering.schedules.tiled import plans as tiled
 from ckiree.lowering.spec.expressions import Poly, Span
-from ckiree.lowering.spec.specs import Convolution, Elementwise, Gemm, Reduction, Sort, Spec, typical
+from ckiree.lowering.spec.specs import (
+    Convolution,
+    Elementwise,
+    Gemm,
+    Reduction,
+    Sort,
+    Spec,
+    buffers_of,
+    frozen,
+    typical,
+)
 from ckiree.lowering.targets import Target
 
 _MOST_HALVINGS = 2
 _LEAST_ROOM = 8  # If copies leave less than this part of the workspace, halves of the batch are tried too.
 _MOST_GROWTH = 4  # Of operands that are written out, beside what they are computed from.
 _LAUNCH_US, _UNCACHED_SHARE = 2, 0.8  # No kernel beats these, even with some of its images in L2.
+_MOST_ALONE = 16
+
+_alone: dict[tuple[object, Target], Plan | None] = {}
 
 
 @dataclass(frozen=True)
@@ -54,6 +68,9 @@ def best_of(families: Iterable[Family], to_beat: float = math.inf, host_us: floa
 
 def families_of(spec: Spec, target: Target, breadth: int = 0) -> Iterator[Family]:
     """Without a `breadth`, each has only its few best plans."""
+    if isinstance(spec, Convolution) and spec.weights_gradient:
+        yield from _both_gradients(spec, target, breadth)
+        return
     yield from map(Family, _in_place(spec, target, breadth))
     if target.is_cpu or isinstance(spec, Reduction | Elementwise | Sort) or spec.options.tile:
         return
@@ -64,6 +81,41 @@ def families_of(spec: Spec, target: Target, breadth: int = 0) -> Iterator[Family
     elif spec.batch:
         for conv in filter(None, (spec, in_pieces(spec) if target.has_wgmma else None)):
             yield from _repacked(conv, target, breadth, workspace_bytes(spec), _MOST_HALVINGS)
+
+
+def _both_gradients(both: Convolution, target: Target, breadth: int) -> Iterator[Family]:
+    """In one kernel; or in turn, either from a copy of a computed y, or with each computing that for itself."""
+    if not target.is_cpu and _has_few_buffers(both, target):
+        yield from (Family(each.candidates(both, target, breadth)) for each in (pointwise, direct))
+    if detour := gradients.written_once(both):
+        copied, _ = copies_of(detour, target)
+        yield Family(_in_turn(copied, detour.main, target), copied.microseconds + _least_in_turn(detour.main, target))
+    if not (detour and target.is_cpu):
+        yield Family(_in_turn(NOTHING, both, target), _least_in_turn(both, target))
+
+
+def _in_turn(before: Plan, both: Convolution, target: Target) -> Iterator[Plan]:
+    data, weights = (_best_alone(each, target) for each in gradients.apart(both))
+    if data and weights:
+        yield before.then(weights).then(data)
+
+
+def _best_alone(conv: Convolution, target: Target) -> Plan | None:
+    """The weights' gradient would be planned again for each total that joins the other."""
+    if (key := (frozen(conv), target)) not in _alone:
+        if len(_alone) >= _MOST_ALONE:
+            _alone.clear()
+        _alone[key] = best_of(families_of(conv, target))
+    return _alone[key]
+
+
+def _least_in_turn(both: Convolution, target: Target) -> float:
+    moved = sum(producers.image_bytes(each) for each in gradients.apart(both))
+    return 0 if target.is_cpu else 2 * _LAUNCH_US + _UNCACHED_SHARE * moved / (target.memory_gb_per_s * 1e3)
+
+
+def _has_few_buffers(conv: Convolution, target: Target) -> bool:
+    return len(buffers_of(replace(conv, finishes=()))) <= target.most_buffers
 
 
 def workspace_bytes(conv: Convolution) -> int:
@@ -92,7 +144,7 @@ def _in_place(spec: Spec, target: Target, breadth: int) -> Iterator[Iterable[Pla
                 if target.has_wgmma and target.has_tma and not gemm.options.tile:
                     yield hopper_gemm.candidates(each, target, breadth)
             yield thin_gemm.candidates(gemm, target, breadth)
-        case Convolution():
+        case Convolution() if _has_few_buffers(spec, target):
             yield from _convolutions(spec, target, breadth)
 
 
@@ -105,6 +157,7 @@ def _convolutions(conv: Convolution, target: Target, breadth: int) -> Iterator[I
         yield from _in_place(implicit_gemm(conv), target, breadth)
     if is_free and not target.is_cpu:
         yield direct.candidates(conv, target, breadth)
+        yield pointwise.candidates(conv, target, breadth)
     if conv.direction != "w" and not repack.is_channels_last(conv.epilogue.place, conv.sizes(conv.direction)):
         return  # A halo kernel would store such results one by one.
     if is_free and not target.is_cpu:

@@ -5,14 +5,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ckiree.limits import MOST_BUFFERS
 from ckiree.lowering.planning.choice import NoPlan
 from ckiree.lowering.reading import Reading
 from ckiree.lowering.reading.fusion import Match
+from ckiree.lowering.rewrites import gradients
 from ckiree.lowering.rewrites.totals import with_totals
 from ckiree.lowering.schedules.plan import Plan
 from ckiree.lowering.spec.expressions import Buffer, Poly
-from ckiree.lowering.spec.specs import Reduction, Spec, buffers_of, frozen, sizes_of, with_trees
+from ckiree.lowering.spec.specs import Convolution, Gemm, Reduction, Spec, buffers_of, frozen, sizes_of, with_trees
 from ckiree.lowering.targets import Target
 
 Chooser = Callable[[Spec, Target], Plan]
@@ -46,8 +46,8 @@ class Planner:
 
     def steps(self, reading: Reading, progress: Callable[[int, int], None]) -> list[Step]:
         steps: list[Step] = []
-        for done, match in enumerate(reading.matches):
-            progress(done, len(reading.matches))
+        for done, match in enumerate(matches := _with_pairs(reading)):
+            progress(done, len(matches))
             step = self._step(match)
             for number, earlier in enumerate(steps if isinstance(match.spec, Reduction) else ()):
                 joined = self._joined(earlier.match, match, reading)
@@ -84,7 +84,26 @@ class Planner:
         joined = replace(
             first, spec=spec, reads=list(dict.fromkeys(first.reads + others)), writes=first.writes + reduction.writes
         )
-        kernels = (replace(spec, finishes=()), spec.finishes[-1])
+        # A convolution may need fewer buffers once its operands are written out, so its families count them.
+        kernels = [spec.finishes[-1], *[replace(spec, finishes=())] * isinstance(spec, Gemm)]
         with suppress(NoPlan):
-            return self._step(joined) if all(len(buffers_of(each)) <= MOST_BUFFERS for each in kernels) else None
+            if all(len(buffers_of(each)) <= self._target.most_buffers for each in kernels):
+                return self._step(joined)
         return None
+
+
+def _with_pairs(reading: Reading) -> list[Match]:
+    """The matches, with a layer's two gradients as one, in the place of the first."""
+    matches: list[Match] = []
+    for match in reading.matches:
+        for number, first in enumerate(matches if isinstance(match.spec, Convolution) else ()):
+            if set(match.reads).isdisjoint(first.reads) or first.initial or match.initial:
+                continue
+            spec = gradients.together(first.spec, match.spec)
+            if spec and all(reading.precedes(name, first) for name in match.reads):
+                reads = list(dict.fromkeys(first.reads + match.reads))
+                matches[number] = replace(first, spec=spec, reads=reads, writes=first.writes + match.writes)
+                break
+        else:
+            matches.append(match)
+    return matches

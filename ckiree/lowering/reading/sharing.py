@@ -1,12 +1,21 @@
 """Which elementwise results are worth a kernel of their own, since their readers would each compute them again."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 from iree.compiler import ir
 
 from ckiree.lowering.reading.buffers import Buffers, is_costly, is_traceable
-from ckiree.lowering.reading.operations import inputs_of, is_storable, is_view, reduces, users_of
+from ckiree.lowering.reading.operations import (
+    Unsupported,
+    inputs_of,
+    is_storable,
+    is_view,
+    reduces,
+    subscripts,
+    users_of,
+)
 
 
 class Sharing:
@@ -38,6 +47,7 @@ class Sharing:
         if not (is_view(op) or op.name == "tensor.pad") or not self._computed.isdisjoint(traced):
             self._computed.add(op.result)
         is_shared = all(self._kernels[user] != self._kernels[op] for user in self._users(op))
+        is_shared &= not _are_gradients(self._kernels[op])
         is_dear = len(self._loads[op.result]) > 1 or self._is_a_factor(op)
         return op.result in self._computed and is_shared and is_dear
 
@@ -69,6 +79,16 @@ class Sharing:
             self._is_a_factor(user) if is_view(user) or user.name == "tensor.pad" else _multiplies(user, op.result)
             for user in self._users(op)
         )
+
+
+def _are_gradients(ops: set[Any]) -> bool:
+    """Whether they may be a convolution's two gradients. The planner decides if their factor is written out."""
+    with suppress(Unsupported):
+        maps = (subscripts(op) or [] for op in ops if reduces(op))
+        windows = [[not all(index.name for index in each) for each in operands] for operands in maps]
+        kinds = sorted((each[-1], sum(each), len(each)) for each in windows)
+        return len(ops) == 2 and kinds == [(False, 1, 3), (True, 1, 3)]
+    return False
 
 
 def _multiplies(op: Any, value: ir.Value) -> bool:

@@ -8,7 +8,7 @@ from itertools import combinations
 from ckiree.dialects.dtypes import common_type
 from ckiree.lowering.rewrites.detour import Detour, copy_of, dense
 from ckiree.lowering.spec.expressions import Derived, Load, Name, Operand, Poly
-from ckiree.lowering.spec.specs import Elementwise, Gemm, typical
+from ckiree.lowering.spec.specs import Convolution, Elementwise, Gemm, typical
 from ckiree.lowering.spec.strides import distance, main_load, sharers
 
 
@@ -33,6 +33,17 @@ def read_bytes(gemm: Gemm) -> int:
         names = {"g" if name == "start" else name for name in load.names}
         total += load.dtype.bytes * math.prod(sizes.get(name, 1) for name in names)
     return total
+
+
+def image_bytes(conv: Convolution) -> int:
+    """Those of the images that a convolution reads and writes, at typical sizes."""
+    conv, moved = conv.typical, dict[Load, int]()
+    for name in "xy":
+        sizes = conv.sizes(name)
+        loads = conv.inputs[name].find(Load) if name in conv.inputs else conv.epilogue.loads
+        loads = loads + [each.place for each in conv.epilogue.stores if name == conv.direction]
+        moved |= {load: load.dtype.bytes * math.prod(sizes.get(each, 1) for each in load.names) for load in loads}
+    return sum(moved.values())
 
 
 def _is_gathered_in_depth(gemm: Gemm, operand: Operand) -> bool:

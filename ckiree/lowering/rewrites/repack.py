@@ -181,9 +181,11 @@ def _assemble(
     epilogue, after = _copied_results(conv, shape, result_at)
     if after:
         scratch[epilogue.place.buffer] = Poly.of(shape.elements(conv.direction) * epilogue.stored_bytes)
-    return Detour(
-        before=tuple(before), main=replace(shape, inputs=inputs, epilogue=epilogue), after=after, scratch=scratch
-    )
+    main = replace(shape, inputs=inputs, epilogue=epilogue)
+    is_computed = any(isinstance(each, Apply) for each in conv.inputs.values())
+    if is_computed and epilogue.terms and all(shape.sizes(name) == conv.sizes(name) for name in "xwy"):
+        main = with_terms(main)  # Or the kernel would still bind all that the operands were computed from.
+    return Detour(before=tuple(before), main=main, after=after, scratch=scratch)
 
 
 def _copied_results(conv: Convolution, shape: Convolution, result_at: dict) -> tuple[Epilogue, tuple[Elementwise, ...]]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ckiree.lowering.spec.expressions import Apply, Expr
+from ckiree.lowering.spec.expressions import APPROXIMATE, Apply, Expr
 
 Record = TypeVar("Record")
 
@@ -34,4 +34,6 @@ def fused_instructions(value: Expr) -> int:
     """About those of an element's arithmetic, without its masks and its cheap conversions."""
     ops = (each for each in value.find(Apply) if each.arguments[0].dtype.is_float)
     costly = [each.op for each in ops if each.op != "convert" or each.dtype.is_fp8]
-    return sum(_FUNCTION_INSTRUCTIONS if op.startswith(("math.", "convert")) else 1 for op in costly)
+    logistics = sum(each.attributes == APPROXIMATE for each in value.find(Apply))  # Each takes over an exponential.
+    quick = min(logistics, costly.count("math.exp")) * (_FUNCTION_INSTRUCTIONS - 1)
+    return sum(_FUNCTION_INSTRUCTIONS if op.startswith(("math.", "convert")) else 1 for op in costly) - quick

@@ -101,6 +101,7 @@ class Convolution:
     options: Options
     most_pixels: int = 0  # With run-time sizes, a bound on the batch's outputs, with a filter's reach on each axis.
     limits: tuple[Limit, ...] = ()
+    weights_gradient: Convolution | None = None  # Beside backward-data, and from the same y.
 
     @cached_property
     def typical(self) -> Convolution:

@@ -10,8 +10,10 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from ckiree.torch.backend import inductor, tracing
+from ckiree.torch.backend import inductor
+from ckiree.torch.backend.decompositions import decompositions
 from ckiree.torch.backend.rewriting import take_over
+from ckiree.torch.backend.saving import choose_saved
 
 
 def compile_graph(
@@ -19,8 +21,8 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """`mode` and `options` are Inductor's."""
     inductor.spare_static_graph(module, examples)
-    passes = {"joint_custom_pre_pass": tracing.recompute_masks, "post_grad_custom_pre_pass": take_over}
-    return inductor.compile_with(module, examples, mode, options, passes, tracing.decompositions)
+    passes = {"joint_custom_pre_pass": choose_saved, "post_grad_custom_pre_pass": take_over}
+    return inductor.compile_with(module, examples, mode, options, passes, decompositions)
 
 
 compile_graph.reset = inductor.reset  # type: ignore[attr-defined]  # `torch.compiler.reset` calls it.

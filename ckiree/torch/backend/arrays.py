@@ -136,6 +136,7 @@ class Convolved(Array):
     """Its reads are the problem's two operands, each whole."""
 
     problem: Conv
+    weights_gradient: Array | None = None  # Of a data gradient's layer, if one kernel might find both.
 
 
 def is_outside(array: Array) -> bool:

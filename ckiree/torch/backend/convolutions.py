@@ -64,15 +64,15 @@ def routed_convolutions(graph: Graph) -> dict[Node, Routed]:
     found = {}
     for node in [each for each in graph.nodes if each.target in _TWINS or each.target in _CONVERTED]:
         node.target = _CONVERTED.get(node.target, node.target)
-        if (routed := _routed(node)) and not all(isinstance(each, str) for each in routed.problems.values()):
-            found[node] = routed
+        if (routes := routed(node)) and not all(isinstance(each, str) for each in routes.problems.values()):
+            found[node] = routes
             (_add_bias_after if node.target is FORWARD else _sum_bias_apart)(node)
-        elif routed:
-            reports.record_routes(routed.layer, routed.problems)
+        elif routes:
+            reports.record_routes(routes.layer, routes.problems)
     return found
 
 
-def _routed(node: Node) -> Routed | None:
+def routed(node: Node) -> Routed | None:
     arguments = tree_map_only(Node, lambda each: each.meta["val"], list(node.args))
     if node.target is FORWARD:
         x, w, _, *window = arguments

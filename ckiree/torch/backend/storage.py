@@ -10,6 +10,7 @@ from ckiree.torch.backend.arrays import SMALL, Array, Convolved, Map, Sum, View,
 from ckiree.torch.backend.translation import Translation
 
 _MOST_READS = 2  # Of whole arrays, behind an element that several kernels compute.
+_MOST_STREAMED_SOURCES = 8  # A kernel binds few buffers.
 _MOST_DEPTH = 64  # Of maps in one kernel. They are walked by recursion.
 
 
@@ -27,7 +28,9 @@ class Storage:
             self.exported.update(views[each].array for each in operands if each in views)
         returned = {views[each].array for each in output.all_input_nodes if each in views}
         self._wanted = returned | self.updates.keys()
-        self._wanted.update(each for array in self._arrays if _reads_often(array) for each in array.operands)
+        read_often = {each for array in self._arrays if _reads_often(array) for each in array.operands}
+        self._streamed = {each for each in read_often - self._wanted - self.exported if _feeds_one_layer(each)}
+        self._wanted |= read_often - self._streamed
         self._kept = self._worth_keeping()
         self._choose_orders(_promised_orders(output, views))
         self.stored: list[Array] = []
@@ -53,16 +56,20 @@ class Storage:
             if array.is_costly or not dear.isdisjoint(inlined) or any(isinstance(each, Sum) for each in array.operands):
                 dear.add(array)
             readers = list(_past_widenings(array))
-            is_repeated = any(math.prod(each.reads[0].shape) > array.volume for each in readers)
+            sweeping = (each for each in readers if not isinstance(each, Convolved))
+            is_repeated = any(math.prod(each.reads[0].shape) > array.volume for each in sweeping)
             is_shared = all(each in kept or ends[each] != ends[array] for each in readers) and len(ends[array]) > 1
             # A convolution's epilogue can store it in place of the convolution's own result.
             is_free = any(
                 isinstance(each, Convolved) and each not in self._wanted and ends[each] == ends[array]
                 for each in reads[array]
             )
+            if array in self._streamed and (is_free or not _can_stream(array, kept)):
+                self._wanted.add(array)
             is_whole_node = array.node is not None and any(each.node is None for each in array.operands)
             if (
-                is_repeated and array in dear
+                array in self._wanted
+                or is_repeated and array in dear
                 or is_shared and not _is_widening(array) and len(reads[array]) > _MOST_READS - is_free
                 or is_whole_node and array in self.exported
                 or array.node is not None and depths[array] > _MOST_DEPTH
@@ -166,6 +173,26 @@ def _is_update(node: Any, views: dict[Any, View]) -> bool:
 
 def _reads_often(array: Array) -> bool:
     return isinstance(array, Convolved) or isinstance(array, Map) and array.gathers
+
+
+def _feeds_one_layer(array: Array) -> bool:
+    """Whether it is an image that only one convolution reads, or only the two gradients of one."""
+    *others, last = array.readers
+    if not isinstance(array, Map) or not isinstance(last, Convolved) or others not in ([], [last.weights_gradient]):
+        return False
+    return last.problem.direction == "bwd_weight" or last.reads[1].array is not array
+
+
+def _can_stream(operand: Map, kept: set[Array]) -> bool:
+    """Whether a convolution could compute it on the way in: element by element, from a few whole tensors."""
+    maps, sources = [operand], set[Array]()
+    for each in maps:
+        if each.places or not all(read.is_plain for read in each.reads):
+            return False
+        sources.update(kept.intersection(each.operands))
+        maps += [inner for inner in each.operands if inner not in kept and inner not in maps]  # type: ignore[misc]
+    images = [each for each in sources if each.volume == operand.volume]
+    return 0 < len(images) <= _MOST_READS and len(sources) <= _MOST_STREAMED_SOURCES
 
 
 def _is_widening(array: Array) -> bool:

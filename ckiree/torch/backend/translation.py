@@ -233,10 +233,10 @@ class Translation:
         def wholes(*operands: View) -> list[View]:
             return [each if each.is_whole else self._map(None, dtype, each) for each in operands]
 
-        def convolved(result: str, shape: Shape, *operands: View) -> View | None:
+        def convolved(result: str, shape: Shape, *operands: View, **fields: Any) -> View | None:
             if not isinstance(problem := routed.problems.get(result), Conv):
                 return None
-            return self._add(Convolved, shape, dtype, *wholes(*operands), problem=problem)
+            return self._add(Convolved, shape, dtype, *wholes(*operands), problem=problem, **fields)
 
         if name == "convolution":
             return convolved(OUTPUT, layer.y, *arguments[:2])
@@ -246,7 +246,8 @@ class Translation:
             compact = self._add(Convolved, dense.x, dtype, *wholes(dy, w), problem=dense.problem(GRADIENTS[0]))
             fields = windows.spread(compact, layer.x, layer.window.stride)
             return self._add(Map, layer.x, dtype, *fields.pop("reads"), **fields), to_weights, None
-        return convolved(GRADIENTS[0], layer.x, dy, w), to_weights, None
+        paired = to_weights.array if to_weights and not layer.output_size else None
+        return convolved(GRADIENTS[0], layer.x, dy, w, weights_gradient=paired), to_weights, None
 
 
 def _axes(x: View, dim: Sequence[int] | None) -> set[int]:

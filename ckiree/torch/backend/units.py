@@ -15,7 +15,10 @@ _MOST_INPUTS = 12
 
 @dataclass(eq=False)
 class Unit:
-    """A map; or a convolution or some sums, with the maps of their results, and with sums of the convolution's."""
+    """A map; or a convolution or some sums, with the maps of their results, and with sums of the convolution's.
+
+    A layer's two gradients make one unit.
+    """
 
     arrays: list[Array]
     position: int  # It may run just before this node.
@@ -115,7 +118,16 @@ class _Grouping:
             return array.position < unit.position
         return self._unit_of[array].floats or self._units.index(self._unit_of[array]) < self._units.index(unit)
 
+    def _pair_gradients(self) -> None:
+        for unit in list(self._units):
+            root = unit.arrays[0]
+            if isinstance(root, Convolved) and (first := root.weights_gradient) and first in self._unit_of:
+                self._units.remove(earlier := self._unit_of[first])
+                unit.arrays += earlier.arrays
+                self._unit_of |= dict.fromkeys(earlier.arrays, unit)
+
     def finished(self) -> list[Unit]:
+        self._pair_gradients()
         storage, readers = self._storage, dict[Array, list[Array]]()
         for array, found in self._leaves.items():
             for operand in dict.fromkeys(leaf.array for leaf in found):

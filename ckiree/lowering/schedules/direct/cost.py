@@ -19,6 +19,8 @@ _ADDRESS_REGISTERS, _PARTED_ADDRESS_REGISTERS, _MOST_FUSED_REGISTERS = 16, 28, 2
 _ROW_REGISTERS = 3
 _UNWRITTEN_BYTES = 4 << 20  # Still in L2 when the kernel ends.
 
+FACTOR = "factor"  # Of the weights' gradient, in a kernel that sums both.
+
 Storages = dict[str, Storage]
 
 
@@ -68,10 +70,12 @@ def step_of(work: Division, storage: Storages) -> Step:
     sources, held = math.prod(len(each.sources) for each in work.windows), across * len(work.walk.owned)
     pixels, carried = {work.source: sources, work.held: held}, across * len(work.walk.carried) * channels
 
+    pixels |= {FACTOR: held} if work.sums_both else {}
+    read = {image: storage[image] for image in pixels if image != work.conv.direction}
+
     early = work.schedule.read_ahead * sum(
-        count * ceil_div(work.channels(image) * storage[image].element_bytes, 4)
-        for image, count in pixels.items()
-        if image in work.conv.inputs
+        pixels[image] * each.streams * ceil_div(work.channels(image) * each.element_bytes, 4)
+        for image, each in read.items()
     )
     # Sums of w use up each operand soon after its conversion, while an image's sums last through the step.
     passing = early if early and work.sums_weights else (held * channels + sources * work.source_channels) * words
@@ -79,6 +83,8 @@ def step_of(work: Division, storage: Storages) -> Step:
     addresses += 8 * channels * storage[work.held].planar
     fused = min(_MOST_FUSED_REGISTERS, int(max(each.instructions for each in storage.values())) // 2)
 
+    fused += sum(ceil_div(work.channels(image) * each.fixed_bytes, 4) for image, each in read.items())
+    fused += work.sums_both * (work.thread_weights + carried + held * channels) * words
     (for_pixels, for_channels), totals = work.epilogue_loads, work.conv.epilogue.totals
     kept = sum(each.dtype.bytes for each in [*for_channels, *(total.value for total in totals)])
     fused += ceil_div(channels * kept, 4) + sum(held * ceil_div(channels * each.dtype.bytes, 4) for each in for_pixels)
@@ -87,16 +93,20 @@ def step_of(work: Division, storage: Storages) -> Step:
     def accesses(image: str) -> float:
         lanes = work.channels(image)
         return pixels[image] * (
-            _REQUEST_INSTRUCTIONS * storage[image].requests(lanes) + storage[image].instructions * lanes
+            _REQUEST_INSTRUCTIONS * storage[image].requests(lanes) * storage[image].streams
+            + storage[image].instructions * lanes
         )
 
     products = math.prod(len(each.links) for each in work.windows) * work.source_width * channels
     arithmetic = products * (1 if work.conv.sum_type == F32 else 2) + work.thread_weights * (parts > 1)
     each_part = arithmetic + _OTHER_CLOCKS * (accesses(work.source) + early / 2 + _LOOP_INSTRUCTIONS)
     once = _OTHER_CLOCKS * (accesses(work.held) + carried * work.sums_weights) + held * channels * finishing
+    once += arithmetic + _OTHER_CLOCKS * (accesses(FACTOR) + carried) if work.sums_both else 0
 
     share = math.prod(len(each.share) for each in work.windows) * work.source_width / work.held_width
-    new_bytes = share * storage[work.source].element_bytes + work.sums_weights * held * storage[work.held].element_bytes
+    new_bytes = sum(
+        each.element_bytes * each.streams * (share if name == work.source else held) for name, each in read.items()
+    )
     return Step(
         registers=round_up((work.thread_weights + carried) * words + passing + early + addresses + fused, 8),
         code=each_part + once,
@@ -184,13 +194,17 @@ def _l1_clocks(work: Division, image: str, storage: Storage, target: Target, fit
     sectors = warp_sectors(storage, channels, work.lanes, sharing, tile_stride, target.lanes)
     size = channels * storage.element_bytes
     scattered = max(0, sectors - size * target.lanes / SECTOR_BYTES)
-    sector = fit.scattered_load if image in work.conv.inputs else fit.scattered_store
-    return fit.l1_request * storage.requests(channels) + fit.l1_byte * size + scattered * sector
+    sector = fit.scattered_store if image == work.conv.direction else fit.scattered_load
+    return (fit.l1_request * storage.requests(channels) + fit.l1_byte * size + scattered * sector) * storage.streams
 
 
 def _memory_nanoseconds(work: Division, step: Step, storage: Storages, target: Target, fit: DirectCosts) -> float:
     schedule, inner = work.schedule, work.windows[work.inner_axis]
-    sizes = {image: work.conv.elements(image) * storage[image].element_bytes for image in storage}
+    images = "xy" if work.conv.epilogue.images or not work.sums_both else storage  # The factor is mostly among those.
+    sizes = {
+        image: work.conv.elements("y" if image == "y" else "x") * storage[image].element_bytes * storage[image].streams
+        for image in images
+    }
     written, waves = sizes.get(work.conv.direction, 0), work.blocks / running_blocks(work, step, target)
     depth = max(1, schedule.read_ahead + schedule.prefetch)
 

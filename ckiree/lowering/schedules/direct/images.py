@@ -9,16 +9,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import and_
+from typing import NamedTuple
 
 from ckiree.dialects import nvvm
 from ckiree.dialects.control import branch, loop, when
 from ckiree.dialects.dtypes import I32, INTEGERS
-from ckiree.dialects.values import Bool, Int, Value, ceil_div, pack, round_up, within
+from ckiree.dialects.values import Bool, Int, Value, ceil_div, pack, round_up, select, within
 from ckiree.lowering.kernel.epilogue.mending import exact_sum
 from ckiree.lowering.kernel.epilogue.stores import store_sums
 from ckiree.lowering.kernel.scope import Scope
-from ckiree.lowering.schedules.direct.traffic import SECTOR_BYTES
-from ckiree.lowering.spec.expressions import Extent, Load, Node, Poly, Same, step
+from ckiree.lowering.schedules.direct.traffic import SECTOR_BYTES, computed_parts
+from ckiree.lowering.spec.expressions import Expr, Extent, Load, Node, Poly, Same, step
 from ckiree.lowering.spec.sizes import divides, is_below
 from ckiree.lowering.spec.specs import Convolution
 
@@ -27,6 +28,16 @@ Pixels = dict[Offsets, Value]
 Groups = list[tuple[Bool, list[Offsets]]]  # Pixels, by the condition on which they are inside the image.
 # Where an offset may be out of range: the least origin for which it is not, and how far before the end that must be.
 Bounds = tuple[int | None, int | None]
+
+
+class Words(NamedTuple):
+    """What has been loaded for a pixel, and the conditions on which a computed one is no padding."""
+
+    streams: list[Value]
+    masks: list[Value]
+
+
+Loaded = dict[Offsets, Words]
 
 
 @dataclass(frozen=True)
@@ -66,7 +77,10 @@ class Interval:
 
 
 class ThreadImage:
-    """`lanes` channels of x or y from `channel`, at pixels that are constant offsets from an origin."""
+    """`lanes` channels of x or y from `channel`, at pixels that are constant offsets from an origin.
+
+    Of a computed image, `read` takes only the loads that differ between pixels. `widen` does the arithmetic.
+    """
 
     def __init__(self, conv: Convolution, name: str, scope: Scope, channel: Int, lanes: int) -> None:
         self._sum_type, self._lanes, self._scope = conv.sum_type, lanes, scope.bind(channel=channel)
@@ -77,24 +91,46 @@ class ThreadImage:
         # The top bit of an address is a zero that LLVM cannot see. Given a constant for padding, it moves conversions
         # into the branch of their loads, and each branch then waits for memory before the next can start.
         zero = (scope.buffer(conv.epilogue.place.buffer, I32).address >> 63).resize(I32)
-        self._zero = zero.broadcast(ceil_div(self._value.dtype.bytes * lanes, I32.bytes))
+        self._parts = computed_parts(conv, name)
+        streams = [each.flattened("channel", channels) for each in self._parts.streams] if self._parts else None
+        self._streams: Sequence[Expr] = streams or [self._value]
+        self._zeros = [zero.broadcast(ceil_div(each.dtype.bytes * lanes, I32.bytes)) for each in self._streams]
+        self._channels, self._fixed = channels, list[Value]()
 
-    def read(self, origin: Sequence[Interval], pixels: Iterable[Offsets]) -> Pixels:
+    def load_fixed(self, batch: Int) -> None:
+        """What a computed image takes for each channel, or for each of those in one image of the batch."""
+        scope, fixed = self._scope.bind(n=batch), self._parts.fixed if self._parts else ()
+        values = (each.flattened("channel", self._channels) for each in fixed)
+        self._fixed = [scope.evaluate(each, along="channel", lanes=self._lanes) for each in values]
+
+    def read(self, origin: Sequence[Interval], pixels: Iterable[Offsets]) -> Loaded:
         """Starts the loads, and leaves out pixels that are always padding. `widen` gives the numbers."""
-        elements = {pixel: self._at(self._value, pixel) for pixel in pixels}
-        scope = self._scope_at(origin, elements.values())
-        values: Pixels = {}
+        elements = {pixel: [self._at(each, pixel) for each in self._streams] for pixel in pixels}
+        scope = self._scope_at(origin, itertools.chain(*elements.values()))
+        loaded: Loaded = {}
 
-        def load(pixel: Offsets) -> Value:
-            return _as_words(scope.evaluate(elements[pixel], along="channel", lanes=self._lanes))
+        def load(pixel: Offsets) -> list[Value]:
+            return [_as_words(scope.evaluate(each, along="channel", lanes=self._lanes)) for each in elements[pixel]]
 
         for inside, alike in self._by_mask(origin, elements):
-            zeros = dict.fromkeys(alike, self._zero)
-            values |= branch(inside, lambda: {pixel: load(pixel) for pixel in alike}, lambda: zeros, like=zeros)
-        return values
+            zeros = dict.fromkeys(alike, self._zeros)
+            words = branch(inside, lambda: {pixel: load(pixel) for pixel in alike}, lambda: zeros, like=zeros)
+            masks = [inside] if self._parts and isinstance(inside, Value) else []
+            loaded |= {pixel: Words(each, masks) for pixel, each in words.items()}
+        return loaded
 
-    def widen(self, words: Value) -> Value:
-        return self._scope.convert(words.bitcast(self._value.dtype)[: self._lanes], self._sum_type)
+    def numbers(self, words: Words) -> Value:
+        """In the image's own type. Padding stays zero."""
+        values = [each.bitcast(load.dtype)[: self._lanes] for each, load in zip(words.streams, self._streams)]
+        if not self._parts:
+            return values[0]
+        value = self._scope.evaluate(
+            self._parts.values[0], along="channel", lanes=self._lanes, sums=values + self._fixed
+        )
+        return select(reduce(and_, words.masks, True), value, 0)
+
+    def widen(self, loaded: Loaded) -> Pixels:
+        return {pixel: self._scope.convert(self.numbers(words), self._sum_type) for pixel, words in loaded.items()}
 
     def write(self, origin: Sequence[Interval], sums: Pixels) -> None:
         stores = {pixel: [self._at(each, pixel) for each in self._epilogue.stores] for pixel in sums}
@@ -125,7 +161,8 @@ class ThreadImage:
     def prefetch(self, origin: Sequence[Interval], offsets: Sequence[Sequence[int]], lane: Int) -> None:
         """Asks L2 for the box with these offsets along each axis. Lanes in one sector take different pixels."""
         axis = max(reversed(range(len(offsets))), key=lambda each: len(offsets[each]))
-        row, loads = offsets[axis], [load for load in self._value.find(Load) if load.names & self._sizes.keys()]
+        row, found = offsets[axis], (load for each in self._streams for load in each.find(Load))
+        loads = [load for load in found if load.names & self._sizes.keys()]
         for load in loads:
             adjacent = step(load.offset, "channel", self._lanes) == 1
             sharing = min(len(row), max(1, SECTOR_BYTES // (self._lanes * load.dtype.bytes))) if adjacent else 1

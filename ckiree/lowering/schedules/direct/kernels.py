@@ -4,6 +4,7 @@ import functools
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from ckiree.dialects.control import branch, fold, when
 from ckiree.dialects.values import Bool, Int, Value, constant, fma, maximum, select, unravel
@@ -13,9 +14,19 @@ from ckiree.lowering.schedules.direct.filters import Filters, Weights, filter_ke
 from ckiree.lowering.schedules.direct.images import Interval, Pixels
 from ckiree.lowering.schedules.direct.results import Totals, neutral_totals, put_totals, write_totals
 from ckiree.lowering.schedules.direct.schedule import Division
-from ckiree.lowering.schedules.direct.walk import Reads, Walk, fold_reads, widened
+from ckiree.lowering.schedules.direct.walk import Loads, Reads, Walk, fold_reads, widened
 from ckiree.lowering.spec.epilogues import Epilogue
 from ckiree.lowering.spec.expressions import Load
+
+
+class _Gradient(NamedTuple):
+    """A thread's sums for the weights, and the rows of their factor that later steps also meet."""
+
+    sums: Weights
+    carried: Pixels
+
+
+_State = tuple[Pixels, Totals, _Gradient]
 
 
 class _Place:
@@ -29,7 +40,8 @@ class _Place:
         self.filters = Filters(work, block, self.column, lane * work.schedule.channels)
 
 
-def sum_image(work: Division, block: Block) -> None:
+def sum_image(work: Division, gradient: Epilogue | None, block: Block) -> None:
+    """If the weights' gradient is summed too, `gradient` takes each block's share of it."""
     place, window = _Place(work, block), work.walk
     tile = place.row * work.tiles_per_block + place.slot
     walk, active = Walk(work, block, tile, place.channel), place.active & (tile < work.tiles)
@@ -38,8 +50,8 @@ def sum_image(work: Division, block: Block) -> None:
     place.filters.stage()
     put_totals(work, block, neutral_totals(work))
 
-    with when(active):
-        walk.held.load_channels()
+    def walk_image() -> Weights:
+        walk.load_fixed()
         weights = place.filters.read(work.part(0)) if work.parts == 1 else {}
         # A later segment's first steps lack the source rows before it. They belong to the segment before.
         complete_from = select(walk.segment > 0, walk.start + window.lead, 0)
@@ -49,15 +61,25 @@ def sum_image(work: Division, block: Block) -> None:
 
         # Padding times a weight that is not finite would be NaN.
         if not work.conv.epilogue.terms:
-            fast()
+            return fast(True)
+        if gradient:  # That does not depend on the weights, so the walk is taken in any case.
+            sums = fast(is_finite := _are_finite(work, place.filters, weights))
         elif work.conv.epilogue.totals or _may_update(work.conv.epilogue):
-            branch(_are_finite(work, place.filters, weights), fast, exact)
+            return branch(_are_finite(work, place.filters, weights), lambda: fast(True), lambda: exact() or {}, {})
         else:
-            fast()  # Testing afterwards holds up none of the first loads.
-            with when(~_are_finite(work, place.filters, weights)):
-                exact()
+            sums = fast(True)  # Testing afterwards holds up none of the first loads.
+            is_finite = _are_finite(work, place.filters, weights)
+        with when(~is_finite):
+            exact()
+        return sums
+
+    zeros = _zero_gradient(work) if gradient else {}
+    sums = branch(active, walk_image, lambda: zeros, zeros)
     if work.conv.epilogue.totals:
         write_totals(work, block, place.row, place.column)
+    if gradient:
+        block.sync()  # The sums take the place of the weights.
+        place.filters.add_up(sums, place.slot, work.part(0), gradient, place.row)
 
 
 def _may_update(epilogue: Epilogue) -> bool:
@@ -74,8 +96,13 @@ def _are_finite(work: Division, filters: Filters, weights: Weights) -> Value:
     return (total - total).eq(0)
 
 
-def _walk_image(walk: Walk, filters: Filters, weights: Weights, complete_from: Int, is_last: Bool) -> None:
-    """Without `weights`, the filter outgrows the registers, and is read again in every step, part by part."""
+def _walk_image(
+    walk: Walk, filters: Filters, weights: Weights, complete_from: Int, is_last: Bool, writes: Bool
+) -> Weights:
+    """Without `weights`, the filter outgrows the registers, and is read again in every step, part by part.
+
+    It gives the thread's sums for the weights' gradient, if it takes those too.
+    """
     work = walk.work
     window, schedule, first_part = work.walk, work.schedule, work.part(0)
     carried, owned = walk.held_pixels(window.carried), walk.held_pixels(window.owned)
@@ -98,22 +125,24 @@ def _walk_image(walk: Walk, filters: Filters, weights: Weights, complete_from: I
 
         return total
 
-    def read(step: Int) -> Reads:
-        return walk.read_source(step, first_part) if weights else {}
+    def read(step: Int) -> Loads:
+        return walk.read_source(step, first_part) | walk.read_factor(step, window.fresh) if weights else {}
 
-    initial = dict.fromkeys(carried, zero), neutral_totals(work)
+    initial = dict.fromkeys(carried, zero), neutral_totals(work), _start_gradient(walk, _zero_gradient(work))
 
     @fold_reads(walk.start, walk.stop, initial, read, ahead=schedule.read_ahead)
-    def walked(step: Value, reads: Reads, state: tuple[Pixels, Totals]) -> tuple[Pixels, Totals]:
-        (inherited, totals), written = state, Interval(step, 0, last_step)
+    def walked(step: Value, reads: Reads, state: _State) -> _State:
+        (inherited, totals, gradient), written = state, Interval(step, 0, last_step)
         operands = walk.read_operands(replace(written, value=maximum(step, complete_from)), owned)
         walk.prefetch_after(step, first_part)
         sums = zeros | inherited
         sums = add_products(sums, reads, weights, first_part) if weights else add_parts(sums, step)
+        is_own = (walk.segment < 1) | (step >= complete_from) if window.lead else True
+        gradient = _add_to_gradient(walk, reads, gradient, is_own)
         write = functools.partial(walk.write_held, written, {pixel: sums[pixel] for pixel in owned}, operands, totals)
-        totals = branch(step >= complete_from if window.lead else True, write, lambda: state[1], totals)
+        totals = branch((step >= complete_from if window.lead else True) & writes, write, lambda: state[1], totals)
         # Each sum moves to its next register with its first multiply-add, so this costs no instructions.
-        return {pixel: sums[walk.earlier(pixel, 1)] for pixel in carried}, totals
+        return {pixel: sums[walk.earlier(pixel, 1)] for pixel in carried}, totals, gradient
 
     def write_last_rows() -> Totals:
         """They would meet only padding from here on, so they are complete as they are."""
@@ -122,37 +151,61 @@ def _walk_image(walk: Walk, filters: Filters, weights: Weights, complete_from: I
         sums = {pixel: unfinished.get(pixel, zero) for pixel in last}
         return walk.write_held(after, sums, walk.read_operands(after, last), totals)
 
-    unfinished, totals = walked
-    put_totals(work, walk.block, branch(is_last, write_last_rows, lambda: totals, totals))
+    unfinished, totals, gradient = walked
+    put_totals(work, walk.block, branch(is_last & writes, write_last_rows, lambda: totals, totals))
+    return gradient.sums
+
+
+def _zero_gradient(work: Division) -> Weights:
+    return dict.fromkeys(filter_keys(work), constant(0, work.conv.sum_type, work.schedule.channels))
+
+
+def _start_gradient(walk: Walk, sums: Weights) -> _Gradient:
+    if not walk.factor:
+        return _Gradient({}, {})
+    rows, zero = walk.work.walk.carried, constant(0, walk.work.conv.sum_type, walk.work.schedule.channels)
+    before = widened(walk.read_factor(walk.start, rows))[walk.factor]
+    return _Gradient(sums, {pixel: before.get(pixel, zero) for pixel in walk.held_pixels(rows)})
+
+
+def _add_to_gradient(walk: Walk, reads: Reads, gradient: _Gradient, is_own: Bool = True) -> _Gradient:
+    """Adds a step's products, unless another segment does."""
+    if not walk.factor:
+        return gradient
+    factors = gradient.carried | reads[walk.factor]
+
+    def added() -> Weights:
+        sums = dict(gradient.sums)
+        for value, pixel, key in walk.products(reads[walk.source]):
+            if pixel in factors:
+                sums[key] = fma(value, factors[pixel], sums[key])
+        return sums
+
+    zero = constant(0, walk.work.conv.sum_type, walk.work.schedule.channels)
+    carried = {pixel: factors.get(walk.earlier(pixel, 1), zero) for pixel in gradient.carried}
+    return _Gradient(branch(is_own, added, lambda: gradient.sums, gradient.sums), carried)
 
 
 def sum_weights(work: Division, epilogue: Epilogue, block: Block) -> None:
     """`epilogue` may use the name "split"."""
     place, window, schedule = _Place(work, block), work.walk, work.schedule
     partial, part = place.row // work.parts, work.part(place.row % work.parts)
-    zero = constant(0, work.conv.sum_type, schedule.channels)
     first_tile, tiles = partial * work.tiles_per_block + place.slot, select(place.active, work.tiles, 0)
 
-    @fold(first_tile, tiles, dict.fromkeys(filter_keys(work), zero), step=schedule.partials * work.tiles_per_block)
+    @fold(first_tile, tiles, _zero_gradient(work), step=schedule.partials * work.tiles_per_block)
     def totals(tile: Value, sums: Weights) -> Weights:
         walk = Walk(work, block, tile, place.channel)
-        carried = walk.held_pixels(window.carried)
         walk.prefetch_start(part)
-        before = widened(walk.read_held(walk.start, window.carried))[walk.held]
-        initial = sums, {pixel: before.get(pixel, zero) for pixel in carried}
+        walk.load_fixed()
 
-        def read(step: Int) -> Reads:
-            return walk.read_source(step, part) | walk.read_held(step, window.fresh)
+        def read(step: Int) -> Loads:
+            return walk.read_source(step, part) | walk.read_factor(step, window.fresh)
 
-        @fold_reads(walk.start, walk.stop, initial, read, ahead=schedule.read_ahead)
-        def final(step: Value, reads: Reads, state: tuple[Weights, Pixels]) -> tuple[Weights, Pixels]:
+        @fold_reads(walk.start, walk.stop, _start_gradient(walk, sums), read, ahead=schedule.read_ahead)
+        def final(step: Value, reads: Reads, gradient: _Gradient) -> _Gradient:
             walk.prefetch_after(step, part)
-            sums, gradients = state[0], state[1] | reads[walk.held]
-            for value, pixel, key in walk.products(reads[walk.source]):
-                if pixel in gradients:
-                    sums[key] = fma(value, gradients[pixel], sums[key])
-            return sums, {pixel: gradients.get(walk.earlier(pixel, 1), zero) for pixel in carried}
+            return _add_to_gradient(walk, reads, gradient)
 
-        return final[0]
+        return final.sums
 
     place.filters.add_up(totals, place.slot, part, epilogue, partial)

@@ -39,12 +39,14 @@ def plan(conv: Convolution, schedule: Direct, target: Target, resident: int = 0)
     """On CUDA, registers are limited so that `resident` blocks fit. Only the second dispatch has its time."""
     conv = conv.for_kernel(adds_zeros=conv.direction == "w" and conv.taps > 1)
     segments = run_time_segments(conv, schedule, target, resident) if conv.most_pixels else None
-    work, partials = Division(conv, schedule, segments), Partials.of_weights(conv, schedule.partials)
+    work = Division(conv, schedule, segments)
+    other = conv.weights_gradient and conv.weights_gradient.for_kernel(adds_zeros=conv.taps > 1)
+    partials = Partials.of_weights(other or conv, work.partials)
 
     def emit(work: Division, block: Block) -> None:
         if work.sums_weights:
             return kernels.sum_weights(work, partials.epilogue, block)
-        return kernels.sum_image(work, block)
+        return kernels.sum_image(work, partials.epilogue if other else None, block)
 
     dispatch = Dispatch(
         name="direct",
@@ -57,5 +59,5 @@ def plan(conv: Convolution, schedule: Direct, target: Target, resident: int = 0)
     )
     alone = Plan(schedules=(schedule,), dispatches=(dispatch,))
     if conv.epilogue.totals:
-        return with_finishes(alone, conv, target, row_tiles=work.blocks // work.group_blocks)
+        alone = with_finishes(alone, conv, target, row_tiles=work.blocks // work.group_blocks)
     return partials.added_up(alone, target)

@@ -12,7 +12,7 @@ from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.combining import combined, pairwise_tree
 from ckiree.lowering.kernel.epilogue.stores import store_sums
 from ckiree.lowering.kernel.scope import Scope
-from ckiree.lowering.schedules.direct.images import Interval, Offsets, Pixels, ThreadImage
+from ckiree.lowering.schedules.direct.images import Interval, Loaded, Offsets, Pixels, ThreadImage
 from ckiree.lowering.schedules.direct.schedule import Division
 from ckiree.lowering.spec.epilogues import LINE, Epilogue
 from ckiree.lowering.spec.expressions import Sum
@@ -60,7 +60,6 @@ class Results(ThreadImage):
         super().__init__(conv, work.held, block.scope, channel, lanes)
         self._work, self._block = work, block
         for_pixels, for_channels = work.epilogue_loads
-        self._types = [load.dtype for load in for_pixels]
         self.operands = [
             ThreadImage(replace(conv, inputs={work.held: load}), work.held, block.scope, channel, lanes)
             for load in for_pixels
@@ -74,7 +73,7 @@ class Results(ThreadImage):
     def load_channels(self) -> None:
         self._held = [self._scope.evaluate(load, along="channel", lanes=self._lanes) for load in self._for_channels]
 
-    def finish(self, origin: Sequence[Interval], sums: Pixels, operands: Sequence[Pixels], totals: Totals) -> Totals:
+    def finish(self, origin: Sequence[Interval], sums: Pixels, operands: Sequence[Loaded], totals: Totals) -> Totals:
         """Writes the pixels, given what has been read of the `operands`, and adds them to the totals."""
         if not (self.operands or self._held or totals):
             self.write(origin, sums)
@@ -83,7 +82,7 @@ class Results(ThreadImage):
 
         def finish_all(pixels: Sequence[Offsets], totals: Totals) -> Totals:
             for pixel in pixels:
-                read = [each[pixel].bitcast(dtype)[: self._lanes] for each, dtype in zip(operands, self._types)]
+                read = [image.numbers(each[pixel]) for image, each in zip(self.operands, operands)]
                 totals = self._finish(
                     scope, self._at(self._on_vectors, pixel), [sums[pixel], *read, *self._held], totals
                 )

@@ -49,6 +49,7 @@ class Division:
         self.source, self.held = images_of(conv)
         self.source_width, self.held_width = group_width(conv, self.source), group_width(conv, self.held)
         self.sums_weights = conv.direction == "w"
+        self.sums_both = conv.weights_gradient is not None
         self.windows = [
             window(axis, periods, taps, self.held == "x", number == schedule.walk)
             for number, (axis, periods, taps) in enumerate(zip(axes_of(conv), schedule.tile, schedule.taps))
@@ -66,7 +67,7 @@ class Division:
 
     def channels(self, image: str) -> int:
         """Of one thread."""
-        return self.schedule.channels if image == self.held else self.source_channels
+        return self.source_channels if image == self.source else self.schedule.channels
 
     def part(self, number: Int) -> list[Int]:
         """Which part of the filter that is along each axis."""
@@ -116,8 +117,13 @@ class Division:
         return sizes
 
     @property
+    def partials(self) -> int:
+        """The blocks that each leave a share of the weights' gradient."""
+        return self.blocks // self.group_blocks if self.sums_both else self.schedule.partials
+
+    @property
     def scratch_bytes(self) -> int:
-        partials = self.schedule.partials
+        partials = self.partials
         return partials * self.conv.elements("w") * self.conv.sum_type.bytes if partials > 1 else 0
 
     @property
@@ -136,6 +142,6 @@ class Division:
 
     @property
     def weight_bytes(self) -> int:
-        copies = ceil_div(self.schedule.threads, self.lanes) if self.sums_weights else 1
+        copies = ceil_div(self.schedule.threads, self.lanes) if self.sums_weights or self.sums_both else 1
         size = copies * math.prod(self.filter_sizes.values()) * self.conv.sum_type.bytes
         return round_up(size, VECTOR_BYTES) if self.conv.epilogue.totals else size

@@ -54,7 +54,11 @@ def choices(conv: Convolution, target: Target, breadth: int = 0) -> list[Choice]
     """The best grid for each of the most promising shapes, fastest first."""
     varies, conv = conv.typical.axes != conv.axes, conv.typical
     storage = {image: Storage.of(conv, image) for image in "xy"}
+    if conv.weights_gradient:
+        storage[cost.FACTOR] = Storage.of(conv.weights_gradient, "x")
     schedules, held = list(_thread_schedules(conv, storage)), storage[images_of(conv)[1]]
+    if any(each.differs_by_batch for each in storage.values()):
+        schedules = [each for each in schedules if each.walk]
     if varies:  # Whole tiles are faster, and what divides a typical side divides most real ones.
         schedules = [each for each in schedules if _has_whole_tiles(conv, each)]
     count = _SHAPES_TRIED if breadth else _SHAPES_SEARCHED
@@ -120,7 +124,7 @@ def _thread_schedules(conv: Convolution, storage: Storages) -> Iterator[Direct]:
             continue
         most_taps = _MOST_WEIGHT_REGISTERS * 4 // (channels * source.width * conv.sum_type.bytes)
         taps = next((each for each in _unrollings(conv) if math.prod(each) <= most_taps), None)
-        if taps is None:
+        if taps is None or conv.weights_gradient and math.prod(taps) < conv.taps:
             continue
         for (walk, tile), ahead in itertools.product(_tiles(conv, _MOST_PIXELS // channels), (False, True)):
             yield Direct(walk=walk, tile=tile, taps=taps, channels=channels, groups=groups, read_ahead=ahead)

@@ -1,16 +1,26 @@
 """What a schedule's accesses of x or y cost, given where the elements are."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.lowering.schedules.costs import fused_instructions
+from ckiree.lowering.spec.expressions import Apply
+from ckiree.lowering.spec.parts import Parts
 from ckiree.lowering.spec.specs import Convolution
 from ckiree.lowering.spec.strides import distance, main_load
 
 SECTOR_BYTES = 32
 _LINE_BYTES = 128
+
+
+def computed_parts(conv: Convolution, image: str) -> Parts | None:
+    """Of an operand that is computed from other images. A thread that reads one keeps to one image of the batch."""
+    if not isinstance(value := conv.inputs.get(image), Apply) or not conv.axes:
+        return None
+    parts = Parts.of([value], list(conv.sizes(image))[1:-2])
+    return parts if parts and parts.streams else None
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,9 @@ class Storage:
     group_stride: int
     pixel_strides: tuple[int, ...]
     instructions: float  # To convert an element, and for the elementwise ops that are fused with it.
+    streams: int = 1  # The images that it is computed from,
+    fixed_bytes: int = 0  # and what a thread keeps of all else, for each channel.
+    differs_by_batch: bool = False  # Whether that depends on the place in the batch.
 
     @staticmethod
     def of(conv: Convolution, image: str) -> "Storage":
@@ -31,8 +44,17 @@ class Storage:
         size = load.dtype.bytes if load else conv.sum_type.bytes
         *pixels, group, channel = (int(min(distance(load, name), 2**40)) * size for name in sizes)
         narrow = (size < conv.sum_type.bytes) * (1 if image in conv.inputs else 0.5)  # Results are rounded in pairs.
-        return Storage(
+        plain = Storage(
             size, list(sizes.values())[-1], channel, group, tuple(pixels), fused_instructions(value) + narrow
+        )
+        if not (parts := computed_parts(conv, image)):
+            return plain
+        return replace(
+            plain,
+            instructions=fused_instructions(parts.values[0]) + narrow * (len(parts.streams) + 1.5),
+            streams=len(parts.streams),
+            fixed_bytes=parts.fixed_bytes,
+            differs_by_batch=any("n" in each.names for each in parts.fixed),
         )
 
     def address(self, channel: int) -> int:

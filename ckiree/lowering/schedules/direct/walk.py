@@ -8,11 +8,12 @@ from ckiree.dialects.control import State, fold, loop, when
 from ckiree.dialects.values import Int, Value, look_up, minimum, pack, unravel
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.schedules.direct.filters import Key
-from ckiree.lowering.schedules.direct.images import Interval, Offsets, Pixels, ThreadImage
+from ckiree.lowering.schedules.direct.images import Interval, Loaded, Offsets, Pixels, ThreadImage
 from ckiree.lowering.schedules.direct.results import Results, Totals
 from ckiree.lowering.schedules.direct.schedule import Division
 from ckiree.lowering.spec.sizes import is_below
 
+Loads = dict[ThreadImage, Loaded]
 Reads = dict[ThreadImage, Pixels]
 
 
@@ -24,6 +25,10 @@ class Walk:
         source_channel = channel // work.held_width * work.source_width
         self.source = ThreadImage(work.conv, work.source, block.scope, source_channel, work.source_channels)
         self.held = Results(work, block, channel)
+        # What the source is multiplied by for the weights' gradient, if this kernel sums that.
+        self.factor: ThreadImage | None = self.held if work.sums_weights else None
+        if other := work.conv.weights_gradient:
+            self.factor = ThreadImage(other, work.held, block.scope, channel, work.schedule.channels)
 
         extents = [extent for count, window in zip(work.counts, work.windows) for extent in (count, window.phases)]
         places = [Interval.counting(index, 0, extent) for index, extent in zip(unravel(tile, extents), extents)]
@@ -32,6 +37,12 @@ class Walk:
         self.start = self.segment * (work.segment_steps - work.overlap) + work.walk.steps.start
         self.stop = minimum(self.start + work.segment_steps, work.walk.steps.stop)
 
+    def load_fixed(self) -> None:
+        """All that the thread keeps for its channels, but for the weights."""
+        self.held.load_channels()
+        for image in filter(None, (self.source, self.factor)):
+            image.load_fixed(self._tiles[0].value)
+
     def held_pixels(self, rows: Sequence[int]) -> list[Offsets]:
         return list(itertools.product(*(rows if window.walks else window.owned for window in self.work.windows)))
 
@@ -39,18 +50,20 @@ class Walk:
         """The offsets that a held pixel had `steps` steps before."""
         return (*pixel[: self.axis], pixel[self.axis] + steps * self.work.walk.held_advance, *pixel[self.axis + 1 :])
 
-    def read_source(self, step: Int, part: Sequence[Int]) -> Reads:
+    def read_source(self, step: Int, part: Sequence[Int]) -> Loads:
         pixels = itertools.product(*(window.sources for window in self.work.windows))
         return {self.source: self.source.read(self._source_origin(step, part), pixels)}
 
-    def read_held(self, step: Int, rows: Sequence[int]) -> Reads:
-        return {self.held: self.held.read(self._held_origin(self._span(step)), self.held_pixels(rows))}
+    def read_factor(self, step: Int, rows: Sequence[int]) -> Loads:
+        if not self.factor:
+            return {}
+        return {self.factor: self.factor.read(self._held_origin(self._span(step)), self.held_pixels(rows))}
 
-    def read_operands(self, step: Interval, pixels: Sequence[Offsets]) -> list[Pixels]:
+    def read_operands(self, step: Interval, pixels: Sequence[Offsets]) -> list[Loaded]:
         """Those of the epilogue."""
         return [each.read(self._held_origin(step), pixels) for each in self.held.operands]
 
-    def write_held(self, step: Interval, sums: Pixels, operands: list[Pixels], totals: Totals) -> Totals:
+    def write_held(self, step: Interval, sums: Pixels, operands: list[Loaded], totals: Totals) -> Totals:
         return self.held.finish(self._held_origin(step), sums, operands, totals)
 
     def write_from_terms(self, start: Int, stop: Int) -> None:
@@ -91,8 +104,8 @@ class Walk:
             self.source.prefetch(self._source_origin(step, part), [window.share for window in windows], lane)
             for each in self.held.operands:
                 each.prefetch(self._held_origin(self._span(step)), [window.owned for window in windows], lane)
-            if self.work.sums_weights:
-                self.held.prefetch(self._held_origin(self._span(step)), [window.fresh for window in windows], lane)
+            if self.factor:
+                self.factor.prefetch(self._held_origin(self._span(step)), [window.fresh for window in windows], lane)
 
     def _span(self, step: Int) -> Interval:
         start, stop = self.work.walk.steps
@@ -114,18 +127,18 @@ class Walk:
         ]
 
 
-def widened(reads: Reads) -> Reads:
-    return {image: {pixel: image.widen(words) for pixel, words in each.items()} for image, each in reads.items()}
+def widened(loads: Loads) -> Reads:
+    return {image: image.widen(each) for image, each in loads.items()}
 
 
 def fold_reads(
-    start: Int, stop: Int, initial: State, read: Callable[[Int], Reads], *, ahead: bool
+    start: Int, stop: Int, initial: State, read: Callable[[Int], Loads], *, ahead: bool
 ) -> Callable[[Callable[[Value, Reads, State], State]], State]:
     """Like `fold`, for a body that also takes what `read` loads. With `ahead`, loads start one iteration early."""
 
     def build(body: Callable[[Value, Reads, State], State]) -> State:
         @fold(start, stop, (initial, read(start) if ahead else {}))
-        def final(index: Value, carried: tuple[State, Reads]) -> tuple[State, Reads]:
+        def final(index: Value, carried: tuple[State, Loads]) -> tuple[State, Loads]:
             state, loaded = carried
             values = widened(loaded if ahead else read(index))
             following = read(minimum(index + 1, stop - 1)) if ahead else {}

@@ -1,20 +1,59 @@
-"""Where a model is better traced otherwise than Inductor does, before its two passes are parted."""
+"""Where a model is better traced otherwise than Inductor does."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+
+from ckiree.runtime.torch_internals import BATCH_NORMS
 
 aten = torch.ops.aten
-_CONVERT = torch.ops.prims.convert_element_type.default
+Rule = Callable[..., Any]
 
 
-def decompositions(inductors: dict[Any, Callable[..., Any]]) -> dict[Any, Callable[..., Any]]:
-    """Group norm keeps its image's axes, and max pooling's gradient stays whole, where it would become a scatter."""
+def decompositions(inductors: dict[Any, Rule]) -> dict[Any, Rule]:
+    """Max pooling's gradient stays whole, where it would become a scatter. Group norm keeps its image's axes.
+
+    Batch norm and its gradient become multiply-adds, whose few factors a convolution can keep in registers.
+    """
     table = {op: rule for op, rule in inductors.items() if op is not aten.max_pool2d_with_indices_backward.default}
-    return table | {aten.native_group_norm.default: _group_norm, aten.native_group_norm_backward.default: _gradients}
+    table |= {aten.native_group_norm.default: _group_norm, aten.native_group_norm_backward.default: _group_gradients}
+    wrapped = dict.fromkeys(BATCH_NORMS, _batch_norm) | {aten.native_batch_norm_backward.default: _batch_gradients}
+    return table | {op: functools.partial(rule, table[op]) for op, rule in wrapped.items() if op in table}
+
+
+def _along_channels(values: Tensor, x: Tensor) -> Tensor:
+    return values.view(-1, *[1] * (x.dim() - 2))
+
+
+def _scale(reciprocal: Tensor, weight: Tensor | None) -> Tensor:
+    return reciprocal if weight is None else reciprocal * weight
+
+
+def _batch_norm(usual: Rule, x: Tensor, weight: Tensor | None, bias: Tensor | None, *others: Any) -> Any:
+    is_training = others[-3]
+    if not is_training or x.dim() < 3:
+        return usual(x, weight, bias, *others)
+    _, mean, reciprocal, *running = usual(wide := _wide(x), None, None, *others)
+    scale = _scale(reciprocal, weight)
+    shift = -(mean * scale) if bias is None else bias - mean * scale
+    return (wide * _along_channels(scale, x) + _along_channels(shift, x)).to(x.dtype), mean, reciprocal, *running
+
+
+def _batch_gradients(usual: Rule, dy: Tensor, x: Tensor, weight: Tensor | None, *others: Any) -> Any:
+    _, _, mean, reciprocal, is_training, _, needs = others
+    if not is_training or x.dim() < 3:
+        return usual(dy, x, weight, *others)
+    dy, wide, axes = _wide(dy), _wide(x), [0, *range(2, x.dim())]
+    sums, products = dy.sum(axes), (dy * (wide - _along_channels(mean, x))).sum(axes)
+    scale, share, to_weight = _scale(reciprocal, weight), -x.shape[1] / x.numel(), products * reciprocal
+    slope = to_weight * share * reciprocal * scale
+    shift = sums * share * scale - slope * mean
+    dx = dy * _along_channels(scale, x) + (wide * _along_channels(slope, x) + _along_channels(shift, x))
+    dtype = (x if weight is None else weight).dtype
+    return dx.to(x.dtype), *(each.to(dtype) if wanted else None for each, wanted in zip((to_weight, sums), needs[1:]))
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -55,11 +94,10 @@ def _group_norm(
     return y.to(x.dtype), mean.to(x.dtype), reciprocal.to(x.dtype)
 
 
-def _gradients(
+def _group_gradients(
     dy: Tensor, x: Tensor, mean: Tensor, reciprocal: Tensor, weight: Tensor | None,
     batch: int, channels: int, pixels: int, groups: int, needs: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
-    """Of group norm."""
     dy, centred, each_channel = _wide(dy), _wide(x) - _for_channels(mean, x), _for_channels(reciprocal, x)
     sums, products = _pixel_sums(dy), _pixel_sums(dy * centred)
     share = _wide(reciprocal) / (channels // groups * pixels)
@@ -68,38 +106,3 @@ def _gradients(
     dx = dy * _scaled(each_channel, weight) - centred * _for_channels(slope, x) - _for_channels(shift, x)
     found = dx, (products * each_channel).sum(0).reshape(channels), sums.sum(0).reshape(channels)
     return tuple(each.to(x.dtype) if is_needed else None for each, is_needed in zip(found, needs))
-
-
-def recompute_masks(graph: Graph) -> None:
-    """A ReLU's gradient tests its output. After a normalisation, whose input is read there anyway, it tests that."""
-    for test in graph.find_nodes(op="call_function", target=aten.le.Scalar):
-        output = test.args[0]
-        while output.target in (aten.alias.default, aten.detach.default):
-            output = output.args[0]
-        if output.target is aten.relu.default and test.args[1] == 0:
-            source, *others = _sources(output.args[0], set())
-            if not others and _is_normalised(source):
-                test.update_arg(0, output.args[0])
-
-
-def _sources(node: Node, seen: set[Node]) -> list[Node]:
-    """The tensors of its own size that sums, products and conversions make it of."""
-    if node in seen:
-        return []
-    seen.add(node)
-    if node.target not in (_CONVERT, aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor):
-        return [node]
-    operands = [each for each in node.all_input_nodes if _sizes(each) == _sizes(node)]
-    return [source for each in operands for source in _sources(each, seen)] if operands else [node]
-
-
-def _sizes(node: Node) -> str:
-    """Comparing symbols themselves would add guards."""
-    return str(getattr(node.meta.get("val"), "shape", None))
-
-
-def _is_normalised(node: Node) -> bool:
-    return any(
-        user.target is aten.var_mean.correction or user.target is _CONVERT and _is_normalised(user)
-        for user in node.users
-    )

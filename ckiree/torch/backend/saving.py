@@ -1,0 +1,107 @@
+"""Says what the backward pass computes again and what it saves, before PyTorch parts the two passes."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from ckiree.lowering.targets import find_target
+from ckiree.torch.backend import pointwise
+from ckiree.torch.backend.convolutions import BACKWARD, FORWARD, routed
+from ckiree.torch.backend.inductor import is_static
+from ckiree.torch.conv_problems import Layer
+
+aten = torch.ops.aten
+_CONVERT = torch.ops.prims.convert_element_type.default
+_ALIASES = (aten.alias.default, aten.detach.default)
+_AFFINE = {"convert_element_type", "add", "sub", "mul"}
+_ELEMENTWISE = {*_AFFINE, *pointwise.CHEAP, *pointwise.COSTLY, "clone"}
+_MOST_DEPTHWISE_PRODUCTS, _MOST_POINTWISE_WEIGHTS = 25, 1 << 14
+
+
+def choose_saved(graph: Graph) -> None:
+    for test in graph.find_nodes(op="call_function", target=aten.le.Scalar):
+        _recompute_mask(test)
+    for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
+        _save_scale_and_shift(node)
+    for node in graph.find_nodes(op="call_function", target=FORWARD):
+        _recompute_operand(node)
+
+
+def _recompute_mask(test: Node) -> None:
+    """A ReLU's gradient tests its output. After a normalisation, whose input is read there anyway, it tests that."""
+    *aliases, output = _through_aliases(test.args[0])
+    if output.target is aten.relu.default and test.args[1] == 0 and _chain(output.args[0], _AFFINE):
+        test.update_arg(0, output.args[0])
+        for alias in (each for each in aliases if not each.users):
+            test.graph.erase_node(alias)
+
+
+def _save_scale_and_shift(total: Node) -> None:
+    """Each kernel of the backward pass would compute them again, from twice as many buffers."""
+    product, shift = total.args[:2]
+    if getattr(product, "target", None) is not aten.mul.Tensor or total.meta.get("partitioner_tag") == "is_backward":
+        return
+    x, scale = product.args
+    if all(getattr(each, "target", None) is aten.view.default for each in (scale, shift)) and _is_normalised(x):
+        for each in (scale, shift):
+            each.args[0].meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+
+
+def _recompute_operand(convolution: Node) -> None:
+    """If both passes can normalise and activate it on its way in, it is never stored."""
+    operand = convolution.args[0]
+    users = [each for each in operand.users if each is not convolution]
+    if [each.target for each in users] != [BACKWARD] or not is_static(operand.meta["val"]):
+        return
+    chain = _chain(operand, _ELEMENTWISE)
+    is_shared = any(user.target is FORWARD and user is not convolution for each in chain for user in each.users)
+    if chain and not is_shared and (found := routed(convolution)) and found.is_all_ours and _has_time(found.layer):
+        for node in chain:
+            node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
+
+
+def _has_time(layer: Layer) -> bool:
+    """Whether its kernels wait for memory. The planner still decides, but would write the operand out in each pass."""
+    target, (k, c, *taps), strides = find_target(layer.space.target()), layer.w, layer.window.stride
+    if target.is_cpu or layer.output_size:
+        return False
+    if layer.window.groups == 1:
+        is_pointwise = set(taps) == set(strides) == {1} and k % 8 == c % 8 == 0 and layer.dtype.itemsize == 2
+        return is_pointwise and target.has_wgmma and k * c <= _MOST_POINTWISE_WEIGHTS
+    return c == 1 and k // layer.window.groups * math.prod(taps) <= _MOST_DEPTHWISE_PRODUCTS * math.prod(strides)
+
+
+def _through_aliases(node: Node) -> Iterator[Node]:
+    yield node
+    if node.target in _ALIASES:
+        yield from _through_aliases(node.args[0])
+
+
+def _chain(last: Node, names: set[str]) -> list[Node]:
+    """The operators with these names that make it of one normalised tensor of its size. None if there are more."""
+    chain, sources, pending = dict[Node, None](), set[Node](), [last]
+    while pending:
+        if (node := pending.pop()) in chain:
+            continue
+        operands = [each for each in node.all_input_nodes if _sizes(each) == _sizes(node)]
+        if operands and getattr(getattr(node.target, "overloadpacket", None), "__name__", "") in names:
+            chain[node] = None
+            pending += operands
+        else:
+            sources.add(node)
+    return list(chain) if len(sources) == 1 and _is_normalised(*sources) else []
+
+
+def _sizes(node: Node) -> str:
+    """Comparing symbols themselves would add guards."""
+    return str(getattr(node.meta.get("val"), "shape", None))
+
+
+def _is_normalised(node: Node) -> bool:
+    return any(
+        user.target is aten.var_mean.correction or user.target is _CONVERT and _is_normalised(user)
+        for user in node.users
+    )
