@@ -35,5 +35,5 @@ def fused_instructions(value: Expr) -> int:
     ops = (each for each in value.find(Apply) if each.arguments[0].dtype.is_float)
     costly = [each.op for each in ops if each.op != "convert" or each.dtype.is_fp8]
     logistics = sum(each.attributes == APPROXIMATE for each in value.find(Apply))  # Each takes over an exponential.
-    quick = min(logistics, costly.count("math.exp")) * (_FUNCTION_INSTRUCTIONS - 1)
-    return sum(_FUNCTION_INSTRUCTIONS if op.startswith(("math.", "convert")) else 1 for op in costly) - quick
+    functions = sum(op.startswith(("math.", "convert")) and op != "math.fma" for op in costly)
+    return len(costly) + (functions - min(logistics, costly.count("math.exp"))) * (_FUNCTION_INSTRUCTIONS - 1)

@@ -73,3 +73,7 @@ LOGIC: dict[str, Callable[..., Value]] = {
     "logical_not": operator.invert,
 }
 WHERE = select
+
+
+def multiply_add(x: Value, scale: Value, shift: Value) -> Value:
+    return Value(math_ops.fma(x.ir, scale.ir, shift.ir), x.dtype)

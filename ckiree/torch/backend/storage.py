@@ -10,7 +10,7 @@ from ckiree.torch.backend.arrays import SMALL, Array, Convolved, Map, Sum, View,
 from ckiree.torch.backend.translation import Translation
 
 _MOST_READS = 2  # Of whole arrays, behind an element that several kernels compute.
-_MOST_STREAMED_SOURCES = 8  # A kernel binds few buffers.
+_MOST_STREAMED_SOURCES = 9  # A kernel binds few buffers.
 _MOST_DEPTH = 64  # Of maps in one kernel. They are walked by recursion.
 
 

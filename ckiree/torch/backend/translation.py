@@ -1,5 +1,6 @@
 """Says in arrays what the nodes of one of Inductor's graphs compute. What it does not know is outside."""
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Collection, Sequence
@@ -173,30 +174,26 @@ class Translation:
         is_wide_special = dtype == F64 and name in ("exp", "sigmoid")  # Not every target has these.
         if function is None or is_wide_special or len(arguments) > 2 + (name == "where"):
             return None
-        if (
-            function is operator.mul
-            and len(tensors) == 2
-            and (regrouped := self._regrouped(tensors[0], tensors[1], shape))
-        ):
-            return self._map(_typed(function, [None, None], types), dtype, *regrouped)
+        for product, other in itertools.permutations(tensors) if len(tensors) == 2 and types[0] == F32 else ():
+            if (factors := _scaled_image(product, shape)) and function is operator.add:
+                return self._map(
+                    _typed(pointwise.multiply_add, [None] * 3, [F32] * 3), dtype, *factors, other.broadcast(shape)
+                )
+            if (
+                factors
+                and function is operator.mul
+                and (scale := self._joint_scale(factors[1], other.broadcast(shape)))
+            ):
+                return self._map(_typed(function, [None] * 2, types), dtype, factors[0], scale)
         numbers = [None if isinstance(each, View) else each for each in arguments]
         reads = [each.broadcast(shape) for each in tensors]
         return self._map(_typed(function, numbers, types), dtype, *reads, is_costly=name in pointwise.COSTLY)
 
-    def _regrouped(self, product: View, last: View, shape: Shape) -> list[View] | None:
-        """(x * a) * b as x * (a * b), where a and b are factors for each channel."""
-        inner = product.array
-        if not (isinstance(inner, Map) and inner.node and inner.node.target is torch.ops.aten.mul.Tensor):
-            return None
-        if product != inner.view or inner.shape != shape or len(inner.reads) != 2:
-            return None
-        (x, first), last = inner.reads, last.broadcast(shape)
-        names = [frozenset().union(*(index.names for index in each.indices)) for each in (first, last)]
-        if names[0] != names[1] or first.array.volume == inner.volume or not x.is_whole:
-            return None
-        if {first.array.dtype, last.array.dtype, inner.dtype} != {F32}:
-            return None
-        return [x, self._map(operator.mul, F32, first, last)]
+    def _joint_scale(self, first: View, second: View) -> View | None:
+        """a * b, for (x * a) * b, if both are factors for the same channels."""
+        names = [frozenset().union(*(index.names for index in each.indices)) for each in (first, second)]
+        is_alike = names[0] == names[1] and first.array.dtype == second.array.dtype == F32
+        return self._map(operator.mul, F32, first, second) if is_alike else None
 
     def _sum(self, x: View, axes: Collection[int], shape: Shape, dtype: DType, **fields: Any) -> View:
         kept = [ZERO if number in axes else index for number, index in enumerate(own_indices(x.shape))]
@@ -248,6 +245,15 @@ class Translation:
             return self._add(Map, layer.x, dtype, *fields.pop("reads"), **fields), to_weights, None
         paired = to_weights.array if to_weights and not layer.output_size else None
         return convolved(GRADIENTS[0], layer.x, dy, w, weights_gradient=paired), to_weights, None
+
+
+def _scaled_image(product: View, shape: Shape) -> tuple[View, ...] | None:
+    """The factors, if it is a tensor of this shape times a smaller one, in float32."""
+    inner = product.array
+    if not (inner.node and inner.node.target is torch.ops.aten.mul.Tensor and len(inner.reads) == 2):
+        return None
+    is_scaled = inner.reads[0].is_whole and inner.reads[1].array.volume < inner.volume
+    return inner.reads if is_scaled and product == inner.view and (inner.shape, inner.dtype) == (shape, F32) else None
 
 
 def _axes(x: View, dim: Sequence[int] | None) -> set[int]:

@@ -88,7 +88,9 @@ def step_of(work: Division, storage: Storages) -> Step:
     (for_pixels, for_channels), totals = work.epilogue_loads, work.conv.epilogue.totals
     kept = sum(each.dtype.bytes for each in [*for_channels, *(total.value for total in totals)])
     fused += ceil_div(channels * kept, 4) + sum(held * ceil_div(channels * each.dtype.bytes, 4) for each in for_pixels)
-    finishing = sum(1 + total.value.dtype.bytes / 2 for total in totals) + len(for_pixels) * (1 + 1 / channels)
+    finishing = sum(3 if total.has_short_runs else 1 + total.value.dtype.bytes / 2 for total in totals) + len(
+        for_pixels
+    ) * (1 + 1 / channels)
 
     def accesses(image: str) -> float:
         lanes = work.channels(image)

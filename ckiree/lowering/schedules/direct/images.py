@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ckiree.dialects import nvvm
 from ckiree.dialects.control import branch, loop, when
 from ckiree.dialects.dtypes import I32, INTEGERS
-from ckiree.dialects.values import Bool, Int, Value, ceil_div, pack, round_up, select, within
+from ckiree.dialects.values import Bool, Int, Value, ceil_div, pack, round_up, select, value_of, within
 from ckiree.lowering.kernel.epilogue.mending import exact_sum
 from ckiree.lowering.kernel.epilogue.stores import store_sums
 from ckiree.lowering.kernel.scope import Scope
@@ -31,7 +31,7 @@ Bounds = tuple[int | None, int | None]
 
 
 class Words(NamedTuple):
-    """What has been loaded for a pixel, and the conditions on which a computed one is no padding."""
+    """What has been loaded for a pixel, and if it is computed, whether it is no padding."""
 
     streams: list[Value]
     masks: list[Value]
@@ -115,7 +115,7 @@ class ThreadImage:
         for inside, alike in self._by_mask(origin, elements):
             zeros = dict.fromkeys(alike, self._zeros)
             words = branch(inside, lambda: {pixel: load(pixel) for pixel in alike}, lambda: zeros, like=zeros)
-            masks = [inside] if self._parts and isinstance(inside, Value) else []
+            masks = [value_of(inside)] if self._parts else []
             loaded |= {pixel: Words(each, masks) for pixel, each in words.items()}
         return loaded
 

@@ -12,9 +12,10 @@ from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.combining import combined, pairwise_tree
 from ckiree.lowering.kernel.epilogue.stores import store_sums
 from ckiree.lowering.kernel.scope import Scope
+from ckiree.lowering.rewrites.totals import in_short_runs
 from ckiree.lowering.schedules.direct.images import Interval, Loaded, Offsets, Pixels, ThreadImage
 from ckiree.lowering.schedules.direct.schedule import Division
-from ckiree.lowering.spec.epilogues import LINE, Epilogue
+from ckiree.lowering.spec.epilogues import LINE, Epilogue, Total
 from ckiree.lowering.spec.expressions import Sum
 
 Totals = list[Value]  # With a lane for each of the thread's channels.
@@ -30,8 +31,11 @@ def tables(work: Division, block: Block) -> list[Pointer]:
 
 
 def neutral_totals(work: Division) -> Totals:
-    types = [(each.combiner, each.value.dtype) for each in work.conv.epilogue.totals]
-    return [constant(identity(combiner, dtype), dtype, work.schedule.channels) for combiner, dtype in types]
+    return [_neutral(each, work.schedule.channels) for each in work.conv.epilogue.totals]
+
+
+def _neutral(total: Total, lanes: int) -> Value:
+    return constant(identity(total.combiner, total.value.dtype), total.value.dtype, lanes)
 
 
 def put_totals(work: Division, block: Block, totals: Totals) -> None:
@@ -66,7 +70,9 @@ class Results(ThreadImage):
         ]
         slots = {load: Sum(slot, load.dtype) for slot, load in enumerate([*for_pixels, *for_channels], 1)}
         channels = dict(list(conv.sizes(work.held).items())[-2:])
-        self._on_vectors = replace(conv.epilogue, terms=None).rewrite(slots).flattened("channel", channels)
+        self._on_vectors = (
+            replace(in_short_runs(conv).epilogue, terms=None).rewrite(slots).flattened("channel", channels)
+        )
         self._for_channels = [load.flattened("channel", channels) for load in for_channels]
         self._held: list[Value] = []
 
@@ -88,9 +94,14 @@ class Results(ThreadImage):
                 )
             return totals
 
+        # A step's few pixels are a short run, whose totals may be narrower than the walk's.
+        own = self._on_vectors.totals
+        is_short = [total.value.dtype != so_far.dtype for total, so_far in zip(own, totals)]
+        run = [_neutral(total, self._lanes) if short else each for total, each, short in zip(own, totals, is_short)]
         for inside, alike in self._by_mask(origin, sums):
-            totals = branch(inside, partial(finish_all, alike, totals), lambda: totals, totals)
-        return totals
+            run = branch(inside, partial(finish_all, alike, run), lambda: run, run)
+        pairs = zip(totals, run, is_short)
+        return [so_far + scope.convert(each, so_far.dtype) if short else each for so_far, each, short in pairs]
 
     def _write_lane(self, scope: Scope, lane: Value, total: Value) -> None:
         """Its totals go straight to shared memory."""
