@@ -26,6 +26,7 @@ class Layer(NamedTuple):
     taps: int = 1
     stride: int = 1
     pixels: tuple[int, int, int] = (2, 9, 11)  # Of x.
+    keeps: bool = False  # Whether the computed operand is written out too.
     wanted: dict | None = None  # Fields that the schedule must have at least.
 
     @property
@@ -88,14 +89,15 @@ def forward(layer):
     gated = function.generic(
         "n h w c, n c -> n h w c", [active, gate], function.like(active), "%r = arith.mulf %x0, %x1 : f32"
     )
-    y = narrow(function, layer.contract(function, "y", layer.image("y", "f32"), x=narrow(function, gated), w=w))
+    operand = narrow(function, gated)
+    y = narrow(function, layer.contract(function, "y", layer.image("y", "f32"), x=operand, w=w))
 
     def reference(x, scale, shift, gate, w):
-        windows = layer.windows(layer.padded(np.maximum(x * scale + shift, 0) * gate[:, None, None]))
+        windows = layer.windows(layer.padded(operand := np.maximum(x * scale + shift, 0) * gate[:, None, None]))
         y = rounded(sum(each @ w[:, r, s].T if layer.k else each * w[:, r, s] for r, s, each in windows))
-        return y, y.sum((0, 1, 2))
+        return y, y.sum((0, 1, 2)), *[operand] * layer.keeps
 
-    return function.text([y, total(function, wide(function, y))]), types, reference
+    return function.text([y, total(function, wide(function, y)), *[operand] * layer.keeps]), types, reference
 
 
 def backward(layer):
@@ -129,9 +131,12 @@ def in_one_launch(layer):
     def suits(plan):
         first, *others = plan.records
         is_alone = first["schedule"] == layer.schedule and all(each["schedule"] == "GpuReduce" for each in others)
+        is_alone |= layer.keeps and first.get("loads") == ("computed", "tma")
         return is_alone and all(first[name] >= least for name, least in (layer.wanted or {}).items())
 
     def plan_for(spec, target):
+        if getattr(spec, "operand_copy", None) and not spec.finishes:
+            return replace(choice.plan_for(spec, target), estimates=())
         if not getattr(spec, "finishes", ()):
             return choice.plan_for(spec, target)
         plans = (plan for family in families_of(spec, target, 24) for plan in family.plans)
@@ -143,6 +148,7 @@ def in_one_launch(layer):
 def verify(write, layer, target):
     text, types, reference = write(layer)
     kernel = build(text, target, plan_for=layer.schedule and in_one_launch(layer) or None, lockstep=True)
+    assert not layer.schedule or schedule_names(kernel)[0] == layer.schedule and "Copy" not in schedule_names(kernel)
     compare(kernel, [sample(each, number) for number, each in enumerate(types)], reference)
     return kernel
 
@@ -150,7 +156,8 @@ def verify(write, layer, target):
 @placed(
     {
         "depthwise": (Layer("Direct", 12, taps=3, stride=2), "sm_90a", "gfx942"),
-        "pointwise": (Layer("Pointwise", 24, 72), "sm_90a"),
+        "pointwise": (Layer("Pointwise", 24, 72, keeps=True), "sm_90a"),
+        "wide": (Layer("HopperGemm", 136, 264, keeps=True), "sm_90a"),
     }
 )
 def test_forward(case, target):
@@ -162,6 +169,7 @@ def test_forward(case, target):
         "segments": (Layer("Direct", 8, taps=3, pixels=(1, 23, 6), wanted={"segments": 2}), "sm_90a", "gfx942"),
         "strided": (Layer("Direct", 12, taps=5, stride=2), "sm_80", "gfx1100"),
         "widening": (Layer("Pointwise", 24, 136, pixels=(2, 9, 7)), "sm_90a"),
+        "wide": (Layer("HopperGemm", 200, 392, pixels=(1, 9, 15), keeps=True), "sm_90a"),
         "narrowing": (Layer("Pointwise", 144, 24, pixels=(1, 9, 11)), "sm_90a"),
     }
 )

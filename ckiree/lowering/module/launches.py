@@ -13,7 +13,7 @@ from ckiree.lowering.reading.operations import Unsupported, dtype_of, producer, 
 from ckiree.lowering.reading.tracer import Tracer
 from ckiree.lowering.spec.expressions import Derived, Extent, Node, Poly
 from ckiree.lowering.spec.sizes import Limit, typical, unplanned
-from ckiree.lowering.spec.specs import limits_of
+from ckiree.lowering.spec.specs import Convolution, limits_of
 from ckiree.runtime.formulas import Formula
 from ckiree.runtime.manifest import TAG_BYTES, Argument, Bound, Constant, Launch, LaunchList
 
@@ -90,8 +90,9 @@ def _in_place(steps: Sequence[Calls], outputs: list[str], old_values: str | None
         if not gone.isdisjoint([*match.reads, match.initial]):
             raise Unsupported("a tensor that is read after it has been updated")
         if outputs[:1] and outputs[0] in match.writes and old_values:
-            if getattr(match.spec, "weights_gradient", None) and old_values in match.reads:
-                raise Unsupported("a tensor that one gradient may read after the other has updated it")
+            is_joint = isinstance(spec := match.spec, Convolution) and (spec.weights_gradient or spec.operand_copy)
+            if is_joint and old_values in match.reads:
+                raise Unsupported("a tensor that one op may read after another in its kernel has updated it")
             gone.add(old_values)
         if match.initial and (match.initial, match.writes) != (old_values, outputs[:1]):
             if match.initial in outputs or not any(match.initial in each.writes for each in steps):

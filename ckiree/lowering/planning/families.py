@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from ckiree.dialects.dtypes import I64
-from ckiree.lowering.rewrites import gradients, producers, repack
+from ckiree.lowering.rewrites import operands, producers, repack
 from ckiree.lowering.rewrites.detour import Detour
 from ckiree.lowering.rewrites.implicit import implicit_gemm, keeps_totals
 from ckiree.lowering.rewrites.integers import in_short_shares
@@ -19,6 +19,7 @@ from ckiree.lowering.schedules.cpu import conv_plans as cpu_conv
 from ckiree.lowering.schedules.cpu import gemm_plans as cpu_gemm
 from ckiree.lowering.schedules.direct import plans as direct
 from ckiree.lowering.schedules.halo import resident_plans, streamed_plans, weights_plans
+from ckiree.lowering.schedules.hopper_gemm import computed
 from ckiree.lowering.schedules.hopper_gemm import plans as hopper_gemm
 from ckiree.lowering.schedules.partial_sums import WORKSPACE_BYTES
 from ckiree.lowering.schedules.plan import NOTHING, Plan, fastest
@@ -71,6 +72,9 @@ def families_of(spec: Spec, target: Target, breadth: int = 0) -> Iterator[Family
     if isinstance(spec, Convolution) and spec.weights_gradient:
         yield from _both_gradients(spec, target, breadth)
         return
+    if isinstance(spec, Convolution) and spec.operand_copy:
+        yield from map(Family, _copying(spec, target, breadth))
+        return
     yield from map(Family, _in_place(spec, target, breadth))
     if target.is_cpu or isinstance(spec, Reduction | Elementwise | Sort) or spec.options.tile:
         return
@@ -84,18 +88,35 @@ def families_of(spec: Spec, target: Target, breadth: int = 0) -> Iterator[Family
 
 
 def _both_gradients(both: Convolution, target: Target, breadth: int) -> Iterator[Family]:
-    """In one kernel; or in turn, either from a copy of a computed y, or with each computing that for itself."""
+    """In one kernel; or in turn, with a computed y written by the first, or before both, or not at all."""
     if not target.is_cpu and _has_few_buffers(both, target):
         yield from (Family(each.candidates(both, target, breadth)) for each in (pointwise, direct))
-    if detour := gradients.written_once(both):
+    if detour := operands.written_once(both):
+        yield Family(_by_way_of_the_first(both, detour, target), _least_in_turn(both, target))
         copied, _ = copies_of(detour, target)
         yield Family(_in_turn(copied, detour.main, target), copied.microseconds + _least_in_turn(detour.main, target))
     if not (detour and target.is_cpu):
         yield Family(_in_turn(NOTHING, both, target), _least_in_turn(both, target))
 
 
+def _by_way_of_the_first(both: Convolution, detour: Detour[Convolution], target: Target) -> Iterator[Plan]:
+    (data, _), (_, weights) = operands.apart(both), operands.apart(detour.main)
+    first = _best_alone(replace(data, operand_copy=detour.before[0].store.place), target)
+    if first and (second := _best_alone(weights, target)):
+        yield replace(NOTHING, scratch=detour.scratch).then(first).then(second)
+
+
+def _copying(conv: Convolution, target: Target, breadth: int) -> Iterator[Iterable[Plan]]:
+    """The schedules that can write out the operand that they compute."""
+    assert conv.operand_copy
+    if conv.is_pointwise and target.has_wgmma and target.has_tma and _has_few_buffers(conv, target):
+        yield pointwise.candidates(conv, target, breadth)
+        on_copy = implicit_gemm(replace(conv, inputs=conv.inputs | {conv.image: conv.operand_copy}))
+        yield computed.candidates(in_short_runs(implicit_gemm(conv)), target, breadth, on_copy.a.plain)
+
+
 def _in_turn(before: Plan, both: Convolution, target: Target) -> Iterator[Plan]:
-    data, weights = (_best_alone(each, target) for each in gradients.apart(both))
+    data, weights = (_best_alone(each, target) for each in operands.apart(both))
     if data and weights:
         yield before.then(weights).then(data)
 
@@ -110,7 +131,7 @@ def _best_alone(conv: Convolution, target: Target) -> Plan | None:
 
 
 def _least_in_turn(both: Convolution, target: Target) -> float:
-    moved = sum(producers.image_bytes(each) for each in gradients.apart(both))
+    moved = sum(producers.image_bytes(each) for each in operands.apart(both))
     return 0 if target.is_cpu else 2 * _LAUNCH_US + _UNCACHED_SHARE * moved / (target.memory_gb_per_s * 1e3)
 
 
@@ -143,6 +164,7 @@ def _in_place(spec: Spec, target: Target, breadth: int) -> Iterator[Iterable[Pla
                 yield (cpu_gemm if target.is_cpu else tiled).candidates(each, target, breadth)
                 if target.has_wgmma and target.has_tma and not gemm.options.tile:
                     yield hopper_gemm.candidates(each, target, breadth)
+                    yield computed.candidates(each, target, breadth)
             yield thin_gemm.candidates(gemm, target, breadth)
         case Convolution() if _has_few_buffers(spec, target):
             yield from _convolutions(spec, target, breadth)

@@ -1,4 +1,4 @@
-"""Plans all the matches of a function. Equal specs get one plan, and a reduction may join the kernel that feeds it."""
+"""Plans all the matches of a function. Equal specs get one plan, and a match may join the kernel that feeds it."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,11 +8,21 @@ from typing import Any
 from ckiree.lowering.planning.choice import NoPlan
 from ckiree.lowering.reading import Reading
 from ckiree.lowering.reading.fusion import Match
-from ckiree.lowering.rewrites import gradients
+from ckiree.lowering.rewrites import operands
 from ckiree.lowering.rewrites.totals import with_totals
 from ckiree.lowering.schedules.plan import Plan
 from ckiree.lowering.spec.expressions import Buffer, Poly
-from ckiree.lowering.spec.specs import Convolution, Gemm, Reduction, Spec, buffers_of, frozen, sizes_of, with_trees
+from ckiree.lowering.spec.specs import (
+    Convolution,
+    Elementwise,
+    Gemm,
+    Reduction,
+    Spec,
+    buffers_of,
+    frozen,
+    sizes_of,
+    with_trees,
+)
 from ckiree.lowering.targets import Target
 
 Chooser = Callable[[Spec, Target], Plan]
@@ -49,8 +59,9 @@ class Planner:
         for done, match in enumerate(matches := _with_pairs(reading)):
             progress(done, len(matches))
             step = self._step(match)
-            for number, earlier in enumerate(steps if isinstance(match.spec, Reduction) else ()):
-                joined = self._joined(earlier.match, match, reading)
+            join = {Reduction: self._with_totals, Convolution: self._with_producer}.get(type(match.spec))
+            for number, earlier in enumerate(steps if join else ()):
+                joined = join and join(earlier.match, match, reading)
                 if joined and joined.plan.microseconds < earlier.plan.microseconds + step.plan.microseconds:
                     steps[number] = joined
                     break
@@ -64,7 +75,24 @@ class Planner:
             self._plans[key] = self._choose(spec, self._target)
         return Step(match, self._plans[key], names)
 
-    def _joined(self, first: Match, reduction: Match, reading: Reading) -> Step | None:
+    def _with_producer(self, first: Match, conv: Match, reading: Reading) -> Step | None:
+        assert isinstance(conv.spec, Convolution)
+        if (
+            not isinstance(first.spec, Elementwise)
+            or first.writes[0] not in conv.reads
+            or first.initial
+            or conv.initial
+        ):
+            return None
+        others = [name for name in conv.reads if name not in first.writes]
+        spec = operands.computing(conv.spec, first.spec)
+        with suppress(NoPlan):
+            if spec and all(reading.precedes(name, first) for name in others):
+                reads = list(dict.fromkeys(first.reads + others))
+                return self._step(replace(first, spec=spec, reads=reads, writes=first.writes + conv.writes))
+        return None
+
+    def _with_totals(self, first: Match, reduction: Match, reading: Reading) -> Step | None:
         assert isinstance(reduction.spec, Reduction)
         # A variance reads its mean, which is not there until the kernel's totals are finished.
         late = {name for finish in getattr(first.spec, "finishes", ()) for name in buffers_of(finish)}
@@ -75,6 +103,8 @@ class Planner:
             or set(reduction.reads).isdisjoint(first.writes)
             or not (spec := with_totals(first.spec, reduction.spec))
         ):
+            return None
+        if set(reduction.reads) & set(first.writes) - {each.place.buffer for each in spec.epilogue.stores}:
             return None
         # All else that the reduction reads must be there before the kernel starts.
         others = [name for name in reduction.reads if name not in first.writes]
@@ -99,7 +129,7 @@ def _with_pairs(reading: Reading) -> list[Match]:
         for number, first in enumerate(matches if isinstance(match.spec, Convolution) else ()):
             if set(match.reads).isdisjoint(first.reads) or first.initial or match.initial:
                 continue
-            spec = gradients.together(first.spec, match.spec)
+            spec = operands.together(first.spec, match.spec)
             if spec and all(reading.precedes(name, first) for name in match.reads):
                 reads = list(dict.fromkeys(first.reads + match.reads))
                 matches[number] = replace(first, spec=spec, reads=reads, writes=first.writes + match.writes)

@@ -4,7 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ckiree.lowering.spec.expressions import Load, Operand, Poly, all_of, digits, flatten, in_range
+from ckiree.lowering.spec.expressions import Apply, Load, Operand, Poly, all_of, digits, flatten, in_range
+from ckiree.lowering.spec.parts import Parts
 from ckiree.lowering.spec.sizes import typical
 from ckiree.lowering.spec.specs import Convolution, Gemm
 
@@ -67,6 +68,9 @@ def _gemm(
     conv: Convolution, a: Operand, b: Operand, places: dict, axes: Mapping[str, Mapping], phases: int = 1
 ) -> Gemm:
     def flattened(user: Any) -> Any:
+        is_computed = isinstance(user, Operand) and not user.guard and isinstance(user.value, Apply)
+        if is_computed and Parts.of([user.value], user.indices):  # No load should divide for the sake of another.
+            return user.rewrite({load: flattened(load) for load in user.find(Load)})
         return user.rewrite(
             {old: new for name, sizes in axes.items() for old, new in flatten(name, sizes, user).items()}
         )

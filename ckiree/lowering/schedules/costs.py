@@ -1,7 +1,7 @@
 """The fitted constants of the GPU cost models. Each model declares a record, whose values `fitted.json` holds."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -37,3 +37,11 @@ def fused_instructions(value: Expr) -> int:
     logistics = sum(each.attributes == APPROXIMATE for each in value.find(Apply))  # Each takes over an exponential.
     functions = sum(op.startswith(("math.", "convert")) and op != "math.fma" for op in costly)
     return len(costly) + (functions - min(logistics, costly.count("math.exp"))) * (_FUNCTION_INSTRUCTIONS - 1)
+
+
+def element_instructions(values: Sequence[Expr]) -> int:
+    """With the conversions, for several values that may share their arithmetic."""
+    whole = Apply("", values[0].dtype, tuple(values))
+    return (
+        fused_instructions(whole) - values[0].dtype.is_float + sum(each.op == "convert" for each in whole.find(Apply))
+    )

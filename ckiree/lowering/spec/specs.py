@@ -102,6 +102,7 @@ class Convolution:
     most_pixels: int = 0  # With run-time sizes, a bound on the batch's outputs, with a filter's reach on each axis.
     limits: tuple[Limit, ...] = ()
     weights_gradient: Convolution | None = None  # Beside backward-data, and from the same y.
+    operand_copy: Load | None = None  # Where the `image`, which is computed, is also written.
 
     @cached_property
     def typical(self) -> Convolution:
@@ -111,6 +112,18 @@ class Convolution:
     @property
     def taps(self) -> int:
         return math.prod(axis.filter for axis in self.axes)
+
+    @property
+    def image(self) -> str:
+        """The operand that is no weight, forward or in backward-data."""
+        return "x" if self.direction == "y" else "y"
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether it is a plain product of a matrix of pixels."""
+        return self.groups == 1 and all(
+            each == Axis(input=each.output, output=each.output, filter=1) for each in self.axes
+        )
 
     def sizes(self, tensor: str) -> dict[str, Any]:
         """The names that index "x", "w" or "y" and their extents, in channels-last order."""

@@ -17,7 +17,7 @@ _MOST_INPUTS = 12
 class Unit:
     """A map; or a convolution or some sums, with the maps of their results, and with sums of the convolution's.
 
-    A layer's two gradients make one unit.
+    A layer's two gradients make one unit, and so does a 1 x 1 layer with the map that it reads.
     """
 
     arrays: list[Array]
@@ -118,16 +118,35 @@ class _Grouping:
             return array.position < unit.position
         return self._unit_of[array].floats or self._units.index(self._unit_of[array]) < self._units.index(unit)
 
-    def _pair_gradients(self) -> None:
+    def _join_neighbours(self) -> None:
         for unit in list(self._units):
-            root = unit.arrays[0]
-            if isinstance(root, Convolved) and (first := root.weights_gradient) and first in self._unit_of:
-                self._units.remove(earlier := self._unit_of[first])
-                unit.arrays += earlier.arrays
-                self._unit_of |= dict.fromkeys(earlier.arrays, unit)
+            if not isinstance(root := unit.arrays[0], Convolved):
+                continue
+            if root.weights_gradient in self._unit_of:
+                self._merge(unit, self._unit_of[root.weights_gradient])
+            elif (producer := self._unit_of.get(root.reads[0].array)) and self._may_take_over(unit, producer):
+                self._units.remove(unit)
+                self._units.insert(self._units.index(producer), unit)
+                unit.position = producer.position
+                self._merge(unit, producer)
+
+    def _may_take_over(self, unit: Unit, producer: Unit) -> bool:
+        """Whether a 1 x 1 layer can run where the map that it reads does, and so might compute that on the way in."""
+        root = unit.arrays[0]
+        assert isinstance(root, Convolved)
+        is_pointwise = {*root.problem.filter_size, *root.problem.stride} == {1} and root.problem.direction == "fwd"
+        if not is_pointwise or producer.floats or not isinstance(producer.arrays[0], Map):
+            return False
+        read = {leaf.array for array in unit.arrays for leaf in self._leaves[array]}
+        return all(self._precedes(each, producer) for each in read - {*unit.arrays, *producer.arrays})
+
+    def _merge(self, unit: Unit, other: Unit) -> None:
+        self._units.remove(other)
+        unit.arrays += other.arrays
+        self._unit_of |= dict.fromkeys(other.arrays, unit)
 
     def finished(self) -> list[Unit]:
-        self._pair_gradients()
+        self._join_neighbours()
         storage, readers = self._storage, dict[Array, list[Array]]()
         for array, found in self._leaves.items():
             for operand in dict.fromkeys(leaf.array for leaf in found):

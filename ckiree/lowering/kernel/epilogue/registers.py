@@ -41,11 +41,15 @@ def finish_strip(block: Block, epilogue: Epilogue, sums: Fragment, destination: 
         threads=threads,
         memory=staging + warpgroup * STAGING_BYTES,
         memory_bytes=STAGING_BYTES,
-        sync=partial(nvvm.sync_threads, warpgroup + _FIRST_BARRIER, threads) if block.target.is_cuda else block.sync,
+        sync=partial(sync_warpgroup, block) if block.target.is_cuda else block.sync,
     )
     if block.target.is_cuda and destination.parts == 1 and suits(epilogue, destination.along, destination.multiple):
         return finish_regrouped(block, epilogue, sums, destination, team)
     finish(block, epilogue, sums, destination, team, _store)
+
+
+def sync_warpgroup(block: Block) -> None:
+    nvvm.sync_threads(block.thread // wgmma.THREADS + _FIRST_BARRIER, wgmma.THREADS)
 
 
 def staging_bytes(epilogue: Epilogue, target: Target) -> int:

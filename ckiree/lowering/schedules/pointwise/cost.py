@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from ckiree.dialects import wgmma
 from ckiree.dialects.values import ceil_div, round_up
 from ckiree.lowering.kernel.epilogue.regrouped import CHUNK_COLUMNS, VECTOR
-from ckiree.lowering.schedules.costs import Costs, fused_instructions
+from ckiree.lowering.schedules.costs import Costs, element_instructions
 from ckiree.lowering.schedules.pointwise.kernel import DEPTH, PointwiseKernel
 from ckiree.lowering.schedules.pointwise.tiles import Tile
-from ckiree.lowering.spec.expressions import Apply
 from ckiree.lowering.targets import Target
 
 _OTHER_REGISTERS = 36
@@ -41,7 +40,8 @@ def registers(kernel: PointwiseKernel) -> int:
 def tile_bytes(kernel: PointwiseKernel) -> int:
     """What a tile reads and writes. The inputs may be the same as what the epilogue reads."""
     images = {load.buffer: load.dtype.bytes * tile.channels for tile in _images(kernel) for load in tile.images}
-    return wgmma.ROWS * (sum(images.values()) + kernel.epilogue.stored_bytes * kernel.result.channels)
+    copied = kernel.source.dtype.bytes * kernel.source.channels if kernel.source.copy else 0
+    return wgmma.ROWS * (sum(images.values()) + copied + kernel.epilogue.stored_bytes * kernel.result.channels)
 
 
 def microseconds(kernel: PointwiseKernel, target: Target, costs: Costs) -> float:
@@ -68,7 +68,5 @@ def _images(kernel: PointwiseKernel) -> list[Tile]:
 
 def _instructions(tile: Tile) -> float:
     """Of one thread."""
-    whole = Apply("", tile.dtype, tile.parts.values)
-    conversions = sum(each.op == "convert" for each in whole.find(Apply))
-    arithmetic = fused_instructions(whole) + conversions + len(tile.parts.values) - 2
+    arithmetic = element_instructions(tile.parts.values) + len(tile.parts.values) - 1
     return tile.passes * (_PASS_INSTRUCTIONS + 3 * len(tile.parts.streams) + VECTOR * arithmetic)

@@ -19,7 +19,6 @@ from ckiree.lowering.schedules.pointwise import cost
 from ckiree.lowering.schedules.pointwise.kernel import DEPTH, Pointwise, PointwiseKernel
 from ckiree.lowering.schedules.pointwise.tiles import CHANNEL, ROW, Tile
 from ckiree.lowering.schedules.totals import with_finishes
-from ckiree.lowering.spec.axes import Axis
 from ckiree.lowering.spec.expressions import Expr, Load, Poly, Same, Sum, step, vector_width
 from ckiree.lowering.spec.parts import Parts
 from ckiree.lowering.spec.specs import Convolution, sizes_of
@@ -38,14 +37,19 @@ def candidates(conv: Convolution, target: Target, breadth: int = 0) -> Iterator[
 
 
 def _suits(conv: Convolution, target: Target) -> bool:
-    if not target.has_wgmma or conv.direction == "w" or conv.groups > 1 or sizes_of(conv) or not conv.elements("y"):
+    if (
+        not target.has_wgmma
+        or conv.direction == "w"
+        or not conv.is_pointwise
+        or sizes_of(conv)
+        or not conv.elements("y")
+    ):
         return False
     values = [*conv.inputs.values(), *(conv.weights_gradient or conv).inputs.values()]
     is_typed = {each.dtype for each in values} in ({BF16}, {F16}) and conv.sum_type == F32 and conv.epilogue.rounded
     has_more = conv.weights_gradient or conv.epilogue.totals or not all(isinstance(each, Load) for each in values)
     has_vectors = all(each % VECTOR == 0 and 0 < each <= VECTOR * wgmma.THREADS for each in (conv.k, conv.c))
-    is_pointwise = all(axis == Axis(input=axis.output, output=axis.output, filter=1) for axis in conv.axes)
-    return bool(is_typed and has_more and has_vectors and is_pointwise and (conv.options.split_k or 1) == 1)
+    return bool(is_typed and has_more and has_vectors and (conv.options.split_k or 1) == 1)
 
 
 def kernels(conv: Convolution, target: Target) -> Iterator[PointwiseKernel]:
@@ -87,7 +91,8 @@ def plan_of(kernel: PointwiseKernel, target: Target) -> Plan:
 
 def _kernel(conv: Convolution) -> PointwiseKernel | None:
     """With its tiles, if they can all be taken in whole vectors. Its schedule and grid are yet to be chosen."""
-    twin, source = conv.weights_gradient and conv.weights_gradient.for_kernel(), "x" if conv.direction == "y" else "y"
+    twin = conv.weights_gradient and conv.weights_gradient.for_kernel()
+    copy = conv.operand_copy and _renamed(conv.operand_copy, *_names(conv, conv.image))
     exact, short = (each.epilogue.rounded for each in (conv, in_short_runs(conv)))
     assert exact and short
     rows, channel = _names(conv, conv.direction)
@@ -112,16 +117,17 @@ def _kernel(conv: Convolution) -> PointwiseKernel | None:
             most_loaded=0,
         )
 
-    weights, images = (tile(name, [conv.inputs[name]]) for name in ("w", source))
+    weights, images = (tile(name, [conv.inputs[name]]) for name in ("w", conv.image))
     result, inputs = tile(conv.direction, results, sums=1), tile("x", [twin.inputs["x"]]) if twin else None
-    has_vectors = all(vector_width(each.place.offset, CHANNEL, VECTOR, VECTOR) == VECTOR for each in epilogue.stores)
+    places = filter(None, [copy, *(each.place for each in epilogue.stores)])
+    has_vectors = all(vector_width(each.offset, CHANNEL, VECTOR, VECTOR) == VECTOR for each in places)
     if not (weights and images and result and has_vectors) or twin and not inputs:
         return None
     return PointwiseKernel(
         conv=replace(conv, weights_gradient=twin),
         schedule=Pointwise(resident=0, loaded=0, prefetch=False),
         weights=weights,
-        source=images,
+        source=replace(images, copy=copy),
         result=result,
         inputs=inputs,
         epilogue=epilogue,

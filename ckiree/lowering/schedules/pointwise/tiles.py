@@ -36,6 +36,7 @@ class Tile:
     extent: int
     rows: int = wgmma.ROWS
     most_loaded: int  # The registers that a thread's loads may have in flight.
+    copy: Load | None = None  # Where `fill` also writes.
 
     @property
     def vectors(self) -> int:
@@ -85,6 +86,8 @@ class Tile:
 
         def store(scope: Scope, row: Value, is_own: Bool, given: list[Value], state: tuple[()]) -> tuple[()]:
             value = scope.evaluate(self.parts.values[0], along=CHANNEL, lanes=VECTOR, sums=given)
+            if self.copy:
+                scope.pointer(self.copy).store(value, where=is_own & self._exists(first + row))
             value = select(self._exists(first + row), value, 0)
             self.panel().place(memory, row, scope.names[CHANNEL]).store(value, where=is_own)
             return state
