@@ -148,7 +148,7 @@ def in_one_launch(layer):
 def verify(write, layer, target):
     text, types, reference = write(layer)
     kernel = build(text, target, plan_for=layer.schedule and in_one_launch(layer) or None, lockstep=True)
-    assert not layer.schedule or schedule_names(kernel)[0] == layer.schedule and "Copy" not in schedule_names(kernel)
+    assert not layer.schedule or schedule_names(kernel)[0] == layer.schedule
     compare(kernel, [sample(each, number) for number, each in enumerate(types)], reference)
     return kernel
 

@@ -12,7 +12,7 @@ from iree.compiler import ir
 from ckiree.dialects import attributes
 from ckiree.dialects.tile import ReduceTile, Tile
 from ckiree.errors import CompileError, TileError
-from ckiree.limits import MOST_LAUNCHED_BUFFERS
+from ckiree.limits import MOST_BUFFERS, MOST_LAUNCHED_BUFFERS
 from ckiree.lowering.model import Model, Weights
 from ckiree.lowering.module import backend, constants, host, source
 from ckiree.lowering.module.calls import Calls, Executables
@@ -96,9 +96,7 @@ def lower(
         manifests = {entry.name.value: _signature(module, entry, target) for entry in entries}
         readings = _read(module, entries, target)
 
-        is_ours_alone = "ck.all_launches" in module.operation.attributes and target.is_cuda
-        roomy = replace(target, most_buffers=MOST_LAUNCHED_BUFFERS)
-        planner = Planner(roomy if is_ours_alone else target, choose or plan_for)
+        planner = Planner(replace(target, most_buffers=_most_buffers(module)), choose or plan_for)
         plans = {each: planner.steps(reading, partial(progress, "planning")) for each, reading in readings.items()}
         if tile is not None and not any(tile_of(step.match.spec) for steps in plans.values() for step in steps):
             raise TileError(f"the module has no op that a {type(tile).__name__} applies to")
@@ -130,12 +128,16 @@ def _read(module: ir.Module, entries: list[Any], target: Target) -> dict[str, Re
     relaxed = is_relaxed(module)
     takes_leftovers = relaxed or not target.is_cpu or "ck.all_launches" in module.operation.attributes
     readings = {
-        each.name.value: read_function(each, takes_leftovers=takes_leftovers and each in entries)
+        each.name.value: read_function(each, _most_buffers(module), takes_leftovers=takes_leftovers and each in entries)
         for each in functions_of(module)
     }
     for reading in readings.values():
         fold_constants(reading, target, relaxed=relaxed)
     return readings
+
+
+def _most_buffers(module: ir.Module) -> int:
+    return MOST_LAUNCHED_BUFFERS if "ck.all_launches" in module.operation.attributes else MOST_BUFFERS
 
 
 def _signature(module: ir.Module, entry: Any, target: Target) -> Manifest:

@@ -26,7 +26,7 @@ from ckiree.lowering.schedules.plan import NOTHING, Plan, fastest
 from ckiree.lowering.schedules.pointwise import plans as pointwise
 from ckiree.lowering.schedules.thin_gemm import plans as thin_gemm
 from ckiree.lowering.schedules.tiled import plans as tiled
-from ckiree.lowering.spec.expressions import Poly, Span
+from ckiree.lowering.spec.expressions import Apply, Poly, Span
 from ckiree.lowering.spec.specs import (
     Convolution,
     Elementwise,
@@ -144,7 +144,9 @@ def workspace_bytes(conv: Convolution) -> int:
     sizes = {name: value.dtype.bytes for name, value in conv.inputs.items()} | {
         conv.direction: conv.epilogue.stored_bytes
     }
-    return max(WORKSPACE_BYTES, sum(conv.typical.elements(name) * size for name, size in sizes.items()))
+    own = sum(conv.typical.elements(name) * size for name, size in sizes.items())
+    is_computed = any(isinstance(each, Apply) for each in conv.inputs.values())
+    return max(WORKSPACE_BYTES, own, producers.image_bytes(conv) * is_computed)
 
 
 def _in_place(spec: Spec, target: Target, breadth: int) -> Iterator[Iterable[Plan]]:

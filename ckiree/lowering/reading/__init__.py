@@ -98,9 +98,9 @@ class Reading:
         return [each.operation for each in self.buffers.body]
 
 
-def read_function(function: Any, *, takes_leftovers: bool) -> Reading:
+def read_function(function: Any, most_buffers: int, *, takes_leftovers: bool) -> Reading:
     """With `takes_leftovers`, ops that join no kernel get their own, if that leaves nothing to IREE."""
-    reading = Reading(Buffers(function))
+    reading = Reading(Buffers(function, most_buffers))
     if len(function.body.blocks) > 1:
         ops = (each.operation for each in reading.buffers.body)
         reading.reasons = dict.fromkeys(ops, "its function has branches")

@@ -4,6 +4,7 @@ from typing import Any
 
 from iree.compiler import ir
 
+from ckiree.limits import MOST_BUFFERS
 from ckiree.lowering.reading.operations import (
     RESHAPES,
     Unsupported,
@@ -23,7 +24,8 @@ _BODY_OPS = ("linalg.index", "linalg.yield", "tensor.extract", "tensor.dim")
 class Buffers:
     """They go by name, and their run-time sizes are named "buffer.axis"."""
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Any, most: int = MOST_BUFFERS) -> None:
+        self.most = most  # Of one kernel.
         self.body = function.regions[0].blocks[0]
         self.names: dict[ir.Value, str] = {value: f"in{number}" for number, value in enumerate(self.body.arguments)}
         self.written: set[ir.Value] = set()  # By the matches so far.

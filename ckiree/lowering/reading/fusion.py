@@ -9,7 +9,6 @@ from typing import Any
 
 from iree.compiler import ir
 
-from ckiree.limits import MOST_BUFFERS
 from ckiree.lowering.reading.operations import (
     RESHAPES,
     Unsupported,
@@ -73,8 +72,8 @@ class Match:
         tracer: Tracer, root: Any, spec: Spec, results: Iterable[ir.Value], initial: ir.Value | None = None
     ) -> "Match":
         writes, buffers = [tracer.buffers.name(each) for each in results], buffers_of(spec)
-        if len(buffers) > MOST_BUFFERS:
-            raise Unsupported(f"a kernel that needs more than {MOST_BUFFERS} buffers")
+        if len(buffers) > tracer.buffers.most:
+            raise Unsupported(f"a kernel that needs more than {tracer.buffers.most} buffers")
         reads = [name for name in buffers if name not in writes]
         return Match(spec=spec, root=root, reads=reads, writes=writes, initial=initial and tracer.buffers.name(initial))
 
