@@ -26,7 +26,8 @@ from ckiree.lowering.spec.expressions import (
     in_range,
 )
 from ckiree.lowering.spec.sizes import is_one, typical
-from ckiree.lowering.spec.specs import Convolution, Elementwise
+from ckiree.lowering.spec.specs import Convolution, Elementwise, buffers_of
+from ckiree.lowering.spec.strides import main_load
 from ckiree.lowering.spec.terms import with_terms
 
 _SMALL_WEIGHTS = 1 << 15  # Elements. Gathering so few inside a kernel is faster than another launch.
@@ -52,6 +53,7 @@ def repackings(conv: Convolution) -> Iterator[Repacked]:
         found.append(_with_own_results(conv, found[0]))
     if folded := _folded_channels(conv, vector):
         found.insert(0, _with_folded_strides(conv, replace(shapes[-1], c=folded), dtype))
+    found += [each for detour in found if (each := _still_computing(conv, detour))]
     yield from (each for each in found if (each.before or each.after) and not (each.after and conv.epilogue.totals))
 
 
@@ -61,6 +63,25 @@ def _with_own_results(conv: Convolution, detour: Repacked) -> Repacked:
 
 
 def is_channels_last(value: Expr, sizes: dict[str, Extent]) -> bool:
+def _still_computing(conv: Convolution, detour: Repacked) -> Repacked | None:
+    """The detour without its copy of a computed y, if it is only x that needs one."""
+    value = conv.inputs.get("y")
+    if conv.direction != "w" or not isinstance(value, Apply) or detour.main.sizes("y") != conv.sizes("y"):
+        return None
+    copy = detour.main.inputs["y"]
+    assert isinstance(copy, Load)
+    if value.dtype != copy.dtype or not _is_channels_last(main_load(value, conv.sizes("y")) or value, conv.sizes("y")):
+        return None
+    main = replace(detour.main, inputs=detour.main.inputs | {"y": value})
+    return replace(
+        detour,
+        before=tuple(each for each in detour.before if each.store.place.buffer != copy.buffer),
+        main=with_terms(main) if copy.buffer in buffers_of(main) else main,
+        scratch={name: size for name, size in detour.scratch.items() if name != copy.buffer},
+    )
+
+
+def _is_channels_last(value: Expr, sizes: dict[str, Extent]) -> bool:
     innermost = next((name for name in reversed(sizes) if not is_one(sizes[name])), None)
     return isinstance(value, Load) and (innermost is None or value.offset.stride(innermost).static == 1)
 
