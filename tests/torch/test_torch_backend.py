@@ -55,6 +55,22 @@ class Mobile(nn.Module):
         return y * self.gate(y.mean((2, 3), keepdim=True)) + self.shortcut(x)
 
 
+class Inverted(nn.Module):
+    """Only the results of its convolutions need be stored."""
+
+    def __init__(self, width):
+        super().__init__()
+        wide = 3 * width
+        self.layers = nn.Sequential(
+            *(nn.Conv2d(width, wide, 1, bias=False), nn.BatchNorm2d(wide), nn.ReLU6()),
+            *(nn.Conv2d(wide, wide, 3, padding=1, groups=wide, bias=False), nn.BatchNorm2d(wide), nn.ReLU()),
+            *(nn.Conv2d(wide, width, 1, bias=False), nn.BatchNorm2d(width)),
+        )
+
+    def forward(self, x):
+        return self.layers(x) + x
+
+
 class Skip(nn.Module):
     """Pooling, group norm, a transposed convolution, and what only Inductor does."""
 
@@ -178,8 +194,9 @@ def test_other_layers(kind, channels_last, device):
 
 
 @thorough
-def test_autocast_is_as_accurate_as_eager(device):
-    model, reference = prepared(Residual(32), device)
+@pytest.mark.parametrize("kind", [Residual, Inverted])
+def test_autocast_is_as_accurate_as_eager(kind, device):
+    model, reference = prepared(kind(32), device)
     eager, x = copy.deepcopy(reference).to(device, torch.float32), images(device, 32, 16)
     with torch.autocast(device, torch.bfloat16):
         ours, stock = step(model, x), step(eager, x)
@@ -188,6 +205,15 @@ def test_autocast_is_as_accurate_as_eager(device):
             mine.dtype == theirs.dtype
             and mine.double().dist(exact.double()) <= 1.5 * theirs.double().dist(exact.double()) + 1e-6
         )
+
+
+@pytest.mark.gpu
+def test_a_depthwise_layer_saves_no_normalised_input():
+    model, _ = prepared(Inverted(8).layers[:4], "cuda")
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each.shape) or each, lambda each: each):
+        y = model(images("cuda", 8))
+    assert saved.count(y.shape) == 1
 
 
 @thorough

@@ -102,6 +102,10 @@ class Array:
         return list(dict.fromkeys(read.array for read in self.reads))
 
     @property
+    def bytes(self) -> int:
+        return self.volume * self.dtype.bytes
+
+    @property
     def view(self) -> View:
         return View(self, own_indices(self.shape), self.shape)
 
