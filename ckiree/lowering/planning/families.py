@@ -89,13 +89,13 @@ def families_of(spec: Spec, target: Target, breadth: int = 0) -> Iterator[Family
 
 def _both_gradients(both: Convolution, target: Target, breadth: int) -> Iterator[Family]:
     """In one kernel; or in turn, with a computed y written by the first, or before both, or not at all."""
-    if not target.is_cpu and _has_few_buffers(both, target):
-        yield from (Family(each.candidates(both, target, breadth)) for each in (pointwise, direct))
+    schedules = (pointwise, direct) if not target.is_cpu and _has_few_buffers(both, target) else ()
+    yield from map(Family, joint := [list(each.candidates(both, target, breadth)) for each in schedules])
     if detour := operands.written_once(both):
         yield Family(_by_way_of_the_first(both, detour, target), _least_in_turn(both, target))
         copied, _ = copies_of(detour, target)
         yield Family(_in_turn(copied, detour.main, target), copied.microseconds + _least_in_turn(detour.main, target))
-    if not (detour and target.is_cpu):
+    if not (detour and (target.is_cpu or any(joint))):  # Where one kernel can take both, it reads less than these.
         yield Family(_in_turn(NOTHING, both, target), _least_in_turn(both, target))
 
 

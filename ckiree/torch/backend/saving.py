@@ -7,6 +7,9 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from ckiree.dialects import wgmma
+from ckiree.dialects.values import round_up
+from ckiree.lowering.schedules.pointwise.plans import MOST_GRADIENT_SUMS
 from ckiree.lowering.targets import find_target
 from ckiree.torch.backend import pointwise
 from ckiree.torch.backend.convolutions import BACKWARD, FORWARD, routed
@@ -18,7 +21,7 @@ _CONVERT = torch.ops.prims.convert_element_type.default
 _ALIASES = (aten.alias.default, aten.detach.default)
 _AFFINE = {"convert_element_type", "add", "sub", "mul"}
 _ELEMENTWISE = {*_AFFINE, *pointwise.CHEAP, *pointwise.COSTLY, "clone"}
-_MOST_DEPTHWISE_PRODUCTS, _MOST_POINTWISE_WEIGHTS = 25, 1 << 14
+_MOST_DEPTHWISE_PRODUCTS = 25  # For each element of the input.
 
 
 def choose_saved(graph: Graph) -> None:
@@ -28,6 +31,8 @@ def choose_saved(graph: Graph) -> None:
         _save_scale_and_shift(node)
     for node in graph.find_nodes(op="call_function", target=FORWARD):
         _recompute_operand(node)
+    for node in graph.find_nodes(op="call_function", target=aten.max_pool2d_with_indices_backward.default):
+        _recompute(node.args[1], None)  # It takes only the shape of its input.
 
 
 def _recompute_mask(test: Node) -> None:
@@ -53,12 +58,16 @@ def _save_scale_and_shift(total: Node) -> None:
 def _recompute_operand(convolution: Node) -> None:
     """If both passes can normalise and activate it on its way in, it is never stored."""
     operand = convolution.args[0]
-    users = [each for each in operand.users if each is not convolution]
-    if [each.target for each in users] != [BACKWARD] or not is_static(operand.meta["val"]):
-        return
-    chain = _chain(operand, _ELEMENTWISE)
-    is_shared = any(user.target is FORWARD and user is not convolution for each in chain for user in each.users)
-    if chain and not is_shared and (found := routed(convolution)) and found.is_all_ours and _has_time(found.layer):
+    is_alone = [each.target for each in operand.users if each is not convolution] == [BACKWARD]
+    found = routed(convolution) if is_alone and is_static(operand.meta["val"]) else None
+    if found and found.is_all_ours and _has_time(found.layer):
+        _recompute(operand, convolution)
+
+
+def _recompute(activation: Node, convolution: Node | None) -> None:
+    """Unless another convolution saves it anyway."""
+    chain = _chain(activation, _ELEMENTWISE)
+    if not any(user.target is FORWARD and user is not convolution for each in chain for user in each.users):
         for node in chain:
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
 
@@ -70,7 +79,8 @@ def _has_time(layer: Layer) -> bool:
         return False
     if layer.window.groups == 1:
         is_pointwise = set(taps) == set(strides) == {1} and k % 8 == c % 8 == 0 and layer.dtype.itemsize == 2
-        return is_pointwise and target.has_wgmma and k * c <= _MOST_POINTWISE_WEIGHTS
+        sums = min(round_up(k, wgmma.ROWS) * c, round_up(c, wgmma.ROWS) * k)
+        return is_pointwise and target.has_wgmma and sums <= MOST_GRADIENT_SUMS
     return c == 1 and k // layer.window.groups * math.prod(taps) <= _MOST_DEPTHWISE_PRODUCTS * math.prod(strides)
 
 

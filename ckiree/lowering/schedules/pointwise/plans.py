@@ -25,7 +25,8 @@ from ckiree.lowering.spec.specs import Convolution, sizes_of
 from ckiree.lowering.targets import Target
 
 _LOADED = (16, 32, 48, 64)
-_MOST_RESIDENT, _MOST_REGISTERS, _MOST_GRADIENT_REGISTERS = 8, 256, 128
+_MOST_RESIDENT, _MOST_REGISTERS = 8, 256
+MOST_GRADIENT_SUMS = 128 * wgmma.THREADS  # Of the weights, in a block's registers.
 _MOST_PREFETCHED_BYTES = 24 << 20  # For all blocks. More would leave L2 before it is read.
 _CANDIDATES = 2
 
@@ -53,7 +54,7 @@ def _suits(conv: Convolution, target: Target) -> bool:
 
 
 def kernels(conv: Convolution, target: Target) -> Iterator[PointwiseKernel]:
-    if not (plain := _kernel(conv)) or plain.gradient_registers > _MOST_GRADIENT_REGISTERS:
+    if not (plain := _kernel(conv)) or plain.gradient_registers * wgmma.THREADS > MOST_GRADIENT_SUMS:
         return
     seen = set()
     for loaded, prefetch in itertools.product(_LOADED, (True, False)):
