@@ -73,6 +73,11 @@ def prefetch(source: Pointer) -> None:
     nvvm.inline_ptx([], [source.address.ir], [], "prefetch.global.L2 [{$r0}];")
 
 
+def prefetch_run(source: Pointer, size_bytes: int) -> None:
+    """The same for whole aligned vectors, on Hopper."""
+    nvvm.inline_ptx([], [source.address.ir], [], f"cp.async.bulk.prefetch.L2.global [{{$r0}}], {size_bytes};")
+
+
 def finish_copies() -> None:
     """A thread must not exit while its copies, or the arrivals behind them, are in flight."""
     commit_copies()

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ckiree.lowering.module.executables import Executable, build_executable
+from ckiree.lowering.module.executables import SCRATCH_ALIGNMENTS, Executable, build_executable
 from ckiree.lowering.module.signature import scalars_of
 from ckiree.lowering.planning.steps import Step
 from ckiree.lowering.reading.fusion import Match
@@ -62,6 +62,7 @@ class Executables:
         self._steps += 1
         launches = self._built[key]
         scratch = {name: size for name, size in plan.scratch.items() if any(name in each.writes for each in launches)}
+        scratch = {name: size + SCRATCH_ALIGNMENTS.get(name, 0) for name, size in scratch.items()}
         own = step.names | {name: f"{name}_{self._steps}" for name in scratch}
         return replace(
             Calls(match=step.match, launches=launches, scratch=scratch, writes=[]).renamed(own),

@@ -13,14 +13,18 @@ from ckiree.dialects.control import when
 from ckiree.dialects.dtypes import I32, I64, DType
 from ckiree.dialects.memory import GENERIC, GLOBAL, SHARED, VECTOR_BYTES, Pointer, address_of
 from ckiree.dialects.tensors import index
+from ckiree.dialects.tma import DESCRIPTOR_BYTES
 from ckiree.dialects.values import ARGUMENT, Int, Value, ir_type, pack, round_up
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.dispatch import Dispatch
+from ckiree.lowering.schedules.hopper_gemm.kernel import DESCRIPTORS
 from ckiree.lowering.spec.expressions import Poly
 from ckiree.lowering.spec.sizes import unplanned
 from ckiree.lowering.targets import Target
 
 _ROOMY_WORDS = 36  # IREE passes at most 64. From here on, the kernel takes sums and products itself.
+# IREE packs scratch at multiples of 16 bytes, so a kernel rounds these addresses up, into room that is added for that.
+SCRATCH_ALIGNMENTS = {DESCRIPTORS: DESCRIPTOR_BYTES}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +70,10 @@ class _Bindings(dict[str, Any]):
             return _Scalar(pack([self._word((name, number)) for number in range(self._scalars[name].bits // 32)]))
         with ir.InsertionPoint.at_block_begin(self._entry):
             binding = hal.interface_binding_subspan(ir.Type.parse("memref<1xi8>"), self.layout(), _ordinal(0), [])
-            self[name] = Pointer.at(address_of(binding, I64), self._space, constant=name in self._inputs)
+            address = address_of(binding, I64)
+            if alignment := SCRATCH_ALIGNMENTS.get(name):
+                address = address + (alignment - 1) & -alignment
+            self[name] = Pointer.at(address, self._space, constant=name in self._inputs)
         self._subspans[name] = binding.owner
         return self[name]
 

@@ -62,7 +62,6 @@ def _with_own_results(conv: Convolution, detour: Repacked) -> Repacked:
     return replace(detour, main=replace(detour.main, epilogue=conv.epilogue), after=(), scratch=scratch)
 
 
-def is_channels_last(value: Expr, sizes: dict[str, Extent]) -> bool:
 def _still_computing(conv: Convolution, detour: Repacked) -> Repacked | None:
     """The detour without its copy of a computed y, if it is only x that needs one."""
     value = conv.inputs.get("y")
@@ -70,7 +69,7 @@ def _still_computing(conv: Convolution, detour: Repacked) -> Repacked | None:
         return None
     copy = detour.main.inputs["y"]
     assert isinstance(copy, Load)
-    if value.dtype != copy.dtype or not _is_channels_last(main_load(value, conv.sizes("y")) or value, conv.sizes("y")):
+    if value.dtype != copy.dtype or not is_channels_last(main_load(value, conv.sizes("y")) or value, conv.sizes("y")):
         return None
     main = replace(detour.main, inputs=detour.main.inputs | {"y": value})
     return replace(
@@ -81,7 +80,7 @@ def _still_computing(conv: Convolution, detour: Repacked) -> Repacked | None:
     )
 
 
-def _is_channels_last(value: Expr, sizes: dict[str, Extent]) -> bool:
+def is_channels_last(value: Expr, sizes: dict[str, Extent]) -> bool:
     innermost = next((name for name in reversed(sizes) if not is_one(sizes[name])), None)
     return isinstance(value, Load) and (innermost is None or value.offset.stride(innermost).static == 1)
 

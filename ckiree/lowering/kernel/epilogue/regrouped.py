@@ -44,7 +44,7 @@ def registers_for(epilogue: Epilogue, columns: int) -> int:
         return columns // 2
     rows, images = min(4, ceil_div(columns, 2 * VECTOR)), epilogue.images
     loaded = sum(load.dtype.bytes * (rows if load in images else 1) for load in epilogue.loads)
-    totals = sum(each.value.dtype.bytes for each in epilogue.totals)
+    totals = sum(each.value.dtype.bytes for each in epilogue.totals) + 4 * (len(epilogue.totals) > 2)  # Their terms.
     return max(columns // 2, columns // 4 + (loaded + totals) * VECTOR // 4)
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
-from typing import Any
 
 from ckiree.dialects import nvvm, tma, wgmma
 from ckiree.dialects.control import fold, when
@@ -28,7 +27,7 @@ from ckiree.lowering.targets import Target
 _SECOND = 2  # Among the boxes, after those of a and b.
 _ROW_VECTORS = DEPTH_BYTES // 2 // VECTOR
 _PASSES = range(0, wgmma.ROWS, wgmma.THREADS // _ROW_VECTORS)
-_LEAST_STAGES, _OTHER_REGISTERS, _CANDIDATES = 3, 56, 2
+_LEAST_STAGES, _OTHER_REGISTERS, _CANDIDATES = 3, 40, 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +57,8 @@ class ComputingKernel(HopperGemmKernel):
     def registers(self) -> int:
         """About those of a consumer."""
         strips = ceil_div(self.schedule.rows // wgmma.ROWS, CONSUMERS)
-        loaded = (self.parts.fixed_bytes + len(_PASSES) * self.parts.stream_bytes) * VECTOR // 4
+        each_row = self.parts.stream_bytes + 2 * (strips - 1) * bool(self.copy)
+        loaded = (self.parts.fixed_bytes + len(_PASSES) * each_row) * VECTOR // 4
         return strips * self.schedule.columns // 2 + loaded + _OTHER_REGISTERS
 
     def _memory(self, stage: Pointer, matrix: Load) -> Pointer:
@@ -76,37 +76,51 @@ class ComputingKernel(HopperGemmKernel):
                     to = self._memory(stage, matrix) + self.panels[0].unswizzled(row, 0)
                     tma.load_box(to, descriptors[_SECOND], at, full, blocks=1)
 
-    def _multiply(self, block: Block, work: Work, turn: Turn, first_rows: list[Value], *others: Any) -> Sums:
+    def _multiply(self, block: Block, work: Work, turn: Turn, first_rows: list[Value]) -> Sums:
         """A stage is released at once, since there are few. One consumer computes while the other multiplies."""
         if not first_rows:
-            return super()._multiply(block, work, turn, first_rows, *others)
+            return super()._multiply(block, work, turn, first_rows)
         ring, (a_panel, b_panel) = self.ring, self.panels
         zeros = [wgmma.zeros(self.gemm.sum_type, self.schedule.columns) for _ in first_rows]
 
-        @fold(0, work.steps, (zeros, turn))
-        def state(step: Value, state: tuple[list[Value], Turn]) -> tuple[list[Value], Turn]:
-            sums, turn = state
-            stage = self._compute(block, work, step, turn, first_rows)
+        @fold(0, work.steps, (zeros, turn, self._fixed(block, work, 0)))
+        def state(step: Value, state: tuple[list[Value], Turn, list[Value]]) -> tuple[list[Value], Turn, list[Value]]:
+            sums, turn, fixed = state
+            stage = ring.wait(block, turn)
+            vectors = self._compute(block, work, step, stage, first_rows, fixed)
             b = b_panel.matrix(stage + a_panel.bytes)
             with wgmma.batch():
                 for k in range(0, a_panel.depth, wgmma.DEPTH_BYTES // a_panel.dtype.bytes):
                     a = (a_panel.matrix(stage, row).moved(a_panel.unswizzled(0, k)) for row in first_rows)
                     sums = [wgmma.multiply(*each, b.moved(b_panel.unswizzled(0, k))) for each in zip(sums, a)]
+            # Global memory is touched only here, where the wait for it is the tensor cores' time.
+            fixed = self._fixed(block, work, step + 1)
+            if self.copy:
+                with when(work.column < 1):
+                    for scope, exists, value in vectors:
+                        scope.pointer(self.copy).store(value, where=exists)
             wgmma.wait(0)
             ring.release(block, turn)
-            return sums, ring.after(turn)
+            return sums, ring.after(turn), fixed
 
         return [wgmma.registers(each) for each in state[0]], state[1]
 
-    def _compute(self, block: Block, work: Work, step: Value, turn: Turn, first_rows: list[Value]) -> Pointer:
-        """Waits for a stage, and leaves the consumer's strips of a in it."""
-        thread, panel = nvvm.opaque(block.thread % wgmma.THREADS), self.panels[0]
-        along = thread % _ROW_VECTORS * VECTOR
-        depth = work.k_start + step * panel.depth + along
-        inside: Bool = self.gemm.k.multiple() % panel.depth == 0 or depth < work.k
-        scope = work.scope.bind(k=select(inside, depth, 0))
-        fixed = [scope.evaluate(each, along="k", lanes=VECTOR) for each in self.parts.fixed]
-        stage = self.ring.wait(block, turn)
+    def _at_depth(self, thread: Value, work: Work, step: Int) -> tuple[Scope, Bool]:
+        """The scope of the thread's vectors in a step, which is safe to read, and whether they exist."""
+        depth = work.k_start + step * self.grid.depth + thread % _ROW_VECTORS * VECTOR
+        scope = work.scope.bind(k=select(depth < work.k, depth, 0))
+        return scope, self.gemm.k.multiple() % self.grid.depth == 0 or depth < work.k
+
+    def _fixed(self, block: Block, work: Work, step: Int) -> list[Value]:
+        scope, _ = self._at_depth(nvvm.opaque(block.lane), work, step)
+        return [scope.evaluate(each, along="k", lanes=VECTOR) for each in self.parts.fixed]
+
+    def _compute(
+        self, block: Block, work: Work, step: Value, stage: Pointer, first_rows: list[Value], fixed: list[Value]
+    ) -> list[tuple[Scope, Bool, Value]]:
+        """Leaves the consumer's strips of a in the stage. Gives the thread's vectors, and whether each exists."""
+        thread, panel, vectors = nvvm.opaque(block.thread % wgmma.THREADS), self.panels[0], []
+        (scope, inside), along = self._at_depth(thread, work, step), thread % _ROW_VECTORS * VECTOR
 
         def read(load: Load, row: Value, at: Scope) -> Value:
             if load in self.matrices:
@@ -120,13 +134,10 @@ class ComputingKernel(HopperGemmKernel):
             for row, at, streams in zip(rows, scopes, loaded):
                 value = at.evaluate(self.parts.values[0], along="k", lanes=VECTOR, sums=streams + fixed)
                 panel.place(stage, row, along).store(select(inside, value, 0))
-                if self.copy:
-                    at.pointer(self.copy).store(
-                        value, where=(work.column < 1) & inside & (work.row + row < work.row_end)
-                    )
+                vectors.append((at, inside & (work.row + row < work.row_end), value))
         nvvm.fence_async_proxy()
         sync_warpgroup(block)
-        return stage
+        return vectors
 
 
 def candidates(gemm: Gemm, target: Target, breadth: int = 0, copy: Load | None = None) -> Iterator[Plan]:

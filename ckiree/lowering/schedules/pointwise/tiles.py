@@ -23,7 +23,6 @@ from ckiree.lowering.spec.expressions import Digit, Load
 from ckiree.lowering.spec.parts import Parts
 
 ROW, CHANNEL = "row", "channel"
-_LINE_BYTES = 128
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -72,14 +71,12 @@ class Tile:
         return Panel(dtype=self.dtype, count=count, depth=depth, k_major=not sums_rows)
 
     def prefetch(self, block: Block, first: Int) -> None:
-        """Asks L2 for the images' rows from `first`."""
-        for load in self.images:
-            step = _LINE_BYTES // load.dtype.bytes
-            for start in range(0, self.rows * self.channels, wgmma.THREADS * step):
-                element = block.thread * step + start
-                row = first + element // self.channels
-                with when((element < self.rows * self.channels) & (row < self.extent)):
-                    nvvm.prefetch(block.scope.bind(**{ROW: row, CHANNEL: element % self.channels}).pointer(load))
+        """Asks L2 for the rows from `first`, of those images in which they follow one another."""
+        dense = [each for each in self.images if each.offset.stride(ROW).static == self.channels]
+        with when(block.thread.eq(0) & (first + self.rows <= self.extent)):
+            for load in (each for each in dense if each.offset.rewrite({CHANNEL: 0}).multiple() % VECTOR == 0):
+                start = block.scope.bind(**{ROW: first, CHANNEL: 0}).pointer(load)
+                nvvm.prefetch_run(start, self.rows * self.channels * load.dtype.bytes)
 
     def fill(self, block: Block, memory: Pointer, first: Int) -> None:
         """Computes the rows from `first`. Those past the extent are zero."""

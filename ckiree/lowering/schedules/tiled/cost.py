@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from ckiree.dialects.values import ceil_div
 from ckiree.lowering.kernel.engines import MmaSync, Wgmma
 from ckiree.lowering.kernel.panel import ALIGNMENT
+from ckiree.lowering.kernel.sides import Side
 from ckiree.lowering.schedules.costs import Costs, fused_instructions
 from ckiree.lowering.schedules.tiled.kernel import TiledKernel
+from ckiree.lowering.spec.expressions import Load
 
 REGISTER_FILE = 65536
 
@@ -72,6 +74,14 @@ def resident_blocks(kernel: TiledKernel) -> int:
     return max(1, min(by_memory, REGISTER_FILE // (registers * kernel.threads), 8))
 
 
+def _sources_bytes(side: Side) -> int:
+    """Of the matrices that an element is computed from."""
+    loads = (load for load in side.operand.value.find(Load) if {side.outer, "k"} <= load.names)
+    return sum(
+        load.dtype.bytes for load in loads if not side.operand.plain and load.offset.linear_in([side.outer, "k"])
+    )
+
+
 def microseconds(kernel: TiledKernel, costs: Costs) -> float:
     """The larger of one processor's work, the chain of one block's waits, and the time to move the data."""
     schedule, target, fit = kernel.schedule, kernel.target, costs[TiledCosts]
@@ -102,7 +112,9 @@ def microseconds(kernel: TiledKernel, costs: Costs) -> float:
 
     groups, m, n, k = kernel.gemm.typical
     counts = zip(kernel.sides, (m, kernel.gemm.typical_columns))
-    matrices = sum(count * k * side.stored_bytes for side, count in counts if side.is_read_once)
+    matrices = sum(
+        count * k * (side.stored_bytes if side.is_read_once else _sources_bytes(side)) for side, count in counts
+    )
     written = m * n * kernel.results.epilogue.moved_bytes * schedule.splits
     memory = groups * (matrices + written) / target.bytes_per_clock / target.processors
 

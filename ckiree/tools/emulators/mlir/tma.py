@@ -120,7 +120,7 @@ def _publish(strand: Strand, mask: Mask, *operands: Value) -> None:
 
 
 def _inline_ptx(op: Op) -> str:
-    if op.get("ptxCode").startswith("prefetch."):
+    if op.get("ptxCode").startswith(("prefetch.", "cp.async.bulk.prefetch.")):
         return prefetch(op)
     op.require(op.get("ptxCode").startswith("tensormap.cp_fenceproxy"), f"the PTX {op.get('ptxCode')!r}")
     return op.act(_publish, *op.arguments)
