@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from ckiree.dialects.dtypes import I64
-from ckiree.lowering.rewrites import producers, repack
+from ckiree.lowering.rewrites import operands, producers, repack
 from ckiree.lowering.rewrites.detour import Detour
 from ckiree.lowering.rewrites.implicit import implicit_gemm, keeps_totals
 from ckiree.lowering.rewrites.integers import in_short_shares
@@ -20,19 +20,34 @@ from ckiree.lowering.schedules.cpu import conv_plans as cpu_conv
 from ckiree.lowering.schedules.cpu import gemm_plans as cpu_gemm
 from ckiree.lowering.schedules.direct import plans as direct
 from ckiree.lowering.schedules.halo import resident_plans, streamed_plans, weights_plans
+from ckiree.lowering.schedules.hopper_gemm import computed
 from ckiree.lowering.schedules.hopper_gemm import plans as hopper_gemm
 from ckiree.lowering.schedules.partial_sums import WORKSPACE_BYTES
 from ckiree.lowering.schedules.plan import NOTHING, Plan, fastest
+from ckiree.lowering.schedules.pointwise import plans as pointwise
 from ckiree.lowering.schedules.thin_gemm import plans as thin_gemm
 from ckiree.lowering.schedules.tiled import plans as tiled
-from ckiree.lowering.spec.expressions import Poly, Span
-from ckiree.lowering.spec.specs import Convolution, Elementwise, Gemm, Reduction, Sort, Spec, typical
+from ckiree.lowering.spec.expressions import Apply, Poly, Span
+from ckiree.lowering.spec.specs import (
+    Convolution,
+    Elementwise,
+    Gemm,
+    Reduction,
+    Sort,
+    Spec,
+    buffers_of,
+    frozen,
+    typical,
+)
 from ckiree.lowering.targets import Target
 
 _MOST_HALVINGS = 2
 _LEAST_ROOM = 8  # If copies leave less than this part of the workspace, halves of the batch are tried too.
 _MOST_GROWTH = 4  # Of operands that are written out, beside what they are computed from.
 _LAUNCH_US, _UNCACHED_SHARE = 2, 0.8  # No kernel beats these, even with some of its images in L2.
+_MOST_ALONE = 16
+
+_alone: dict[tuple[object, Target], Plan | None] = {}
 
 
 @dataclass(frozen=True)
@@ -55,6 +70,12 @@ def best_of(families: Iterable[Family], to_beat: float = math.inf, host_us: floa
 
 def families_of(spec: Spec, target: Target, breadth: int = 0) -> Iterator[Family]:
     """Without a `breadth`, each has only its few best plans."""
+    if isinstance(spec, Convolution) and spec.weights_gradient:
+        yield from _both_gradients(spec, target, breadth)
+        return
+    if isinstance(spec, Convolution) and spec.operand_copy:
+        yield from map(Family, _copying(spec, target, breadth))
+        return
     yield from map(Family, _in_place(spec, target, breadth))
     if target.is_cpu or isinstance(spec, Reduction | Elementwise | Sort) or spec.options.tile:
         return
@@ -67,12 +88,66 @@ def families_of(spec: Spec, target: Target, breadth: int = 0) -> Iterator[Family
             yield from _repacked(conv, target, breadth, workspace_bytes(spec), _MOST_HALVINGS)
 
 
+def _both_gradients(both: Convolution, target: Target, breadth: int) -> Iterator[Family]:
+    """In one kernel; or in turn, with a computed y written by the first, or before both, or not at all."""
+    schedules = (pointwise, direct) if not target.is_cpu and _has_few_buffers(both, target) else ()
+    yield from map(Family, joint := [list(each.candidates(both, target, breadth)) for each in schedules])
+    if detour := operands.written_once(both):
+        yield Family(_by_way_of_the_first(both, detour, target), _least_in_turn(both, target))
+        copied, _ = copies_of(detour, target)
+        yield Family(_in_turn(copied, detour.main, target), copied.microseconds + _least_in_turn(detour.main, target))
+    if not (detour and (target.is_cpu or any(joint))):  # Where one kernel can take both, it reads less than these.
+        yield Family(_in_turn(NOTHING, both, target), _least_in_turn(both, target))
+
+
+def _by_way_of_the_first(both: Convolution, detour: Detour[Convolution], target: Target) -> Iterator[Plan]:
+    (data, _), (_, weights) = operands.apart(both), operands.apart(detour.main)
+    first = _best_alone(replace(data, operand_copy=detour.before[0].store.place), target)
+    if first and (second := _best_alone(weights, target)):
+        yield replace(NOTHING, scratch=detour.scratch).then(first).then(second)
+
+
+def _copying(conv: Convolution, target: Target, breadth: int) -> Iterator[Iterable[Plan]]:
+    """The schedules that can write out the operand that they compute."""
+    assert conv.operand_copy
+    if conv.is_pointwise and target.has_wgmma and target.has_tma and _has_few_buffers(conv, target):
+        yield pointwise.candidates(conv, target, breadth)
+        on_copy = implicit_gemm(replace(conv, inputs=conv.inputs | {conv.image: conv.operand_copy}))
+        yield computed.candidates(in_short_runs(implicit_gemm(conv)), target, breadth, on_copy.a.plain)
+
+
+def _in_turn(before: Plan, both: Convolution, target: Target) -> Iterator[Plan]:
+    data, weights = (_best_alone(each, target) for each in operands.apart(both))
+    if data and weights:
+        yield before.then(weights).then(data)
+
+
+def _best_alone(conv: Convolution, target: Target) -> Plan | None:
+    """The weights' gradient would be planned again for each total that joins the other."""
+    if (key := (frozen(conv), target)) not in _alone:
+        if len(_alone) >= _MOST_ALONE:
+            _alone.clear()
+        _alone[key] = best_of(families_of(conv, target))
+    return _alone[key]
+
+
+def _least_in_turn(both: Convolution, target: Target) -> float:
+    moved = sum(producers.image_bytes(each) for each in operands.apart(both))
+    return 0 if target.is_cpu else 2 * _LAUNCH_US + _UNCACHED_SHARE * moved / (target.memory_gb_per_s * 1e3)
+
+
+def _has_few_buffers(conv: Convolution, target: Target) -> bool:
+    return len(buffers_of(replace(conv, finishes=()))) <= target.most_buffers
+
+
 def workspace_bytes(conv: Convolution) -> int:
     """The most scratch that repacking may take."""
     sizes = {name: value.dtype.bytes for name, value in conv.inputs.items()} | {
         conv.direction: conv.epilogue.stored_bytes
     }
-    return max(WORKSPACE_BYTES, sum(conv.typical.elements(name) * size for name, size in sizes.items()))
+    own = sum(conv.typical.elements(name) * size for name, size in sizes.items())
+    is_computed = any(isinstance(each, Apply) for each in conv.inputs.values())
+    return max(WORKSPACE_BYTES, own, producers.image_bytes(conv) * is_computed)
 
 
 def _in_place(spec: Spec, target: Target, breadth: int) -> Iterator[Iterable[Plan]]:
@@ -92,8 +167,9 @@ def _in_place(spec: Spec, target: Target, breadth: int) -> Iterator[Iterable[Pla
                 yield (cpu_gemm if target.is_cpu else tiled).candidates(each, target, breadth)
                 if target.has_wgmma and target.has_tma and not gemm.options.tile:
                     yield hopper_gemm.candidates(each, target, breadth)
+                    yield computed.candidates(each, target, breadth)
             yield thin_gemm.candidates(gemm, target, breadth)
-        case Convolution():
+        case Convolution() if _has_few_buffers(spec, target):
             yield from _convolutions(spec, target, breadth)
 
 
@@ -107,6 +183,7 @@ def _convolutions(conv: Convolution, target: Target, breadth: int) -> Iterator[I
     if is_free and not target.is_cpu:
         yield direct.candidates(conv, target, breadth)
         yield banded.candidates(conv, target, breadth)
+        yield pointwise.candidates(conv, target, breadth)
     if conv.direction != "w" and not repack.is_channels_last(conv.epilogue.place, conv.sizes(conv.direction)):
         return  # A halo kernel would store such results one by one.
     if is_free and not target.is_cpu:

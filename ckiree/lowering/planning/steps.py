@@ -1,18 +1,28 @@
-"""Plans all the matches of a function. Equal specs get one plan, and a reduction may join the kernel that feeds it."""
+"""Plans all the matches of a function. Equal specs get one plan, and a match may join the kernel that feeds it."""
 
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ckiree.limits import MOST_BUFFERS
 from ckiree.lowering.planning.choice import NoPlan
 from ckiree.lowering.reading import Reading
 from ckiree.lowering.reading.fusion import Match
+from ckiree.lowering.rewrites import operands
 from ckiree.lowering.rewrites.totals import with_totals
 from ckiree.lowering.schedules.plan import Plan
 from ckiree.lowering.spec.expressions import Buffer, Poly
-from ckiree.lowering.spec.specs import Reduction, Spec, buffers_of, frozen, sizes_of, with_trees
+from ckiree.lowering.spec.specs import (
+    Convolution,
+    Elementwise,
+    Gemm,
+    Reduction,
+    Spec,
+    buffers_of,
+    frozen,
+    sizes_of,
+    with_trees,
+)
 from ckiree.lowering.targets import Target
 
 Chooser = Callable[[Spec, Target], Plan]
@@ -46,11 +56,12 @@ class Planner:
 
     def steps(self, reading: Reading, progress: Callable[[int, int], None]) -> list[Step]:
         steps: list[Step] = []
-        for done, match in enumerate(reading.matches):
-            progress(done, len(reading.matches))
+        for done, match in enumerate(matches := _with_pairs(reading)):
+            progress(done, len(matches))
             step = self._step(match)
-            for number, earlier in enumerate(steps if isinstance(match.spec, Reduction) else ()):
-                joined = self._joined(earlier.match, match, reading)
+            join = {Reduction: self._with_totals, Convolution: self._with_producer}.get(type(match.spec))
+            for number, earlier in enumerate(steps if join else ()):
+                joined = join and join(earlier.match, match, reading)
                 if joined and joined.plan.microseconds < earlier.plan.microseconds + step.plan.microseconds:
                     steps[number] = joined
                     break
@@ -64,7 +75,24 @@ class Planner:
             self._plans[key] = self._choose(spec, self._target)
         return Step(match, self._plans[key], names)
 
-    def _joined(self, first: Match, reduction: Match, reading: Reading) -> Step | None:
+    def _with_producer(self, first: Match, conv: Match, reading: Reading) -> Step | None:
+        assert isinstance(conv.spec, Convolution)
+        if (
+            not isinstance(first.spec, Elementwise)
+            or first.writes[0] not in conv.reads
+            or first.initial
+            or conv.initial
+        ):
+            return None
+        others = [name for name in conv.reads if name not in first.writes]
+        spec = operands.computing(conv.spec, first.spec)
+        with suppress(NoPlan):
+            if spec and all(reading.precedes(name, first) for name in others):
+                reads = list(dict.fromkeys(first.reads + others))
+                return self._step(replace(first, spec=spec, reads=reads, writes=first.writes + conv.writes))
+        return None
+
+    def _with_totals(self, first: Match, reduction: Match, reading: Reading) -> Step | None:
         assert isinstance(reduction.spec, Reduction)
         # A variance reads its mean, which is not there until the kernel's totals are finished.
         late = {name for finish in getattr(first.spec, "finishes", ()) for name in buffers_of(finish)}
@@ -76,6 +104,8 @@ class Planner:
             or not (spec := with_totals(first.spec, reduction.spec))
         ):
             return None
+        if set(reduction.reads) & set(first.writes) - {each.place.buffer for each in spec.epilogue.stores}:
+            return None
         # All else that the reduction reads must be there before the kernel starts.
         others = [name for name in reduction.reads if name not in first.writes]
         finished = buffers_of(spec.finishes[-1])
@@ -84,7 +114,26 @@ class Planner:
         joined = replace(
             first, spec=spec, reads=list(dict.fromkeys(first.reads + others)), writes=first.writes + reduction.writes
         )
-        kernels = (replace(spec, finishes=()), spec.finishes[-1])
+        # A convolution may need fewer buffers once its operands are written out, so its families count them.
+        kernels = [spec.finishes[-1], *[replace(spec, finishes=())] * isinstance(spec, Gemm)]
         with suppress(NoPlan):
-            return self._step(joined) if all(len(buffers_of(each)) <= MOST_BUFFERS for each in kernels) else None
+            if all(len(buffers_of(each)) <= self._target.most_buffers for each in kernels):
+                return self._step(joined)
         return None
+
+
+def _with_pairs(reading: Reading) -> list[Match]:
+    """The matches, with a layer's two gradients as one, in the place of the first."""
+    matches: list[Match] = []
+    for match in reading.matches:
+        for number, first in enumerate(matches if isinstance(match.spec, Convolution) else ()):
+            if set(match.reads).isdisjoint(first.reads) or first.initial or match.initial:
+                continue
+            spec = operands.together(first.spec, match.spec)
+            if spec and all(reading.precedes(name, first) for name in match.reads):
+                reads = list(dict.fromkeys(first.reads + match.reads))
+                matches[number] = replace(first, spec=spec, reads=reads, writes=first.writes + match.writes)
+                break
+        else:
+            matches.append(match)
+    return matches

@@ -102,6 +102,10 @@ class Array:
         return list(dict.fromkeys(read.array for read in self.reads))
 
     @property
+    def bytes(self) -> int:
+        return self.volume * self.dtype.bytes
+
+    @property
     def view(self) -> View:
         return View(self, own_indices(self.shape), self.shape)
 
@@ -136,6 +140,7 @@ class Convolved(Array):
     """Its reads are the problem's two operands, each whole."""
 
     problem: Conv
+    weights_gradient: Array | None = None  # Of a data gradient's layer, if one kernel might find both.
 
 
 def is_outside(array: Array) -> bool:

@@ -18,13 +18,14 @@ from ckiree.torch.backend.chores import Chore, gathered
 from ckiree.torch.backend.convolutions import Routed, routed_convolutions, serve_alone
 from ckiree.torch.backend.inductor import fake_mode, is_static
 from ckiree.torch.backend.linalg import module_of
-from ckiree.torch.backend.regions import Form, Region, Step, region_operator
+from ckiree.torch.backend.regions import Form, Region, region_operator
 from ckiree.torch.backend.storage import Storage
 from ckiree.torch.backend.translation import Translation
 from ckiree.torch.backend.units import Unit, units_of
 from ckiree.torch.conv_problems import Layer
 
-_MOST_UNITS = 40  # In a region. Its inputs cannot be freed before it ends.
+_MOST_UNITS = 40  # In a region. None of its kernels starts before all its results are allocated.
+_LEAST_RUNS, _FEW_BYTES = 10, 128 << 20
 _AS_STRIDED = "it calls as_strided on an image, which ckiree would turn channels last"
 
 
@@ -112,15 +113,19 @@ def _kernel(text: str, space: Space) -> Kernel:
 
 
 def _runs(units: Sequence[Unit]) -> Iterator[list[Unit]]:
-    """Each can run where its first unit can."""
-    run: list[Unit] = []
+    """Each can run where its first unit can. A region's inputs are not freed before it ends, so they are kept few."""
     written = {array for unit in units for array in unit.arrays}
+    borrowed = {unit: [each for each in unit.inputs if each not in written] for unit in units}
+    last_readers = {array: unit for unit in units for array in borrowed[unit]}
+    most_held = max(sum(each.bytes for each in last_readers) // _LEAST_RUNS, _FEW_BYTES)
+    run, held = list[Unit](), 0
     for unit in units:
-        borrowed = (each for each in unit.inputs if each not in written)
-        if run and (len(run) == _MOST_UNITS or any(each.position >= run[0].position for each in borrowed)):
+        is_full = len(run) == _MOST_UNITS or held > most_held
+        if run and (is_full or any(each.position >= run[0].position for each in borrowed[unit])):
             yield run
-            run = []
+            run, held = [], 0
         run.append(unit)
+        held += sum(each.bytes for each in borrowed[unit] if last_readers[each] is unit)
     yield from [run] * bool(run)
 
 
@@ -141,9 +146,11 @@ def _insert_region(
     slots = {array: slot for slot, array in enumerate([*inputs, *updated, *fresh])}
     forms, results = list(map(_form, slots)), [each for each in fresh if each in wanted]
     slots |= {new: slots[old] for new, old in overwrites.items()}
-    steps = [Step(kernels[unit], [slots[each] for each in unit.inputs + unit.outputs]) for unit in units]
+    steps = [(kernels[unit], [slots[each] for each in unit.inputs + unit.outputs]) for unit in units]
+    chores = [(work, used) for work, used in steps if not isinstance(work, Kernel)]
+    launches = [(work, used) for work, used in steps if isinstance(work, Kernel)]
     given = len(inputs) + len(updated)
-    region = Region(forms, given, steps, [slots[each] for each in results], layer.space, layer.device)
+    region = Region(forms, given, chores, launches, [slots[each] for each in results], layer.space, layer.device)
 
     operands = [values[each] for each in inputs], [values[each] for each in updated]
     node = graph.call_function(region_operator(len(results)), (region.number, *operands))

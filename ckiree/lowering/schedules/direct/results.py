@@ -12,9 +12,10 @@ from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.combining import combined, pairwise_tree
 from ckiree.lowering.kernel.epilogue.stores import store_sums
 from ckiree.lowering.kernel.scope import Scope
-from ckiree.lowering.schedules.direct.images import Interval, Offsets, Pixels, ThreadImage
+from ckiree.lowering.rewrites.totals import in_short_runs
+from ckiree.lowering.schedules.direct.images import Interval, Loaded, Offsets, Pixels, ThreadImage
 from ckiree.lowering.schedules.direct.schedule import Division
-from ckiree.lowering.spec.epilogues import LINE, Epilogue
+from ckiree.lowering.spec.epilogues import LINE, Epilogue, Total
 from ckiree.lowering.spec.expressions import Sum
 
 Totals = list[Value]  # With a lane for each of the thread's channels.
@@ -30,8 +31,11 @@ def tables(work: Division, block: Block) -> list[Pointer]:
 
 
 def neutral_totals(work: Division) -> Totals:
-    types = [(each.combiner, each.value.dtype) for each in work.conv.epilogue.totals]
-    return [constant(identity(combiner, dtype), dtype, work.schedule.channels) for combiner, dtype in types]
+    return [_neutral(each, work.schedule.channels) for each in work.conv.epilogue.totals]
+
+
+def _neutral(total: Total, lanes: int) -> Value:
+    return constant(identity(total.combiner, total.value.dtype), total.value.dtype, lanes)
 
 
 def put_totals(work: Division, block: Block, totals: Totals) -> None:
@@ -60,21 +64,22 @@ class Results(ThreadImage):
         super().__init__(conv, work.held, block.scope, channel, lanes)
         self._work, self._block = work, block
         for_pixels, for_channels = work.epilogue_loads
-        self._types = [load.dtype for load in for_pixels]
         self.operands = [
             ThreadImage(replace(conv, inputs={work.held: load}), work.held, block.scope, channel, lanes)
             for load in for_pixels
         ]
         slots = {load: Sum(slot, load.dtype) for slot, load in enumerate([*for_pixels, *for_channels], 1)}
         channels = dict(list(conv.sizes(work.held).items())[-2:])
-        self._on_vectors = replace(conv.epilogue, terms=None).rewrite(slots).flattened("channel", channels)
+        self._on_vectors = (
+            replace(in_short_runs(conv).epilogue, terms=None).rewrite(slots).flattened("channel", channels)
+        )
         self._for_channels = [load.flattened("channel", channels) for load in for_channels]
         self._held: list[Value] = []
 
     def load_channels(self) -> None:
         self._held = [self._scope.evaluate(load, along="channel", lanes=self._lanes) for load in self._for_channels]
 
-    def finish(self, origin: Sequence[Interval], sums: Pixels, operands: Sequence[Pixels], totals: Totals) -> Totals:
+    def finish(self, origin: Sequence[Interval], sums: Pixels, operands: Sequence[Loaded], totals: Totals) -> Totals:
         """Writes the pixels, given what has been read of the `operands`, and adds them to the totals."""
         if not (self.operands or self._held or totals):
             self.write(origin, sums)
@@ -83,15 +88,20 @@ class Results(ThreadImage):
 
         def finish_all(pixels: Sequence[Offsets], totals: Totals) -> Totals:
             for pixel in pixels:
-                read = [each[pixel].bitcast(dtype)[: self._lanes] for each, dtype in zip(operands, self._types)]
+                read = [image.numbers(each[pixel]) for image, each in zip(self.operands, operands)]
                 totals = self._finish(
                     scope, self._at(self._on_vectors, pixel), [sums[pixel], *read, *self._held], totals
                 )
             return totals
 
+        # A step's few pixels are a short run, whose totals may be narrower than the walk's.
+        own = self._on_vectors.totals
+        is_short = [total.value.dtype != so_far.dtype for total, so_far in zip(own, totals)]
+        run = [_neutral(total, self._lanes) if short else each for total, each, short in zip(own, totals, is_short)]
         for inside, alike in self._by_mask(origin, sums):
-            totals = branch(inside, partial(finish_all, alike, totals), lambda: totals, totals)
-        return totals
+            run = branch(inside, partial(finish_all, alike, run), lambda: run, run)
+        pairs = zip(totals, run, is_short)
+        return [so_far + scope.convert(each, so_far.dtype) if short else each for so_far, each, short in pairs]
 
     def _write_lane(self, scope: Scope, lane: Value, total: Value) -> None:
         """Its totals go straight to shared memory."""
