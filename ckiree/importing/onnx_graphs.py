@@ -5,9 +5,10 @@ In such a tensor, a run-time size stands as a huge number, so that ONNX's own ev
 """
 
 import contextlib
+import copy
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,14 +18,19 @@ from onnx import helper, numpy_helper
 
 from ckiree.errors import CompileError
 
-Rewrite = Callable[["Graph", Any], str | None]  # Gives the name of what replaces a node's result, if anything does.
+Rewrite = Callable[
+    ["Graph", Any], str | Sequence[str] | None
+]  # Names what replaces a node's results, if anything does.
 
-_IREES_OPSET = 23
+END = np.iinfo(np.int64).max  # Of a slice.
+IREES_OPSET = 23
+_DOMAINS = ("", "ai.onnx", "com.microsoft")
+_WIDE_UNSIGNED = (onnx.TensorProto.UINT16, onnx.TensorProto.UINT32, onnx.TensorProto.UINT64)  # IREE would sign them.
 _FIRST_SYMBOL, _MOST_SYMBOLS, _MOST_ELEMENTS = 0x5A5A << 44, 1 << 32, 64
 _MOVERS = {"Concat", "Expand", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze", "Where"}
 _ARITHMETIC = {"Add", "Mul", "Div"}  # Of sizes, they make sizes.
-_OF_NUMBERS = {"Ceil", "ConstantOfShape", "Floor", "Max", "Min", "Mod", "Neg", "Not", "ReduceProd", "Sub"}
-_FOLDED = {"Cast", "Equal", *_MOVERS, *_ARITHMETIC, *_OF_NUMBERS}
+_OF_NUMBERS = {"Ceil", "ConstantOfShape", "Floor", "Greater", "Max", "Min", "Mod", "Neg", "Not", "ReduceProd", "Sub"}
+_FOLDED = {"Cast", "Constant", "Equal", *_MOVERS, *_ARITHMETIC, *_OF_NUMBERS}
 
 
 def is_symbol(size: Any) -> Any:
@@ -36,20 +42,22 @@ def attribute(node: Any, name: str, default: Any = None) -> Any:
     return value.decode() if isinstance(value, bytes) else value
 
 
+def attributes(node: Any, **changes: Any) -> dict[str, Any]:
+    """An attribute that is changed to None is left out of a new node."""
+    return {each.name: helper.get_attribute_value(each) for each in node.attribute} | changes
+
+
 def refuse(node: Any, ignored: Sequence[str]) -> None:
     """If IREE would ignore any part of the node."""
     if ignored:
-        raise CompileError(f"IREE cannot import onnx.{node.op_type} {node.name!r}: it lacks {', '.join(ignored)}")
+        raise CompileError(f"IREE cannot import {node.name}: it lacks {', '.join(ignored)}")
 
 
-def _newer_attributes(node: Any) -> list[str]:
-    """Those that the op has gained since IREE's importer was written, unless they have their defaults."""
-    if not onnx.defs.has(node.op_type, _IREES_OPSET):
+def _newer_attributes(node: Any, opset: int) -> list[str]:
+    """Those that the op has gained since IREE's importer was written, unless they are left to their defaults."""
+    if opset <= IREES_OPSET or not onnx.defs.has(node.op_type, IREES_OPSET):
         return []
-    old, new = (
-        onnx.defs.get_schema(node.op_type, _IREES_OPSET).attributes,
-        onnx.defs.get_schema(node.op_type).attributes,
-    )
+    old, new = (onnx.defs.get_schema(node.op_type, each).attributes for each in (IREES_OPSET, opset))
     gained = (each for each in node.attribute if each.name in new.keys() - old.keys())
     value = helper.get_attribute_value
     return [each.name for each in gained if value(each) != value(new[each.name].default_value)]
@@ -58,22 +66,29 @@ def _newer_attributes(node: Any) -> list[str]:
 class Graph:
     """The model must have been through ONNX's shape inference."""
 
-    def __init__(self, model: Any, rewrites: Mapping[str, Rewrite]) -> None:
-        graph = model.graph
-        self._model, self._rewrites, self._nodes = model, rewrites, list[Any]()
+    def __init__(self, model: Any, rewrite: Rewrite) -> None:
+        self._model, self._rewrite = model, rewrite
         self._opsets = {"" if each.domain == "ai.onnx" else each.domain: each.version for each in model.opset_import}
-        self._types = {each.name: each.type for each in (*graph.output, *graph.value_info, *graph.input)}
+        self._types: dict[str, Any] = {}
         self._values: dict[str, np.ndarray] = {}
         self._symbols: dict[str, int] = {}
-        self._numbers, self._current = itertools.count(), ""  # The name of the node at hand.
+        self._numbers, self._current = itertools.count(), ""  # The label of the model's node at hand.
+
+    def rebuild(self, graph: Any) -> None:
+        self._graph, self._nodes = graph, list[Any]()
+        self._types = self._types | {each.name: each.type for each in (*graph.output, *graph.value_info, *graph.input)}
+        given = {each.name for each in graph.input}
+        self._values = {name: value for name, value in self._values.items() if name not in given}
         for each in graph.initializer:
             self._types[each.name] = helper.make_tensor_type_proto(each.data_type, each.dims)
             if math.prod(each.dims) <= _MOST_ELEMENTS:
                 self._values[each.name] = numpy_helper.to_array(each)
-
-    def rebuild(self) -> None:
-        graph = self._model.graph
         for node in graph.node:
+            if not node.name.startswith("onnx."):  # IREE's errors will quote it.
+                node.name = f"onnx.{node.op_type}" + f" {node.name!r}" * bool(node.name)
+            self._current = node.name
+            for body in (each.g for each in node.attribute if each.HasField("g")):
+                copy.copy(self).rebuild(body)  # It sees what is known here, and keeps its own names to itself.
             self._add(node)
         whole = onnx.GraphProto(node=self._nodes)
         graph.ClearField("node")
@@ -94,6 +109,14 @@ class Graph:
                 axis.dim_param = self._name()
         return [self._symbol(axis.dim_param) if axis.dim_param else axis.dim_value for axis in type_.shape.dim]
 
+    def sizes(self, name: str) -> list[int]:
+        """Of an operand of a node that is being rewritten, whose shape is known."""
+        return self.shape(name) or []
+
+    def size(self, name: str, axis: int) -> str:
+        """As a tensor of one element."""
+        return self.op("Gather", self.op("Shape", name), [axis])
+
     def dtype(self, name: str) -> np.dtype:
         return helper.tensor_dtype_to_np_dtype(self._types[name].tensor_type.elem_type)
 
@@ -103,7 +126,7 @@ class Graph:
 
     def constant(self, value: Any, dtype: Any = np.int64, name: str = "") -> str:
         tensor = numpy_helper.from_array(array := np.asarray(value, dtype), name := name or self._name())
-        self._model.graph.initializer.append(tensor)
+        self._graph.initializer.append(tensor)
         self._types[name], self._values[name] = helper.make_tensor_type_proto(tensor.data_type, tensor.dims), array
         return name
 
@@ -116,6 +139,19 @@ class Graph:
         self._append(node := helper.make_node(kind, names, [self._name()], self._current, **attributes))
         return node.output[0]
 
+    def like(self, node: Any, *inputs: str, rewritten: bool = False, without: Sequence[str] = ()) -> list[str]:
+        """The same op on other inputs."""
+        outputs = [name and self._name() for name in node.output]
+        new = helper.make_node(
+            node.op_type, inputs, outputs, self._current, **attributes(node, **dict.fromkeys(without))
+        )
+        (self._add if rewritten else self._append)(new)
+        return outputs
+
+    def cast(self, name: str, dtype: Any) -> str:
+        is_same = self.dtype(name) == dtype
+        return name if is_same else self.op("Cast", name, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
     def _name(self) -> str:
         return f"ck.{next(self._numbers)}"
 
@@ -123,22 +159,26 @@ class Graph:
         return self._symbols.setdefault(name or self._name(), _FIRST_SYMBOL + len(self._symbols))
 
     def _add(self, node: Any) -> None:
-        self._current = node.name
-        if node.domain not in ("", "ai.onnx"):
+        refuse(node, [f"the domain {node.domain}"] * (node.domain not in _DOMAINS))
+        types = {self._types[name].tensor_type.elem_type for name in (*node.input, *node.output) if name in self._types}
+        refuse(node, [helper.tensor_dtype_to_np_dtype(each).name for each in _WIDE_UNSIGNED if each in types])
+        if node.domain == "com.microsoft":
             self._nodes.append(node)
             return
-        refuse(node, _newer_attributes(node) if self._opsets[""] > _IREES_OPSET else ())
-        rewrite = self._rewrites.get(node.op_type)
+        refuse(node, _newer_attributes(node, self._opsets[""]))
         is_typed = all(self.shape(name) is not None for name in node.input if name)
-        if rewrite and is_typed and (result := rewrite(self, node)):
-            node = helper.make_node("Identity", [result], node.output[:1], node.name)
-        self._append(node)
+        if not (results := is_typed and self._rewrite(self, node)):
+            self._append(node)
+            return
+        for result, output in zip([results] if isinstance(results, str) else results, node.output):
+            if output:
+                self._append(helper.make_node("Identity", [result], [output], node.name))
 
     def _append(self, node: Any) -> None:
         self._infer(node)
         if (value := self._evaluated(node)) is not None:
             self._values[node.output[0]] = value
-            is_output = any(each.name == node.output[0] for each in self._model.graph.output)
+            is_output = any(each.name == node.output[0] for each in self._graph.output)
             if not _has_symbols(value) and not is_output:
                 self.constant(value, value.dtype, node.output[0])
                 return
@@ -148,9 +188,10 @@ class Graph:
         inputs = [name for name in node.input if name]
         known = {name: self._values[name] for name in inputs if name in self._values}
         data = {name: numpy_helper.from_array(value) for name, value in known.items() if not _has_symbols(value)}
-        has_graph = any(each.HasField("g") for each in node.attribute)
-        if has_graph or any(self.shape(name) is None for name in inputs):
+        if any(self.shape(name) is None for name in inputs):
             return
+        if node.op_type in ("If", "Loop", "Scan"):
+            return self._infer_from_bodies(node)
         with contextlib.suppress(
             onnx.shape_inference.InferenceError, onnx.checker.ValidationError, onnx.defs.SchemaError
         ):
@@ -162,6 +203,22 @@ class Graph:
                 self._refine(name, type_)
         if (shape := self._shape_from_values(node)) is not None and node.output[0] in self._types:
             self._set_shape(node.output[0], shape)
+
+    def _infer_from_bodies(self, node: Any) -> None:
+        """A result has the sizes on which both branches agree, or which a loop's body keeps."""
+        one, *others = (each.g for each in node.attribute if each.HasField("g"))
+        if node.op_type == "Scan":
+            states, steps = len(node.input) - attribute(node, "num_scan_inputs"), self.sizes(node.input[-1])[:1]
+            for number, (name, part) in enumerate(zip(node.output, (each.type.tensor_type for each in one.output))):
+                self._refine(name, helper.make_tensor_type_proto(part.elem_type, None))
+                self._set_shape(name, steps * (number >= states) + [each.dim_value or None for each in part.shape.dim])
+            return
+        sides = (one.output, others[0].output) if others else (one.input[2:], one.output[1:])
+        for name, *pair in zip(node.output, *sides):
+            first, second = (each.type.tensor_type for each in pair)
+            if first.HasField("shape") and second.HasField("shape") and len(first.shape.dim) == len(second.shape.dim):
+                sizes = [a.dim_value or None if a == b else None for a, b in zip(first.shape.dim, second.shape.dim)]
+                self._refine(name, helper.make_tensor_type_proto(second.elem_type, sizes))
 
     def _set_shape(self, name: str, shape: Sequence[int | None]) -> None:
         names = list(self._symbols) if any(size and is_symbol(size) for size in shape) else []

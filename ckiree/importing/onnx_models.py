@@ -15,16 +15,15 @@ from iree.compiler.extras import onnx_importer
 from ckiree.dialects.attributes import new_context
 from ckiree.errors import ArgumentError, CompileError, first_line
 from ckiree.importing.binding import bound
-from ckiree.importing.onnx_graphs import Graph
-from ckiree.importing.onnx_rewrites import REWRITES
+from ckiree.importing.onnx_graphs import IREES_OPSET, Graph
+from ckiree.importing.onnx_rewrites import rewrite
 from ckiree.limits import LARGEST_SIZE
 from ckiree.lowering.model import LEAST_WEIGHT_BYTES, Model
 from ckiree.runtime.files import read_large
 
 _LEAST_OPSET = 17  # IREE lacks the older forms of many ops.
-_EXPANDED = {  # IREE lacks these, and ONNX defines them by others.
-    "": {"AffineGrid", "Attention", "MeanVarianceNormalization", "Swish"}
-}
+# ONNX defines these by other ops. IREE lacks them, or knows only an older meaning.
+_EXPANDED = {"AffineGrid", "Attention", "HammingWindow", "MeanVarianceNormalization", "RotaryEmbedding", "Softsign"}
 _PACKED = ("INT4", "UINT4", "INT2", "UINT2", "FLOAT4E2M1", "STRING")  # NumPy holds these in another form.
 
 
@@ -33,14 +32,12 @@ def model_of_onnx(source: Any, sizes: Mapping[str, int]) -> Model:
     model, weights = _without_weights(*_loaded(source))
     _fix_sizes(model.graph, sizes)
     model = _with_types(model)
-    Graph(model, REWRITES).rebuild()
+    Graph(model, rewrite).rebuild(model.graph)
     constants = {each.name for each in model.graph.initializer}
     arguments = [each for each in model.graph.input if each.name not in constants]
     inputs = {each.name: _shape(each) for each in arguments if each.name not in weights}
     with new_context() as context, ir.Location.unknown():
-        info = onnx_importer.ModelInfo(
-            model, config=onnx_importer.Config(function_expansion_allowlists_by_domain=_EXPANDED)
-        )
+        info = onnx_importer.ModelInfo(model, config=onnx_importer.Config(function_expansion_allowlists_by_domain={}))
         module = info.create_module(context)
         _import(info, module)
         numbered = {number: weights[each.name] for number, each in enumerate(arguments) if each.name in weights}
@@ -116,9 +113,22 @@ def _with_types(model: Any) -> Any:
         if any(each.domain in ("", "ai.onnx") and each.version < _LEAST_OPSET for each in model.opset_import):
             with contextlib.suppress(RuntimeError, onnx.version_converter.ConvertError):  # IREE may know the old form.
                 model = onnx.version_converter.convert_version(model, _LEAST_OPSET)
-        return onnx.shape_inference.infer_shapes(model, data_prop=True)
+        model = onnx.shape_inference.infer_shapes(model, data_prop=True)
+        if expanded := [("", kind) for kind in _kinds_in(model.graph) if _is_expanded(kind)]:
+            model = onnx.inliner.inline_selected_functions(model, expanded, inline_schema_functions=True)
+            model = onnx.shape_inference.infer_shapes(model, data_prop=True)
+        return model
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError) as error:
         raise CompileError(f"the ONNX model is not valid: {first_line(error)}") from error
+
+
+def _kinds_in(graph: Any) -> set[str]:
+    bodies = (each.g for node in graph.node for each in node.attribute if each.HasField("g"))
+    return {node.op_type for node in graph.node}.union(*map(_kinds_in, bodies))
+
+
+def _is_expanded(kind: str) -> bool:
+    return kind in _EXPANDED or onnx.defs.has(kind) and not onnx.defs.has(kind, IREES_OPSET)
 
 
 def _shape(value: Any) -> list[int | str]:
@@ -155,5 +165,5 @@ def _import(info: Any, module: ir.Module) -> None:
         importer.__class__ = Importer
         importer.import_all()
     except Exception as error:  # The importer has no one class of error.
-        where = f"the ONNX op {node.op_type} {node.name!r}" if node else "the ONNX model's signature"
+        where = node.name if node else "the ONNX model's signature"
         raise CompileError(f"IREE cannot import {where}: {first_line(error)}") from error

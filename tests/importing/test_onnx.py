@@ -79,10 +79,64 @@ def test_ops_that_iree_would_get_wrong(check):
     check(model, x=normal(1, 4, 6, 6), grid=normal(1, 3, 4, 2))
 
 
-def test_a_last_window_counts_padding_and_nothing_beyond(agree):
-    pool = "AveragePool<kernel_shape = [3], strides = [2], pads = [1, 1], ceil_mode = 1, count_include_pad = 1>"
-    kernel = ck.compile(model_from(f"(float[1, 1, 4] x) => (y) {{ y = {pool}(x) }}"))
-    agree(kernel(np.float32([[[1, 2, 4, 8]]])), np.array([[[3 / 3, 14 / 3, 8 / 2]]]))
+def test_pools_count_padding_and_channels(agree):
+    window = "kernel_shape = [3], strides = [2], pads = [1, 1], ceil_mode = 1"
+    text = f"""(float[1, 1, 4] x, float[1, 2, 2, 2] z) => (padded, bare, whole, most, places) {{
+        padded = AveragePool<{window}, count_include_pad = 1>(x)
+        bare = AveragePool<{window}>(x)
+        whole = AveragePool<kernel_shape = [3, 3], strides = [3, 3], pads = [1, 1, 1, 1], ceil_mode = 1,
+            count_include_pad = 1>(z)
+        most, places = MaxPool<kernel_shape = [2, 2]>(z)
+    }}"""
+    found = ck.compile(model_from(text, 22))(np.float32([[[1, 2, 4, 8]]]), np.float32(range(8)).reshape(1, 2, 2, 2))
+    expected = [3 / 3, 14 / 3, 8 / 2], [3 / 2, 14 / 3, 8], [6 / 9, 22 / 9], [3, 7], [3, 7]
+    agree([each.ravel() for each in found], list(map(np.array, expected)))
+
+
+def test_integers_and_empty_ranges():
+    text = """(uint8[3] x, int32[3] i, float[2] zeros, float step) => (ratio, clipped, power, q, scale, zero, none) {
+        ratio = Div(x, high)
+        clipped = Clip(x, low, high)
+        power = Pow(i, exponents)
+        q, scale, zero = DynamicQuantizeLinear(zeros)
+        none = Range(one, step, one)
+    }"""
+    model = model_from(text, low=np.uint8(20), high=np.uint8(130), exponents=np.int32([3, 2, 0]), one=np.float32(1))
+    found = ck.compile(model)(np.uint8([3, 100, 250]), np.int32([-18, 37, 0]), np.zeros(2, "f"), np.float32(-9))
+    assert [each.tolist() for each in found] == [[0, 0, 1], [20, 100, 130], [-5832, 1369, 1], [0, 0], 1, 0, []]
+
+
+def test_functions_of_special_values():
+    text = """(float[49] x, float[49] y) => (power, larger, clipped, inverse) {
+        power = Pow(x, y)
+        larger = Max(x, y)
+        clipped = Clip(x, low, high)
+        inverse = Asinh(x)
+    }"""
+    x, y = (each.ravel() for each in np.meshgrid(*[np.float32([0, -2, 3, 0.5, -1e4, np.inf, np.nan])] * 2))
+    found = ck.compile(model_from(text, low=np.float32(0), high=np.float32(1)))(x, y)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(found, [x**y, np.maximum(x, y), x.clip(0, 1), np.arcsinh(x)], rtol=1e-5, atol=1e-30)
+
+
+def test_bodies_are_mended_too():
+    text = """(uint8[2] x, bool flag, uint8[3, 2] rows) => (chosen, looped, scanned) {
+        chosen = If(flag) <
+            then_branch = yes () => (uint8[2] a) { a = Div(x, by) },
+            else_branch = no () => (uint8[2] a) { a = Identity(x) }>
+        looped = Loop(twice, , x) <body = again (int64 turn, bool go, uint8[2] old) => (bool on, uint8[2] new) {
+            on = Identity(go)
+            new = Div(old, by)
+        }>
+        last, scanned = Scan(x, rows) <num_scan_inputs = 1, scan_input_directions = [1], scan_output_axes = [1],
+          body = each (uint8[2] s, uint8[2] row) => (t, part) {
+            t = Identity(s)
+            part = Div(row, by)
+        }>
+    }"""
+    x, rows = np.uint8([250, 100]), np.uint8([[200, 9], [255, 130], [0, 128]])
+    found = ck.compile(model_from(text, by=np.uint8(3), twice=2))(x, np.array(True), rows)
+    assert [each.tolist() for each in found] == [each.tolist() for each in (x // 3, x // 9, rows[::-1].T // 3)]
 
 
 def test_normalising_zeros_and_large_halves():
@@ -93,11 +147,6 @@ def test_normalising_zeros_and_large_halves():
     unit, local = ck.compile(model_from(text))(np.float32([[0, 0], [3, -4]]), np.float16([[[[3000, -2]]]]))
     np.testing.assert_allclose(unit, [[0, 0], [0.6, -0.8]], rtol=1e-6)
     np.testing.assert_allclose(local, [[[[1, -1]]]], rtol=1e-3)
-
-
-def test_a_signed_shift_is_refused():
-    with pytest.raises(ck.CompileError, match="BitShift.*signed"):
-        ck.compile(model_from('(int32[2] x) => (y) { y = BitShift<direction = "RIGHT">(x, x) }', 28))
 
 
 def test_a_run_time_size_of_one_is_expanded(check):
@@ -151,13 +200,20 @@ def test_quantised_layers(check):
 @pytest.mark.parametrize(
     "body, message",
     [
-        ("y = Det(x)  z = Unknown(y)", "Unknown"),
+        ("y = Neg(x)  z = Unknown(y)", "Unknown"),
+        (
+            "z = Loop(two, , x) <body = b (int64 i, bool go, float[1, 2, 2] s) => (on, t) { on = Not(go) t = Neg(s) }>",
+            "Loop.*lacks a condition",
+        ),
+        ("y = Det(x)  z = Add(x, y)", "Det.*lacks pivoting"),
+        ("y = Cast<to = 12>(x)  z = Cast<to = 1>(y)", "Cast.*lacks uint32"),
+        ('i = Cast<to = 6>(x)  y = BitShift<direction = "RIGHT">(i, i)  z = Cast<to = 1>(y)', "BitShift.*signed"),
         ('[second] z = Resize<mode = "cubic", antialias = 1>(x, , scales)', r"onnx\.Resize 'second'.*no lowering"),
         ("z = RNN<hidden_size = 2, clip = 1.0>(x, x, x)", "RNN.*lacks clip"),
     ],
 )
 def test_an_unsupported_op_is_named(body, message):
-    model = model_from(f"(float[1, 2, 2] x) => (float[1, 2, 2] z) {{ {body} }}", scales=np.float32([1, 1, 1]))
+    model = model_from(f"(float[1, 2, 2] x) => (float[1, 2, 2] z) {{ {body} }}", scales=np.ones(3, "f"), two=2)
     with pytest.raises(ck.CompileError, match=message) as caught:
         ck.compile(model)
     assert "\n" not in str(caught.value)

@@ -10,6 +10,7 @@ from iree.compiler import ir
 from ckiree.lowering.normalising import (
     conversion,
     elements,
+    functions,
     literals,
     loops,
     packing,
@@ -89,6 +90,8 @@ def _as_linalg(module: ir.Module, text: str) -> ir.Module:
     if is_imported or re.search(r"util\.|flow\.tensor\.constant|\bcall\b", text):
         literals.inline_globals(module)
         run_passes(module, "inline{default-pipeline= },symbol-dce")
+    if is_imported:
+        _rewrite(module, functions.mend_functions)
     return module
 
 

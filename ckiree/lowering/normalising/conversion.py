@@ -24,7 +24,7 @@ _FLAGS = (
 )
 _LEAST_SECONDS, _CHARACTERS_PER_SECOND = 120, 2000  # Some of the passes loop forever on some ops.
 _OPERAND = re.compile(r"operation 'torch(\.constant|\.prim|\.vtensor|_c)\.")
-_LEFT_OVER = re.compile(r"""[ "]torch\.(aten|prims|operator)\b.*""")
+_LEFT_OVER = re.compile(r"""[ "]torch\.(aten|prims|torchvision|operator(?! "onnx\.Constant"))\b.*""")
 _SIDES = {"arg_attrs": "inputs", "res_attrs": "results"}
 
 
@@ -88,5 +88,7 @@ def _cause(log: str, status: int) -> str:
         about = left[0] if left else about
     op = re.search(r'name = "([\w.]+)"', about) or re.search(r"""['" ]((?:torch|stablehlo|tosa)\.[\w.]+)""", about)
     node, line = re.search(r'loc\("([^"]+)"\)', about), re.search(r'([^\s/"]*)"?:([1-9]\d*):\d+', about)
+    if node and node[1].startswith("onnx."):  # Our own label, which outlasts the op's decomposition.
+        return f"{node[1]}: {reason[:300]}"
     place = f" {node[1]!r}" if node else f" at line {line[2]}" + f" of {line[1]}" * ("." in line[1]) if line else ""
     return f"{op[1].removeprefix('torch.') if op else 'the model'}{place}: {reason[:300]}"
