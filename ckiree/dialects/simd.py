@@ -24,6 +24,18 @@ def shuffle(first: Value, second: Value, picks: Sequence[int]) -> Value:
     return Value(vector.shuffle(first.ir, second.ir, list(picks)), first.dtype, len(picks))
 
 
+def joined(parts: Sequence[Value]) -> Value:
+    """One long vector. LLVM cuts it up again, so each operation on it becomes a run of independent instructions."""
+    if len(parts) == 1:
+        return parts[0]
+    first, second = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
+    return shuffle(first, second, range(first.lanes + second.lanes))
+
+
+def parts_of(whole: Value, lanes: int) -> list[Value]:
+    return [shuffle(whole, whole, range(first, first + lanes)) for first in range(0, whole.lanes, lanes)]
+
+
 def transpose(rows: Sequence[Value]) -> list[Value]:
     """The columns of a square of 32- or 64-bit elements. Each round exchanges one bit of the row and lane numbers."""
     rows, lanes, distance = list(rows), len(rows), 1

@@ -11,17 +11,19 @@ from iree.compiler import ir
 
 from ckiree.dialects.dtypes import BOOL, DType
 from ckiree.lowering.model import LEAST_WEIGHT_BYTES
-from ckiree.lowering.planning.gelu import with_cheap_gelu
+from ckiree.lowering.planning.activations import with_cheap_activations
 from ckiree.lowering.planning.packing import Packing, packing_of
 from ckiree.lowering.planning.relaxing import widened, with_constants_joined
 from ckiree.lowering.reading import Reading
 from ckiree.lowering.reading.fusion import Match
 from ckiree.lowering.reading.operations import producer
 from ckiree.lowering.reading.weights import elements_of, is_data, new_weight
+from ckiree.lowering.schedules.cpu.winograd_plans import transformed_weights
 from ckiree.lowering.spec.epilogues import Epilogue
 from ckiree.lowering.spec.evaluation import evaluate, is_computable
 from ckiree.lowering.spec.expressions import Apply, Const, Expr, Load, Node, Operand, Poly, Sum, converted
 from ckiree.lowering.spec.specs import Convolution, Elements, Elementwise, Gemm, Reduction, Spec, buffers_of
+from ckiree.lowering.spec.strides import is_wide
 from ckiree.lowering.spec.terms import with_terms
 from ckiree.lowering.targets import Target
 
@@ -55,10 +57,11 @@ class _Folder:
         spec = _changed(spec, self._tabulated)
         if isinstance(spec, Convolution) and spec.epilogue.terms:
             spec = with_terms(spec)
+            spec = self._with_transformed_weights(spec) if relaxed else spec
         return replace(match, spec=spec, reads=[name for name in buffers_of(spec) if name not in match.writes])
 
     def _relaxed(self, value: Expr, _: Sizes) -> Expr:
-        return with_constants_joined(with_cheap_gelu(widened(value), self._target), self.is_constant)
+        return with_constants_joined(with_cheap_activations(widened(value), self._target), self.is_constant)
 
     def _is_constant(self, item: Node) -> bool:
         if isinstance(item, Load) and item.buffer not in self.constants:
@@ -80,11 +83,14 @@ class _Folder:
     def _table(self, value: Expr, packing: Packing, values: np.ndarray | None = None) -> Load:
         if (key := (value, *packing.sizes.items(), packing.offset)) not in self._tables:
             values = self._values(value, packing.sizes) if values is None else values
-            with ir.InsertionPoint.at_block_begin(self._buffers.body):
-                constant = new_weight(packing.arranged(values), value.dtype)
-            self.constants[name := self._buffers.name(constant)] = constant
-            self._tables[key] = Load(name, value.dtype, packing.offset, wide=values.size >= 2**30)
+            self._tables[key] = self._stored(packing.arranged(values), value.dtype, packing.offset)
         return self._tables[key]
+
+    def _stored(self, values: np.ndarray, dtype: DType, offset: Poly) -> Load:
+        with ir.InsertionPoint.at_block_begin(self._buffers.body):
+            constant = new_weight(values, dtype)
+        self.constants[name := self._buffers.name(constant)] = constant
+        return Load(name, dtype, offset, is_wide(values.size))
 
     def _tabulated(self, value: Expr, sizes: Sizes) -> Expr:
         @functools.cache
@@ -116,6 +122,13 @@ class _Folder:
         if isinstance(spec, Gemm):
             return replace(spec, b=Operand(weights))
         return replace(spec, inputs=spec.inputs | {"w": weights})
+
+    def _with_transformed_weights(self, conv: Convolution) -> Convolution:
+        weights = conv.inputs.get("w")
+        if not isinstance(weights, Load) or not self.is_constant(weights):
+            return conv
+        found = transformed_weights(conv, lambda: self._values(weights, conv.sizes("w")), self._target)
+        return replace(conv, transformed=self._stored(found[0], weights.dtype, found[1])) if found else conv
 
     def _may_scale(self, spec: Any, weights: Expr, scaled: Apply, packing: Packing) -> bool:
         scale, is_plain_float = scaled.arguments[1], weights.dtype.is_float and not weights.dtype.is_fp8

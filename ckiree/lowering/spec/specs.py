@@ -96,6 +96,7 @@ class Convolution:
     options: Options
     most_pixels: int = 0  # With run-time sizes, a bound on the batch's outputs, with a filter's reach on each axis.
     limits: tuple[Limit, ...] = ()
+    transformed: Load | None = None  # Constant weights again, in the form that Winograd's method multiplies.
 
     @cached_property
     def typical(self) -> Convolution:

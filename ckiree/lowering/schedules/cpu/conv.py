@@ -79,28 +79,33 @@ class CpuConvKernel(ABC):
         return self.schedule.vectors * self.view.multiplier.lanes
 
     @cached_property
-    def panels(self) -> tuple[ScratchPanel, ScratchPanel, ScratchPanel]:
-        """Of x, w and y. That of x has the padding's zeros, and room for the register tiles that overhang."""
-        view, schedule, multiplier = self.view, self.schedule, self.view.multiplier
-        image, results = {"g": schedule.bundles}, {"g": schedule.bundles}
+    def image_panel(self) -> ScratchPanel:
+        """It has the padding's zeros, and room for the register tiles that overhang."""
+        view, schedule = self.view, self.schedule
+        image = {"g": 0 if view.in_place else schedule.bundles}
         for number, (axis, steps, taps) in enumerate(zip(view.axes, schedule.box, schedule.taps)):
             surplus = (-axis.filter % taps) * axis.dilation * (view.result == "w")
             image[f"i{number}"] = view.words(f"i{number}", axis.span(steps) + surplus)
-            results[f"o{number}"] = view.words(f"o{number}", steps * axis.phases) * self.keeps_results
-        if view.in_place:
-            image["g"], results["g"] = 0, results["g"] * (view.result == "y")
-        depth = round_up(view.words("c", schedule.depth), schedule.channels)
-        channels = depth if view.side_by_side == 1 else view.words("c", view.c * view.side_by_side)
+        channels = self._depth_words if view.side_by_side == 1 else view.words("c", view.c * view.side_by_side)
+        return ScratchPanel(image | {"c": channels}, view.multiplier)
+
+    @property
+    def _depth_words(self) -> int:
+        return round_up(self.view.words("c", self.schedule.depth), self.schedule.channels)
+
+    @cached_property
+    def panels(self) -> tuple[ScratchPanel, ...]:
+        """Of x, w and y."""
+        view, schedule, multiplier, depth = self.view, self.schedule, self.view.multiplier, self._depth_words
+        results = {"g": 0 if view.in_place and view.result == "w" else schedule.bundles}
+        for name, axis, steps in zip(self.pixel_names, view.axes, schedule.box):
+            results[name] = view.words(name, steps * axis.phases) * self.keeps_results
         weights = ScratchPanel(
             {"g": schedule.bundles, "f": view.taps, "c": depth, "k": schedule.columns}, multiplier, self.strip
         )
         if view.as_dots:
             weights = ScratchPanel({"g": schedule.bundles, "f": view.taps, "k": view.k, "c": depth}, multiplier)
-        return (
-            ScratchPanel(image | {"c": channels}, multiplier),
-            weights,
-            ScratchPanel(results | {"k": schedule.columns}, multiplier, self.strip),
-        )
+        return self.image_panel, weights, ScratchPanel(results | {"k": schedule.columns}, multiplier, self.strip)
 
     @property
     def keeps_results(self) -> bool:

@@ -16,10 +16,11 @@ from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.epilogue.mending import mended
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.schedules.cpu.conv import CpuConvKernel, Shifts, grid, sweep
-from ckiree.lowering.schedules.cpu.lanes import Lanes, is_contiguous
+from ckiree.lowering.schedules.cpu.lanes import Lanes, Write, is_contiguous, write_all
 from ckiree.lowering.schedules.cpu.moves import Index, Region, allocate, nested, pack, unpack
 from ckiree.lowering.schedules.cpu.products import Sums, Term
 from ckiree.lowering.schedules.cpu.strips import strip_starts
+from ckiree.lowering.schedules.cpu.views import ViewTensor
 from ckiree.lowering.spec.epilogues import Terms
 from ckiree.lowering.spec.sizes import extent, is_below
 
@@ -235,16 +236,18 @@ class _Tile:
             for place, total in totals.items():
                 kept(*place).store(total)
 
+        def located(pixel: tuple[int, ...], column: int) -> Write:
+            tensor = stores.shifted(zip(axes, pixel))
+            region, at = replace(results, conditions=tensor.conditions), corner | {"k": corner["k"] + column}
+            lanes = region.lanes(at, "k", multiplier.lanes)
+            exist = lanes.exist & self._exists(corner, pixel, column, results)
+            return Write(replace(lanes, exist=exist), tensor.content.stores, [totals[pixel, column]])
+
         def write() -> None:
             simd.settle(list(totals.values()))
-            for (pixel, column), total in totals.items():
-                tensor = stores.shifted(zip(axes, pixel))
-                region = replace(results, conditions=tensor.conditions)
-                with when(self._exists(corner, pixel, column, results)):
-                    lanes = region.lanes(corner | {"k": corner["k"] + column}, "k", multiplier.lanes)
-                    lanes.write(tensor.content.stores, [total])
-                    if kernel.is_bound_by_stores:
-                        simd.prefetch(lanes.scope.pointer(tensor.shifted([next_tile]).content.place))
+            write_all(writes := [located(*place) for place in totals])
+            for each in writes if kernel.is_bound_by_stores else ():
+                simd.prefetch(each.lanes.scope.pointer(ViewTensor(each.stores[0].place).shifted([next_tile]).content))
 
         result = kernel.view.tensors["y"]
         stores = replace(result, content=replace(result.content, terms=None))

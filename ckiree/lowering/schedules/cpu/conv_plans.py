@@ -9,6 +9,7 @@ from dataclasses import replace
 from ckiree.dialects.simd import LINE_BYTES
 from ckiree.dialects.values import ceil_div, round_up
 from ckiree.lowering.rewrites.implicit import implicit_gemm
+from ckiree.lowering.schedules.cpu import winograd_plans
 from ckiree.lowering.schedules.cpu.conv import CpuConv, CpuConvKernel
 from ckiree.lowering.schedules.cpu.conv_cost import Cost
 from ckiree.lowering.schedules.cpu.conv_images import ImageKernel
@@ -30,6 +31,9 @@ _TASKS_PER_CORE = (1, 2, 4, 8, 16)
 
 def candidates(conv: Convolution, target: Target, breadth: int = 0) -> Iterator[Plan]:
     """From the most promising. There are none if no block fits in scratch, or if a GEMM is asked for or better."""
+    if conv.transformed and not conv.epilogue.totals:
+        yield winograd_plans.plan_of(conv, target)
+        return
     if (
         conv.options.tile
         or conv.epilogue.totals
@@ -51,13 +55,15 @@ def candidates(conv: Convolution, target: Target, breadth: int = 0) -> Iterator[
 
 def _is_plain_gemm(conv: Convolution, view: View) -> bool:
     """Whether the GEMM would spare a copy of the image, or fill with a whole patch the vectors that channels cannot."""
-    if conv.direction == "w" or not all(axis.windows_tile for axis in conv.axes):
+    samples = conv.direction == "y" and conv.taps == 1 and not any(axis.reads_padding for axis in conv.axes)
+    if conv.direction == "w" or not (samples or all(axis.windows_tile for axis in conv.axes)):
         return False
     gemm, multiplier = implicit_gemm(conv), view.multiplier
-    if conv.taps > 1:
-        return conv.direction == "x" and conv.c < multiplier.lanes <= conv.c * conv.taps
-    is_direct = reads_in_place(gemm, multiplier, multiplier.per_word) and is_contiguous(gemm.epilogue.place, "n")
-    return is_direct and view.side_by_side == 1
+    if conv.direction == "x" and conv.taps > 1:
+        return conv.c < multiplier.lanes <= conv.c * conv.taps
+    is_direct = conv.taps == 1 and reads_in_place(gemm, multiplier, multiplier.per_word)
+    is_direct = is_direct or view.has_packed_weights and is_contiguous(view.tensors["x"].main_load, "c")
+    return is_direct and is_contiguous(gemm.epilogue.place, "n") and view.side_by_side == 1
 
 
 def _share_limits(conv: Convolution) -> range:

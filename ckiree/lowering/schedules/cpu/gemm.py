@@ -4,14 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ckiree.dialects.control import branch, fold, loop, when
-from ckiree.dialects.dtypes import I64
+from ckiree.dialects import simd
+from ckiree.dialects.control import branch, fold, loop
+from ckiree.dialects.dtypes import I8, I64
 from ckiree.dialects.memory import GENERIC, Pointer
-from ckiree.dialects.values import Int, Value, maximum, minimum, round_up, select, value_of
+from ckiree.dialects.values import Int, Value, ceil_div, maximum, minimum, round_up, select, unravel, value_of
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.epilogue.mending import mended
 from ckiree.lowering.kernel.tile_walk import Grid, Work, fill_spare_rows, walk
-from ckiree.lowering.schedules.cpu.lanes import Lanes, is_contiguous
+from ckiree.lowering.schedules.cpu.lanes import Lanes, Write, is_contiguous, write_all
 from ckiree.lowering.schedules.cpu.moves import Region, ScratchPanel, allocate, clear, pack, source_of
 from ckiree.lowering.schedules.cpu.products import Multiplier, Sums
 from ckiree.lowering.schedules.cpu.strips import in_strips, strip_starts
@@ -20,6 +21,7 @@ from ckiree.lowering.spec.expressions import Expr
 from ckiree.lowering.spec.specs import Gemm
 
 _PACKED_TILES = 16  # The register tiles whose rows of a are packed at once.
+_MOST_PREFETCHING_TURNS = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +46,12 @@ def reads_in_place(gemm: Gemm, multiplier: Multiplier, depth: int) -> bool:
     return is_contiguous(load, "k") and all(size % unit == 0 for size in sizes)
 
 
+def has_packed_b(gemm: Gemm, multiplier: Multiplier) -> bool:
+    """Whether b already lies as register tiles read it."""
+    is_plain = gemm.parts == 1 and not gemm.b.guard and gemm.n.static and "k" in gemm.b.names
+    return bool(is_plain) and in_strips(gemm.b_of_part.value, multiplier, "n", {"k": 1})
+
+
 @dataclass(frozen=True)
 class CpuGemmKernel:
     gemm: Gemm
@@ -56,11 +64,15 @@ class CpuGemmKernel:
 
     @cached_property
     def has_packed_b(self) -> bool:
-        gemm, lanes = self.gemm, self.multiplier.lanes
-        is_plain = gemm.parts == 1 and not gemm.b.guard and gemm.n.static and self.schedule.columns % lanes == 0
-        return (
-            bool(is_plain) and "k" in gemm.b.names and in_strips(gemm.b_of_part.value, self.multiplier, "n", {"k": 1})
-        )
+        return has_packed_b(self.gemm, self.multiplier) and self.schedule.columns % self.multiplier.lanes == 0
+
+    @cached_property
+    def prefetched_bytes(self) -> int:
+        """In each step of a register tile. Packed weights come from memory, which few rows do not make up for."""
+        schedule = self.schedule
+        turns = ceil_div(min(self.gemm.typical[1], schedule.rows), schedule.register_rows) // schedule.register_vectors
+        is_worth_it = self.has_packed_b and 0 < turns <= _MOST_PREFETCHING_TURNS
+        return ceil_div(self.multiplier.target.vector_bytes, turns) if is_worth_it else 0
 
     @cached_property
     def strip(self) -> int:
@@ -96,7 +108,7 @@ class CpuGemmKernel:
         columns = round_up(self.grid.columns, self.strip)
         return (
             ScratchPanel(a, multiplier),
-            ScratchPanel({"k": words, "part": parts, "n": columns}, multiplier, self.strip),
+            ScratchPanel({"k": words * (not self.has_packed_b), "part": parts, "n": columns}, multiplier, self.strip),
             ScratchPanel({"m": 0 if self.is_one_step else rows, "part": parts, "n": columns}, multiplier, self.strip),
         )
 
@@ -194,17 +206,33 @@ class _Task:
         starts = strip_starts(scope, kernel.gemm.b_of_part.value, "n", columns, kernel.gemm.n.static or 0, lanes)
         return lambda _, n, k: (starts[n // lanes] + k * lanes).load(lanes, aligned=1)
 
+    def _coming_b(self, row: Int, column: Int, step: Int, steps: Int) -> Pointer:
+        """This register tile's share of the next step's panel, or else of that of the next columns."""
+        kernel, work, schedule = self.kernel, self.work, self.kernel.schedule
+        part, vector = unravel(row // schedule.register_rows, (0, schedule.register_vectors))
+        is_last = step + 1 >= steps
+        scope = work.scope.bind(
+            part=0,
+            k=work.k_start + select(is_last, 0, (step + 1) * schedule.depth),
+            n=work.column + column + vector * kernel.multiplier.lanes + select(is_last, schedule.columns, 0),
+        )
+        assert kernel.gemm.b_of_part.plain
+        return scope.pointer(kernel.gemm.b_of_part.plain).cast(I8) + part * (schedule.depth * kernel.prefetched_bytes)
+
     def _tile(self, a: Callable[[int, Value], Value], row: Int, column: Int, depth: Int, step: Int, steps: Int) -> None:
         kernel, multiplier = self.kernel, self.kernel.multiplier
         sums_panel = kernel.panels[2]
         vectors = [(part, n) for part in range(kernel.gemm.parts) for n in range(0, kernel.strip, multiplier.lanes)]
         terms = [((i, *vector), i, vector) for i in range(kernel.schedule.register_rows) for vector in vectors]
         b = self._columns_of_b(column, step)
+        coming = self._coming_b(row, column, step, steps) if kernel.prefetched_bytes else None
         kept = self.sums_start.cast(multiplier.sum_type) + sums_panel.offset({"m": row, "n": column})
         places = {place: kept + sums_panel.offset(dict(zip(("m", "part", "n"), place))) for place, _, _ in terms}
 
         @fold(value_of(0, I64), multiplier.words(depth), dict.fromkeys(places, multiplier.zeros()))
         def sums(k: Value, sums: Sums) -> Sums:
+            if coming:
+                simd.prefetch(coming + k * kernel.prefetched_bytes)
             return multiplier.add_products(sums, terms, lambda i: a(i, k), lambda at: b(at[0], at[1], k))
 
         if kernel.is_one_step:
@@ -229,12 +257,10 @@ class _Task:
 
         def locate(at: Sequence[Int]) -> Lanes:
             found = region.lanes({"m": row + at[0], "n": column + at[2]}, "n", lanes, kernel.strip)
-            return replace(found, exist=work.row + row + at[0] < work.row_end)
+            return replace(found, exist=at[0] == 0 or work.row + row + at[0] < work.row_end)
 
         if epilogue.terms:
             sums = mended(work.scope, epilogue.terms, sums, locate)
-        for i in range(kernel.schedule.register_rows):
-            with when(i == 0 or work.row + row + i < work.row_end):
-                for n in range(0, kernel.strip, lanes):
-                    place = region.lanes({"m": row + i, "n": column + n}, "n", lanes, kernel.strip)
-                    place.write(epilogue.stores, [sums[i, part, n] for part in range(kernel.gemm.parts)])
+        places = [(i, n) for i in range(kernel.schedule.register_rows) for n in range(0, kernel.strip, lanes)]
+        parts = range(kernel.gemm.parts)
+        write_all([Write(locate((i, 0, n)), epilogue.stores, [sums[i, each, n] for each in parts]) for i, n in places])

@@ -10,11 +10,13 @@ from ckiree.dialects.simd import LINE_BYTES
 from ckiree.dialects.tile import Tile
 from ckiree.dialects.values import ceil_div, round_up
 from ckiree.errors import TileError
+from ckiree.lowering.rewrites.producers import written_out
+from ckiree.lowering.schedules import vectors
 from ckiree.lowering.schedules.cpu import gemm_thin
-from ckiree.lowering.schedules.cpu.gemm import CpuGemm, CpuGemmKernel, reads_in_place
+from ckiree.lowering.schedules.cpu.gemm import CpuGemm, CpuGemmKernel, has_packed_b, reads_in_place
 from ckiree.lowering.schedules.cpu.lanes import is_contiguous
 from ckiree.lowering.schedules.cpu.moves import even_block, source_of
-from ckiree.lowering.schedules.cpu.products import BROADCAST, Multiplier
+from ckiree.lowering.schedules.cpu.products import Multiplier
 from ckiree.lowering.schedules.cpu.tasks import dispatch_of
 from ckiree.lowering.schedules.partial_sums import finish_splits, split_choices
 from ckiree.lowering.schedules.plan import Plan
@@ -76,6 +78,11 @@ def _thin_plan(gemm: Gemm, multiplier: Multiplier) -> Plan:
 def _packed_plan(gemm: Gemm, multiplier: Multiplier) -> Plan:
     tile, target = gemm.options.tile or Tile(), multiplier.target
     kernel = CpuGemmKernel(gemm, multiplier, _shared_out(gemm, _cached(gemm, multiplier, tile), multiplier, tile))
+    if kernel.has_packed_b and not kernel.in_place and gemm.typical[2] > kernel.schedule.columns:
+        for detour in written_out(gemm):  # Each tile of columns would compute a again.
+            if detour.main.b == gemm.b and reads_in_place(detour.main, multiplier, multiplier.per_word):
+                copy = replace(next(vectors.candidates(detour.before[0], target)), scratch=detour.scratch)
+                return copy.then(_packed_plan(detour.main, multiplier))
     schedule, needed = kernel.schedule, kernel.scratch_bytes + LINE_BYTES
     shape = f"a {schedule.rows}x{schedule.columns}x{schedule.depth} tile of {gemm.sum_type}"
     if needed > target.shared_bytes:
@@ -92,37 +99,24 @@ def _packed_plan(gemm: Gemm, multiplier: Multiplier) -> Plan:
     return finish_splits(Plan(schedules=(schedule,), dispatches=(dispatch,), tile=notes), gemm, schedule.splits, target)
 
 
-def _register_tile(multiplier: Multiplier, columns: int, parts: int) -> tuple[int, int]:
-    """The rows and vectors. Rows that are read in place each take one of the few address registers."""
-
-    def cycles(tile: tuple[int, int]) -> float:
-        rows, vectors = tile
-        sums = rows * vectors
-        step = multiplier.step_cycles(products=sums, sums=sums, loads=BROADCAST * rows + vectors, streamed=vectors)
-        return step / rows * ceil_div(columns, vectors // parts * multiplier.lanes)
-
-    tiles = [(rows, vectors) for vectors in range(parts, 6, parts) for rows in (4, 5, 6, 8, *[2] * (parts > 2))]
-    return min(
-        (each for each in tiles if (each[0] + 1) * each[1] + 2 <= multiplier.target.vector_registers), key=cycles
-    )
-
-
 def _cached(gemm: Gemm, multiplier: Multiplier, tile: Tile) -> CpuGemm:
     """The panel of b takes half of the cache, and the sums between its steps what they can of the rest."""
     n, parts, cache_bytes = max(gemm.typical[2], 1), gemm.parts, multiplier.target.cache_bytes
-    register_rows, vectors = _register_tile(multiplier, n, parts)
+    register_rows, width = multiplier.register_tile(max(gemm.typical[1], 1), n, parts)
     unit, word_bytes = multiplier.lanes * multiplier.per_word, multiplier.word.bytes
     row_bytes = _IN_PLACE_ROW_BYTES if reads_in_place(gemm, multiplier, unit) else _PACKED_ROW_BYTES
     if gemm.k.static and gemm.k.static <= _SHORT_SUM:  # Stores set the pace, and whole rows of them are fastest.
         row_bytes = max(row_bytes, cache_bytes // 4 // _SHORT_SUM)
-    columns = tile.n_per_block or even_block(n * parts, row_bytes // word_bytes, vectors * multiplier.lanes)
+    if gemm.k.static and has_packed_b(gemm, multiplier) and n * gemm.k.static * word_bytes <= cache_bytes // 2:
+        row_bytes = round_up(n, width * multiplier.lanes) * word_bytes
+    columns = tile.n_per_block or even_block(n * parts, row_bytes // word_bytes, width * multiplier.lanes)
     deepest = cache_bytes // 2 // max(row_bytes, columns * word_bytes) * multiplier.per_word
     schedule = CpuGemm(
         rows=tile.m_per_block or _MOST_ROWS,
         columns=columns,
         depth=tile.k_step or even_block(deepest if gemm.k.static is None else gemm.k.static, deepest, unit),
         register_rows=register_rows,
-        register_vectors=vectors,
+        register_vectors=width,
     )
     while CpuGemmKernel(gemm, multiplier, schedule).scratch_bytes >= cache_bytes:
         if not tile.m_per_block and schedule.rows > register_rows:
@@ -138,14 +132,15 @@ def _shared_out(gemm: Gemm, schedule: CpuGemm, multiplier: Multiplier, tile: Til
     """Tiles are halved until there are enough for the cores. If there are still too few, long sums are split."""
     (groups, m, n, k), cores = gemm.typical, multiplier.target.cores
     strip = schedule.register_vectors * multiplier.lanes
+    copies_only_a = has_packed_b(gemm, multiplier) and not reads_in_place(gemm, multiplier, multiplier.per_word)
     while True:
         tiles = max(1, groups * ceil_div(m, schedule.rows) * ceil_div(n * gemm.parts, schedule.columns))
         rows = min(schedule.rows, m)
         may_narrow = not tile.n_per_block and schedule.columns > strip
         may_shorten = not tile.m_per_block and rows > _LEAST_ROWS
-        if tiles >= _TILES_PER_CORE * cores or not (may_narrow or may_shorten):
+        if cores == 1 or tiles >= _TILES_PER_CORE * cores or not (may_narrow or may_shorten):
             break
-        if may_narrow and (not may_shorten or 2 * schedule.columns >= rows):
+        if may_narrow and (not may_shorten or 2 * schedule.columns >= rows and not copies_only_a):
             schedule = replace(schedule, columns=round_up(schedule.columns // 2, strip))
         else:
             schedule = replace(schedule, rows=round_up(ceil_div(rows, 2), schedule.register_rows))

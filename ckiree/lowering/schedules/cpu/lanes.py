@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from ckiree.dialects import nibbles, simd
 from ckiree.dialects.control import branch, when
@@ -13,10 +14,11 @@ from ckiree.dialects.values import Bool, Int, Value, constant, select, value_of
 from ckiree.lowering.kernel.epilogue.mending import lane_bits
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.spec.epilogues import TERM, Store
-from ckiree.lowering.spec.expressions import Apply, Expr, Load, Node, Operand, step
+from ckiree.lowering.spec.expressions import Apply, Const, Expr, Load, Node, Operand, Sum, step
 from ckiree.lowering.targets import Target
 
 _UNALIGNED = 1 << 40  # As the lanes of `step`, this lets only what is linear everywhere count as even.
+_LONG_EPILOGUE, _TOGETHER = 12, 4  # From so many operations on, so many vectors take turns.
 
 
 def is_contiguous(load: Load | None, along: str, alignment: int = 0) -> bool:
@@ -141,6 +143,10 @@ class Lanes:
                 loaded[load] = self._load(load, loaded)
         return loaded
 
+    def _operands(self, expr: Expr) -> list[Value]:
+        loaded = self._loaded(expr)
+        return [loaded[each].broadcast(self.count) for each in expr.find(Load)]
+
     def _load(self, load: Load, loaded: dict[Node, Value]) -> Value:
         scope = replace(self.scope, hoisted=loaded)
         if load.dtype.is_packed:
@@ -171,3 +177,35 @@ class Lanes:
             like=constant(0, I8, self.count // 2),
         )
         return nibbles.packed(run, load.dtype)
+
+
+class Write(NamedTuple):
+    lanes: Lanes
+    stores: Sequence[Store]
+    sums: Sequence[Value]
+
+
+def write_all(writes: Sequence[Write]) -> None:
+    """The stores differ only in their indices. A core overlaps few long chains of operations unless they take turns."""
+    together = _TOGETHER if len(writes[0].stores) == 1 and _is_long_arithmetic(writes[0].stores[0].value) else 1
+    for first in range(0, len(writes), together):
+        (lanes, stores, sums), *others = group = writes[first : first + together]
+        if not others:
+            lanes.write(stores, sums)
+            continue
+        operands = zip(*(each.lanes._operands(each.stores[0].value) for each in group), strict=True)
+        loaded = dict[Node, Value](zip(stores[0].value.find(Load), map(simd.joined, operands)))
+        totals = list(map(simd.joined, zip(*(each.sums for each in group))))
+        results = replace(lanes.scope, hoisted=loaded).evaluate(stores[0].value, lanes=totals[0].lanes, sums=totals)
+        simd.settle([results])
+        for each, result in zip(group, simd.parts_of(results, lanes.count)):
+            with when(each.lanes.exist):
+                replace(each.lanes, exist=True)._store(each.stores[0].place, result)
+
+
+def _is_long_arithmetic(value: Expr) -> bool:
+    """Whether it has many operations, and uses indices only to load."""
+    operations = value.find(Apply)
+    operands = (each for item in operations for each in item.arguments)
+    is_plain = all(isinstance(each, Apply | Load | Const | Sum) and not each.dtype.is_packed for each in operands)
+    return is_plain and len(operations) >= _LONG_EPILOGUE

@@ -71,3 +71,20 @@ class Multiplier:
             + 0.05 * streaming
             + 0.5
         )
+
+    def tile_cycles(self, rows: int, vectors: int) -> float:
+        """Of one step of a matrix product's register tile."""
+        sums = rows * vectors
+        return self.step_cycles(products=sums, sums=sums, loads=BROADCAST * rows + vectors, streamed=vectors)
+
+    def register_tile(self, m: int, n: int, parts: int = 1) -> tuple[int, int]:
+        """The rows and vectors for an m x n product. Rows that are read in place each take an address register."""
+
+        def cycles(tile: tuple[int, int]) -> float:
+            return self.tile_cycles(*tile) * ceil_div(m, tile[0]) * ceil_div(n, tile[1] // parts * self.lanes)
+
+        spare = 1 if self.sum_type.is_float and self.target.vector_bytes > 16 else 2  # A product may need its own.
+        tiles = [(rows, vectors) for vectors in range(parts, 6, parts) for rows in (4, 5, 6, 7, 8, *[2] * (parts > 2))]
+        return min(
+            (each for each in tiles if (each[0] + 1) * each[1] + spare <= self.target.vector_registers), key=cycles
+        )
