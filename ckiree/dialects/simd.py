@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm, vector
 
-from ckiree.dialects.dtypes import BF16, BOOL, I32
+from ckiree.dialects.dtypes import BF16, BOOL, I16, I32
 from ckiree.dialects.memory import DYNAMIC_INDEX, Pointer
 from ckiree.dialects.values import Value, constant, ir_type
 
 LINE_BYTES = 64  # Of a cache.
 _LANE_BITS = 128  # Shuffles that stay within so many bits are the cheap ones.
+_PAIRWISE_PRODUCTS = {4: "llvm.x86.sse2.pmadd.wd", 8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
 
 
 def lane_numbers(lanes: int) -> Value:
@@ -126,3 +127,10 @@ def dot_bf16(left: Value, right: Value, total: Value) -> Value:
     # IREE would turn the intrinsic's bf16 operands into integers.
     added = llvm.inline_asm(total.ir.type, [total.ir, left.ir, right.ir], "vdpbf16ps $3, $2, $0", "=v,0,v,v")
     return Value(added, total.dtype, total.lanes)
+
+
+def dot_i16(left: Value, right: Value, total: Value) -> Value:
+    """The same for pairs of int16, on x86. Where a processor has one instruction for both steps, LLVM picks that."""
+    pairs = [each.bitcast(I16).ir for each in (left, right)]
+    products = llvm.call_intrinsic(total.ir.type, _PAIRWISE_PRODUCTS[total.lanes], pairs, [], [])
+    return total + Value(products, total.dtype, total.lanes)

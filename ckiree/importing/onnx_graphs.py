@@ -167,6 +167,8 @@ class Graph:
             return
         refuse(node, _newer_attributes(node, self._opsets[""]))
         is_typed = all(self.shape(name) is not None for name in node.input if name)
+        if not self._types.keys() >= set(node.output):
+            self._infer(node)
         if not (results := is_typed and self._rewrite(self, node)):
             self._append(node)
             return

@@ -24,6 +24,7 @@ from ckiree.runtime.files import read_large
 _LEAST_OPSET = 17  # IREE lacks the older forms of many ops.
 # ONNX defines these by other ops. IREE lacks them, or knows only an older meaning.
 _EXPANDED = {"AffineGrid", "Attention", "HammingWindow", "MeanVarianceNormalization", "RotaryEmbedding", "Softsign"}
+_MOST_NESTED = 2  # Such a definition may use another.
 _PACKED = ("INT4", "UINT4", "INT2", "UINT2", "FLOAT4E2M1", "STRING")  # NumPy holds these in another form.
 
 
@@ -114,9 +115,14 @@ def _with_types(model: Any) -> Any:
             with contextlib.suppress(RuntimeError, onnx.version_converter.ConvertError):  # IREE may know the old form.
                 model = onnx.version_converter.convert_version(model, _LEAST_OPSET)
         model = onnx.shape_inference.infer_shapes(model, data_prop=True)
-        if expanded := [("", kind) for kind in _kinds_in(model.graph) if _is_expanded(kind)]:
-            model = onnx.inliner.inline_selected_functions(model, expanded, inline_schema_functions=True)
-            model = onnx.shape_inference.infer_shapes(model, data_prop=True)
+        for _ in range(_MOST_NESTED):
+            if expanded := [("", kind) for kind in _kinds_in(model.graph) if _is_expanded(kind)]:
+                constants = model.graph.initializer  # The inliner does not look there for types.
+                model.graph.value_info.extend(
+                    onnx.helper.make_tensor_value_info(each.name, each.data_type, each.dims) for each in constants
+                )
+                model = onnx.inliner.inline_selected_functions(model, expanded, inline_schema_functions=True)
+                model = onnx.shape_inference.infer_shapes(model, data_prop=True)
         return model
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError) as error:
         raise CompileError(f"the ONNX model is not valid: {first_line(error)}") from error

@@ -93,8 +93,9 @@ class Module:
     """A module that is loaded on one device. It runs one call at a time, under its `lock`."""
 
     def __init__(self, binary: bytes, manifest: Manifest, uri: str | hip.Stream) -> None:
-        if uri == HOST.driver and os.getpid() != _FIRST_PROCESS:
-            uri = CALLING_THREAD  # A fork has no worker threads.
+        # A fork has no worker threads, and on one core the caller would spin while it keeps its worker waiting.
+        if uri == HOST.driver and (os.getpid() != _FIRST_PROCESS or devices.cpu_cores() == 1):
+            uri = CALLING_THREAD
         with _opening:
             self.device, hal = _open_device(uri)
             module = rt.VmModule.copy_buffer(_instance, binary)

@@ -90,6 +90,8 @@ class Scope:
     def convert(self, value: Value, dtype: DType) -> Value:
         if self.target.widens_fp8 and value.dtype == E4M3 != dtype and value.lanes % 2 == 0:
             value = nvvm.widened_e4m3(value)
+        if self.target.is_cpu and value.dtype == I8 and dtype.bits > I8.bits:  # `convert` would go lane by lane.
+            value = value.resize(I32)
         return convert(value, dtype, cuda=self.target.is_cuda)
 
     def holds(self, condition: Expr | None) -> Bool:

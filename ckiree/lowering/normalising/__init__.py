@@ -15,6 +15,7 @@ from ckiree.lowering.normalising import (
     loops,
     packing,
     products,
+    quantising,
     reductions,
     sizes,
     wrappers,
@@ -68,6 +69,8 @@ def normalised(text: str) -> ir.Module:
         packing.take_bytes(function)
     for rewrite in _EXACT:
         _rewrite(module, rewrite)
+    if is_relaxed(module):
+        _rewrite(module, quantising.store_quantised, quantising.widen_factors_apart)
     return module
 
 

@@ -1,4 +1,4 @@
-"""Cheaper forms of a model's GELU and logistic function, which can cost more than the product before them."""
+"""Cheaper forms of a model's GELU and exponentials, which can cost more than the product before them."""
 
 import math
 from collections.abc import Sequence
@@ -17,31 +17,34 @@ _DENOMINATOR = (1.0, 0.502074104, 0.114108166, 0.0149690117, 0.00116250912, 3.80
 _SATURATED = 3.92
 # A polynomial in f, within 1e-7 of 2^f from -1/2 to 1/2.
 _POWER_OF_TWO = (1.0, 0.693146978, 0.240222421, 0.0555073374, 0.00967151264, 0.00132647272)
-_ROUNDER = 1.5 * 2**F32.mantissa + F32.bias  # Adding it rounds to an integer, and leaves an exponent in the last bits.
-_VANISHING, _OVERFLOWING = -20, 88.7  # Past these, 1 + exp(y) is 1, or infinite.
+# Adding this rounds to an integer n, and leaves the exponent of 2^(n - 1) in the last bits.
+_ROUNDER = 1.5 * 2**F32.mantissa + F32.bias - 1
+_VANISHING, _OVERFLOWING = -87.3, 89.4  # At these, that exponent is zero's, or infinity's.
 
 
 def with_cheap_activations(value: Expr, target: Target) -> Expr:
-    """Replaces each 1 + erf(z) in f32, and on a CPU each 1 + exp(y).
+    """Replaces each 1 + erf(z) in f32, and on a CPU each exp(z).
 
     CUDA has instructions for the latter, and so its logistic form of erf serves 16-bit results.
     """
     forms = {"math.erf": _logistic if target.is_cuda and value.dtype.bits <= 16 else _rational}
-    forms |= {"math.exp": _one_more_than_exp} if target.is_cpu else {}
+    forms |= {"math.exp": lambda z: _op("math.fma", *_factors_of_exp(z), 1)} if target.is_cpu else {}
     for item in reversed(value.find(Apply)):  # Outermost first, so that the others stay as they were found.
         if item.op == "arith.addf" and Const(1, F32) in item.arguments:
             function = item.arguments[item.arguments[0] == Const(1, F32)]
             if isinstance(function, Apply) and function.op in forms:
                 value = value.rewrite({item: forms[function.op](function.arguments[0])})
+        elif item.op == "math.exp" and item.dtype == F32 and target.is_cpu:
+            value = value.rewrite({item: _op("arith.mulf", *_factors_of_exp(item.arguments[0]))})
     return value
 
 
-def _one_more_than_exp(z: Expr) -> Expr:
+def _factors_of_exp(z: Expr) -> tuple[Expr, Expr]:
     z = _clamped(z, _VANISHING, _OVERFLOWING)
     rounded = _op("math.fma", z, math.log2(math.e), _ROUNDER)
     fraction = _op("math.fma", z, math.log2(math.e), _op("arith.subf", _ROUNDER, rounded))
     bits = Apply("arith.shli", I32, (Apply("arith.bitcast", I32, (rounded,)), Const(F32.mantissa, I32)))
-    return _op("math.fma", _polynomial(_POWER_OF_TWO, fraction), _op("arith.bitcast", bits), 1)
+    return _polynomial([2 * each for each in _POWER_OF_TWO], fraction), _op("arith.bitcast", bits)
 
 
 def _logistic(z: Expr) -> Expr:

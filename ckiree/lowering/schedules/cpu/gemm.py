@@ -40,7 +40,7 @@ class CpuGemm:
 def reads_in_place(gemm: Gemm, multiplier: Multiplier, depth: int) -> bool:
     """Whether a's rows are runs of whole words in memory, which need no copy."""
     load, guard, unit = gemm.a.plain, gemm.a.guard, multiplier.per_word
-    if not load or guard and "k" in guard.names or not (multiplier.paired or load.dtype == multiplier.word):
+    if not load or guard and "k" in guard.names or load.dtype != multiplier.element:
         return False
     sizes = depth, gemm.k.multiple(), load.offset.multiple({"k": unit})
     return is_contiguous(load, "k") and all(size % unit == 0 for size in sizes)

@@ -52,7 +52,7 @@ def _is_thin(gemm: Gemm, multiplier: Multiplier) -> bool:
     (_, m, n, k), loads = gemm.typical, (source_of(operand.value, "mnk") for operand in (gemm.a, gemm.b))
     if gemm.options.tile or (gemm.options.split_k or 1) * gemm.least_splits > 1 or gemm.epilogue.terms:
         return False
-    is_wide = min(operand.value.dtype.bytes for operand in (gemm.a, gemm.b)) > 1  # Bytes take long to widen again.
+    is_wide = not any(operand.value.dtype.is_fp8 for operand in (gemm.a, gemm.b))  # That takes long to widen again.
     is_long = multiplier.words(k) >= _LEAST_DOT_VECTORS * multiplier.lanes
     return (
         (m <= _THIN_ROWS and is_wide or n <= multiplier.lanes)

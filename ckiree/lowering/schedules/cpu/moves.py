@@ -94,15 +94,19 @@ class Region:
     def words(self, value: Expr, at: Index, along: str, summed: str) -> Value:
         """A vector of a factor's words. Pairs are neighbours along `summed`, where `at` then counts pairs."""
         lanes = self.multiplier.lanes
+
+        def read(elements: Lanes) -> Value:
+            return self.scope.convert(elements.read(value), self.multiplier.element)
+
         if not self.multiplier.paired:
-            return self.scope.convert(self.lanes(at, along, lanes).read(value), self.multiplier.word)
+            return read(self.lanes(at, along, lanes))
         at = {**at, summed: at[summed] * 2}
         if along == summed:
-            return self.lanes(at, along, 2 * lanes).read(value).bitcast(I32)
+            return read(self.lanes(at, along, 2 * lanes)).bitcast(I32)
         even, odd = self.lanes(at, along, lanes), self.lanes({**at, summed: at[summed] + 1}, along, lanes)
         if not isinstance(extent := self.extents[summed], int) or extent % 2:
             odd = replace(odd, exist=odd.exist & (at[summed] + 1 < extent))
-        low, high = (each.read(value).bitcast(I16).resize(I32, signed=False) for each in (even, odd))
+        low, high = (read(each).bitcast(I16).resize(I32, signed=False) for each in (even, odd))
         return low | high << 16
 
     def direction(self, load: Load | None, preferred: str) -> str:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckiree.dialects import simd
-from ckiree.dialects.dtypes import BF16, F32, I32, DType
+from ckiree.dialects.dtypes import BF16, F32, I8, I16, I32, DType
 from ckiree.dialects.values import Int, Value, ceil_div, constant, fma
-from ckiree.lowering.spec.expressions import Expr
+from ckiree.lowering.spec.expressions import Apply, Const, Expr
 from ckiree.lowering.targets import Target
 
 Term = tuple[Any, Any, Any]  # Names a sum, and the left and right factor to add to it.
@@ -17,11 +17,12 @@ Sums = dict[Any, Value]
 BROADCAST = 1.5  # What loading a word into all lanes costs, in plain loads.
 _PORTS = 2  # The vector multiply-adds, and the loads, that a core starts in a cycle.
 _CACHE_CYCLES = 2.5  # For a vector to come from the second cache.
+_MULTIPLY_ADDS = {BF16: simd.dot_bf16, I16: simd.dot_i16}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Multiplier:
-    """Factors are words as wide as a sum: one number of the sums' type, or if `paired`, two bf16 of the summed axis."""
+    """Factors are words as wide as a sum: one number of the sums' type, or if `paired`, two of the summed axis."""
 
     sum_type: DType
     paired: bool
@@ -29,12 +30,20 @@ class Multiplier:
 
     @staticmethod
     def of(factors: Iterable[Expr], sum_type: DType, target: Target) -> "Multiplier":
-        paired = target.has_bf16_dot and sum_type == F32 and all(each.dtype == BF16 for each in factors)
+        if sum_type == I32:
+            paired = target.machine == "x86_64" and all(map(_is_small_integer, factors))
+        else:
+            paired = target.has_bf16_dot and sum_type == F32 and all(each.dtype == BF16 for each in factors)
         return Multiplier(sum_type=sum_type, paired=paired, target=target)
 
     @property
     def word(self) -> DType:
         return I32 if self.paired else self.sum_type
+
+    @property
+    def element(self) -> DType:
+        """Of a word."""
+        return self.sum_type if not self.paired else BF16 if self.sum_type.is_float else I16
 
     @property
     def lanes(self) -> int:
@@ -54,7 +63,7 @@ class Multiplier:
         self, sums: Sums, terms: Iterable[Term], left: Callable[[Any], Value], right: Callable[[Any], Value]
     ) -> Sums:
         """Each factor is loaded once, where it is first needed, so the order of the terms sets the registers."""
-        sums, multiply_add = dict(sums), simd.dot_bf16 if self.paired else fma
+        sums, multiply_add = dict(sums), _MULTIPLY_ADDS[self.element] if self.paired else fma
         left_vector, right_vector = functools.cache(lambda key: left(key).broadcast(self.lanes)), functools.cache(right)
         for place, left_key, right_key in terms:
             sums[place] = multiply_add(left_vector(left_key), right_vector(right_key), sums[place])
@@ -62,7 +71,7 @@ class Multiplier:
 
     def step_cycles(self, *, products: int, sums: int, loads: float, streamed: float) -> float:
         """Roughly what one `add_products` in a loop takes, if `streamed` of its loads miss the first cache."""
-        latency = 6 if self.paired else 4
+        latency = 6 if self.element == BF16 else 4
         loading, streaming = loads / _PORTS, streamed * _CACHE_CYCLES
         # Loads never hide completely behind the arithmetic.
         return (
@@ -88,3 +97,15 @@ class Multiplier:
         return min(
             (each for each in tiles if (each[0] + 1) * each[1] + spare <= self.target.vector_registers), key=cycles
         )
+
+
+def _is_small_integer(value: Expr, terms: int = 2) -> bool:
+    """Whether it is a byte, or the sum or difference of two, as of a quantised number and its zero point."""
+    match value:
+        case Apply(op="convert" | "arith.extui" | "arith.extsi", arguments=(narrow,)) if narrow.dtype == I8:
+            return True
+        case Apply(op="arith.addi" | "arith.subi") if terms > 1 and value.dtype != I8:
+            return all(_is_small_integer(each, 1) for each in value.arguments)
+        case Const():
+            return abs(value.number) < 1 << I8.bits
+    return value.dtype == I8

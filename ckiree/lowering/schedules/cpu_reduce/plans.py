@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ckiree.dialects.dtypes import I8, I32
+from ckiree.dialects.dtypes import I8
 from ckiree.dialects.simd import LINE_BYTES
 from ckiree.dialects.values import ceil_div
 from ckiree.lowering.kernel.dispatch import Dispatch
@@ -11,7 +11,7 @@ from ckiree.lowering.schedules.cpu_reduce.kernel import CpuReduce, emit, joined,
 from ckiree.lowering.schedules.plan import Plan
 from ckiree.lowering.schedules.reduce import forms
 from ckiree.lowering.schedules.reduce.forms import Form
-from ckiree.lowering.spec.expressions import Apply, Digit, Expr, Sum, converted
+from ckiree.lowering.spec.expressions import Apply, Digit, Sum, converted
 from ckiree.lowering.spec.sizes import typical
 from ckiree.lowering.spec.specs import Elements, Reduction
 from ckiree.lowering.spec.strides import count, distance
@@ -30,7 +30,7 @@ _LEAST_SHRINKAGE = 16  # A first stage must leave at most this part of its eleme
 
 
 def candidates(form: Form, target: Target) -> Iterator[Plan]:
-    tile, form = form.bulk.tile, _with_merged_runs(replace(form, bulk=_with_whole_byte_vectors(form.bulk)))
+    tile, form = form.bulk.tile, _with_merged_runs(replace(form, bulk=_with_narrow_extremes(form.bulk)))
     fold = _fold(form, target)
     schedule = _schedule(forms.folded(form, fold), target, may_split=True)
     if schedule.splits == fold == 1:
@@ -43,24 +43,14 @@ def candidates(form: Form, target: Target) -> Iterator[Plan]:
     yield replace(plan, tile=dict.fromkeys(tile.given() if tile else (), note))
 
 
-def _with_whole_byte_vectors(spec: Reduction) -> Reduction:
-    """`convert` widens int8 lane by lane, for the GPUs' sake. An extreme needs no widening until it is found."""
-
-    def widened(node: Apply, source: Expr) -> Expr:
-        return converted(Apply("arith.extsi", I32, (source,)), node.dtype)
-
-    def is_widening(node: Expr) -> bool:
-        return (
-            isinstance(node, Apply) and node.op == "convert" and node.arguments[0].dtype == I8 and node.dtype.bits > 8
-        )
-
-    element, *others = spec.elements.values
+def _with_narrow_extremes(spec: Reduction) -> Reduction:
+    """An extreme of bytes needs no widening until it is found."""
     is_extreme = spec.combiners[0] in ("arith.minsi", "arith.maxsi") and not spec.position and count(spec.reduced)
-    if is_extreme and not others and isinstance(element, Apply) and is_widening(element):
-        total = {Sum(0, element.dtype): widened(element, Sum(0, I8))}
-        return replace(spec, elements=Elements(element.arguments), epilogue=spec.epilogue.rewrite(total))
-    changes = {node: widened(node, node.arguments[0]) for node in spec.elements.find(Apply) if is_widening(node)}
-    return replace(spec, elements=spec.elements.rewrite(changes))
+    match spec.elements.values:
+        case (Apply(op="convert", dtype=wide, arguments=(byte,)),) if is_extreme and byte.dtype == I8:
+            total = {Sum(0, wide): converted(Sum(0, I8), wide)}
+            return replace(spec, elements=Elements((byte,)), epilogue=spec.epilogue.rewrite(total))
+    return spec
 
 
 def _with_merged_runs(form: Form) -> Form:
