@@ -197,6 +197,17 @@ def test_quantised_layers(check):
     check(model_from(text, w=w, v=v, b=np.int32(range(0, 8000, 1000)), **numbers, **by_channel), x=x)
 
 
+def test_dynamically_quantised_layers_multiply_bytes(check):
+    text = """(float[n, 41] x) => (first, second) {
+        q, scale, zero = DynamicQuantizeLinear(x)
+        first = MatMulInteger(q, w, zero, zeros)
+        second = MatMulInteger(q, v, zero)
+    }"""
+    w, v, zeros = (RANDOM.integers(-128, 128, shape, np.int8) for shape in ((41, 19), (41, 19), 19))
+    kernel = check(model_from(text, w=w, v=v, zeros=zeros), x=normal(37, 41))
+    assert [each["schedule"] for each in kernel.manifest.schedules][-3:] == ["Vectors", "CpuGemm", "CpuGemm"]
+
+
 @pytest.mark.parametrize(
     "body, message",
     [

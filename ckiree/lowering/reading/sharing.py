@@ -28,6 +28,8 @@ class Sharing:
             return False
         if not is_storable(op.result) or not (is_traceable(op) or is_costly(op)):
             return False
+        if "ck.stored" in op.attributes:
+            return True
         inputs = [each for each in self._tensors_read(op) if each not in buffers.constant]
         traced = [each for each in inputs if each not in buffers.written and each in self._loads]
         large = (each for each in inputs if 2 * _volume(each) > _volume(op.result))

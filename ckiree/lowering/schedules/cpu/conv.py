@@ -74,6 +74,11 @@ class CpuConvKernel(ABC):
     def boxes(self) -> Int:
         return math.prod(self.counts[name] for name in self.pixel_names)
 
+    @cached_property
+    def to_next_box(self) -> dict[str, int]:
+        """The steps along the innermost axis that has several."""
+        return next(({name: self.sizes[name]} for name in reversed(self.pixel_names) if self.counts[name] != 1), {})
+
     @property
     def strip(self) -> int:
         return self.schedule.vectors * self.view.multiplier.lanes

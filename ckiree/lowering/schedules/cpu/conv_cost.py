@@ -30,7 +30,7 @@ class Cost:
         view, target, (work, per_task) = self.view, self.view.multiplier.target, self._work(kernel)
         names = [*kernel.pixel_names, *kernel.slab_names]
         largest = math.prod(min(kernel.sizes[name] / view.sizes[name], 1) for name in names)
-        crowding = 1 + _CROWDING * max(0.0, kernel.scratch_bytes / target.cache_bytes - _ROOMY)
+        crowding = 1 + _CROWDING * max(0.0, self._held_bytes(kernel) / target.cache_bytes - _ROOMY)
         weights = view.taps * math.prod(view.sizes[name] for name in "gkc") / self.lanes
 
         def cycles(shares: int) -> float:
@@ -40,6 +40,14 @@ class Cost:
             return (work + tasks * per_task) * spread * crowding + summing
 
         return min((cycles(shares), shares) for shares in choices)
+
+    def _held_bytes(self, kernel: CpuConvKernel) -> float:
+        """In place, backward-weight reads a box once for each bundle, while the next is fetched."""
+        view, schedule = self.view, kernel.schedule
+        if not view.in_place or view.result != "w":
+            return kernel.scratch_bytes
+        pixels = math.prod(schedule.box) + math.prod(axis.span(size) for axis, size in zip(view.axes, schedule.box))
+        return kernel.scratch_bytes + 2 * pixels * schedule.bundles * view.multiplier.target.vector_bytes
 
     def _work(self, kernel: CpuConvKernel) -> tuple[float, float]:
         """The cycles of all blocks, and those that each task adds."""

@@ -1,7 +1,6 @@
 """Forward and backward-data on the CPU: a register tile of pixels x output channels, summed over taps and channels."""
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
@@ -10,21 +9,18 @@ from operator import and_
 from ckiree.dialects import simd
 from ckiree.dialects.control import branch, when
 from ckiree.dialects.memory import Pointer
-from ckiree.dialects.simd import LINE_BYTES
 from ckiree.dialects.values import Bool, Int, Value, within
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.epilogue.mending import mended
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.schedules.cpu.conv import CpuConvKernel, Shifts, grid, sweep
+from ckiree.lowering.schedules.cpu.fetching import fetch_share
 from ckiree.lowering.schedules.cpu.lanes import Lanes, Write, is_contiguous, write_all
 from ckiree.lowering.schedules.cpu.moves import Index, Region, allocate, nested, pack, unpack
 from ckiree.lowering.schedules.cpu.products import Sums, Term
 from ckiree.lowering.schedules.cpu.strips import strip_starts
-from ckiree.lowering.schedules.cpu.views import ViewTensor
 from ckiree.lowering.spec.epilogues import Terms
 from ckiree.lowering.spec.sizes import extent, is_below
-
-_FEW_PRODUCTS = 9
 
 Runs = list[tuple[Int, int]]  # For each axis, the first of a step's taps and their number.
 
@@ -35,14 +31,6 @@ class ImageKernel(CpuConvKernel):
         """Whether sums go from registers to the output. Otherwise they are transposed on their way from scratch."""
         place = self.view.tensors["y"].content.place
         return is_contiguous(place, "k") or not any(is_contiguous(place, name) for name in [*self.pixel_names, "g"])
-
-    @cached_property
-    def is_bound_by_stores(self) -> bool:
-        """Whether each store starts a new line, too soon after the last for the hardware to have fetched it."""
-        view = self.view
-        store_bytes = view.multiplier.lanes * view.tensors["y"].content.place.dtype.bytes
-        products = view.taps / math.prod(axis.phases for axis in view.axes)
-        return view.in_place and store_bytes >= LINE_BYTES and products <= _FEW_PRODUCTS
 
     @property
     def keeps_results(self) -> bool:
@@ -70,6 +58,7 @@ class ImageKernel(CpuConvKernel):
             for at in nested({name: extents[name] for name in [*self.pixel_names, "g", "k"]}, steps):
                 for phases in nested(dict(zip(self.pixel_names, turns)), {}):
                     tile = _Tile(self, scope, origin, at, phases, image, weights, sums)
+                    tile.fetch_ahead()
                     tile.finish(tile.multiply(extents["c"]), results)
             if not self.writes_tiles:
                 with when(self.is_last_step(origin)):
@@ -108,6 +97,15 @@ class _Tile:
         """The first of each vector of sums."""
         view = self.kernel.view
         return range(view.k) if view.as_dots else range(0, self.kernel.strip, view.multiplier.lanes)
+
+    def fetch_ahead(self) -> None:
+        """The next tile's results, and the pixels that it is the first to read, or else the next box's copy."""
+        kernel, schedule, last = self.kernel, self.kernel.schedule, self.kernel.pixel_names[-1]
+        strips, next_tile = schedule.columns // kernel.strip, {last: schedule.pixels[-1]}
+        turn = self.at["g"] * strips + self.at["k"] // kernel.strip
+        for tensor, shifts in (("x", next_tile if kernel.view.in_place else kernel.to_next_box), ("y", next_tile)):
+            first = [self.origin[name] + self.at[name] + shifts.get(name, 0) for name in kernel.pixel_names]
+            fetch_share(self.scope, kernel, tensor, first, schedule.pixels, turn, schedule.bundles * strips)
 
     def multiply(self, depth: Int) -> Sums:
         """The sums of the block's channels, by pixel and first column."""
@@ -245,13 +243,10 @@ class _Tile:
 
         def write() -> None:
             simd.settle(list(totals.values()))
-            write_all(writes := [located(*place) for place in totals])
-            for each in writes if kernel.is_bound_by_stores else ():
-                simd.prefetch(each.lanes.scope.pointer(ViewTensor(each.stores[0].place).shifted([next_tile]).content))
+            write_all([located(*place) for place in totals])
 
         result = kernel.view.tensors["y"]
         stores = replace(result, content=replace(result.content, terms=None))
-        next_tile = kernel.pixel_names[-1], kernel.schedule.pixels[-1] * kernel.view.axes[-1].phases
         totals = branch(self.origin["c"] > 0, add_kept, lambda: sums, sums)
         if terms := result.content.terms:
             totals = branch(

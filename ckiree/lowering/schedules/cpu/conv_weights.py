@@ -10,6 +10,7 @@ from ckiree.dialects.values import Bool, Int, Value, ceil_div, maximum, minimum
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.schedules.cpu.conv import CpuConvKernel, Shifts, grid, sweep
+from ckiree.lowering.schedules.cpu.fetching import fetch_share
 from ckiree.lowering.schedules.cpu.moves import Index, allocate, clear, mend, nested, pack, unpack
 from ckiree.lowering.schedules.cpu.products import Sums, Term
 
@@ -87,6 +88,7 @@ class WeightKernel(CpuConvKernel):
     def _in_place(self, scope: Scope, origin: Index, at: Index, pixel: list[Int], count: int) -> Factors:
         bundle = {"g": origin["g"] + at["g"]}
         outputs = {name: origin[name] + step for name, step in zip(self.pixel_names, pixel)}
+        self._fetch_ahead(scope, origin, at, pixel, count)
         inputs, ranges = self._inputs(at, list(outputs.values())), {}
         for (name, position), axis, taps, pixels in zip(
             inputs.items(), self.view.axes, self.schedule.taps, self.schedule.pixels
@@ -98,6 +100,18 @@ class WeightKernel(CpuConvKernel):
                 ) // taps * taps * axis.dilation
                 ranges[name] = -axis.padding, last - axis.padding
         return self.in_place(scope, "x", bundle | inputs, ranges), self.in_place(scope, "y", bundle | outputs, {})
+
+    def _fetch_ahead(self, scope: Scope, origin: Index, at: Index, pixel: list[Int], count: int) -> None:
+        """The next box, whose rows are shared out among the bundles and the runs of pixels."""
+        steps = [*[1] * len(pixel[1:]), self.schedule.box[-1]]
+        first = [
+            origin[name] + step + self.to_next_box.get(name, 0)
+            for name, step in zip(self.pixel_names, [*pixel[:-1], 0])
+        ]
+        runs = steps[-1] // self.schedule.pixels[-1]
+        turn = at["g"] * runs + pixel[-1] // self.schedule.pixels[-1]
+        for tensor in "xy" if count == self.schedule.pixels[-1] else ():
+            fetch_share(scope, self, tensor, first, steps, turn, self.schedule.bundles * runs)
 
     def _pixels_in_image(self, number: int, origin: Index, tap: Int) -> tuple[Int, Int]:
         """The box's pixels along an axis, but for those at which a single tap meets padding."""

@@ -100,7 +100,7 @@ def _packed_plan(gemm: Gemm, multiplier: Multiplier) -> Plan:
 
 
 def _cached(gemm: Gemm, multiplier: Multiplier, tile: Tile) -> CpuGemm:
-    """The panel of b takes half of the cache, and the sums between its steps what they can of the rest."""
+    """The panel of b takes half of the cache. The sums are read once in each step, so they may spill over."""
     n, parts, cache_bytes = max(gemm.typical[2], 1), gemm.parts, multiplier.target.cache_bytes
     register_rows, width = multiplier.register_tile(max(gemm.typical[1], 1), n, parts)
     unit, word_bytes = multiplier.lanes * multiplier.per_word, multiplier.word.bytes
@@ -118,7 +118,8 @@ def _cached(gemm: Gemm, multiplier: Multiplier, tile: Tile) -> CpuGemm:
         register_rows=register_rows,
         register_vectors=width,
     )
-    while CpuGemmKernel(gemm, multiplier, schedule).scratch_bytes >= cache_bytes:
+    room = min(2 * cache_bytes, multiplier.target.shared_bytes)
+    while CpuGemmKernel(gemm, multiplier, schedule).scratch_bytes >= room:
         if not tile.m_per_block and schedule.rows > register_rows:
             schedule = replace(schedule, rows=max(schedule.rows * 7 // 8 // register_rows, 1) * register_rows)
         elif not tile.k_step and schedule.depth > unit:

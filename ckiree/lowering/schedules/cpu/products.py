@@ -16,8 +16,21 @@ Sums = dict[Any, Value]
 
 BROADCAST = 1.5  # What loading a word into all lanes costs, in plain loads.
 _PORTS = 2  # The vector multiply-adds, and the loads, that a core starts in a cycle.
-_CACHE_CYCLES = 2.5  # For a vector to come from the second cache.
+_BF16_LATENCY = 6
 _MULTIPLY_ADDS = {BF16: simd.dot_bf16, I16: simd.dot_i16}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Core:
+    latency: float  # Of a multiply-add, with the slack that keeps the ports busy.
+    streamed: float  # The cycles for a vector to come from the second cache.
+    unhidden: float  # The share of the loads' time that does not hide behind the arithmetic.
+    loop: float  # The cycles to start one.
+
+
+# With 32 vector registers and with 16, as measured with AVX-512 and with AVX2.
+_WIDE = Core(latency=4, streamed=2.5, unhidden=0.2, loop=3)
+_NARROW = Core(latency=4.5, streamed=1.5, unhidden=0.08, loop=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,17 +82,22 @@ class Multiplier:
             sums[place] = multiply_add(left_vector(left_key), right_vector(right_key), sums[place])
         return sums
 
+    @property
+    def core(self) -> Core:
+        return _WIDE if self.target.vector_registers > 16 else _NARROW
+
+    @property
+    def free_registers(self) -> int:
+        """Beside one for a broadcast word. Without a fused multiply-add, a product needs another."""
+        is_tight = self.sum_type.is_float and self.target.vector_bytes == 32
+        return self.target.vector_registers - (1 if is_tight else 2)
+
     def step_cycles(self, *, products: int, sums: int, loads: float, streamed: float) -> float:
         """Roughly what one `add_products` in a loop takes, if `streamed` of its loads miss the first cache."""
-        latency = 6 if self.element == BF16 else 4
-        loading, streaming = loads / _PORTS, streamed * _CACHE_CYCLES
-        # Loads never hide completely behind the arithmetic.
-        return (
-            max(products / _PORTS, latency * products / sums, loading, streaming)
-            + 0.2 * loading
-            + 0.05 * streaming
-            + 0.5
-        )
+        latency = _BF16_LATENCY if self.element == BF16 else self.core.latency
+        loading, streaming = loads / _PORTS, streamed * self.core.streamed
+        least = max(products / _PORTS, latency * products / sums, loading, streaming)
+        return least + self.core.unhidden * (loading + streaming / 4 + 2.5)
 
     def tile_cycles(self, rows: int, vectors: int) -> float:
         """Of one step of a matrix product's register tile."""
@@ -92,11 +110,8 @@ class Multiplier:
         def cycles(tile: tuple[int, int]) -> float:
             return self.tile_cycles(*tile) * ceil_div(m, tile[0]) * ceil_div(n, tile[1] // parts * self.lanes)
 
-        spare = 1 if self.sum_type.is_float and self.target.vector_bytes > 16 else 2  # A product may need its own.
         tiles = [(rows, vectors) for vectors in range(parts, 6, parts) for rows in (4, 5, 6, 7, 8, *[2] * (parts > 2))]
-        return min(
-            (each for each in tiles if (each[0] + 1) * each[1] + spare <= self.target.vector_registers), key=cycles
-        )
+        return min((each for each in tiles if (each[0] + 1) * each[1] <= self.free_registers), key=cycles)
 
 
 def _is_small_integer(value: Expr, terms: int = 2) -> bool:

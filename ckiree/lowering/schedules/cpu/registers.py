@@ -14,11 +14,12 @@ from ckiree.lowering.spec.strides import distance
 _MOST_VECTORS, _MOST_ROWS = 5, 4
 _MOST_PRODUCTS = 200  # In one step. More only costs compile time.
 _LONGEST_RUN = 9  # Of the taps of one axis in a step.
+_LONGEST_WHOLE = 3  # Of so few taps, what a shorter run leaves over takes as long as the run.
 _MOST_STREAMS = 10  # In place, each pixel of a tile is another stream for the prefetchers to follow.
 _PAGE_BYTES = 4096
 _FEW_TAPS = 4  # With more, a long tile saves more loads than its misses cost.
 _SPARE_REGISTERS = 2
-_LOOP_CYCLES, _TILE_CYCLES = 3, 15
+_TILE_CYCLES = 15
 _SHUFFLED_LOAD = 2  # In plain loads.
 _POINT = ViewAxis(input=1, output=1, filter=1)
 
@@ -41,7 +42,9 @@ def _image_tiles(view: View) -> Iterator[CpuConv]:
         width, phases = view.k if view.as_dots else vectors, inner.phases_at_once(taps[1])
         weights = math.prod(taps) * width
         # LLVM loads ahead in a long step, and would spill.
-        sums = registers - weights - (math.prod(taps) > 1) * _SPARE_REGISTERS
+        sums = registers - weights - (math.prod(taps) > 1) * max(_SPARE_REGISTERS, rows)
+        if math.prod(taps) == 1 < vectors:
+            sums = view.multiplier.free_registers - weights
         if view.in_place:
             is_crowded = view.taps <= _FEW_TAPS and _shares_cache_sets(view)
             sums = min(sums, taps[1] + 1 if is_crowded else max(_MOST_STREAMS, 2 * taps[1]))
@@ -68,7 +71,7 @@ def _image_cycles(view: View, tile: CpuConv) -> float:
     tiles = math.prod(ceil_div(axis.steps, size) * axis.phases for axis, size in zip(axes, tile.pixels)) / at_once
     steps = math.prod(map(_steps, axes, tile.pixels, tile.taps))
     return _strips(view, tile) * (
-        steps * (step + _LOOP_CYCLES) + tiles * (_TILE_CYCLES + sums * (1 + 3 * view.as_dots))
+        steps * (step + view.multiplier.core.loop) + tiles * (_TILE_CYCLES + sums * (1 + 3 * view.as_dots))
     )
 
 
@@ -95,7 +98,7 @@ def _weight_cycles(view: View, tile: CpuConv) -> float:
         _steps(axis, 1, 1) if taps == 1 else axis.output * ceil_div(axis.filter, taps)
         for axis, taps in zip(axes, tile.taps)
     )
-    row = inner / length * step + ceil_div(axes[-1].filter, tile.taps[-1]) * _LOOP_CYCLES
+    row = inner / length * step + ceil_div(axes[-1].filter, tile.taps[-1]) * view.multiplier.core.loop
     return _strips(view, tile) * ceil_div(view.c, tile.channels) * math.prod(outer) * row / view.multiplier.per_word
 
 
@@ -113,9 +116,10 @@ def _strips(view: View, tile: CpuConv) -> int:
 
 
 def _runs(axis: ViewAxis) -> list[int]:
-    """The numbers of taps that a step may take at once. With phases, that is one or all."""
+    """The numbers of taps that a step may take at once. With phases, or of a few, that is one or all."""
     runs = sorted({ceil_div(axis.filter, ceil_div(axis.filter, most)) for most in range(1, _LONGEST_RUN + 1)})
-    return [run for run in runs if axis.phases == 1 or run in (1, axis.filter)]
+    is_cut = axis.phases == 1 and axis.filter > _LONGEST_WHOLE
+    return [run for run in runs if is_cut or run in (1, axis.filter)]
 
 
 def _inputs(axis: ViewAxis, pixels: int, taps: int) -> int:

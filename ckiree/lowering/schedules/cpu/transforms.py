@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ckiree.dialects.values import Value, constant, fma
+from ckiree.lowering.spec.axes import Axis
 
 # Where polynomials are evaluated, besides infinity. These lose the fewest bits, and more points would lose too many.
 _POINTS = {3: (0, 1), 4: (0, 1, -1), 5: (0, 1, -1, 0.5), 6: (0, 0.625, -0.625, 1.5, -1.5)}
@@ -27,6 +28,10 @@ class Transform:
     @property
     def products(self) -> int:
         return len(self.inputs)
+
+
+def transforms_of(outputs: Sequence[int], axes: Sequence[Axis]) -> list[Transform]:
+    return [transform_of(size, axis.filter, axis.stride) for size, axis in zip(outputs, axes)]
 
 
 @functools.cache

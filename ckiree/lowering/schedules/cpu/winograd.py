@@ -18,10 +18,11 @@ from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.schedules.cpu.conv import CpuConv, CpuConvKernel, grid
 from ckiree.lowering.schedules.cpu.moves import Index, ScratchPanel, allocate, clipped, mend, nested, unpack
 from ckiree.lowering.schedules.cpu.products import Sums
-from ckiree.lowering.schedules.cpu.transforms import Transform, transform_of, transformed
+from ckiree.lowering.schedules.cpu.transforms import Transform, transformed, transforms_of
 from ckiree.lowering.schedules.cpu.views import View
 from ckiree.lowering.spec.expressions import Load
 
+_IMAGE, _SPECTRA, _PRODUCTS, _RESULTS = range(4)  # The panels.
 _LEAST_BYTES_AHEAD = 2048
 
 
@@ -34,6 +35,11 @@ class CpuWinograd(CpuConv):
 
     rows: int
     written: int
+
+    @property
+    def tiles(self) -> int:
+        """In a box."""
+        return math.prod(self.box) // math.prod(self.pixels)
 
 
 @dataclass(frozen=True)
@@ -51,9 +57,7 @@ class WinogradKernel(CpuConvKernel):
 
     @cached_property
     def transforms(self) -> list[Transform]:
-        return [
-            transform_of(size, axis.filter, axis.stride) for size, axis in zip(self.schedule.pixels, self.view.axes)
-        ]
+        return transforms_of(self.schedule.pixels, self.view.axes)
 
     @cached_property
     def products(self) -> list[tuple[int, ...]]:
@@ -63,8 +67,7 @@ class WinogradKernel(CpuConvKernel):
     def panels(self) -> tuple[ScratchPanel, ...]:
         """Of x, of its transform, of one strip's products, and of y."""
         schedule, multiplier = self.schedule, self.view.multiplier
-        tiles = max(math.prod(schedule.box) // math.prod(schedule.pixels), schedule.rows)
-        outer = {"product": len(self.products), "tile": tiles}
+        outer = {"product": len(self.products), "tile": max(schedule.tiles, schedule.rows)}
         return (
             self.image_panel,
             ScratchPanel({"g": schedule.bundles, **outer, "c": self.view.c}, multiplier),
@@ -75,9 +78,8 @@ class WinogradKernel(CpuConvKernel):
         )
 
     def emit(self, block: Block) -> None:
-        schedule, scope, epilogue = self.schedule, block.scope, self.view.tensors["y"].content
+        schedule, scope = self.schedule, block.scope
         image, spectra, products, results = allocate(block.shared, self.panels)
-        writer = replace(self, view=self.exact)
         slab, part = self.enter(block, image)
         for origin in self.each_block(slab | {"c": 0}, part):
             extents = self.extents(origin)
@@ -87,16 +89,17 @@ class WinogradKernel(CpuConvKernel):
             for first in nested({"k": extents["k"]}, {"k": schedule.written}):
                 column, columns = origin["k"] + first["k"], clipped(schedule.written, first["k"], extents["k"])
                 for at in nested({"g": extents["g"], "k": columns}, {"k": self.strip}):
-                    weights = scope.bind(g=origin["g"] + at["g"], strip=(column + at["k"]) // self.strip)
-                    self._multiply(weights, extents, self._at(1, spectra, g=at["g"]), products)
-                    self._transform_back(extents, products, self._at(3, results, **at))
-                region = writer.region(scope, "y", origin)
-                region = replace(
-                    region, origin={**region.origin, "k": column}, extents={**region.extents, "k": columns}
-                )
-                # A pixel that is not finite spoils a whole tile, and an infinite one would turn into NaN.
-                mend(self.panels[3], results, region, replace(epilogue.terms, image=None))
-                unpack(self.panels[3], results, region, epilogue)
+                    strip = scope.bind(g=origin["g"] + at["g"], strip=(column + at["k"]) // self.strip)
+                    self._multiply(strip, extents, self._at(_SPECTRA, spectra, g=at["g"]), products)
+                    self._transform_back(extents, products, self._at(_RESULTS, results, **at))
+                self._write(scope, origin, column, columns, results)
+
+    def _write(self, scope: Scope, origin: Index, column: Int, columns: Int, results: Pointer) -> None:
+        box, epilogue = replace(self, view=self.exact).region(scope, "y", origin), self.view.tensors["y"].content
+        region = replace(box, origin={**box.origin, "k": column}, extents={**box.extents, "k": columns})
+        # A pixel that is not finite spoils a whole tile. An infinite one explains no NaN, so every term is looked at.
+        mend(self.panels[_RESULTS], results, region, replace(epilogue.terms, image=None))
+        unpack(self.panels[_RESULTS], results, region, epilogue)
 
     def _at(self, panel: int, start: Pointer, **at: Int) -> Pointer:
         return start.cast(self.view.multiplier.sum_type) + self.panels[panel].offset(at)
@@ -119,12 +122,12 @@ class WinogradKernel(CpuConvKernel):
         for tile, outputs in self._each_tile(extents):
             corner = {name: output * axis.stride for name, output, axis in zip(names, outputs, self.view.axes)}
             for at in nested({"g": extents["g"], "c": clipped(self.schedule.depth, first, self.view.c)}, {"c": lanes}):
-                source = self._at(0, image, **corner, **at)
-                target = self._at(1, spectra, g=at["g"], tile=tile, c=first + at["c"])
+                source = self._at(_IMAGE, image, **corner, **at)
+                target = self._at(_SPECTRA, spectra, g=at["g"], tile=tile, c=first + at["c"])
                 places = grid([each.shape[1] for each in matrices])
-                pixels = {each: self._at(0, source, **dict(zip(names, each))).load(lanes) for each in places}
+                pixels = {each: self._at(_IMAGE, source, **dict(zip(names, each))).load(lanes) for each in places}
                 for place, value in transformed(pixels, matrices).items():
-                    self._at(1, target, product=self.products.index(place)).store(value)
+                    self._at(_SPECTRA, target, product=self.products.index(place)).store(value)
 
     def _multiply(self, scope: Scope, extents: Index, spectra: Pointer, products: Pointer) -> None:
         """All the products of one strip. Their weights lie in one run of memory, which is fetched ahead."""
@@ -132,12 +135,12 @@ class WinogradKernel(CpuConvKernel):
         tiles, depth = math.prod(self._tile_counts(extents).values()), self.view.c
         terms = [((i, k), i, k) for i in range(rows) for k in range(0, self.strip, lanes)]
         row_bytes = self.strip * multiplier.word.bytes
-        step_bytes = ceil_div(row_bytes, ceil_div(self.panels[1].sizes["tile"], rows))
+        step_bytes = ceil_div(row_bytes, ceil_div(self.schedule.tiles, rows))
         for product in loop(0, len(self.products)):
             weights = scope.bind(product=product).pointer(self.weights)
             for turn in loop(0, ceil_div(tiles, rows)):
                 first = minimum(turn * rows, maximum(tiles - rows, 0))
-                pixels = self._at(1, spectra, product=product, tile=first)
+                pixels = self._at(_SPECTRA, spectra, product=product, tile=first)
                 coming = weights.cast(I8) + (max(depth * row_bytes, _LEAST_BYTES_AHEAD) + turn * (depth * step_bytes))
 
                 @fold(value_of(0, I64), depth, {place: multiplier.zeros() for place, _, _ in terms})
@@ -147,20 +150,22 @@ class WinogradKernel(CpuConvKernel):
                     return multiplier.add_products(
                         sums,
                         terms,
-                        lambda i: self._at(1, pixels + c, tile=i).load(),
+                        lambda i: self._at(_SPECTRA, pixels + c, tile=i).load(),
                         lambda k: (weights + c * self.strip + k).load(lanes, aligned=1),
                     )
 
-                kept = self._at(2, products, product=product, tile=first)
+                kept = self._at(_PRODUCTS, products, product=product, tile=first)
                 for (i, k), total in sums.items():
-                    self._at(2, kept, tile=i, k=k).store(total)
+                    self._at(_PRODUCTS, kept, tile=i, k=k).store(total)
 
     def _transform_back(self, extents: Index, products: Pointer, results: Pointer) -> None:
         lanes = self.view.multiplier.lanes
         for tile, outputs in self._each_tile(extents):
             for at in nested({"k": self.strip}, {"k": lanes}):
-                source = self._at(2, products, tile=tile, **at)
-                target = self._at(3, results, **dict(zip(self.pixel_names, outputs)), **at)
-                sums = {each: self._at(2, source, product=n).load(lanes) for n, each in enumerate(self.products)}
+                source = self._at(_PRODUCTS, products, tile=tile, **at)
+                target = self._at(_RESULTS, results, **dict(zip(self.pixel_names, outputs)), **at)
+                sums = {
+                    each: self._at(_PRODUCTS, source, product=n).load(lanes) for n, each in enumerate(self.products)
+                }
                 for place, value in transformed(sums, [each.results for each in self.transforms]).items():
-                    self._at(3, target, **dict(zip(self.pixel_names, place))).store(value)
+                    self._at(_RESULTS, target, **dict(zip(self.pixel_names, place))).store(value)
