@@ -32,7 +32,17 @@ CONVS = {
     "long filter": dict(groups=18, batch=1, k=1, c=1, filter=(31,), input=(50,), padding=15, dtype="bf16"),
     "few outputs": SQUARE | dict(k=1, c=64, stride=3, dtype="bf16"),
     "few inputs": SQUARE | dict(k=32, c=1, filter=(5, 4), stride=2, dtype="f16"),
-    "pointwise": dict(groups=2, batch=1, k=20, c=9, filter=(1, 1, 1), input=(3, 4, 7), stride=(2, 1, 1), dtype="f64"),
+    "pointwise": dict(
+        groups=2,
+        batch=1,
+        k=20,
+        c=9,
+        filter=(1, 1, 1),
+        input=(3, 4, 7),
+        stride=(2, 1, 1),
+        padding=(1, 0, 0),
+        dtype="f64",
+    ),
 }
 ROWS = dict(form="ragged_m", groups=3)
 GEMMS = {
