@@ -10,10 +10,12 @@ from iree.compiler import ir
 from ckiree.lowering.normalising import (
     conversion,
     elements,
+    functions,
     literals,
     loops,
     packing,
     products,
+    quantising,
     reductions,
     sizes,
     wrappers,
@@ -67,6 +69,8 @@ def normalised(text: str) -> ir.Module:
         packing.take_bytes(function)
     for rewrite in _EXACT:
         _rewrite(module, rewrite)
+    if is_relaxed(module):
+        _rewrite(module, quantising.store_quantised, quantising.widen_factors_apart)
     return module
 
 
@@ -89,6 +93,8 @@ def _as_linalg(module: ir.Module, text: str) -> ir.Module:
     if is_imported or re.search(r"util\.|flow\.tensor\.constant|\bcall\b", text):
         literals.inline_globals(module)
         run_passes(module, "inline{default-pipeline= },symbol-dce")
+    if is_imported:
+        _rewrite(module, functions.mend_functions)
     return module
 
 

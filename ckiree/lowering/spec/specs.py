@@ -103,6 +103,7 @@ class Convolution:
     limits: tuple[Limit, ...] = ()
     weights_gradient: Convolution | None = None  # Beside backward-data, and from the same y.
     operand_copy: Load | None = None  # Where the `image`, which is computed, is also written.
+    transformed: Load | None = None  # Constant weights again, in the form that Winograd's method multiplies.
 
     @cached_property
     def typical(self) -> Convolution:
