@@ -28,13 +28,9 @@ _GATES = {function: name for name, function in GATED.items() if function}
 _FP8_CLAMPS = ("gate_softcap", "swiglu_alpha", "limit")
 
 
-def _is_fp8(module: Any) -> bool:
-    return hasattr(module, "down_proj_scale_inv")
-
-
 def _activation(module: Any) -> dict[str, Any] | None:
     """The keywords for the module's activation, if the layer has that one."""
-    if getattr(module, "has_post_expert_norm", False) or "_apply_gate" in vars(module):
+    if vars(module).get("has_post_expert_norm") or "_apply_gate" in vars(module):
         return None
     gate, name = type(module)._apply_gate, _FUNCTIONS.get(type(getattr(module, "act_fn", None)))
     if getattr(module, "has_gate", True):
@@ -65,7 +61,7 @@ def _warn(what: str, kind: str) -> None:
 
 
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    is_fp8 = _is_fp8(module)
+    is_fp8 = isinstance(module, finegrained_fp8.FP8Experts)
     if not (options := _activation(module)) or is_fp8 and not _has_blocks(module):
         _warn("quantisation" if options else "activation", type(module).__name__)
         stock = finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS if is_fp8 else moe.ALL_EXPERTS_FUNCTIONS

@@ -16,6 +16,7 @@ _NAMES = (*REQUIRED, *OPTIONAL)
 _TENSORS = ", ".join(f"Tensor{'?' * (name in OPTIONAL)} {name}" for name in _NAMES)
 _OPTIONS = "str activation, str? packing, float limit, float slope, str? compute_dtype"
 _COUNT = len(_NAMES)
+_MATRICES = ("up", "down")
 _LOWERED = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -75,14 +76,12 @@ def _run_keeping(*arguments: Any) -> tuple[Tensor, ...]:
 def _run_backward(*arguments: Any) -> tuple[Tensor, ...]:
     tensors, names = arguments[: _COUNT + 3], tuple(arguments[-1].split())
     found = _launch(tensors, arguments[_COUNT + 3 : -1], False, names)
-    gradients = [found] if len(names) == 1 else list(found)
-    for number, name in enumerate(names):
-        if (
-            name in ("up", "down")
-            and not gradients[number].permute(_order(tensors[_NAMES.index(name)])).is_contiguous()
-        ):
-            gradients[number] = _like(name, tensors).copy_(gradients[number])
-    return tuple(gradients)
+
+    def in_layout(name: str, gradient: Tensor) -> Tensor:
+        is_alike = name not in _MATRICES or gradient.permute(_order(tensors[_NAMES.index(name)])).is_contiguous()
+        return gradient if is_alike else _like(name, tensors).copy_(gradient)
+
+    return tuple(map(in_layout, names, [found] if len(names) == 1 else found))
 
 
 def _order(matrices: Tensor) -> tuple[int, ...]:
@@ -92,7 +91,7 @@ def _order(matrices: Tensor) -> tuple[int, ...]:
 def _like(name: str, tensors: Sequence[Tensor]) -> Tensor:
     """A gradient has its matrices' layout, or autograd would copy it."""
     tensor = tensors[_NAMES.index(name)]
-    if name not in ("up", "down"):
+    if name not in _MATRICES:
         return tensor.new_empty(tensor.shape)
     return tensor.new_empty(tensor.permute(order := _order(tensor)).shape).permute(order)
 
