@@ -11,6 +11,7 @@ from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Bool, Int, Value, constant, ir_type, pack, select, value_of
 
 CLUSTER_SHARED = 7
+MASKED_XOR = "lop3.b32 $0, $1, $2, $3, 0x6a;"
 _SUSPEND_NANOSECONDS = 10_000_000
 
 
@@ -155,6 +156,11 @@ def permuted_bytes(low: Value, high: Value, selector: int) -> Value:
     """Each hexadecimal digit of the selector picks one of the two words' bytes."""
     mode = ir.Attribute.parse("#nvvm.permute_mode<default>")
     return Value(nvvm.prmt(low.ir, i32(selector), mode, hi=high.ir), I32)
+
+
+def masked_xor(word: Value, mask: int, flipped: int) -> Value:
+    """(word & mask) ^ flipped in one instruction. By itself, ptxas takes one for each constant."""
+    return Value(llvm.inline_asm(word.ir.type, [word.ir, i32(mask), i32(flipped)], MASKED_XOR, "=r,r,r,r"), I32)
 
 
 def paired(op: str, left: Value, right: Value) -> Value:

@@ -1,14 +1,15 @@
 """Splits the reading of a vector in two, so that its loads are in flight long before it is computed from them."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ckiree.dialects import nibbles
-from ckiree.dialects.dtypes import I8, I32
+from ckiree.dialects.dtypes import BF16, F16, I8, I32
 from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.dialects.values import Bool, Value
 from ckiree.lowering.kernel.scope import Scope
-from ckiree.lowering.spec.expressions import Expr, Load, Node, Poly, step, vector_width
+from ckiree.lowering.spec.expressions import Apply, Const, Expr, Load, Node, Poly, step, vector_width
 from ckiree.lowering.spec.strides import sharers
 
 Raw = list[Value]
@@ -22,6 +23,7 @@ class Fetch:
     along: str
     lanes: int
     given: Load | None = None  # What the caller reads by itself, and adds to the end of what `start` returns.
+    shuffled: bool = False  # Whether the values come as by `nibbles.shuffle`. That takes `can_shuffle`.
 
     @cached_property
     def loads(self) -> list[Load]:
@@ -55,7 +57,60 @@ class Fetch:
             load: nibbles.packed(each, load.dtype) if load.dtype.is_packed else each.bitcast(load.dtype)
             for load, each in zip([*self._own, *filter(None, [self.given])], raw)
         }
-        return replace(scope, hoisted={**scope.hoisted, **loaded})
+        scope = replace(scope, hoisted={**scope.hoisted, **loaded})
+        decoded = {each: self._decoded(scope, each) for each in self._widenings} if scope.target.is_cuda else {}
+        return replace(scope, hoisted={**scope.hoisted, **decoded})
+
+    @cached_property
+    def _widenings(self) -> list[Apply]:
+        """Of 4-bit numbers to floats, each with the subtraction of a zero point if that follows it."""
+        applies = [each for value in self.values for each in value.find(Apply)]
+        widenings = [
+            each
+            for each in applies
+            if isinstance(load := each.arguments[0], Load) and load.dtype.is_packed and each.dtype.is_float
+            if self.lanes_of(load) % nibbles.PER_WORD == 0
+        ]
+        return widenings + [each for each in applies if each.arguments[0] in widenings and self._takes_zero(each)]
+
+    def _takes_zero(self, item: Apply) -> bool:
+        widened, zero = item.arguments[0], item.arguments[-1]
+        if item.op != "arith.subf" or not isinstance(widened, Apply) or widened.op != "arith.uitofp":
+            return False
+        if isinstance(zero, Const):
+            return zero.number in range(-128, 128)
+        is_byte = isinstance(zero, Apply) and zero.op == "convert" and zero.arguments[0].dtype == I8
+        return is_byte and step(zero, self.along, self.lanes) == 0
+
+    @property
+    def can_shuffle(self) -> bool:
+        """Whether all that differs between the lanes is widened from 4 bits."""
+        running = {load for load in self.loads if self.lanes_of(load) > 1}
+        users = [each for value in self.values for each in value.find(Apply) if not running.isdisjoint(each.arguments)]
+        indices = (each for each in _outside_loads(self.values) if isinstance(each, Poly))
+        reads_lane = any(step(each, self.along, self.lanes) != 0 for each in indices)
+        return bool(users) and set(users) <= set(self._widenings) and not reads_lane
+
+    def _decoded(self, scope: Scope, item: Apply) -> Value:
+        widening, *zero = item.arguments if item.op == "arith.subf" else [item]
+        assert isinstance(widening, Apply)
+        source, dtype = widening.arguments[0], F16 if item.dtype == F16 else BF16
+        pairs = nibbles.in_pairs(
+            Value(scope.hoisted[source].ir, I8, self.lanes // 2).bitcast(I32),
+            source.dtype,
+            dtype,
+            signed=widening.op == "convert",
+            zero=scope.convert(scope.evaluate(zero[0]), dtype) if zero else None,
+            shuffled=self.shuffled,
+        )
+        return scope.convert(pairs, item.dtype)
+
+
+def _outside_loads(items: Sequence[Node]) -> Iterator[Node]:
+    for item in items:
+        yield item
+        if isinstance(item, Apply):
+            yield from _outside_loads(item.arguments)
 
 
 def stream_of(value: Expr, along: str, extent: Poly) -> tuple[Load, int] | None:

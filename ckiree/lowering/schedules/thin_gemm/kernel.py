@@ -6,10 +6,10 @@ So no panel is shared: each lane reads whole vectors of b's depth, decodes them 
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ckiree.dialects import nvvm
+from ckiree.dialects import nibbles, nvvm
 from ckiree.dialects.control import fold, loop, when
 from ckiree.dialects.dtypes import F32, I32, DType
 from ckiree.dialects.memory import Pointer
@@ -56,8 +56,8 @@ class ThinKernel:
 
     @cached_property
     def fetches(self) -> list[Fetch]:
-        given = self.stream if self.schedule.stages else None
-        return [Fetch((each.value,), "k", self.schedule.lanes, own) for each, own in zip(self.operands, (None, given))]
+        a, b = (Fetch((each.value,), "k", self.schedule.lanes) for each in self.operands)
+        return [a, replace(b, given=self.stream if self.schedule.stages else None, shuffled=b.can_shuffle)]
 
     @property
     def vector_bytes(self) -> int:
@@ -150,7 +150,8 @@ class ThinKernel:
                 if self.fetches[side].given:
                     raw = [*raw, queue(turn, number).cast(I32).load(self.vector_bytes // I32.bytes)]
                 vector = self.fetches[side].finish(scope, raw).evaluate(value, along="k", lanes=schedule.lanes)
-                yield select(counts, vector.bitcast(I32), 0).elements()
+                pairs = select(counts, vector.bitcast(I32), 0).elements()
+                yield nibbles.shuffle(pairs) if side == 0 and self.fetches[1].shuffled else pairs
 
         zeros = [[constant(0, F32, 4)] * (schedule.rows // ROWS) for _ in range(schedule.columns // _COLUMNS)]
         first = start(block.warp)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ckiree.dialects.nvvm import MASKED_XOR
 from ckiree.tools.emulators.mlir.lanes import Value, by_thread, elements, pack
 from ckiree.tools.emulators.mlir.operation import Op, Rules, Type, identity, ignored
 
@@ -49,7 +50,13 @@ def _shuffle(op: Op) -> str:
     return op.call(pack, f"[(*{_elements(op)}, *{_elements(op, 1)})[i] for i in {op.numbers('mask')}]")
 
 
+def _masked_xor(word: Value, mask: Value, flipped: Value) -> Value:
+    return word & mask ^ flipped
+
+
 def _inline_asm(op: Op) -> str:
+    if op.get("asm_string") == MASKED_XOR:
+        return op.call(_masked_xor, *op.arguments)
     op.require(not op.get("asm_string"), f"the assembly {op.get('asm_string')!r}")
     if not op.ir.results:
         return ignored(op)
