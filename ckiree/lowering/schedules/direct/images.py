@@ -18,7 +18,7 @@ from ckiree.dialects.values import Bool, Int, Value, ceil_div, pack, round_up, s
 from ckiree.lowering.kernel.epilogue.mending import exact_sum
 from ckiree.lowering.kernel.epilogue.stores import store_sums
 from ckiree.lowering.kernel.scope import Scope
-from ckiree.lowering.schedules.direct.traffic import SECTOR_BYTES, computed_parts
+from ckiree.lowering.schedules.direct.traffic import SECTOR_BYTES, computed_parts, longest_run
 from ckiree.lowering.spec.expressions import Expr, Extent, Load, Node, Poly, Same, step
 from ckiree.lowering.spec.sizes import divides, is_below
 from ckiree.lowering.spec.specs import Convolution
@@ -37,7 +37,18 @@ class Words(NamedTuple):
     masks: list[Value]
 
 
-Loaded = dict[Offsets, Words]
+class Run(NamedTuple):
+    """Pixels of a row that are one vector in memory, as they can be where channels come first."""
+
+    first: Offsets
+    length: int = 1
+
+    @property
+    def pixels(self) -> list[Offsets]:
+        return [(*self.first[:-1], self.first[-1] + step) for step in range(self.length)]
+
+
+Loaded = dict[Run, Words]
 
 
 @dataclass(frozen=True)
@@ -82,7 +93,9 @@ class ThreadImage:
     Of a computed image, `read` takes only the loads that differ between pixels. `widen` does the arithmetic.
     """
 
-    def __init__(self, conv: Convolution, name: str, scope: Scope, channel: Int, lanes: int) -> None:
+    def __init__(
+        self, conv: Convolution, name: str, scope: Scope, channel: Int, lanes: int, *, in_runs: bool = True
+    ) -> None:
         self._sum_type, self._lanes, self._scope = conv.sum_type, lanes, scope.bind(channel=channel)
         sizes = list(conv.sizes(name).items())
         self._sizes, channels = dict(sizes[:-2]), dict(sizes[-2:])
@@ -90,12 +103,12 @@ class ThreadImage:
         self._value = conv.inputs[name].flattened("channel", channels) if name in conv.inputs else self._epilogue.place
         # The top bit of an address is a zero that LLVM cannot see. Given a constant for padding, it moves conversions
         # into the branch of their loads, and each branch then waits for memory before the next can start.
-        zero = (scope.buffer(conv.epilogue.place.buffer, I32).address >> 63).resize(I32)
+        self._zero = (scope.buffer(conv.epilogue.place.buffer, I32).address >> 63).resize(I32)
         self._parts = computed_parts(conv, name)
         streams = [each.flattened("channel", channels) for each in self._parts.streams] if self._parts else None
         self._streams: Sequence[Expr] = streams or [self._value]
-        self._zeros = [zero.broadcast(ceil_div(each.dtype.bytes * lanes, I32.bytes)) for each in self._streams]
-        self._channels, self._fixed = channels, list[Value]()
+        self._channels, self._fixed, self._row = channels, list[Value](), next(reversed(self._sizes))
+        self._longest_run = longest_run(conv, name) if lanes == 1 and in_runs else 1
 
     def load_fixed(self, batch: Int) -> None:
         """What a computed image takes for each channel, or for each of those in one image of the batch."""
@@ -105,23 +118,29 @@ class ThreadImage:
 
     def read(self, origin: Sequence[Interval], pixels: Iterable[Offsets]) -> Loaded:
         """Starts the loads, and leaves out pixels that are always padding. `widen` gives the numbers."""
-        elements = {pixel: [self._at(each, pixel) for each in self._streams] for pixel in pixels}
+        groups = [(inside, self._runs(origin, alike)) for inside, alike in self._by_mask(origin, pixels)]
+        elements = {run: [self._at(each, run.first) for each in self._streams] for _, runs in groups for run in runs}
         scope = self._scope_at(origin, itertools.chain(*elements.values()))
         loaded: Loaded = {}
 
-        def load(pixel: Offsets) -> list[Value]:
-            return [_as_words(scope.evaluate(each, along="channel", lanes=self._lanes)) for each in elements[pixel]]
+        def load(run: Run) -> list[Value]:
+            along, lanes = self._along(run), self._lanes * run.length
+            return [_as_words(scope.evaluate(each, along=along, lanes=lanes)) for each in elements[run]]
 
-        for inside, alike in self._by_mask(origin, elements):
-            zeros = dict.fromkeys(alike, self._zeros)
-            words = branch(inside, lambda: {pixel: load(pixel) for pixel in alike}, lambda: zeros, like=zeros)
+        def padding(run: Run) -> list[Value]:
+            sizes = (each.dtype.bytes * self._lanes * run.length for each in self._streams)
+            return [self._zero.broadcast(ceil_div(size, I32.bytes)) for size in sizes]
+
+        for inside, runs in groups:
+            zeros = {run: padding(run) for run in runs}
+            words = branch(inside, lambda: {run: load(run) for run in runs}, lambda: zeros, like=zeros)
             masks = [value_of(inside)] if self._parts else []
-            loaded |= {pixel: Words(each, masks) for pixel, each in words.items()}
+            loaded |= {run: Words(each, masks) for run, each in words.items()}
         return loaded
 
-    def numbers(self, words: Words) -> Value:
+    def numbers(self, words: Words, length: int = 1) -> Value:
         """In the image's own type. Padding stays zero."""
-        values = [each.bitcast(load.dtype)[: self._lanes] for each, load in zip(words.streams, self._streams)]
+        values = [each.bitcast(load.dtype)[: self._lanes * length] for each, load in zip(words.streams, self._streams)]
         if not self._parts:
             return values[0]
         value = self._scope.evaluate(
@@ -130,7 +149,11 @@ class ThreadImage:
         return select(reduce(and_, words.masks, True), value, 0)
 
     def widen(self, loaded: Loaded) -> Pixels:
-        return {pixel: self._scope.convert(self.numbers(words), self._sum_type) for pixel, words in loaded.items()}
+        pixels: Pixels = {}
+        for run, words in loaded.items():
+            values = self._scope.convert(self.numbers(words, run.length), self._sum_type)
+            pixels.update(zip(run.pixels, values.elements() if run.length > 1 else [values]))
+        return pixels
 
     def write(self, origin: Sequence[Interval], sums: Pixels) -> None:
         stores = {pixel: [self._at(each, pixel) for each in self._epilogue.stores] for pixel in sums}
@@ -139,8 +162,9 @@ class ThreadImage:
         def store_all(groups: Groups) -> None:
             for inside, alike in groups:
                 with when(inside):
-                    for pixel in alike:
-                        store_sums(scope, stores[pixel], "channel", [sums[pixel]])
+                    for run in self._runs(origin, alike, whole=True):
+                        values = pack([sums[pixel] for pixel in run.pixels])
+                        store_sums(scope, stores[run.first], self._along(run), [values])
 
         # A run-time size may end at any pixel, so each has a branch, and LLVM would move its sum into that.
         each, few = self._by_mask(origin, sums), self._by_mask(origin, sums, is_even=True)
@@ -169,11 +193,25 @@ class ThreadImage:
             spread, box = list(origin), list(offsets)
             spread[axis] += Interval.counting(lane % sharing, 0, sharing) * (row[sharing > 1] - row[0])
             box[axis] = [row[min(first, len(row) - sharing)] for first in range(0, len(row), sharing)]
+            if load.offset.stride(self._row).static == 1:
+                box[-1] = offsets[-1][:: SECTOR_BYTES // load.dtype.bytes]
             scope = self._scope_at(spread)
             for inside, alike in self._by_mask(spread, itertools.product(*box)):
                 with when(inside):
                     for pixel in alike:
                         nvvm.prefetch(scope.pointer(self._at(load, pixel)))
+
+    def _runs(self, origin: Sequence[Interval], pixels: Sequence[Offsets], *, whole: bool = False) -> list[Run]:
+        """For pixels with one mask. Unless runs must be `whole`, one may hold others too."""
+        length, runs = math.gcd(self._longest_run, origin[-1].multiple), []
+        for (*rows, number), found in itertools.groupby(pixels, lambda pixel: (*pixel[:-1], pixel[-1] // length)):
+            alike = list(found)
+            is_run = len(alike) == length or len(alike) > 1 and not whole
+            runs += [Run((*rows, number * length), length)] if is_run else map(Run, alike)
+        return runs
+
+    def _along(self, run: Run) -> str:
+        return self._row if run.length > 1 else "channel"
 
     def _scope_at(self, origin: Sequence[Interval], accessed: Iterable[Node] = ()) -> Scope:
         scope = self._scope.bind(**{name: span.value for name, span in zip(self._sizes, origin)})

@@ -13,7 +13,7 @@ from ckiree.lowering.kernel.combining import combined, pairwise_tree
 from ckiree.lowering.kernel.epilogue.stores import store_sums
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.rewrites.totals import in_short_runs
-from ckiree.lowering.schedules.direct.images import Interval, Loaded, Offsets, Pixels, ThreadImage
+from ckiree.lowering.schedules.direct.images import Interval, Loaded, Offsets, Pixels, Run, ThreadImage
 from ckiree.lowering.schedules.direct.schedule import Division
 from ckiree.lowering.spec.epilogues import LINE, Epilogue, Total
 from ckiree.lowering.spec.expressions import Sum
@@ -65,7 +65,7 @@ class Results(ThreadImage):
         self._work, self._block = work, block
         for_pixels, for_channels = work.epilogue_loads
         self.operands = [
-            ThreadImage(replace(conv, inputs={work.held: load}), work.held, block.scope, channel, lanes)
+            ThreadImage(replace(conv, inputs={work.held: load}), work.held, block.scope, channel, lanes, in_runs=False)
             for load in for_pixels
         ]
         slots = {load: Sum(slot, load.dtype) for slot, load in enumerate([*for_pixels, *for_channels], 1)}
@@ -88,7 +88,7 @@ class Results(ThreadImage):
 
         def finish_all(pixels: Sequence[Offsets], totals: Totals) -> Totals:
             for pixel in pixels:
-                read = [image.numbers(each[pixel]) for image, each in zip(self.operands, operands)]
+                read = [image.numbers(each[Run(pixel)]) for image, each in zip(self.operands, operands)]
                 totals = self._finish(
                     scope, self._at(self._on_vectors, pixel), [sums[pixel], *read, *self._held], totals
                 )

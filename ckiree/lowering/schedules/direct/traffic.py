@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.lowering.schedules.costs import fused_instructions
-from ckiree.lowering.spec.expressions import Apply
+from ckiree.lowering.spec.expressions import Apply, Load, vector_width
 from ckiree.lowering.spec.parts import Parts
 from ckiree.lowering.spec.specs import Convolution
 from ckiree.lowering.spec.strides import distance, main_load
@@ -21,6 +21,15 @@ def computed_parts(conv: Convolution, image: str) -> Parts | None:
         return None
     parts = Parts.of([value], list(conv.sizes(image))[1:-2])
     return parts if parts and parts.streams else None
+
+
+def longest_run(conv: Convolution, image: str) -> int:
+    """The most pixels of a row that one access takes."""
+    place = conv.inputs.get(image, conv.epilogue.place)
+    if not isinstance(place, Load):
+        return 1
+    row, size = list(conv.sizes(image).items())[-3]
+    return vector_width(place.offset, row, size, VECTOR_BYTES // place.dtype.bytes)
 
 
 @dataclass(frozen=True)
