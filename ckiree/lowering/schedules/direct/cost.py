@@ -93,11 +93,9 @@ def step_of(work: Division, storage: Storages) -> Step:
     ) * (1 + 1 / channels)
 
     def accesses(image: str) -> float:
-        lanes = work.channels(image)
-        return pixels[image] * (
-            _REQUEST_INSTRUCTIONS * storage[image].requests(lanes) * storage[image].streams
-            + storage[image].instructions * lanes
-        )
+        lanes, each = work.channels(image), storage[image]
+        requests = each.requests(lanes) * each.streams * _in_runs(work, image, each)[1]
+        return pixels[image] * (_REQUEST_INSTRUCTIONS * requests + each.instructions * lanes)
 
     products = math.prod(len(each.links) for each in work.windows) * work.source_width * channels
     arithmetic = products * (1 if work.conv.sum_type == F32 else 2) + work.thread_weights * (parts > 1)
@@ -116,6 +114,17 @@ def step_of(work: Division, storage: Storages) -> Step:
         pixels=pixels | {work.source: sources * parts},
         new_bytes=new_bytes * channels,
     )
+
+
+def _in_runs(work: Division, image: str, storage: Storage) -> tuple[int, float]:
+    """The pixels of a row that are one vector, and the accesses for each pixel."""
+    row, is_source = work.windows[-1], image == work.source
+    if storage.run == 1 or work.channels(image) > 1 or row.phases > 1:
+        return 1, 1
+    shift = row.part_shift * (is_source and row.parts > 1)
+    run = math.gcd(storage.run, row.source_advance if is_source else row.held_advance, shift)
+    offsets = row.sources if is_source else row.owned
+    return run, len({offset // run for offset in offsets}) / len(offsets)
 
 
 def row_registers(work: Division) -> int:
@@ -194,10 +203,15 @@ def _l1_clocks(work: Division, image: str, storage: Storage, target: Target, fit
     tile_stride = pixels * (work.segment_steps if inner.walks else 1) * storage.pixel_strides[work.inner_axis]
     sharing = work.lanes * channels // (work.schedule.groups * storage.width)
     sectors = warp_sectors(storage, channels, work.lanes, sharing, tile_stride, target.lanes)
-    size = channels * storage.element_bytes
+    run, accesses = _in_runs(work, image, storage)
+    size = channels * storage.element_bytes * run
     scattered = max(0, sectors - size * target.lanes / SECTOR_BYTES)
     sector = fit.scattered_store if image == work.conv.direction else fit.scattered_load
-    return (fit.l1_request * storage.requests(channels) + fit.l1_byte * size + scattered * sector) * storage.streams
+    return (
+        (fit.l1_request * storage.requests(channels) + fit.l1_byte * size + scattered * sector)
+        * storage.streams
+        * accesses
+    )
 
 
 def _memory_nanoseconds(work: Division, step: Step, storage: Storages, target: Target, fit: DirectCosts) -> float:
@@ -211,14 +225,16 @@ def _memory_nanoseconds(work: Division, step: Step, storage: Storages, target: T
     depth = max(1, schedule.read_ahead + schedule.prefetch)
 
     def slowdown(image: Storage) -> float:
-        return 1 + fit.split_lines * (1 - image.line_use(schedule.groups)) + image.planar  # Planes have short runs.
+        has_short_runs = image.planar and (schedule.groups > 1 or inner is not work.windows[-1] or inner.walks)
+        return 1 + fit.split_lines * (1 - image.line_use(schedule.groups)) + has_short_runs
 
     moved = sum(size * slowdown(storage[image]) for image, size in sizes.items()) - min(written, _UNWRITTEN_BYTES)
     moved += sum(work.conv.elements(work.held) * each.dtype.bytes for each in work.conv.epilogue.images) * bool(written)
     overlaps = (schedule.segments - 1) * work.overlap / work.walk.steps.length
     surplus = max(0, written - sizes[work.source])
     moved += (fit.reread * overlaps * sizes[work.source] + fit.scattered_writes * surplus) / waves
-    moved *= fit.base_share + fit.narrow_loads / (work.source_channels * storage[work.source].element_bytes)
+    loaded = work.source_channels * _in_runs(work, work.source, storage[work.source])[0]
+    moved *= fit.base_share + fit.narrow_loads / (loaded * storage[work.source].element_bytes)
     moved *= 1 + fit.partial_tile * (not divides(inner.held_advance, inner.held_size) and not inner.walks)
     moved *= 1 + fit.over_reading * max(0, depth * latency_cover(work, step, target, fit) - fit.enough_reading)
 

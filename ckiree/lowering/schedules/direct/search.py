@@ -25,6 +25,7 @@ _MOST_WEIGHT_REGISTERS = 160
 _MOST_RDNA_REGISTERS = 176  # Of 256. LLVM needs more than the model counts, and only CDNA has a second file of them.
 _MOST_PIXELS = 64  # Times channels, in a tile.
 _ROW_TILES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16)
+_LONE_PIXELS = 2  # In the row of a tile, if each is an access of its own.
 _THREADS = (128, 256)
 _SHAPES_TRIED, _SHAPES_SEARCHED = 36, 6
 _USUAL_LANES = 64  # Of a block, along the groups.
@@ -76,6 +77,12 @@ def _has_whole_tiles(conv: Convolution, schedule: Direct) -> bool:
     return not any(axis.output % size for axis, size in zip(axes_of(conv), schedule.tile))
 
 
+def _has_adjacent_threads(work: Division, held: Storage) -> bool:
+    """Where channels come first, neighbouring threads must take neighbouring vectors of a row."""
+    row = work.windows[-1]
+    return not held.planar or not row.walks and row.periods <= max(held.run // row.held_scale, _LONE_PIXELS)
+
+
 def _ranked(
     conv: Convolution, schedules: list[Direct], storage: Storages, target: Target, varies: bool, count: int
 ) -> list[Choice]:
@@ -84,6 +91,7 @@ def _ranked(
         return min((_choice(grid, shape[1], storage, target) for grid in grids), key=_TIME, default=None)
 
     works = (Division(conv, schedule) for schedule in schedules)
+    works = (work for work in works if _has_adjacent_threads(work, storage[work.held]))
     shapes = _promising(((work, cost.step_of(work, storage)) for work in works), target, varies)[:_SHAPES_TRIED]
     if len(shapes) > count:  # One kind of block tells which shapes deserve all of them.
         shapes.sort(key=lambda shape: found.microseconds if (found := best(shape, True)) else math.inf)
@@ -120,7 +128,7 @@ def _thread_schedules(conv: Convolution, storage: Storages) -> Iterator[Direct]:
     for channels in range(1, min(8, VECTOR_BYTES // held.element_bytes) + 1):
         groups = ceil_div(channels, held.width)
         divides = held.width % channels == 0 or channels % held.width == 0 == conv.groups % groups
-        if not divides or channels.bit_count() > 1 and channels != held.width:
+        if not divides or channels.bit_count() > 1 and channels != held.width or held.planar and groups > 1:
             continue
         most_taps = _MOST_WEIGHT_REGISTERS * 4 // (channels * source.width * conv.sum_type.bytes)
         taps = next((each for each in _unrollings(conv) if math.prod(each) <= most_taps), None)

@@ -42,6 +42,7 @@ class Storage:
     group_stride: int
     pixel_strides: tuple[int, ...]
     instructions: float  # To convert an element, and for the elementwise ops that are fused with it.
+    run: int  # The most pixels of a row in one access.
     streams: int = 1  # The images that it is computed from,
     fixed_bytes: int = 0  # and what a thread keeps of all else, for each channel.
     differs_by_batch: bool = False  # Whether that depends on the place in the batch.
@@ -53,9 +54,8 @@ class Storage:
         size = load.dtype.bytes if load else conv.sum_type.bytes
         *pixels, group, channel = (int(min(distance(load, name), 2**40)) * size for name in sizes)
         narrow = (size < conv.sum_type.bytes) * (1 if image in conv.inputs else 0.5)  # Results are rounded in pairs.
-        plain = Storage(
-            size, list(sizes.values())[-1], channel, group, tuple(pixels), fused_instructions(value) + narrow
-        )
+        width, instructions = list(sizes.values())[-1], fused_instructions(value) + narrow
+        plain = Storage(size, width, channel, group, tuple(pixels), instructions, longest_run(conv, image))
         if not (parts := computed_parts(conv, image)):
             return plain
         return replace(
