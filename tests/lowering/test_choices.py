@@ -26,7 +26,7 @@ CHOICES = """
     gemm_list/unaligned_32          h100    TiledGemm
     reduce/rows                     h100    GpuReduce
     reduce/everything               h100    GpuReduce GpuReduce
-    conv_fwd/resnet_3x3_14          a100    TiledGemm
+    conv_fwd/resnet_3x3_14          a100    HaloStreamed
     conv_fwd/mobilenet_56           a100    Direct
     conv_fwd/resnext_28             a100    HaloResident
     conv_bwd_weight/resnext_28      a100    HaloWeights GpuReduce

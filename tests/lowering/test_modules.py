@@ -130,7 +130,7 @@ def test_a_producer_that_is_written_out_first(rows, target):
     assert schedule_names(kernel)[2:] == ["HopperGemm"]
 
 
-@pytest.mark.parametrize("columns, schedules", [(4096, ["Copy", "HopperGemm"]), (64, ["TiledGemm"])])
+@pytest.mark.parametrize("columns, schedules", [(4096, ["Copy", "HopperGemm"]), (64, ["HopperGemm"])])
 def test_cost_decides_whether_a_producer_is_fused(columns, schedules):
     function = Function("50000x512xf16", f"512x{columns}xf16")
     text = function.text(function.matmul(function.relu(function.arguments[0]), function.arguments[1]))

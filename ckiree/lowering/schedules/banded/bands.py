@@ -115,7 +115,9 @@ class Bands:
             load = main_load(self.conv.inputs.get(image, self.conv.epilogue.place), self.conv.sizes(image))
             assert isinstance(load, Load)
             extents = {"g": Poly.of(self.conv.groups), "column": Poly.of(self.width(image))}
-            found[image] = Access(*contiguous_axis(self.in_planes(load, image).offset, extents, RUN))
+            planes = self.in_planes(load, image)
+            assert isinstance(planes, Load)
+            found[image] = Access(*contiguous_axis(planes.offset, extents, RUN))
         return found
 
     @cached_property

@@ -203,7 +203,8 @@ class ThreadImage:
 
     def _runs(self, origin: Sequence[Interval], pixels: Sequence[Offsets], *, whole: bool = False) -> list[Run]:
         """For pixels with one mask. Unless runs must be `whole`, one may hold others too."""
-        length, runs = math.gcd(self._longest_run, origin[-1].multiple), []
+        length = math.gcd(self._longest_run, origin[-1].multiple)
+        runs: list[Run] = []
         for (*rows, number), found in itertools.groupby(pixels, lambda pixel: (*pixel[:-1], pixel[-1] // length)):
             alike = list(found)
             is_run = len(alike) == length or len(alike) > 1 and not whole
