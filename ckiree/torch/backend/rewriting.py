@@ -49,7 +49,7 @@ def take_over(graph: Graph) -> None:
 
 
 def _addresses_an_image(node: Node) -> bool:
-    if "as_strided" not in str(node.target) or not isinstance(node.args[0], Node):
+    if node.op != "call_function" or "as_strided" not in str(node.target) or not isinstance(node.args[0], Node):
         return False
     return sum(type(size) is not int or size > 1 for size in node.args[0].meta["val"].shape[1:]) > 1
 

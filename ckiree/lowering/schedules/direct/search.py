@@ -168,9 +168,8 @@ def _unrollings(conv: Convolution) -> Iterator[tuple[int, ...]]:
 def _grids(shape: Division, step: Step, target: Target, glances: bool) -> Iterator[Division]:
     prefetch = int(target.is_cuda and shape.parts_in_step == 1)
     for threads in _THREADS[: 1 if glances else None]:
-        for groups in (
-            _block_groups(shape, max(_USUAL_LANES, shape.lanes))[-1:] if glances else _block_groups(shape, threads)
-        ):
+        usual = min(max(_USUAL_LANES, shape.lanes), threads)
+        for groups in _block_groups(shape, usual)[-1:] if glances else _block_groups(shape, threads):
             block = Division(shape.conv, replace(shape.schedule, threads=threads, groups=groups, prefetch=prefetch))
             if resident := cost.resident_blocks(block, step, target):
                 yield from _splits(block, resident, target)
