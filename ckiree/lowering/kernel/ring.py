@@ -121,6 +121,12 @@ class Ring:
     def sync_consumers(self) -> None:
         nvvm.sync_threads(_CONSUMER_BARRIER, self.consumers * wgmma.THREADS)
 
+    def meet(self, meeting: Value | None, step: Int) -> None:
+        """As in `accumulate`, for a consumer that has started so many steps."""
+        if meeting is not None:
+            with when(meeting.eq(step)):
+                self.sync_consumers()
+
     def fill(self, block: Block, producer: Int, steps: Int, copy: Callable[[Value, Pointer], object]) -> None:
         """A producer's whole work, if `copy(step, stage)` starts asynchronous copies in all its threads."""
 
@@ -139,20 +145,32 @@ class Ring:
         steps: Int,
         zeros: list[Value],
         multiply: Callable[[Pointer, list[Value]], list[Value]],
+        meeting: Value | None = None,
     ) -> tuple[list[list[Value]], Turn]:
-        """A consumer runs `multiply(stage, sums)` on each step, one ahead of the stage that it releases."""
+        """A consumer runs `multiply(stage, sums)` on each step, one ahead of the stage that it releases.
+
+        With a `meeting`, it waits for the other consumers once it has started so many steps.
+        """
 
         @fold(0, steps, (zeros, first, first))
         def state(step: Value, state: tuple[list[Value], Turn, Turn]) -> tuple[list[Value], Turn, Turn]:
             sums, turn, previous = state
+            holds = step > 0
+            if meeting is not None:
+                with when(step.eq(meeting)):
+                    wgmma.wait(0)
+                    self.release(block, previous, holds)
+                    self.sync_consumers()
+                holds &= step.ne(meeting)
             stage = self.wait(block, turn)
             with wgmma.batch():
                 sums = multiply(stage, sums)
             wgmma.wait(1)
-            self.release(block, previous, step > 0)
+            self.release(block, previous, holds)
             return sums, self.after(turn), turn
 
         sums, turn, previous = state
+        self.meet(meeting, steps)
         wgmma.wait(0)
         self.release(block, previous, steps > 0)
         return [wgmma.registers(each) for each in sums], turn

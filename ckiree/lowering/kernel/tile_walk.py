@@ -146,7 +146,11 @@ def _locate(scope: Scope, gemm: Gemm, grid: Grid, tile: Int) -> Work:
     row_tiles, column_tiles = (maximum(ceil_div(size, step), 1) for size, step in ((m, grid.rows), (n, grid.columns)))
     split, tile = unravel(tile, (grid.splits, row_tiles * column_tiles)) if grid.splits > 1 else (0, tile)
     band, within = unravel(tile, (0, column_tiles * grid.band))
-    column_tile, row_tile = unravel(within, (0, minimum(row_tiles - band * grid.band, grid.band)))
+    band_tiles = minimum(row_tiles - band * grid.band, grid.band)
+    column_tile, row_tile = unravel(within, (0, band_tiles))
+    if gemm.m.name == "count" and grid.row_unit:
+        # Else some blocks get every group's short tile, run ahead, and stop sharing b with the others in L2.
+        row_tile = (row_tile + scope.names["g"]) % band_tiles
     row_tile += band * grid.band
     row, rows = row_tile * grid.rows, grid.rows
     if grid.row_unit:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from ckiree.dialects import nvvm
+from ckiree.dialects import nvvm, wgmma
 from ckiree.dialects.control import when
 from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Bool, Int, Value, select, value_of
@@ -15,6 +15,14 @@ from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.spec.expressions import Load
 
 _PREFETCHED_STEPS = 4
+
+
+def skip_absent_strips(copier: Copier) -> None:
+    """Of a K-major a. No consumer reads a strip past the tile's end, so it needs no zeros."""
+    rows = copier.work.row_end - copier.work.row
+    for number, slot in enumerate(copier.slots):
+        if first_row := slot.lines_on // wgmma.ROWS * wgmma.ROWS:
+            copier.slots[number] = slot._replace(active=slot.active & (rows > first_row))
 
 
 class ReadingAhead(Copier):

@@ -3,14 +3,14 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from ckiree.dialects import nvvm, tma, wgmma
 from ckiree.dialects.control import branch, fold, when
 from ckiree.dialects.dtypes import I8
 from ckiree.dialects.memory import Pointer
-from ckiree.dialects.values import Int, Value, ceil_div, constant, minimum, round_up, select, unravel, value_of
+from ckiree.dialects.values import Int, Value, ceil_div, constant, maximum, minimum, round_up, select, unravel, value_of
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.copier import Copier, copier_for
 from ckiree.lowering.kernel.epilogue import registers
@@ -20,7 +20,12 @@ from ckiree.lowering.kernel.ring import SCRATCH_OFFSET, Ring, Turn
 from ckiree.lowering.kernel.sides import Side
 from ckiree.lowering.kernel.tile_walk import Grid, Work, fill_spare_rows, share, walk
 from ckiree.lowering.schedules.hopper_gemm.boxes import Boxes, TableBoxes
-from ckiree.lowering.schedules.hopper_gemm.copiers import DecodingCopier, GatheringCopier, ReadingAhead
+from ckiree.lowering.schedules.hopper_gemm.copiers import (
+    DecodingCopier,
+    GatheringCopier,
+    ReadingAhead,
+    skip_absent_strips,
+)
 from ckiree.lowering.schedules.hopper_gemm.scales import Scales
 from ckiree.lowering.schedules.partial_sums import Results
 from ckiree.lowering.spec.specs import Gemm
@@ -30,6 +35,7 @@ DEPTH_BYTES = 128
 DESCRIPTORS = "descriptors"
 FP8_COLUMNS = 128  # Of one instruction, whose sums need registers beside the totals.
 STAGING_BYTES = CONSUMERS * registers.STAGING_BYTES
+_LEAD_STEPS = 2
 _A, _B = range(2)
 Sums = tuple[list[list[Value]], Turn]  # Each strip's registers, and the turn after their last step.
 
@@ -87,9 +93,23 @@ class HopperGemmKernel:
             arrivals=1 + self.copying_threads * len({*self.schedule.loads} - {"tma"}),
             consumers=CONSUMERS,
             producers=self.schedule.producers,
-            producer_registers=88 if self.copying_threads == wgmma.THREADS else 72 if self.copying_threads else 56,
+            producer_registers=self._producer_registers,
             cluster=self.schedule.cluster,
         )
+
+    @property
+    def _producer_registers(self) -> int:
+        if self.copying_threads:
+            return 88 if self.schedule.producers == 1 else 72
+        return 40 if self.scales else 56  # Scales take the last of a consumer's.
+
+    @property
+    def lead(self) -> int:
+        """The last steps of a tile that the first consumer takes alone, so that one multiplies while the other writes.
+
+        Ragged GEMMs have the many short tiles that repay this.
+        """
+        return _LEAD_STEPS if self.gemm.ragged and self.gemm.typical[1] > wgmma.ROWS else 0
 
     @cached_property
     def grid(self) -> Grid:
@@ -188,6 +208,8 @@ class HopperGemmKernel:
             for number, (side, panel) in enumerate(zip(self.sides, self.panels))
             if number not in self.boxes
         }
+        if _A in copiers and self.sides[_A].k_major and self.gemm.m.name == "count":
+            skip_absent_strips(copiers[_A])
         early = {number: each for number, each in copiers.items() if isinstance(each, ReadingAhead)}
 
         def load(step: Value, state: tuple[Turn, dict[int, Any]]) -> tuple[Turn, dict[int, Any]]:
@@ -247,12 +269,13 @@ class HopperGemmKernel:
             exists = [work.row + first < work.row_end for first in first_rows]
             unset = [[constant(0, self.gemm.sum_type)] * (self.schedule.columns // 2)] * most
 
+            meeting = value_of(maximum(work.steps - warpgroup * self.lead, 0)) if self.lead else None
             for first in first_rows:
                 self._prefetch(block, work, work.row + first)
 
             def up_to(count: int) -> Sums:
                 def multiply() -> Sums:
-                    sums, next_turn = self._multiply(block, work, turn, first_rows[:count])
+                    sums, next_turn = self._multiply(block, work, turn, first_rows[:count], meeting)
                     return sums + unset[count:], next_turn
 
                 if not count:
@@ -268,7 +291,7 @@ class HopperGemmKernel:
         end = self._walk(block, tile, Turn())
         fill_spare_rows(block, self.gemm, end, self.blocks, block.thread, CONSUMERS * wgmma.THREADS)
 
-    def _multiply(self, block: Block, work: Work, turn: Turn, first_rows: list[Value]) -> Sums:
+    def _multiply(self, block: Block, work: Work, turn: Turn, first_rows: list[Value], meeting: Value | None) -> Sums:
         """The sums of some strips, over all steps. With no strip, the warpgroup only keeps pace with the ring."""
         ring, (a_panel, b_panel), dtype, columns = self.ring, self.panels, self.gemm.sum_type, self.schedule.columns
         depths = range(0, a_panel.depth, wgmma.DEPTH_BYTES // a_panel.dtype.bytes)
@@ -283,14 +306,16 @@ class HopperGemmKernel:
             return sums
 
         if first_rows and not a_panel.dtype.is_fp8:
-            return ring.accumulate(block, turn, work.steps, [wgmma.zeros(dtype, columns) for _ in first_rows], step)
+            zeros = [wgmma.zeros(dtype, columns) for _ in first_rows]
+            return ring.accumulate(block, turn, work.steps, zeros, step, meeting)
 
         # The fp8 instruction keeps about 14 bits of its sums, so each step's are added up in f32 outside it.
         width = min(columns, FP8_COLUMNS)
         parts = list(itertools.product(range(len(first_rows)), range(0, columns, width)))
 
-        def added(state: Sums, add: Callable[[Value, Value, int, int], Value]) -> Sums:
+        def added(number: Value, state: Sums, add: Callable[[Value, Value, int, int], Value]) -> Sums:
             totals, turn = state
+            ring.meet(meeting, number)
             stage = ring.wait(block, turn)
             for strip, column in parts:
                 sums = wgmma.unset(dtype, width)
@@ -306,8 +331,11 @@ class HopperGemmKernel:
 
         start = [[constant(0, dtype)] * (columns // 2) for _ in first_rows], turn
         if self.scales and parts:
-            return self.scales.reader(block, work, first_rows, columns, self.gemm.parts).over_steps(start, added)
-        return fold(0, work.steps, start)(lambda _, state: added(state, lambda total, sums, *_: total + sums))
+            result = self.scales.reader(block, work, first_rows, columns, self.gemm.parts).over_steps(start, added)
+        else:
+            result = fold(0, work.steps, start)(partial(added, add=lambda total, sums, *_: total + sums))
+        ring.meet(meeting, work.steps)
+        return result
 
     def _prefetch(self, block: Block, work: Work, first_row: Value) -> None:
         """What a strip's epilogue reads for each row comes into L2 while its sums are taken."""

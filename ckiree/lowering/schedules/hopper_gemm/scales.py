@@ -85,7 +85,7 @@ class _Reader:
     registers: int
 
     def over_steps(self, start: State, added: Callable[..., State]) -> State:
-        """A loop of `state = added(state, add)`, where `add(total, sums, strip, register)` scales a step's sums."""
+        """A loop of `state = added(step, state, add)`, where `add(total, sums, strip, register)` scales the sums."""
 
         @fold(0, self.work.steps, (start, self._read(0)), _STEPS)
         def result(first: Value, state: tuple[State, Factors]) -> tuple[State, Factors]:
@@ -93,7 +93,7 @@ class _Reader:
 
             @fold(0, minimum(self.work.steps - first, _STEPS), state[0])
             def after(number: Value, so_far: State) -> State:
-                return added(so_far, functools.partial(self._add, self._of_step(state[1], number)))
+                return added(first + number, so_far, functools.partial(self._add, self._of_step(state[1], number)))
 
             return after, following
 
