@@ -21,6 +21,7 @@ from ckiree.torch.precision import FEW_FLOPS, conv_compute_dtype, conv_setting
 OUTPUT, *GRADIENTS = RESULTS = ("output", "input gradient", "weight gradient", "bias gradient")
 _LAYOUTS = {3: "NCW", 4: "NCHW", 5: "NCDHW"}
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_TF32_FLOPS_PER_US, _BYTES_PER_US, _CALL_US = 150e6, 2.5e6, 25
 
 
 class Window(NamedTuple):
@@ -72,14 +73,24 @@ class Layer:
         return self.x[0], self.w[1] * self.window.groups, *self.output_size
 
     @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.x if self.output_size else self.y) * math.prod(self.w[1:])
+
+    @property
+    def is_brief(self) -> bool:
+        """Whether, in TF32 on Hopper, the host takes longer over a call than the GPU, whoever's kernel it is."""
+        moved = sum(map(math.prod, (self.x, self.w, self.y))) * self.dtype.itemsize
+        return self.flops / _TF32_FLOPS_PER_US + moved / _BYTES_PER_US <= _CALL_US
+
+    @property
     def kind(self) -> tuple[Any, ...]:
         """All that routes and problems take from a call, but for its class of sizes."""
         x, y, window = self.x, self.y, self.window
         added = self.output_size and tuple([out - side * step for out, side, step in zip(y[2:], x[2:], window.stride)])
-        is_small = 2 * math.prod(x if self.output_size else y) * math.prod(self.w[1:]) <= FEW_FLOPS
+        amount = self.flops <= FEW_FLOPS, self.is_brief
         extents = [min(size, 2) for size in x + y]
         setting = conv_setting(self.device.type == "cuda")
-        return x[1], self.w, self.dtype, self.device, self.has_bias, window, added, is_small, setting, *extents
+        return x[1], self.w, self.dtype, self.device, self.has_bias, window, added, amount, setting, *extents
 
     def problem(self, result: str) -> Conv | Reduce:
         """That of one of the `RESULTS`. Transposing swaps the roles of the input and the output."""

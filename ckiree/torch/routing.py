@@ -20,34 +20,36 @@ _WIDE_CHANNELS = 64  # A group with so many is as a dense layer.
 _WINOGRAD_CHANNELS = 256
 
 
-def why_slower(problem: Conv, space: Space) -> str | None:
+def why_slower(problem: Conv, space: Space, is_brief: bool = False) -> str | None:
     """The kinds of problem on which our kernels lose, as found on an H100. Narrow this as they improve."""
     if space is HOST or problem.flops <= FEW_FLOPS:
         return None
-    sizes, is_channels_first = problem.sizes(), problem.out_order[-1] != 1
+    sizes, is_hopper = problem.sizes(), find_target(space.target()).has_wgmma
     width, is_grouped = min(sizes["c"], sizes["k"]), sizes["g"] > 1
     if not is_grouped and sizes["c"] <= _STEM_CHANNELS and problem.dtype != "float64":
         return None
-    if problem.compute_dtype:  # cuDNN's grouped kernels are for widths that are powers of two.
-        is_odd_width = is_grouped and width < _WIDE_CHANNELS and width.bit_count() > 1
-        return None if is_odd_width and not is_channels_first else "PyTorch's TF32 kernels are faster on such layers"
-    if is_grouped and width < _WIDE_CHANNELS:
+    is_narrow = is_grouped and width < _WIDE_CHANNELS
+    if problem.compute_dtype:
+        is_ours = is_hopper and (is_brief or _wins_in_tf32(problem, width, is_narrow))
+        return None if is_ours else "PyTorch's TF32 kernels are faster on such layers"
+    if is_narrow:
         return None
     if problem.dtype == "float64":
         return "ckiree is slower on dense layers of float64"
-    if not find_target(space.target()).has_wgmma:
+    if not is_hopper:
         return "ckiree's dense layers keep up with PyTorch's only on Hopper"
-    if problem.dtype == "float32":
-        is_winograd = problem.filter_size == (3, 3) and max(problem.stride) == 1 and width >= _WINOGRAD_CHANNELS
-        return (
-            "ckiree is slower on wide 3 x 3 layers of float32"
-            if is_winograd and problem.direction == "bwd_weight"
-            else None
-        )
-    # Sequences change length at nearly every call, and cuDNN takes milliseconds to plan for each.
-    if set(problem.filter_size) == {1} and is_channels_first and problem.direction != "bwd_weight" and problem.rank > 1:
-        return "ckiree is slower on 1 x 1 layers whose channels come first"
+    is_winograd = problem.filter_size == (3, 3) and max(problem.stride) == 1 and width >= _WINOGRAD_CHANNELS
+    if problem.dtype == "float32" and is_winograd and problem.direction == "bwd_weight":
+        return "ckiree is slower on wide 3 x 3 layers of float32"
     return None
+
+
+def _wins_in_tf32(problem: Conv, width: int, is_narrow: bool) -> bool:
+    is_pointwise, sums_pixels = set(problem.filter_size) == {1}, problem.direction == "bwd_weight"
+    if problem.out_order[-1] == 1:  # cuDNN's grouped kernels are for widths that are powers of two.
+        return width.bit_count() > 1 if is_narrow else is_pointwise and not sums_pixels
+    # In channels first, cuDNN too copies the images, but not those of a 1 x 1 layer.
+    return is_narrow or not is_pointwise and (width <= _WIDE_CHANNELS if sums_pixels else problem.rank < 3)
 
 
 def why_slower_compiled(layer: Layer) -> str | None:
@@ -71,7 +73,7 @@ def route(layer: Layer, results: Sequence[str]) -> dict[str, Problem | str]:
             routes[result] = str(error)
             continue
         if isinstance(problem, Conv):
-            routes[result] = why_slower(problem, layer.space) or problem
+            routes[result] = why_slower(problem, layer.space, layer.is_brief) or problem
         elif isinstance(others := routes.get(GRADIENTS[1]), str):  # PyTorch finds both of these in one call.
             routes[result] = others
     return routes

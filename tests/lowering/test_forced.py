@@ -20,7 +20,7 @@ from ckiree.lowering.schedules.tiled import plans as tiled_plans
 from ckiree.lowering.spec.specs import Convolution
 from ckiree.ops.reference import check
 from ckiree.ops.samples import sample_inputs
-from ckiree.tools.problems import conv_problem
+from ckiree.tools.problems import conv_problem, gemm_problem
 from tests.lowering.drawing import DIRECTIONS, TYPES, convs, gemms, seeded, tiles
 from tests.lowering.running import (
     HOPPER,
@@ -77,6 +77,28 @@ ENGINES = [
 def test_tiled_gemm(engine, types, target, data, random):
     plan_for = any_gemm_plan(tiled_plans, random, lambda schedule: schedule.instruction.startswith(engine))
     verify(data.draw(gemms(types) | convs(types)), target, plan_for=plan_for)
+
+
+WIDE = {
+    "ragged k": gemm_problem(form="ragged_k", mnk=[(136, 264, 200)], groups=3),
+    "gated": gemm_problem(form="ragged_m", mnk=[(300, 272, 72)], groups=2, tokens=40, activation="swiglu"),
+    "windows": conv_problem(direction="fwd", groups=1, batch=2, k=136, c=16, filter=(3, 3), input=(9, 9), padding=1),
+}
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("target", ["sm_80", NVIDIA])
+@pytest.mark.parametrize("name", WIDE)
+@seeded(2)
+@given(random=st.randoms(use_true_random=False))
+def test_warps_of_64_by_64(name, target, random):
+    def is_wide(schedule):
+        return schedule.rows // schedule.teams_m == schedule.columns // schedule.teams_n == 64
+
+    def plan_for(spec, found):
+        return any_gemm_plan(tiled_plans, random, is_wide)(spec, replace(found, matrix_unit="mma.sync"))
+
+    verify(WIDE[name], target, plan_for=plan_for)
 
 
 @pytest.mark.sampled(2)

@@ -253,7 +253,9 @@ def test_output_padding_that_no_input_reaches(on_ours):
 
 
 def test_one_gradient_may_be_left_and_the_other_served(on_ours, monkeypatch):
-    monkeypatch.setattr("ckiree.torch.routing.why_slower", lambda problem, _: problem.direction == "bwd_data" and "why")
+    monkeypatch.setattr(
+        "ckiree.torch.routing.why_slower", lambda problem, *_: problem.direction == "bwd_data" and "why"
+    )
     model, x = layer(), images()
     expected = exact_results(model, x)
     assert_close(results(on_ours(model), x), expected)

@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from ckiree.ops import Conv
 from ckiree.ops.problem import ArrayType
 
 torch = pytest.importorskip("torch")
 ckt = pytest.importorskip("ckiree.torch")
-conv_problem = pytest.importorskip("ckiree.torch.conv_problems").conv_problem
+conv_problems = pytest.importorskip("ckiree.torch.conv_problems")
+conv_problem, Layer, Window = conv_problems.conv_problem, conv_problems.Layer, conv_problems.Window
 matmul_compute_dtype = pytest.importorskip("ckiree.torch.precision").matmul_compute_dtype
 why_slower = pytest.importorskip("ckiree.torch.routing").why_slower
 F, cudnn, matmul = torch.nn.functional, torch.backends.cudnn, torch.backends.cuda.matmul
@@ -38,17 +38,25 @@ def test_which_kinds_of_layer_a_gpu_leaves_to_pytorch():
     def reason(*arguments, target="sm_90a", **keywords):
         return why_slower(problem(*arguments, **keywords), SimpleNamespace(target=lambda: target))
 
-    pointwise = Conv(direction="fwd", x=(64, 64, 90, 90), w=(64, 64, 1, 1), layout="NCHW")
-    assert "TF32" in reason() and "1 x 1" in why_slower(pointwise, SimpleNamespace(target=lambda: "sm_90a"))
-    assert reason(dtype="bfloat16", taps=1) is None
-    assert reason(4) is reason(dtype="bfloat16") is reason(dtype="bfloat16", taps=1, channels_last=True) is None
+    assert "TF32" in reason(channels_last=True) and "TF32" in reason(taps=1) and "TF32" in reason(target="sm_80")
+    assert reason() is reason(16) is reason(taps=1, channels_last=True) is None
+    assert reason(4) is reason(dtype="bfloat16") is reason(dtype="bfloat16", taps=1) is None
     assert reason(2, batch=1) is reason(taps=1, batch=1) is None
     assert "Hopper" in reason(dtype="bfloat16", target="sm_80") and not reason(16, "bfloat16", target="sm_80")
     cudnn.allow_tf32 = False
     assert "float64" in reason(dtype="float64") and reason() is reason(32) is None
 
 
-def test_by_default_only_wide_float32_layers_on_nvidia_gpus_take_three_products():
+def test_a_brief_call_is_served_since_handing_it_on_would_cost_more():
+    window = Window((1, 1), (0, 0), (0, 0), (1, 1), 1, False)
+    brief, long = (
+        Layer((n, 256, 56, 56), (64, 256, 1, 1), torch.float32, torch.device("cpu"), False, window) for n in (8, 64)
+    )
+    assert brief.is_brief and not long.is_brief and brief.kind != long.kind
+    assert why_slower(problem(taps=1), SimpleNamespace(target=lambda: "sm_90a"), is_brief=True) is None
+
+
+def test_by_default_only_wide_float32_layers_on_nvidia_gpus_take_tf32():
     assert compute_dtype() == "tf32_rounded"
     assert compute_dtype(1) is compute_dtype(dtype="float64") is compute_dtype(driver="local-task") is None
 

@@ -62,10 +62,16 @@ class Engine:
 
     def multiply(self, lane: Value, a: Source, b: Source, sums: list[list[Value]]) -> list[list[Value]]:
         for (of_a, of_b), k in itertools.product(PRODUCTS[self.pieces], range(0, a.panel.depth, self.depth)):
-            left = [self.load(lane, a.piece(of_a), start, k, first=True) for start in a.starts]
-            right = [self.load(lane, b.piece(of_b), start, k, first=False) for start in b.starts]
-            sums = [[self.apply(x, y, total) for y, total in zip(right, row)] for x, row in zip(left, sums)]
+            sums = self.accumulate(self.factors(lane, a.piece(of_a), b.piece(of_b), k), sums)
         return sums
+
+    def factors(self, lane: Value, a: Source, b: Source, k: int) -> list[list[Any]]:
+        """Each instruction's left one, and each one's right one, at a depth."""
+        return [[self.load(lane, each, start, k, first=each is a) for start in each.starts] for each in (a, b)]
+
+    def accumulate(self, factors: list[list[Any]], sums: list[list[Value]]) -> list[list[Value]]:
+        left, right = factors
+        return [[self.apply(x, y, total) for y, total in zip(right, row)] for x, row in zip(left, sums)]
 
     def finish(self) -> None:
         """Waits until `multiply` has read its panels."""

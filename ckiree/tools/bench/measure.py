@@ -22,7 +22,8 @@ from ckiree.tools.clock import interleaved_us
 from ckiree.tools.problems import function_call, moved_bytes
 
 # An H100's measured peaks, in operations and in bytes per microsecond.
-_H100_FLOPS = {"float16": 798e6, "bfloat16": 798e6, "float32": 67e6} | dict.fromkeys(FP8, 2 * 798e6)
+_H100_FLOPS = {"float16": 798e6, "bfloat16": 798e6, "float32": 798e6 / 6} | dict.fromkeys(FP8, 2 * 798e6)
+_H100_TF32_FLOPS = 798e6 / 2
 _H100_BYTES = 3.0e6
 _LAUNCH_US = 2.0
 
@@ -122,4 +123,5 @@ def floor_us(case: Case, settings: Settings) -> float:
         used = len(np.unique(routed_index(problem, settings.routing))) / problem.experts
         size = int(of_experts * used + 2 * problem.x.bytes) * (3 if problem.keeps else 1)
     flops = sum(stage.problem.flops for stage in case.stages)
-    return _LAUNCH_US + max(flops / _H100_FLOPS[problem.dtype], size / _H100_BYTES)
+    rate = _H100_TF32_FLOPS if settings.dtype in PRECISIONS else _H100_FLOPS[problem.dtype]
+    return _LAUNCH_US + max(flops / rate, size / _H100_BYTES)

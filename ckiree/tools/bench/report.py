@@ -65,9 +65,8 @@ def benchmark(
             results = save(device)
     for family, summary in _families(records).items():
         figures = [f"{summary['valid']} of {summary['cases']} right"]
-        figures += (
-            [f"geometric mean {summary['ratio']:.2f}x, least {summary['least']:.2f}x"] if "ratio" in summary else []
-        )
+        if "ratio" in summary:
+            figures.append("geometric mean {ratio:.2f}x, median {median:.2f}x, least {least:.2f}x".format_map(summary))
         figures += [f"{summary['share_of_floor']:.0%} of the floor's speed"] if "share_of_floor" in summary else []
         say(f"{family}: {'; '.join(figures)}")
     return results
@@ -103,7 +102,11 @@ def _families(records: list[Record]) -> dict[str, Record]:
         valid = [record for record in members if record["valid"]]
         summary: Record = {"cases": len(members), "valid": len(valid)}
         if ratios := [record["ratio"] for record in valid if "ratio" in record]:
-            summary |= {"ratio": statistics.geometric_mean(ratios), "least": min(ratios)}
+            summary |= {
+                "ratio": statistics.geometric_mean(ratios),
+                "median": statistics.median(ratios),
+                "least": min(ratios),
+            }
         if shares := [record["share_of_floor"] for record in valid if "share_of_floor" in record]:
             summary["share_of_floor"] = statistics.geometric_mean(shares)
         families[family] = summary

@@ -61,6 +61,10 @@ class ComputingKernel(HopperGemmKernel):
         loaded = (self.parts.fixed_bytes + len(_PASSES) * each_row) * VECTOR // 4
         return strips * self.schedule.columns // 2 + loaded + _OTHER_REGISTERS
 
+    @property
+    def lead(self) -> int:
+        return 0
+
     def _memory(self, stage: Pointer, matrix: Load) -> Pointer:
         return stage + self.matrices.index(matrix) * sum(panel.bytes for panel in self.panels)
 
@@ -76,10 +80,10 @@ class ComputingKernel(HopperGemmKernel):
                     to = self._memory(stage, matrix) + self.panels[0].unswizzled(row, 0)
                     tma.load_box(to, descriptors[_SECOND], at, full, blocks=1)
 
-    def _multiply(self, block: Block, work: Work, turn: Turn, first_rows: list[Value]) -> Sums:
+    def _multiply(self, block: Block, work: Work, turn: Turn, first_rows: list[Value], meeting: Value | None) -> Sums:
         """A stage is released at once, since there are few. One consumer computes while the other multiplies."""
         if not first_rows:
-            return super()._multiply(block, work, turn, first_rows)
+            return super()._multiply(block, work, turn, first_rows, meeting)
         ring, (a_panel, b_panel) = self.ring, self.panels
         zeros = [wgmma.zeros(self.gemm.sum_type, self.schedule.columns) for _ in first_rows]
 

@@ -104,9 +104,8 @@ def microseconds(kernel: TiledKernel, costs: Costs) -> float:
     step = max(multiply, copy) + fit.exposed * min(multiply, copy)
     work = ceil_div(tiles, target.processors) * (steps * step + write)
 
-    step_latency = max(
-        (step if kernel.overlaps else multiply + copy) + fit.barrier, fit.memory_latency / max(schedule.stages - 1, 1)
-    )
+    alone = step if kernel.overlaps or kernel.reads_ahead else multiply + copy
+    step_latency = max(alone + fit.barrier, fit.memory_latency / max(schedule.stages - 1, 1))
     waves = ceil_div(tiles, target.processors * resident_blocks(kernel))
     waits = waves * (steps * step_latency + write + 2 * fit.memory_latency)
 

@@ -16,7 +16,7 @@ from ckiree.dialects.tile import Tile
 from ckiree.dialects.values import Int, Value, constant, pack, round_up, select, unravel, value_of
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.copier import Copier, Fetched, can_copy_async, copier_for
-from ckiree.lowering.kernel.engines import AmdMatrix, Engine, Fma, Source, Wgmma
+from ckiree.lowering.kernel.engines import AmdMatrix, Engine, Fma, MmaSync, Source, Wgmma
 from ckiree.lowering.kernel.epilogue import finish
 from ckiree.lowering.kernel.epilogue.fragments import Destination, Fragment, Row, Team
 from ckiree.lowering.kernel.epilogue.shuffle import PART_RUN, Shuffle, shuffle_bytes
@@ -73,6 +73,12 @@ class TiledKernel:
     @property
     def overlaps(self) -> bool:
         return self.holds_a_step and isinstance(self.engine, Wgmma)
+
+    @property
+    def reads_ahead(self) -> bool:
+        """Whether factors come from shared memory while those before them are multiplied, across steps too."""
+        is_deep = self.schedule.stages > 2 and self.schedule.depth > self.engine.depth
+        return isinstance(self.engine, MmaSync) and is_deep and all(map(self.is_async, self.sides, self.panels))
 
     @property
     def threads(self) -> int:
@@ -145,7 +151,9 @@ class TiledKernel:
         schedule = self.schedule
         columns = schedule.columns // self.gemm.parts
         grid = Grid(rows=schedule.rows, columns=columns, depth=schedule.depth, splits=schedule.splits, blocks=blocks)
-        multiply = self._multiply_pieces if self.overlaps else self._multiply
+        multiply = (
+            self._multiply_pieces if self.overlaps else self._multiply_ahead if self.reads_ahead else self._multiply
+        )
         end = walk(block, self.gemm, grid, lambda work, _: self._write(block, work, multiply(block, work)))
         fill_spare_rows(block, self.gemm, end, blocks, block.thread, self.threads)
 
@@ -208,6 +216,40 @@ class TiledKernel:
         return (
             without_false_overflows(block, self.threads, work, self.sides, depth, sums, state[2]) if is_exact else sums
         )
+
+    def _multiply_ahead(self, block: Block, work: Work) -> Fragment:
+        """The barrier comes before a step's last products, which then hide the reading of the next step's first."""
+        engine, starts, copiers = self.engine, self._starts(block), self._copiers(block, work)
+        ahead, depths = self.schedule.stages - 1, range(engine.depth, self.schedule.depth, engine.depth)
+
+        def factors(step: Int, k: int) -> Any:
+            a, b = map(Source, self.panels, self._bases(block, step), starts)
+            return engine.factors(block.thread % engine.threads, a, b, k)
+
+        def first_factors(step: Int) -> Any:
+            nvvm.wait_for_copies(ahead - 1)
+            block.sync()
+            return factors(step, 0)
+
+        with when(work.steps > 0):
+            for step in loop(0, ahead):
+                for copier, base in zip(copiers, self._bases(block, step)):
+                    copier.start(step, base)
+                nvvm.commit_copies()
+
+        @fold(0, work.steps, ([[engine.zeros() for _ in starts[1]] for _ in starts[0]], first_factors(0)))
+        def state(step: Value, state: Any) -> Any:
+            sums, held = state
+            for number, k in enumerate(depths):
+                sums, held = engine.accumulate(held, sums), factors(step, k)
+                for copier, base in list(zip(copiers, self._bases(block, step + ahead)))[number :: len(depths)]:
+                    copier.start(step + ahead, base)
+            nvvm.commit_copies()
+            following = first_factors(step + 1)
+            return engine.accumulate(held, sums), following
+
+        nvvm.wait_for_copies(0)
+        return self._fragment(block, state[0])
 
     def _multiply(self, block: Block, work: Work) -> Fragment:
         schedule, engine, starts = self.schedule, self.engine, self._starts(block)

@@ -28,6 +28,7 @@ from ckiree.lowering.spec.specs import Gemm
 from ckiree.lowering.targets import Target
 
 _SIDES = (128, 64, 32, 16)
+_WIDE_SIDE, _WIDE_TEAMS = 64, ((2, 2), (2, 4), (4, 2))
 _MOST_SUM_REGISTERS = 128
 _ROOMY_REGISTERS = 128  # No kernel is squeezed into fewer.
 _PIECES_DEPTH = 32  # The shortest whose panels are whole periods of the swizzle.
@@ -44,6 +45,7 @@ def candidates(gemm: Gemm, target: Target, breadth: int = 0) -> Iterator[Plan]:
             break
     else:
         raise TileError(failures[-1])
+    kernels += [each for kernel in kernels for each in _widened(kernel)]
     split = [each for kernel in kernels for each in _with_splits(kernel)]
     split.sort(key=lambda each: microseconds(each, FITTED) + finish_microseconds(gemm, each.schedule.splits, FITTED))
     for kernel in split[: breadth or _CANDIDATES]:
@@ -181,6 +183,22 @@ def _kernel(
             f"{shape} needs {kernel.shared_bytes} bytes of shared memory; {target.name} has {target.shared_bytes}"
         )
     return None
+
+
+def _widened(kernel: TiledKernel) -> Iterator[TiledKernel]:
+    """With 64 x 64 sums in each warp. Below that, mma.sync waits for shared memory and for L2."""
+    schedule, (_, m, n, _) = kernel.schedule, kernel.gemm.typical
+    is_widest = (schedule.rows, schedule.columns, kernel.threads) == (_SIDES[0], _SIDES[0], 256)
+    if not (is_widest and kernel.reads_ahead) or kernel.gemm.options.tile or kernel.gemm.epilogue.totals:
+        return
+    for (teams_m, teams_n), depth in itertools.product(_WIDE_TEAMS, (schedule.depth, schedule.depth // 2)):
+        rows, columns = teams_m * _WIDE_SIDE, teams_n * _WIDE_SIDE
+        shape = replace(schedule, rows=rows, columns=columns, depth=depth, teams_m=teams_m, teams_n=teams_n)
+        deepest_first = (replace(kernel, schedule=replace(shape, stages=stages)) for stages in (4, 3))
+        # Registers hold eight such warps.
+        room = kernel.target.shared_bytes * teams_m * teams_n // 8
+        fitting = [each for each in deepest_first if each.shared_bytes <= room]
+        yield from fitting[: rows < 2 * m and columns < 2 * n * kernel.gemm.parts]
 
 
 def _loading_directly(kernel: TiledKernel) -> TiledKernel | None:
