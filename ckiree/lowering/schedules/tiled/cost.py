@@ -21,6 +21,7 @@ class TiledCosts:
     memory_latency: float  # From a load's issue to its data.
     copied_bytes_per_clock: float
     copied_vectors_per_clock: float
+    scattered_copy: float  # How much slower one or two halves are copied, with an address and a mask of their own.
     fused_instructions_per_clock: float
     fused_operand: float  # How much slower a kernel is whose operand passes through registers to be computed.
     split_operand: float  # And one that splits its operands into pieces.
@@ -90,7 +91,9 @@ def microseconds(kernel: TiledKernel, costs: Costs) -> float:
 
     multiply = 2 * schedule.rows * schedule.columns * schedule.depth / kernel.engine.flops_per_clock
     copy = sum(panel.bytes for panel in kernel.panels) / fit.copied_bytes_per_clock
-    copy += sum(_slots(kernel)) * kernel.threads / fit.copied_vectors_per_clock
+    for side, slots in zip(kernel.sides, _slots(kernel)):
+        is_scattered = side.lanes <= 2 and side.dtype.bytes <= 2 and not side.line_stride
+        copy += slots * kernel.threads / fit.copied_vectors_per_clock * (fit.scattered_copy if is_scattered else 1)
     fused = sum(
         fused_instructions(side.operand.value) * each.count * each.depth
         for side, each in zip(kernel.sides, kernel.panels)
