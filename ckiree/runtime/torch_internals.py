@@ -127,13 +127,14 @@ def compile_id() -> Any:
 @functools.cache
 def inductor() -> SimpleNamespace:
     """It is slow to import, so only the backend pays for that."""
-    from torch._inductor import compile_fx, config, cudagraph_trees, decomposition, virtualized
+    from torch._inductor import compile_fx, config, cudagraph_trees, decomposition, lowering, virtualized
 
     return SimpleNamespace(
         wrapper=torch._TorchCompileInductorWrapper,
         config=config,
         compile_fx=compile_fx.compile_fx,
         decompositions=decomposition.select_decomp_table,
+        call_as_it_is=lowering.make_fallback,
         state=virtualized.V,
         reset_cuda_graphs=cudagraph_trees.reset_cudagraph_trees,
     )

@@ -46,8 +46,9 @@ def _batch_gradients(usual: Rule, dy: Tensor, x: Tensor, weight: Tensor | None, 
     _, _, mean, reciprocal, is_training, _, needs = others
     if not is_training or x.dim() < 3:
         return usual(dy, x, weight, *others)
-    dy, wide, axes = _wide(dy), _wide(x), [0, *range(2, x.dim())]
-    sums, products = dy.sum(axes), (dy * (wide - _along_channels(mean, x))).sum(axes)
+    # If dy were widened too, Inductor would drop its rounding, and we would store it at twice the size.
+    wide, axes = _wide(x), [0, *range(2, x.dim())]
+    sums, products = dy.sum(axes, dtype=wide.dtype), (dy * (wide - _along_channels(mean, x))).sum(axes)
     scale, share, to_weight = _scale(reciprocal, weight), -x.shape[1] / x.numel(), products * reciprocal
     slope = to_weight * share * reciprocal * scale
     shift = sums * share * scale - slope * mean
@@ -77,7 +78,8 @@ def _scaled(values: Tensor, weight: Tensor | None) -> Tensor:
 
 
 def _pixel_sums(x: Tensor) -> Tensor:
-    return x.sum(list(range(2, x.dim())), keepdim=True) if x.dim() > 2 else x
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    return x.sum(list(range(2, x.dim())), keepdim=True, dtype=dtype) if x.dim() > 2 else x.to(dtype)
 
 
 def _group_norm(
@@ -98,7 +100,7 @@ def _group_gradients(
     dy: Tensor, x: Tensor, mean: Tensor, reciprocal: Tensor, weight: Tensor | None,
     batch: int, channels: int, pixels: int, groups: int, needs: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
-    dy, centred, each_channel = _wide(dy), _wide(x) - _for_channels(mean, x), _for_channels(reciprocal, x)
+    centred, each_channel = _wide(x) - _for_channels(mean, x), _for_channels(reciprocal, x)
     sums, products = _pixel_sums(dy), _pixel_sums(dy * centred)
     share = _wide(reciprocal) / (channels // groups * pixels)
     shift, slope = (_in_groups(_scaled(each, weight), groups).sum(2) * share for each in (sums, products))

@@ -49,7 +49,7 @@ CHEAP: dict[str, Callable[..., Value]] = {
 }
 COSTLY: dict[str, Callable[..., Value]] = {
     "div": _quotient,
-    "reciprocal": lambda x: 1.0 / x,
+    "reciprocal": lambda x: _quotient(constant(1, x.dtype), x),
     "sqrt": _unary(math_ops.sqrt),
     "rsqrt": _unary(math_ops.rsqrt),
     "exp": _exp,

@@ -12,7 +12,7 @@ from torch import Tensor
 from ckiree.runtime.kernel import Kernel
 from ckiree.runtime.sequences import Use, sequence
 from ckiree.runtime.spaces import ALIGNMENT, Space
-from ckiree.runtime.torch_internals import EMPTY_STRIDED
+from ckiree.runtime.torch_internals import EMPTY_STRIDED, inductor
 from ckiree.torch.backend.chores import Chore
 from ckiree.torch.operators import library
 
@@ -112,4 +112,7 @@ def region_operator(results: int) -> Any:
     name = library.define(schema, tags=(torch.Tag.needs_exact_strides,))
     library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"ckiree::{name}", run_fake, lib=library)
-    return getattr(torch.ops.ckiree, name).default
+    operator = getattr(torch.ops.ckiree, name).default
+    # Of an operator that it does not know, Inductor prints every path to the graph's inputs, which can take hours.
+    inductor().call_as_it_is(operator)
+    return operator
