@@ -42,7 +42,7 @@ LAYERS = {
 }
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", LAYERS)
 def test_winograd(module, agree, name):
     layer, shape, cores = LAYERS[name]

@@ -164,6 +164,11 @@ def test_leaves_to_other_schedules(options, tile):
     assert not list(direct.candidates(conv, find_target("h100")))
 
 
+def test_a_group_with_more_channels_than_a_block_has_threads():
+    conv = spec_of(depthwise("fwd", (1, 1), (4, 4), groups=1, c=10, k=240))
+    assert list(direct.candidates(conv, find_target("h100")))
+
+
 @pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas")
 @pytest.mark.parametrize("direction", DIRECTIONS)
 def test_no_spills(direction, tmp_path):

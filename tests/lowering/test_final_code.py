@@ -13,6 +13,7 @@ from ckiree.tools.problems import conv_problem, experts_problem, gemm_problem
 from tests.lowering.drawing import EFFORT
 from tests.lowering.linalg_text import Function
 from tests.lowering.test_targets import IN_TURN, assemble
+from tests.lowering.test_way_in import Layer, forward
 
 
 def conv(direction, width, **options):
@@ -25,6 +26,10 @@ def with_totals():
     y = function.matmul(*function.arguments[1:])
     peaks = function.generic("m n -> n", [y], "128xf32", "%r = arith.maximumf %x0, %x1 : f32")
     return function.text([y, peaks, function.relu(function.arguments[0])])
+
+
+def normalised(c, k):
+    return forward(Layer("", c, k, keeps=True))[0]
 
 
 RAGGED = dict(form="ragged_m", mnk=[(512, 256, 256)], groups=2)
@@ -40,25 +45,33 @@ FEATURES = {
     "direct weights": (conv("bwd_weight", 1, dtype="f32"), "Direct", {}),
     "extremes": (ck.Reduce(x=(3001, 70), axis=0, op="max", return_indices=True), "GpuReduce", {}),
     "integers": (ck.Reduce(x=(9, 1003), axis=1, dtype="int64", op="mean"), "GpuReduce", {}),
+    "direct rows": (conv("bwd_data", 1, input=(16, 16), layout="NCHW"), "Direct", {}),
+    "streamed": (conv("bwd_data", 128, groups=1, stride=2), "HaloStreamed", {}),
     "merged groups": (conv("fwd", 4), "HaloResident", {"merged": 4}),
     "halo weights": (conv("bwd_weight", 16, dtype="bf16"), "HaloWeights", {}),
 }
+CUDA_FEATURES = {
+    "bands": (conv("fwd", 1, filter=(13, 13), padding=6, dtype="bf16"), "Banded", {}),
+    "wide warps": (gemm_problem(**RAGGED), "TiledGemm", {"columns": 128, "teams_n": 2}),
+}
 HOPPER_FEATURES = {
+    "computed": (normalised(136, 264), "HopperGemm", {"loads": ("computed", "tma")}),
+    "pointwise": (normalised(24, 72), "Pointwise", {}),
     "cluster": (gemm_problem(**RAGGED), "HopperGemm", {"cluster": 2}),
     "list": (gemm_problem(mnk=[(128, 128, 128)] * 2, dtype="fp8"), "HopperGemm", {"loads": ("tma", "tma")}),
     "threads": (conv("fwd", 64, groups=1), "HopperGemm", {"producers": 2}),
     "decoding": (experts_problem(tokens=3, **LAYER), "ThinGemm", {"stages": bool}),
     "hopper totals": (with_totals(), "HopperGemm", {}),
     "six products": (conv("fwd", 64, groups=1, dtype="f32"), "TiledGemm", {"instruction": lambda text: "6 p" in text}),
-    "streamed": (conv("bwd_data", 128, groups=1, stride=2), "HaloStreamed", {}),
     "pairs": (conv("bwd_weight", 64, split_k=1), "HaloWeights", {"cluster": 2}),
     "reduce in a cluster": (ck.Reduce(x=(4, 1 << 16), axis=1), "GpuReduce", {"in_cluster": True}),
 }
 PAIRS = [
     (feature, name)
-    for number, feature in enumerate(FEATURES)
+    for number, feature in enumerate(FEATURES | CUDA_FEATURES)
     for name, target in TARGETS.items()
     if not target.is_cpu and (EFFORT or name not in IN_TURN or IN_TURN.index(name) == number)
+    if feature in FEATURES or target.is_cuda
 ]
 
 
@@ -66,7 +79,7 @@ PAIRS = [
     "feature, name", [*PAIRS, *((each, "sm_90a") for each in HOPPER_FEATURES), ("reduce in a cluster", "sm_100")]
 )
 def test_it_compiles(feature, name, tmp_path):
-    (problem, schedule, wanted), target = (FEATURES | HOPPER_FEATURES)[feature], TARGETS[name]
+    (problem, schedule, wanted), target = (FEATURES | CUDA_FEATURES | HOPPER_FEATURES)[feature], TARGETS[name]
 
     def fits(record):
         checks = (
@@ -78,7 +91,11 @@ def test_it_compiles(feature, name, tmp_path):
     def choose(spec, target):
         plans = [plan for family in families_of(spec, target, 48 if wanted else 1) for plan in family.plans]
         plan = next((plan for plan in plans if any(map(fits, plan.records))), plans[0])
-        return replace(plan, estimates=()) if getattr(spec, "finishes", ()) else plan
+        return (
+            replace(plan, estimates=())
+            if getattr(spec, "finishes", ()) or getattr(spec, "operand_copy", None)
+            else plan
+        )
 
     module = driver.lower(linalg(problem), target, choose=choose)
     assert any(map(fits, module.manifest.schedules))

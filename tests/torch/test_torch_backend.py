@@ -134,6 +134,20 @@ def test_training(device):
     assert not any("convolution" in name for name in names) and not ckt.report().left
 
 
+def test_inductor_knows_a_region_before_it_meets_one():
+    """Else it prints all that the region's operands depend on, once for each path."""
+    from torch._inductor.lowering import lowerings
+
+    assert backend.regions.region_operator(77) in lowerings
+
+
+def test_an_input_may_be_named_as_strided():
+    graph = torch.fx.Graph()
+    graph.output(graph.placeholder("as_strided"))
+    backend.take_over(graph)
+    assert [node.op for node in graph.nodes] == ["placeholder", "output"]
+
+
 def test_variance_beside_a_large_mean(device):
     model, reference = prepared(Residual(), device)
     for each in (model, reference):

@@ -28,6 +28,7 @@ class WeightsCosts:
     exposed_loading: float
     exposed_loading_in_three_stages: float
     exposed_loading_in_lockstep: float
+    straddling_rows: float  # How much slower groups load that start inside cache lines.
     short_rows: float  # What a row shorter than a cache line wastes, for each length that it lies from the next.
     exchange: float  # For a pair of blocks to meet,
     sent_register: float  # and for a consumer to send one of its sums.
@@ -48,6 +49,7 @@ def microseconds(kernel: WeightsKernel, target: Target, costs: Costs) -> float:
     conv, schedule, fit = kernel.conv.typical, kernel.schedule, costs[WeightsCosts]
     multiply = step_clocks(kernel) * schedule.positions / STEP * fit.instruction_gaps + fit.batch
     load, transform = fill_clocks([kernel.dy_plane, *kernel.x_planes], kernel.ring, costs)
+    load *= fit.straddling_rows if conv.groups > 1 and conv.c % schedule.c_width and schedule.merged == 1 else 1
     exposed = fit.exposed_loading if schedule.stages > 3 else fit.exposed_loading_in_three_stages
     exposed = exposed if schedule.producers else fit.exposed_loading_in_lockstep
     waves = ceil_div(kernel.blocks, target.processors)
