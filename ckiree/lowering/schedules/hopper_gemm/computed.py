@@ -169,7 +169,8 @@ def _kernels(gemm: Gemm, target: Target, copy: Load | None) -> Iterator[Computin
         stages = min(
             MOST_STAGES, (room_bytes(target) - STAGING_BYTES) // (len(matrices) * a_panel.bytes + b_panel.bytes)
         )
-        if schedule.loads != ("tma", "tma") or schedule.splits > 1 or stages < _LEAST_STAGES or plain.scales:
+        is_simple = schedule.splits == schedule.cluster == 1 and not plain.scales
+        if schedule.loads != ("tma", "tma") or not is_simple or stages < _LEAST_STAGES:
             continue
         own = {each.name: getattr(plain, each.name) for each in fields(plain)}
         own |= {
@@ -186,7 +187,7 @@ def _kernels(gemm: Gemm, target: Target, copy: Load | None) -> Iterator[Computin
 def _microseconds(kernel: ComputingKernel, target: Target, costs: Costs) -> float:
     fit, schedule, (_, m, n, k) = costs[ComputedCosts], kernel.schedule, kernel.gemm.typical
     tiles = ceil_div(m, kernel.grid.rows) * ceil_div(n, schedule.columns)
-    steps = ceil_div(tiles, target.processors // schedule.cluster) * ceil_div(k, kernel.grid.depth)
+    steps = ceil_div(tiles, target.processors) * ceil_div(k, kernel.grid.depth)
     vectors = ceil_div(schedule.rows // wgmma.ROWS, CONSUMERS) * len(_PASSES)
     instructions = vectors * (VECTOR * element_instructions(kernel.parts.values) + 4 * len(kernel.parts.streams))
     computing = steps * (fit.step + fit.instruction * instructions) / target.clock_ghz / 1000
