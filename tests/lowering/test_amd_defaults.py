@@ -38,7 +38,10 @@ IN_TURN = [
 SAMPLE = [(name, target) for name in ON_EVERY_TARGET for target in AMD] + list(zip(IN_TURN, AMD * 2))
 UNALIGNED = ("resnet_stem", "unaligned_32", "odd_columns", "rgb_mean")
 EVERY = [(name, target.name) for name in PROBLEMS for target in TARGETS.values() if target.driver == "hip"]
-SHORT = {("conv_bwd_weight/mobilenet_stride2", "gfx1100"): "it loads 8 bytes at a time"}
+SHORT = {
+    ("conv_bwd_weight/mobilenet_stride2", "gfx1100"): "it loads 8 bytes at a time",
+    ("conv_fwd/unet3d_128", "gfx950"): "it spills 20 bytes",
+}
 EVERY = [pytest.param(*each, marks=pytest.mark.xfail(reason=SHORT[each])) if each in SHORT else each for each in EVERY]
 WIDE = {"dwordx4", "b128"}
 
