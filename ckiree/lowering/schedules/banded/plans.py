@@ -87,8 +87,8 @@ def _best_shares(bands: Bands, target: Target) -> Bands:
 
 def _plan(bands: Bands, target: Target) -> Plan:
     conv, schedule = bands.conv, bands.schedule
-    partials = Partials.of_weights(conv, schedule.shares if conv.direction == "w" else 1)
     sums_weights = conv.direction == "w"
+    partials = Partials.of_weights(conv, schedule.shares if sums_weights else 1)
     dispatch = Dispatch(
         name="banded",
         body=partial(kernels.sum_weights, bands, partials.epilogue)

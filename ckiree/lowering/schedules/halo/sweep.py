@@ -56,7 +56,7 @@ class Sweep:
     @staticmethod
     def choices(conv: Convolution) -> Iterator["Sweep"]:
         forward, strides = conv.direction == "y", tuple(axis.stride for axis in conv.axes)
-        source = HaloImage.of(conv, "x" if forward else "y")
+        source = HaloImage.of(conv, conv.image)
         if not source or common_type(source.dtype, conv.inputs["w"].dtype, conv.sum_type) != source.dtype:
             return
         steps = (1,) * len(strides) if forward else strides
@@ -157,7 +157,7 @@ class Sweep:
     @property
     def moved_bytes(self) -> int:
         results = self.conv.typical.elements(self.conv.direction) * self.epilogue.moved_bytes
-        return results + self.conv.typical.elements("x" if self.forward else "y") * self.source.element_bytes
+        return results + self.conv.typical.elements(self.conv.image) * self.source.element_bytes
 
 
 def _backward_axis(axis: Axis) -> HaloAxis:

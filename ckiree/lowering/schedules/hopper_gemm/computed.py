@@ -61,10 +61,6 @@ class ComputingKernel(HopperGemmKernel):
         loaded = (self.parts.fixed_bytes + len(_PASSES) * each_row) * VECTOR // 4
         return strips * self.schedule.columns // 2 + loaded + _OTHER_REGISTERS
 
-    @property
-    def lead(self) -> int:
-        return 0
-
     def _memory(self, stage: Pointer, matrix: Load) -> Pointer:
         return stage + self.matrices.index(matrix) * sum(panel.bytes for panel in self.panels)
 
