@@ -10,11 +10,9 @@ The gradients' errors are against eager float32, in training mode. The losses ar
 import collections
 import copy
 import itertools
-import multiprocessing
 import statistics
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +20,7 @@ import click
 import torch
 from steps import DEVICE, build
 from torch import Tensor, nn
+from turns import in_turns
 
 import ckiree.torch as ckt
 
@@ -116,29 +115,21 @@ def on_the_gpu(step: Callable[[], Any], kernels: Path | None) -> Figures:
     return figures | {"device_ms": sum(each.time_range.elapsed_us() for each in events) / 1e3, "launches": len(events)}
 
 
-def measure(case: Case, all_ready: Any, turn: Any) -> Figures:
-    torch.backends.cudnn.deterministic = True  # Keeps what cuDNN picks on a busy GPU out of its cache.
-    try:
-        training, start = Training(case), time.perf_counter()
-        training.step().item()
-        figures: Figures = {"first_step_s": time.perf_counter() - start}
-        with turn:
-            figures |= training.accuracy()
-            torch.cuda.empty_cache()
-        figures |= {"losses": training.curve(case.curve)} if case.curve else {}
-        torch.cuda.empty_cache()
-    finally:
-        all_ready.wait()
-    with turn:
-        torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = False, True
-        figures["wall_ms"] = wall_ms(training.step)
-        if DEVICE == "cuda":
-            figures |= on_the_gpu(training.step, case.kernels and case.kernels / f"{case.model}.{case.side}.txt")
-        figures["left"] = [each.reason for each in ckt.report().left]
-        shown = {name: float(f"{each:.4g}") if isinstance(each, float) else each for name, each in figures.items()}
-        print(case.model, case.side, shown, flush=True)
-        torch.cuda.empty_cache()
-    return figures
+def measure(case: Case) -> Iterator[Any]:
+    training, start = Training(case), time.perf_counter()
+    training.step().item()
+    figures: Figures = {"first_step_s": time.perf_counter() - start}
+    yield
+    figures |= training.accuracy()
+    torch.backends.cudnn.benchmark = True
+    figures |= {"losses": training.curve(case.curve)} if case.curve else {}
+    figures["wall_ms"] = wall_ms(training.step)
+    if DEVICE == "cuda":
+        figures |= on_the_gpu(training.step, case.kernels and case.kernels / f"{case.model}.{case.side}.txt")
+    figures["left"] = [each.reason for each in ckt.report().left]
+    shown = {name: float(f"{each:.4g}") if isinstance(each, float) else each for name, each in figures.items()}
+    print(case.model, case.side, shown, flush=True)
+    yield figures
 
 
 @click.command(help=__doc__)
@@ -153,11 +144,9 @@ def main(models: tuple[str, ...], sides: tuple[str, ...], **options: Any) -> Non
 
 
 def compare(cases: list[Case]) -> None:
-    context, found = multiprocessing.get_context("spawn"), collections.defaultdict(dict)
-    with context.Manager() as manager, ProcessPoolExecutor(len(cases), context) as pool:
-        shared = manager.Barrier(len(cases)), manager.Lock()
-        for case, job in [(case, pool.submit(measure, case, *shared)) for case in cases]:
-            found[case.model][case.side] = job.result()
+    found = collections.defaultdict(dict)
+    for case, figures in zip(cases, in_turns(measure, cases, len(cases))):
+        found[case.model][case.side] = figures
     pairs = [(each["inductor"], each["ckiree"]) for each in found.values() if len(each) == len(SIDES)]
     for name in TIMES:
         if ratios := [stock[name] / ours[name] for stock, ours in pairs if name in ours]:

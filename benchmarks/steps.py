@@ -10,17 +10,17 @@ Each case has a process. They compile together, and are then timed in turn.
 
 import contextlib
 import copy
+import functools
 import itertools
-import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 import click
 import torch
 from torch import Tensor, nn
+from turns import in_turns
 
 import ckiree.torch as ckt
 from ckiree.torch.backend import compile_graph
@@ -149,20 +149,14 @@ def row(case: Case, *timings: dict[str, float]) -> str:
     return f"| {' | '.join(map(str, words))} |"
 
 
-def _run(case: Case, ways: tuple[str, ...], searches: bool, all_ready: Any, turn: Any) -> dict[str, float]:
-    torch.backends.cudnn.deterministic = True  # Keeps what cuDNN picks on a busy GPU out of its cache.
+def measure(case: Case, ways: tuple[str, ...], searches: bool) -> Iterator[Any]:
     # The backend needs `torch.compile`, and a captured graph cannot be switched to `enable`.
     ways = tuple(way for way in ways if (way, case.mode) not in (("backend", "eager"), ("enable", "graphs")))
-    try:
-        steps = prepare(case, ways)
-        torch.cuda.empty_cache()
-    finally:
-        all_ready.wait()
-    with turn:
-        torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = False, searches
-        print(row(case, times := wall_ms(steps), device_ms(steps)), flush=True)
-        torch.cuda.empty_cache()
-    return times
+    steps = prepare(case, ways)
+    yield
+    torch.backends.cudnn.benchmark = searches
+    print(row(case, times := wall_ms(steps), device_ms(steps)), flush=True)
+    yield times
 
 
 @click.command(help=__doc__)
@@ -180,11 +174,7 @@ def main(
     cases = [Case(*each, size) for each in itertools.product(models, batch, precision, mode)]
     print("| Model | Batch | Precision | Mode | Stock, ms | `enable` | `convert` | Backend | Kinds served | Left |")
     print("|---|--:|---|---|--:|--:|--:|--:|--:|--:|", flush=True)
-    context, found = multiprocessing.get_context("spawn"), []
-    for some in (cases[first : first + jobs] for first in range(0, len(cases), jobs)):
-        with context.Manager() as manager, ProcessPoolExecutor(len(some), context) as pool:
-            shared = ("stock", *way), cudnn_benchmark, manager.Barrier(len(some)), manager.Lock()
-            found += [job.result() for job in [pool.submit(_run, case, *shared) for case in some]]
+    found = list(in_turns(functools.partial(measure, ways=("stock", *way), searches=cudnn_benchmark), cases, jobs))
     for name in way:
         if ratios := [each["stock"] / each[name] for each in found if name in each]:
             print(f"{name}, wall time: geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}")

@@ -7,6 +7,7 @@
 The weights are random. Each result is checked against the model in a wider type, and the error of each is printed.
 """
 
+import functools
 import io
 import os
 import statistics
@@ -20,6 +21,7 @@ from pathlib import Path
 import click
 import timm
 import torch
+from turns import in_turns
 
 import ckiree as ck
 
@@ -61,15 +63,14 @@ def onnx_runtime(model, x):
 
 
 def inductor(model, x):
-    """It gets its input channels last, and ours does not."""
-    torch.backends.cudnn.benchmark = True
-    compiled = torch.compile(model, options={"freezing": True, "triton.cudagraphs": True}, dynamic=False)
-    x = x.contiguous(memory_format=torch.channels_last)
-    return lambda: compiled(x)
+    """It gets its input channels last, and ours does not. Its graph is replayed without the guards of its own mode."""
+    compiled = torch.compile(model, options={"freezing": True}, dynamic=False)
+    compiled(x := x.contiguous(memory_format=torch.channels_last))
+    return compiled, x
 
 
 def in_a_graph(kernel, x):
-    """Like the peer's, each call copies its input into a CUDA graph's and replays that."""
+    """As with mode="reduce-overhead", each call copies its input into a CUDA graph's and replays that."""
     kernel(fixed := x.clone())
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         result = kernel(fixed)
@@ -96,12 +97,15 @@ def milliseconds(calls, device, seconds):
     return best
 
 
-@torch.no_grad()
-def compare(name, batch, device, seconds):
+def compare(case, device, seconds):
+    name, batch = case
+    torch.set_grad_enabled(False)
     model, x = model_and_input(name, batch, device)
     kernel = ck.compile(torch.export.export(model, (x,)), target=device)
-    ours = (lambda: kernel(x)) if device == "cpu" else in_a_graph(kernel, x)
-    calls = [ours, (onnx_runtime if device == "cpu" else inductor)(model, x)]
+    peer = (onnx_runtime if device == "cpu" else inductor)(model, x)
+    yield
+    torch.backends.cudnn.benchmark = True
+    calls = [lambda: kernel(x), peer] if device == "cpu" else [in_a_graph(kernel, x), in_a_graph(*peer)]
     results = [[call().double().clone() for _ in range(3)][-1] for call in calls]
     times = milliseconds(calls, device, seconds)
     expected = model.double()(x[-2:].double())
@@ -112,7 +116,7 @@ def compare(name, batch, device, seconds):
     )
     if not errors[0] < TOLERANCES[x.dtype]:
         raise click.ClickException(f"{name} gave a wrong result")
-    return times[1] / times[0]
+    yield times[1] / times[0]
 
 
 def compile_seconds(path):
@@ -141,7 +145,8 @@ def main(names, target, batches, seconds, compile_time):
     cases = [(name, batch) for name in names or MODELS for batch in batches]
     if not compile_time:
         click.echo("model              batch  ours ms  peer ms  ratio    error   peer's kernels left")
-        ratios = [compare(name, batch, target, seconds) for name, batch in cases]
+        jobs = 1 if target == "cpu" else len(cases)
+        ratios = list(in_turns(functools.partial(compare, device=target, seconds=seconds), cases, jobs))
         click.echo(f"geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}")
         return
     click.echo("model              batch  CPU s, wall s: ours       stock IREE  ratio of CPU time")
