@@ -47,7 +47,7 @@ def _image_tiles(view: View) -> Iterator[CpuConv]:
             sums = view.multiplier.free_registers - weights
         if view.in_place:
             is_crowded = view.taps <= _FEW_TAPS and _shares_cache_sets(view)
-            sums = min(sums, taps[1] + 1 if is_crowded else max(_MOST_STREAMS, 2 * taps[1]))
+            sums = min(sums, taps[1] + 1 if is_crowded else max(_MOST_STREAMS // inner.pace, 2 * taps[1] - 2, 1))
         for length in range(
             1, min(inner.steps, sums // (rows * width * phases), _MOST_PRODUCTS // (rows * weights)) + 1
         ):
