@@ -71,6 +71,18 @@ class Inverted(nn.Module):
         return self.layers(x) + x
 
 
+class Next(nn.Module):
+    """ConvNeXt's block, whose linear layers are 1 x 1 convolutions."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.spatial = nn.Conv2d(width, width, 3, padding=1, groups=width)
+        self.mixer = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 96), nn.GELU(), nn.Linear(96, width))
+
+    def forward(self, x):
+        return self.mixer(self.spatial(x).movedim(1, -1)).movedim(-1, 1) + x
+
+
 class Skip(nn.Module):
     """Pooling, group norm, a transposed convolution, and what only Inductor does."""
 
@@ -208,7 +220,7 @@ def test_other_layers(kind, channels_last, device):
 
 
 @thorough
-@pytest.mark.parametrize("kind", [Residual, Inverted])
+@pytest.mark.parametrize("kind", [Residual, Inverted, Next])
 def test_autocast_is_as_accurate_as_eager(kind, device):
     model, reference = prepared(kind(32), device)
     eager, x = copy.deepcopy(reference).to(device, torch.float32), images(device, 32, 16)
@@ -219,6 +231,27 @@ def test_autocast_is_as_accurate_as_eager(kind, device):
             mine.dtype == theirs.dtype
             and mine.double().dist(exact.double()) <= 1.5 * theirs.double().dist(exact.double()) + 1e-6
         )
+    assert not ckt.report().left
+
+
+def test_a_linear_layer_on_an_image_is_one_kernel_with_its_gelu(device):
+    model, reference = prepared(nn.Sequential(nn.Linear(16, 24), nn.GELU()).bfloat16().requires_grad_(False), device)
+    x = torch.randn(2, 5, 6, 16, device=device).bfloat16()
+    agree([(found := model(x)).cpu()], [reference(x.cpu().double())], 2**-7)
+    names = operators_in(model, x)
+    assert found.is_contiguous() and "ckiree::region_1" in names and not any("mm" in name for name in names)
+
+
+def test_the_rough_error_function_is_close(device):
+    def activated(x, w):
+        return F.gelu(F.conv2d(x, w))
+
+    x = torch.linspace(-9, 9, 8 * 512, device=device).half().view(1, 512, 1, 8).movedim(-1, 1)
+    x[0, :, -1, 0] = torch.tensor([6e4, -6e4, 1e-4, -1e-4, 0, 30, -30, 300])
+    w = torch.eye(8, device=device).half().view(8, 8, 1, 1)
+    found = torch.compile(activated, backend=backend.compile_graph)(x, w)
+    torch.testing.assert_close(found.cpu().double(), F.gelu(x.cpu().double()), rtol=2**-10, atol=2e-5)
+    assert not ckt.report().left
 
 
 @pytest.mark.gpu

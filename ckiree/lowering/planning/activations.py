@@ -10,7 +10,7 @@ from ckiree.lowering.spec.expressions import Apply, Const, Expr
 from ckiree.lowering.targets import Target
 
 # Polynomials in z^2. With the first, 2 / (1 + exp(z p)) is within 1e-5 of 1 + erf(z).
-_EXPONENT = (-2.256641073, -0.206196841, 1.341574494e-3, 7.097868172e-4, -5.203397002e-5)
+ERF_EXPONENT = (-2.256641073, -0.206196841, 1.341574494e-3, 7.097868172e-4, -5.203397002e-5)
 # z p / q is within 4e-7 of erf(z) in f32, until that rounds to 1.
 _NUMERATOR = (1.12837915, 0.190404238, 0.0527484008, 0.00376551524, 0.000284879454, 2.05009065e-06)
 _DENOMINATOR = (1.0, 0.502074104, 0.114108166, 0.0149690117, 0.00116250912, 3.80915809e-05)
@@ -48,7 +48,7 @@ def _factors_of_exp(z: Expr) -> tuple[Expr, Expr]:
 
 
 def _logistic(z: Expr) -> Expr:
-    power = _op("math.exp", _op("arith.mulf", z, _polynomial(_EXPONENT, _op("arith.mulf", z, z))))
+    power = _op("math.exp", _op("arith.mulf", z, _polynomial(ERF_EXPONENT, _op("arith.mulf", z, z))))
     return _op("arith.divf", 2, _op("arith.addf", 1, power))
 
 

@@ -1,5 +1,6 @@
 """ATen's elementwise operators, on one element of each operand."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ from iree.compiler.dialects import arith
 from iree.compiler.dialects import math as math_ops
 
 from ckiree.dialects.values import Value, constant, select
+from ckiree.lowering.planning.activations import ERF_EXPONENT
 
 
 def _unary(op: Callable[..., Any]) -> Callable[[Value], Value]:
@@ -24,6 +26,13 @@ _exp, _negated = _unary(math_ops.exp), _unary(arith.negf)
 
 def _sigmoid(x: Value) -> Value:
     return _quotient(constant(1, x.dtype), _exp(_negated(x)) + 1.0)
+
+
+def rough_erf(x: Value) -> Value:
+    """Within 1e-5, in a third of the instructions."""
+    square, factors = x * x, (constant(each, x.dtype) for each in reversed(ERF_EXPONENT))
+    exponent = x * functools.reduce(lambda total, factor: multiply_add(total, square, factor), factors)
+    return _quotient(constant(2, x.dtype), _exp(exponent) + 1.0) - 1.0
 
 
 def _maximum(x: Value, y: Value) -> Value:

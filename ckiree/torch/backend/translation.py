@@ -159,6 +159,8 @@ class Translation:
         if not all(isinstance(each, View | int | float) for each in arguments) or not tensors:
             return None
         function, types = (pointwise.CHEAP | pointwise.COSTLY).get(name), [working_type(dtype)] * len(arguments)
+        if name == "erf" and _is_in_a_narrow_gelu(node, tensors[0].array):
+            function = pointwise.rough_erf
         if name == "div" and not isinstance(divisor := arguments[1], View) and 1e-30 < abs(divisor) < 1e30:
             name, function, arguments = "mul", operator.mul, [arguments[0], 1 / divisor]  # As PyTorch's kernels do.
         if name in pointwise.LOGIC and all(each.array.dtype == BOOL for each in tensors) and dtype == BOOL:
@@ -254,6 +256,14 @@ def _scaled_image(product: View, shape: Shape) -> tuple[View, ...] | None:
         return None
     is_scaled = inner.reads[0].is_whole and inner.reads[1].array.volume < inner.volume
     return inner.reads if is_scaled and product == inner.view and (inner.shape, inner.dtype) == (shape, F32) else None
+
+
+def _is_in_a_narrow_gelu(erf: Node, operand: Array) -> bool:
+    """Whether it is only added to 1, and is that of a 16-bit number."""
+    while isinstance(operand, Map) and operand.dtype == F32 and len(operand.operands) == 1:
+        operand = operand.operands[0]
+    is_added = all(each.target is torch.ops.aten.add.Tensor and each.args == (erf, 1) for each in erf.users)
+    return is_added and operand.dtype in (F16, BF16) and erf.meta["val"].dtype == torch.float32
 
 
 def _axes(x: View, dim: Sequence[int] | None) -> set[int]:
