@@ -186,6 +186,19 @@ def test_two_lists_of_places_do_not_share_memory(check):
     check(model_from(text, zero=np.float32(0)), x=np.float32([[-1, 2, -3, -4, 5, 6, -7, 8]]))
 
 
+@pytest.mark.parametrize("length", [50, "n"])
+def test_a_gather_from_one_channel_of_a_convolution(length, check):
+    text = f"""(float[1, 8, {length}] x, int64[k] places) => (y) {{
+        image = Conv(x, w)
+        channel = Slice(image, one, two, one)
+        line = Reshape(channel, flat)
+        picked = Gather(line, places)
+        y = CumSum(picked, zero)
+    }}"""
+    model = model_from(text, w=normal(2, 8, 1), one=[1], two=[2], flat=[-1], zero=0)
+    check(model, x=normal(1, 8, 50), places=RANDOM.integers(50, size=37))
+
+
 def test_quantised_layers(check):
     text = """(uint8[2, 4, 5, 5] x) => (y) {
         image = QLinearConv<pads = [1, 1, 1, 1]>(x, scale, zero, w, scales, zeros, coarse, zero, b)

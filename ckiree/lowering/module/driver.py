@@ -17,7 +17,7 @@ from ckiree.lowering.model import Model, Weights
 from ckiree.lowering.module import backend, constants, host, source
 from ckiree.lowering.module.calls import Calls, Executables
 from ckiree.lowering.module.launches import launch_list, program_of
-from ckiree.lowering.module.orders import restore_orders
+from ckiree.lowering.module.orders import restore_orders, store_gathered_slices
 from ckiree.lowering.module.signature import inputs_of, outputs_of
 from ckiree.lowering.module.special_values import keep_nan
 from ckiree.lowering.normalising import functions_of, is_relaxed
@@ -117,6 +117,7 @@ def lower(
             elif calls:
                 restore_orders(reading)
                 host.replace_matches(function, reading, calls)
+                store_gathered_slices(function)
         finished = Model.using(_finished(module, manifests, target), weights)
         early = frozenset(constants.weights_for_iree(module) if finished.weights else ())
         default = entries[0].name.value

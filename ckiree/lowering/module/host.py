@@ -32,7 +32,7 @@ def replace_matches(function: Any, reading: Reading, steps: Sequence[Calls]) -> 
         with ir.InsertionPoint.at_block_terminator(block):
             for name, result in zip(match.writes, old):
                 values[name] = (
-                    _copy_of(values[match.initial])
+                    copy_of(values[match.initial])
                     if match.initial
                     else _new(result.type, reading.shapes[name], values)
                 )
@@ -64,7 +64,7 @@ def build_functions(entry: Any, into: str, program: Program) -> None:
         values = _named(list(entry.arguments))
         outputs = [_new(type_, shape, values) for type_, shape in zip(signature.results, program.output_shapes)]
         if program.updated:
-            outputs[0] = _copy_of(values[program.updated])
+            outputs[0] = copy_of(values[program.updated])
         _run(program, values, outputs)
 
 
@@ -130,7 +130,7 @@ def _new(type_: ir.Type, shape: Sequence[Poly], inputs: Mapping[str, ir.Value]) 
     )
 
 
-def _copy_of(value: ir.Value) -> ir.Value:
+def copy_of(value: ir.Value) -> ir.Value:
     return flow.tensor_clone(value, _dynamic_sizes([value]))
 
 
