@@ -35,6 +35,20 @@ def test_channels_first_to_padded_channels_last(side, channels, padded, target):
     check({"n": 2, "h": side, "w": side, "c": padded}, Operand(load, guard), {"x": x}, expected, F16, target)
 
 
+def test_two_copies_share_a_launch(target):
+    inputs, plans = {"x": numbers(F16, 40, 200), "w": numbers(F16, 24, 9)}, []
+    for name, (rows, columns) in ((name, each.shape) for name, each in inputs.items()):
+        source, sizes = Load(name, F16, row_major({"r": rows, "c": columns})), {"c": columns, "r": rows}
+        spec = copy_of(Operand(source), sizes, Load(f"{name}_to", F16, row_major(sizes)))
+        plans += copy.candidates(spec, TARGETS[target])
+    (dispatch,) = (both := copy.side_by_side(*plans)).dispatches
+    results = {f"{name}_to": np.full(each.T.shape, np.nan, each.dtype) for name, each in inputs.items()}
+    emulate(dispatch.body, inputs, results, target=target, blocks=dispatch.blocks, threads=dispatch.threads)
+    for name, each in inputs.items():
+        np.testing.assert_array_equal(results[f"{name}_to"], each.T)
+    assert both.microseconds < sum(each.microseconds for each in plans)
+
+
 @pytest.mark.parametrize("source, dtype", [(F32, BF16), (F16, F32), (I8, I8), (BF16, E4M3)], ids=str)
 @pytest.mark.parametrize("order", ["pc", "cp"])
 def test_conversion_with_whole_vectors(order, source, dtype, target):

@@ -32,9 +32,7 @@ def replace_matches(function: Any, reading: Reading, steps: Sequence[Calls]) -> 
         with ir.InsertionPoint.at_block_terminator(block):
             for name, result in zip(match.writes, old):
                 values[name] = (
-                    copy_of(values[match.initial])
-                    if match.initial
-                    else _new(result.type, reading.shapes[name], values)
+                    copy_of(values[match.initial]) if match.initial else _new(result.type, reading.shapes[name], values)
                 )
             _call(calls, values)
         for name, result in zip(match.writes, old):

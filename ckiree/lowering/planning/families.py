@@ -202,7 +202,14 @@ def _filled(spec: Elementwise, target: Target) -> Plan:
 def copies_of(detour: Detour, target: Target) -> tuple[Plan, Plan]:
     """What runs before the main spec, and after it."""
     before, after = ([_filled(each, target) for each in copies] for copies in (detour.before, detour.after))
+    if len(before) == 2 and _may_run_at_once(*detour.before, target) and (both := copy.side_by_side(*before)):
+        before = [both]
     return reduce(Plan.then, before, replace(NOTHING, scratch=detour.scratch)), reduce(Plan.then, after, NOTHING)
+
+
+def _may_run_at_once(first: Elementwise, second: Elementwise, target: Target) -> bool:
+    later = buffers_of(second)
+    return first.store.place.buffer not in later and len({*buffers_of(first), *later}) <= target.most_buffers
 
 
 def _by_way_of(detour: Detour, target: Target, breadth: int, workspace: int, least: float = 0) -> Iterator[Family]:

@@ -6,7 +6,7 @@ destination's. A transposition thus happens in registers, and a warp covers whol
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 
@@ -44,6 +44,7 @@ _LARGEST_PATCH = 128  # In elements.
 _BYTES_IN_FLIGHT = 64  # For each thread.
 _THREAD_REGISTERS, _OTHER_REGISTERS = 65536 // _THREADS, 24
 _ROW, _SHARING_ROWS = "shared_row", 4
+_BRIEF_US = 20
 _SHARING_SPAN, _FEWEST_SHARING = 1 << 13, 1 << 21  # In elements.
 
 
@@ -104,6 +105,27 @@ class CopyCosts:
 
 def microseconds(moved_bytes: float, target: Target, costs: Costs) -> float:
     return costs[CopyCosts].launch_us + moved_bytes / (target.memory_gb_per_s * 1e3)
+
+
+def side_by_side(first: Plan, second: Plan) -> Plan | None:
+    """Two copies that do not read each other's results as one launch, unless one would crowd a long other."""
+    both = first.then(second)
+    if [each.name for each in both.dispatches] != ["copy"] * 2:
+        return None
+    (one, other), longer = both.dispatches, max(first, second, key=lambda each: each.microseconds)
+    resident = min(one.blocks_per_processor, other.blocks_per_processor)
+    if longer.dispatches[0].blocks_per_processor > resident and longer.microseconds > _BRIEF_US:
+        return None
+
+    def body(block: Block) -> None:
+        start = on_device(one.blocks)
+        with when(block.index < start):
+            one.body(block)
+        with when(block.index >= start):
+            other.body(replace(block, index=block.index - start))
+
+    dispatch = replace(one, body=body, blocks=one.blocks + other.blocks, blocks_per_processor=resident)
+    return replace(both, dispatches=(dispatch,), estimates=(*both.estimates, lambda costs: -costs[CopyCosts].launch_us))
 
 
 def _merged(sizes: Mapping[str, Extent], source: Operand, destination: Load) -> _Task:
