@@ -45,7 +45,7 @@ def transform_clocks(plane: Plane, costs: Costs) -> float:
     fit, image = costs[HaloCosts], plane.image
     if not image.transform:
         return 0
-    instructions = VECTOR * (fused_instructions(image.transform.value) + len(image.tensors) + 0.5)
+    instructions = VECTOR * (fused_instructions(image.transform.values[0]) + len(image.tensors) + 0.5)
     vectors = plane.rows * plane.lanes / wgmma.THREADS
     start = fit.transform_start + ceil_div(plane.rows, wgmma.THREADS) * fit.addresses
     return start + vectors * (fit.transformed_vector + instructions * fit.transform_instruction)

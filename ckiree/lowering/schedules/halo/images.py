@@ -1,7 +1,6 @@
 """The images that halo tiles can load: tensors, and functions of tensors that are computed on the way in."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,7 +9,8 @@ from ckiree.dialects.memory import VECTOR_BYTES, Pointer
 from ckiree.dialects.values import Bool, Int, Value, select, unravel, value_of
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.schedules.halo.layout import Pixel
-from ckiree.lowering.spec.expressions import Apply, Const, Expr, Load, Node, Sum
+from ckiree.lowering.spec.expressions import Load
+from ckiree.lowering.spec.parts import Parts
 from ckiree.lowering.spec.sizes import divides, extent, typical
 from ckiree.lowering.spec.specs import Convolution
 from ckiree.lowering.spec.strides import strides_of
@@ -25,28 +25,6 @@ class Sets(NamedTuple):
     number: int
     width: int
     merged: int
-
-
-class Transform(NamedTuple):
-    """An element's `value`, whose sums stand for the tensors' elements and then for the `parameters` of its channel."""
-
-    value: Expr
-    parameters: tuple[Expr, ...]  # Of the name "channel", which counts through all groups.
-
-    @staticmethod
-    def of(value: Expr, tensors: Sequence[Load], channels: dict[str, int]) -> "Transform | None":
-        def others(item: Any) -> Iterator[Expr]:
-            """The largest parts that read none of the tensors."""
-            if isinstance(item, Apply) and any(load in tensors for load in item.find(Load)):
-                yield from (part for argument in item.arguments for part in others(argument))
-            elif item not in tensors and not isinstance(item, Const):
-                yield item
-
-        parameters = list(dict.fromkeys(others(value)))
-        if not all(each.indices <= channels.keys() for each in parameters):
-            return None
-        slots: dict[Node, Node] = {each: Sum(slot, each.dtype) for slot, each in enumerate([*tensors, *parameters])}
-        return Transform(value.rewrite(slots), tuple(each.flattened("channel", channels) for each in parameters))
 
 
 class Channels(NamedTuple):
@@ -64,7 +42,8 @@ class HaloImage:
 
     dtype: DType
     tensors: tuple[Load, ...]
-    transform: Transform | None  # Without one, the image is its only tensor.
+    # Its streams are the tensors, and what is fixed has the name "channel", which counts through all groups.
+    transform: Parts | None  # Without one, the image is its only tensor.
     spatial: str  # The letter of its coordinates' names.
     channel: str
     groups: int
@@ -75,17 +54,20 @@ class HaloImage:
     def of(conv: Convolution, name: str) -> "HaloImage | None":
         value, (spatial, channel) = conv.inputs[name], ("i", "c") if name == "x" else ("o", "k")
         width, transform = conv.sizes(name)[channel], None
-        tensors = [load for load in value.find(Load) if load == value or load.indices - {"g", channel}]
+        if not isinstance(value, Load):
+            if not (parts := Parts.of([value], value.indices - {"g", channel})):
+                return None
+            channels = {"g": conv.groups, channel: width}
+            transform = replace(parts, fixed=tuple(each.flattened("channel", channels) for each in parts.fixed))
+        tensors = transform.streams if transform else (value,)
         layouts = [_strides(conv, name, channel, load) for load in tensors]
         if not 0 < len(tensors) <= _MOST_TENSORS or layouts[0] is None or any(each != layouts[0] for each in layouts):
             return None
         if not all(each.dtype.bits == 16 and each.dtype.is_float for each in (value, *tensors)):
             return None
-        if value != tensors[0] and not (transform := Transform.of(value, tensors, {"g": conv.groups, channel: width})):
-            return None
         return HaloImage(
             dtype=value.dtype,
-            tensors=tuple(tensors),
+            tensors=tensors,
             transform=transform,
             spatial=spatial,
             channel=channel,
@@ -101,7 +83,7 @@ class HaloImage:
 
     @cached_property
     def parameter_registers(self) -> int:
-        parameters = self.transform.parameters if self.transform else ()
+        parameters = self.transform.fixed if self.transform else ()
         return sum(max(each.dtype.bytes, 4) // 4 * (VECTOR if each.indices else 1) for each in parameters)
 
     def can_merge(self, groups: int) -> bool:

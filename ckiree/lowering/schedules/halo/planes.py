@@ -146,7 +146,7 @@ class PlaneFilling:
         image, vector = self.plane.image, loaded[0]
         if image.transform:
             elements = [self.plane.strips.opaque(each).bitcast(load.dtype) for each, load in zip(loaded, image.tensors)]
-            vector = self.block.scope.evaluate(image.transform.value, lanes=VECTOR, sums=[*elements, *parameters])
+            vector = self.block.scope.evaluate(image.transform.values[0], lanes=VECTOR, sums=[*elements, *parameters])
             vector = self.plane.strips.opaque(select(exists, vector.bitcast(I32), 0))
         self.plane.swizzle.store(place, vector, due)
 
@@ -156,7 +156,7 @@ class PlaneFilling:
             return []
         channel = self.plane.strips.opaque(value_of(select(self.channels.exist, self.channels.first, 0)))
         scope = self.block.scope.bind(channel=channel)
-        return [scope.evaluate(each, along="channel", lanes=VECTOR) for each in transform.parameters]
+        return [scope.evaluate(each, along="channel", lanes=VECTOR) for each in transform.fixed]
 
     @property
     def _per_warp(self) -> int:
