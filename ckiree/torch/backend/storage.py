@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 
+from ckiree.limits import MOST_LAUNCHED_BUFFERS
 from ckiree.torch.backend.arrays import SMALL, Array, Convolved, Map, Sum, View, is_outside
 from ckiree.torch.backend.translation import Translation
 
 _MOST_READS = 2  # Of whole arrays, behind an element that several kernels compute.
 _MOST_STREAMED_SOURCES = 9  # A kernel binds few buffers.
+_MOST_SOURCES = MOST_LAUNCHED_BUFFERS - 4  # The others are for results and sums.
 _MOST_DEPTH = 64  # Of maps in one kernel. They are walked by recursion.
 
 
@@ -112,6 +114,7 @@ class Storage:
         by_rows: set[Array] = set()  # Inductor does a sum along rows in one kernel with the maps that follow it.
         anchored: set[Array] = set()
         beside: set[Array] = set()
+        sources: dict[Array, set[Array]] = {}  # What a kernel that computes it must bind.
         for array in self._arrays:
             if is_outside(array):
                 theirs.update([array] * (not array.is_input))
@@ -119,10 +122,12 @@ class Storage:
             if isinstance(array, Convolved):
                 anchored.add(array)
                 continue
+            sources[array] = set().union(*({each} if each in self._kept else sources[each] for each in array.operands))
             whole = [read.array for read in array.reads if read.is_image or read.array.volume >= math.prod(read.shape)]
             if isinstance(array, Sum) and _sums_rows(array) or not by_rows.isdisjoint(array.operands):
                 by_rows.add(array)
-            if array in by_rows or any(each in theirs and not self._is_in_memory_anyway(each) for each in whole):
+            follows_theirs = any(each in theirs and not self._is_in_memory_anyway(each) for each in whole)
+            if array in by_rows or follows_theirs or len(sources[array]) > _MOST_SOURCES:
                 theirs.add(array)
             elif not anchored.isdisjoint(array.operands):
                 anchored.add(array)
