@@ -18,7 +18,7 @@ Stores = list[Callable[[], None]]  # To shared memory, of what a copy has loaded
 Release = Callable[[Bool], None]  # Says, if its argument holds, that the stage has been read.
 _COPYING_REGISTERS = 24
 _PRODUCING_REGISTERS = 40  # Of a producer, beside those of a transform.
-_ADDRESS_REGISTERS = 34  # On AMD, for the swizzled addresses of operands.
+_ADDRESS_REGISTERS = 32  # On AMD, for the swizzled addresses of operands.
 
 
 class Filling(Protocol):
