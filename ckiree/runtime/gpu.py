@@ -21,6 +21,7 @@ SCRATCH_ALIGNMENT = 256  # As much as cuMemAlloc gives, and more than TMA descri
 # Each thread keeps this much scratch for each GPU's default stream, whose work no graph can capture and run elsewhere.
 _KEPT_BYTES = 1 << 20
 _LEAST_CHAINED = 4  # Launches. Fewer start sooner one by one.
+_LEAST_REPEATED = 3  # The same, if their addresses stay.
 _kept: Any = threading.local()
 
 Loaded = tuple[Any, Launch, Sequence[int]]  # A function, its launch, and the numbers of the values that it takes.
@@ -84,6 +85,21 @@ def replayer(space: Gpu, stream: int, kernels: Sequence[Loaded], count: int, fix
         last = addresses
 
     return start
+
+
+def _repeater(space: Gpu, stream: int, kernels: Sequence[Loaded], count: int, fixed: Sequence[int]) -> Start:
+    """As `replayer`, for kernels that many callers share, each with addresses of its own."""
+    api = importlib.import_module(f"ckiree.runtime.{space.driver}")
+    one_by_one = starter(api, space.index, stream, kernels, "Q" * count, fixed)
+    if space.driver != "cuda" or len(kernels) < _LEAST_REPEATED:
+        return one_by_one
+    from ckiree.runtime.cuda_graphs import Chain, for_repeats
+
+    def chain_for(addresses: list[int]) -> Chain:
+        (parameters := _Parameters(kernels, "Q" * count, fixed)).pack(*addresses)
+        return Chain(space.index, parameters.kernels)  # The driver copies them.
+
+    return for_repeats(one_by_one, chain_for, stream)
 
 
 class GpuLauncher(Launcher):
@@ -152,8 +168,8 @@ class GpuLauncher(Launcher):
         *offsets, total = itertools.accumulate((count * SCRATCH_ALIGNMENT for count in units), initial=0)
         if not offsets or not stream and total <= _KEPT_BYTES:
             kept = [_kept_scratch(space).data_ptr() + offset for offset in offsets]
-            return starter(self._api, space.index, stream, kernels, "Q" * self._arrays, kept + fixed)
-        start = starter(self._api, space.index, stream, kernels, "Q" * (self._arrays + len(offsets)), fixed)
+            return _repeater(space, stream, kernels, self._arrays, kept + fixed)
+        start = _repeater(space, stream, kernels, self._arrays + len(offsets), fixed)
         allocate = space.allocator([total], "uint8")
 
         def start_with_scratch(addresses: list[int]) -> None:

@@ -71,6 +71,24 @@ def test_a_launch_gets_its_grid_its_stream_and_each_parameter(monkeypatch):
     assert seen == [("first", 5, 128, 64, 77, [16, 2**63, 2**40, 9]), ("second", 1, 32, 0, 77, [9, 2**63, 16, 2**40])]
 
 
+def test_addresses_that_keep_coming_get_a_graph_but_not_in_a_capture(monkeypatch):
+    graphs, calls = pytest.importorskip("ckiree.runtime.cuda_graphs"), []
+
+    class Chain:
+        def __init__(self, values):
+            self.launch = lambda stream: calls.append(("graph", stream, *values))
+
+    monkeypatch.setattr(graphs, "is_capturing", lambda stream: False)
+    start = graphs.for_repeats(lambda values: calls.append(("each", *values)), Chain, 7)
+    for turn in range(12):
+        start([16, 32]), start([48, 16]), start([64, 1000 + turn])
+    assert calls[:3] == [("each", 16, 32), ("each", 48, 16), ("each", 64, 1000)]
+    assert calls[-3:] == [("graph", 7, 16, 32), ("graph", 7, 48, 16), ("each", 64, 1011)]
+    monkeypatch.setattr(graphs, "is_capturing", lambda stream: True)
+    start([16, 32])
+    assert calls[-1] == ("each", 16, 32)
+
+
 @pytest.mark.parametrize("target, version, needed", [("sm_90a", 12040, "12.5"), ("sm_120", 12060, "12.8")])
 def test_an_old_driver_is_refused(target, version, needed, monkeypatch):
     monkeypatch.setattr(devices, "architecture", lambda kind, index=0: target)
@@ -195,3 +213,22 @@ def test_tensors_through_the_iree_runtime(torch, whole):
     text = "func.func @main(%x: tensor<8x128xf16>) -> tensor<8x128xf16> {"
     text += "%y = arith.addf %x, %x : tensor<8x128xf16> return %y : tensor<8x128xf16> }"
     assert ck.compile(text, target="cuda")(a[1]).equal(a[1] * 2)
+
+
+@gpu
+@pytest.mark.nvidia
+@pytest.mark.parametrize("is_default", [True, False], ids=["default", "own"])
+def test_repeated_calls_read_new_contents(is_default, torch, whole, monkeypatch):
+    from ckiree.runtime import cuda_graphs
+
+    monkeypatch.setattr("ckiree.runtime.gpu._LEAST_REPEATED", 1)
+    monkeypatch.setattr(cuda_graphs, "_kept", graphs := set())
+    layers = [(whole(8, 64, 28, 28), whole(64, 64, 3, 3), whole(8, 64, 28, 28)) for _ in range(2)]
+    problem = ck.Conv(direction="fwd", x=(8, 64, 28, 28), w=(64, 64, 3, 3), layout="NCHW", padding=1)
+    kernel = ck.compile(problem, target="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(None if is_default else torch.cuda.Stream()):
+        for x, w, out in layers * 40:
+            kernel(x.copy_(whole(*x.shape)), w, out=out.fill_(torch.nan))
+            assert out.double().equal(torch.conv2d(x.double(), w.double(), padding=1).round())
+    assert len(graphs) >= 2

@@ -202,13 +202,13 @@ def _filled(spec: Elementwise, target: Target) -> Plan:
 def copies_of(detour: Detour, target: Target) -> tuple[Plan, Plan]:
     """What runs before the main spec, and after it."""
     before, after = ([_filled(each, target) for each in copies] for copies in (detour.before, detour.after))
-    if len(before) == 2 and _may_run_at_once(*detour.before, target) and (both := copy.side_by_side(*before)):
+    if len(before) == 2 and _may_run_at_once(detour.before, target) and (both := copy.side_by_side(*before)):
         before = [both]
     return reduce(Plan.then, before, replace(NOTHING, scratch=detour.scratch)), reduce(Plan.then, after, NOTHING)
 
 
-def _may_run_at_once(first: Elementwise, second: Elementwise, target: Target) -> bool:
-    later = buffers_of(second)
+def _may_run_at_once(copies: tuple[Elementwise, ...], target: Target) -> bool:
+    first, later = copies[0], buffers_of(copies[1])
     return first.store.place.buffer not in later and len({*buffers_of(first), *later}) <= target.most_buffers
 
 

@@ -24,8 +24,9 @@ def convolve_linears(module: GraphModule) -> None:
 
 def _is_ours(linear: Node) -> bool:
     """In float32, products and convolutions follow different settings of precision."""
-    operands = [each for each in linear.args if each is not None]
-    y, x, w, *bias = tensors = [getattr(each, "meta", {}).get("example_value") for each in (linear, *operands)]
+    nodes = [linear, *(each for each in linear.args if each is not None)]
+    tensors: list[Any] = [getattr(each, "meta", {}).get("example_value") for each in nodes]
+    y, x, w, *bias = tensors
     if not all(is_static(each) and _is_plain(each) for each in tensors) or (x.dim(), w.dim()) != (4, 2):
         return False
     if y.dtype.itemsize != 2 or any(size % _WHOLE_VECTOR for size in w.shape) or any(each.dim() != 1 for each in bias):

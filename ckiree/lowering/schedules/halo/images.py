@@ -54,12 +54,13 @@ class HaloImage:
     def of(conv: Convolution, name: str) -> "HaloImage | None":
         value, (spatial, channel) = conv.inputs[name], ("i", "c") if name == "x" else ("o", "k")
         width, transform = conv.sizes(name)[channel], None
-        if not isinstance(value, Load):
-            if not (parts := Parts.of([value], value.indices - {"g", channel})):
-                return None
-            channels = {"g": conv.groups, channel: width}
-            transform = replace(parts, fixed=tuple(each.flattened("channel", channels) for each in parts.fixed))
-        tensors = transform.streams if transform else (value,)
+        if isinstance(value, Load):
+            tensors: tuple[Load, ...] = (value,)
+        elif parts := Parts.of([value], value.indices - {"g", channel}):
+            fixed = tuple(each.flattened("channel", {"g": conv.groups, channel: width}) for each in parts.fixed)
+            tensors, transform = parts.streams, replace(parts, fixed=fixed)
+        else:
+            return None
         layouts = [_strides(conv, name, channel, load) for load in tensors]
         if not 0 < len(tensors) <= _MOST_TENSORS or layouts[0] is None or any(each != layouts[0] for each in layouts):
             return None
