@@ -220,6 +220,38 @@ def test_other_layers(kind, channels_last, device):
 
 
 @thorough
+@pytest.mark.parametrize("activation", [nn.SiLU, nn.ReLU, nn.Identity])
+def test_one_pass_serves_excitation_and_batch_norm(activation, device, monkeypatch):
+    monkeypatch.setattr(backend.factoring, "SMALL", 100)
+    terms, pixel_sum = [], backend.factoring._pixel_sum
+    monkeypatch.setattr(backend.factoring, "_pixel_sum", lambda *each: terms.append(each) or pixel_sum(*each))
+    layers = Mobile()
+    layers.wide[2] = activation()
+    model, reference = prepared(layers, device)
+    agree(step(model, x := images(device, 16)), step(reference, x.cpu().double()))
+    assert len(terms) == 4 and not ckt.report().left
+
+
+@pytest.mark.parametrize("is_linear", [True, False])
+def test_a_late_factor_leaves_a_sum_only_if_that_is_linear_in_it(is_linear, monkeypatch):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def sums(x, y):
+        late = (x * y).sum((2, 3), keepdim=True).sigmoid().expand(x.shape)
+        return (torch.where(y < 0, torch.full((), 0.0), x + late) * (y if is_linear else late)).sum((0, 2, 3))
+
+    x, y = torch.randn(2, 3, 4, 5, 6)
+    module = make_fx(sums, tracing_mode="fake")(x, y)
+    monkeypatch.setattr(backend.factoring, "SMALL", 100)
+    monkeypatch.setattr(backend.inductor, "fake_mode", lambda: next(iter(module.graph.nodes)).meta["val"].fake_mode)
+    backend.factoring.factor_sums(module.graph)
+    module.recompile()
+    agree([module(x, y)], [sums(x.double(), y.double())], 1e-6)
+    last = module.graph.output_node().args[0]
+    assert last.args[0].meta["val"].shape == ((3, 4, 1, 1) if is_linear else x.shape)
+
+
+@thorough
 @pytest.mark.parametrize("kind", [Residual, Inverted, Next])
 def test_autocast_is_as_accurate_as_eager(kind, device):
     model, reference = prepared(kind(32), device)

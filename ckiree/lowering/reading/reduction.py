@@ -21,7 +21,7 @@ from ckiree.lowering.spec.sizes import Limit, extent
 from ckiree.lowering.spec.specs import Elements, Reduction
 from ckiree.lowering.spec.strides import count, index_type
 
-_MOST_COMBINERS, _MOST_RESULTS = 4, 8
+_MOST_COMBINERS, _MOST_RESULTS = 5, 8
 _TYPICAL_ELEMENTS, _LEAST_TYPICAL = 1 << 24, 16  # Of all axes and of one, unless the module says otherwise.
 
 

@@ -13,7 +13,7 @@ from ckiree.errors import CkireeError
 from ckiree.ops.problem import Problem
 from ckiree.runtime.torch_internals import schema_of, tree_map_only
 from ckiree.torch import conv_plans, lookahead, reports
-from ckiree.torch.backend.inductor import fake_mode
+from ckiree.torch.backend.inductor import call, fake_mode
 from ckiree.torch.conv_problems import GRADIENTS, OUTPUT, Layer, memory_order
 from ckiree.torch.operators import library
 from ckiree.torch.routing import route
@@ -49,14 +49,6 @@ class Routed(NamedTuple):
         if layer.output_size or set(layer.w[2:]) != {1} or max(window.stride) == 1 or any(window.before):
             return None
         return replace(layer, x=(*layer.x[:2], *layer.y[2:]), window=window._replace(stride=(1,) * len(window.stride)))
-
-
-def _call(graph: Graph, target: Any, *arguments: Any) -> Node:
-    """A new node, with its value."""
-    node = graph.call_function(target, arguments)
-    with fake_mode():
-        node.meta["val"] = target(*tree_map_only(Node, lambda each: each.meta["val"], arguments))
-    return node
 
 
 def routed_convolutions(graph: Graph) -> dict[Node, Routed]:
@@ -96,8 +88,8 @@ def _add_bias_after(node: Node) -> None:
     node.update_arg(2, None)
     with graph.inserting_before(node.next):
         for _ in node.meta["val"].shape[2:]:
-            bias = _call(graph, aten.unsqueeze.default, bias, -1)
-        biased = _call(graph, aten.add.Tensor, node, bias)
+            bias = call(graph, aten.unsqueeze.default, bias, -1)
+        biased = call(graph, aten.add.Tensor, node, bias)
     for user in users:
         user.replace_input_with(node, biased)
 
@@ -106,7 +98,7 @@ def _sum_bias_apart(node: Node) -> None:
     graph, dy, needs = node.graph, node.args[0], node.args[-1]
     for user in [each for each in node.users if each.target is operator.getitem and each.args[1] == 2 and needs[2]]:
         with graph.inserting_before(node):
-            total = _call(graph, aten.sum.dim_IntList, dy, [0, *range(2, dy.meta["val"].dim())])
+            total = call(graph, aten.sum.dim_IntList, dy, [0, *range(2, dy.meta["val"].dim())])
         user.replace_all_uses_with(total)
         graph.erase_node(user)
     node.update_arg(len(node.args) - 1, [*needs[:2], False])

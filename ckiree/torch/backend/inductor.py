@@ -5,12 +5,12 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.fx import Graph, Node
 
-from ckiree.runtime.torch_internals import compile_id, example_size, inductor, is_marked_dynamic
+from ckiree.runtime.torch_internals import compile_id, example_size, inductor, is_marked_dynamic, tree_map_only
 
-Pass = Callable[[torch.fx.Graph], None]
+Pass = Callable[[Graph], None]
 
 _static_shapes: dict[int, dict[str, tuple[int, ...]]] = {}  # Of the first graph of each of Dynamo's frames.
 
@@ -30,7 +30,7 @@ def compile_with(
 
 
 def _in_turn(passes: Sequence[Pass]) -> Pass:
-    def run(graph: torch.fx.Graph) -> None:
+    def run(graph: Graph) -> None:
         for each in passes:
             each(graph)
 
@@ -60,6 +60,14 @@ def spare_static_graph(module: Any, examples: Sequence[Any]) -> None:
 def fake_mode() -> Any:
     """That of the graph that Inductor is compiling."""
     return inductor().state.fake_mode
+
+
+def call(graph: Graph, target: Any, *arguments: Any) -> Node:
+    """A new node, with its value."""
+    node = graph.call_function(target, arguments)
+    with fake_mode():
+        node.meta["val"] = target(*tree_map_only(Node, lambda each: each.meta["val"], arguments))
+    return node
 
 
 def reset() -> None:

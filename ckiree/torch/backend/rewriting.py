@@ -16,6 +16,7 @@ from ckiree.torch import reports
 from ckiree.torch.backend.arrays import Array
 from ckiree.torch.backend.chores import Chore, gathered
 from ckiree.torch.backend.convolutions import Routed, routed_convolutions, serve_alone
+from ckiree.torch.backend.factoring import factor_sums
 from ckiree.torch.backend.inductor import fake_mode, is_static
 from ckiree.torch.backend.linalg import module_of
 from ckiree.torch.backend.regions import Form, Region, region_operator
@@ -39,6 +40,7 @@ def take_over(graph: Graph) -> None:
         if is_functional and routed.is_all_ours and all(is_static(each.meta["val"]) for each in node.all_input_nodes):
             nodes[node] = routed
     if nodes:
+        factor_sums(graph)
         device = next(iter(nodes.values())).layer.device
         _fuse(graph, {node: routed for node, routed in nodes.items() if routed.layer.device == device})
     for node, routed in convolutions.items():

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from ckiree.torch.backend.arrays import Array, Convolved, Indices, Map, Sum, View, composed, own_indices
 from ckiree.torch.backend.storage import Storage
 
-_MOST_STORES, _MOST_SUMS, _MOST_SMALL_STORES = 3, 4, 8
+_MOST_STORES, _MOST_SUMS, _MOST_SMALL_STORES = 3, 5, 8
 _MOST_INPUTS = 12
+_RECENT_UNITS = 12  # That a sum may join. Squeeze-and-excitation lies between the two sums that it needs.
 
 
 @dataclass(eq=False)
@@ -81,7 +82,7 @@ class _Grouping:
     def _hosts(self, array: Array) -> Iterator[Unit]:
         """The units that write what it reads, and those whose sums read that too."""
         operands = {leaf.array for leaf in self._leaves[array] if leaf.array.volume >= math.prod(leaf.shape)}
-        for unit in reversed(self._units[-8:] if isinstance(array, Sum) else ()):
+        for unit in reversed(self._units[-_RECENT_UNITS:] if isinstance(array, Sum) else ()):
             if any(leaf.array in operands for total in unit.sums for leaf in self._leaves[total]):
                 yield unit
         if not isinstance(array, Convolved):
