@@ -27,6 +27,7 @@ from ckiree.lowering.spec.strides import in_memory_order
 from ckiree.lowering.targets import Target
 
 _TASKS_PER_CORE = (1, 2, 4, 8, 16)
+_LONGER_ROWS = 16  # Than a class's typical ones.
 
 
 def candidates(conv: Convolution, target: Target, breadth: int = 0) -> Iterator[Plan]:
@@ -50,7 +51,16 @@ def candidates(conv: Convolution, target: Target, breadth: int = 0) -> Iterator[
         return
     for cycles, tile in register_tiles(view.typical)[: breadth or 1]:
         if kernel := _best_blocks(view.typical, tile, Cost(view.typical, cycles), _share_limits(conv)):
-            yield _plan(conv, replace(kernel, view=view), target)
+            yield _plan(conv, replace(kernel, view=view, schedule=_with_whole_rows(kernel, view)), target)
+
+
+def _with_whole_rows(kernel: CpuConvKernel, view: View) -> CpuConv:
+    """In place, a tile fetches the pixels that follow it in memory, so a box should end only where a row does."""
+    *outer, width = kernel.schedule.box
+    is_open = len(outer) > 1 and not isinstance(view.axes[-1].steps, int)
+    if is_open and view.in_place and not kernel.keeps_results and kernel.counts[kernel.pixel_names[-1]] == 1:
+        return replace(kernel.schedule, box=(*outer, width * _LONGER_ROWS))
+    return kernel.schedule
 
 
 def _is_plain_gemm(conv: Convolution, view: View) -> bool:
