@@ -175,7 +175,7 @@ class CpuConvKernel(ABC):
         axes = enumerate(zip(self.pixel_names, view.axes))
         corner = {f"i{number}": max(-axis.lowest, 0) for number, (name, axis) in axes if self.counts[name] == 1}
         inside = start.cast(view.multiplier.word) + panel.offset(corner)
-        pack(view.tensors["x"].content, region, panel, inside, view.summed[0])
+        pack(view.tensors["x"].content, region, panel, inside, view.summed[0], f"i{len(view.axes) - 1}")
 
     def flat_tap(self, taps: Sequence[Int]) -> Int:
         flat = 0

@@ -35,7 +35,8 @@ class WeightKernel(CpuConvKernel):
             else:
                 factors = partial(self._packed, image, gradient)
                 self.pack_image(scope, origin, image)
-                pack(view.tensors["y"].content, self.region(scope, "y", origin), gradient_panel, gradient, "o0")
+                region = self.region(scope, "y", origin)
+                pack(view.tensors["y"].content, region, gradient_panel, gradient, "o0", self.pixel_names[-1])
             for at in nested(tiles, steps):
                 self._add_to_panel(at, self._multiply(origin, at, partial(factors, at)), sums)
         results, epilogue = self.region(scope, "w", slab), view.tensors["w"].content

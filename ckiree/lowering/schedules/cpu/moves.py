@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 from ckiree.dialects import simd
 from ckiree.dialects.control import loop, when
@@ -20,6 +20,7 @@ from ckiree.lowering.spec.expressions import Expr, Load
 from ckiree.lowering.spec.strides import distance, main_load
 
 _CONFLICT_BYTES = 512  # Rows a multiple of this apart crowd into a few sets of the first cache.
+_STEPS_AHEAD = 12, 64  # Across runs of memory, which the hardware does not follow, and along them.
 
 Index = Mapping[str, Int]
 
@@ -122,8 +123,8 @@ def source_of(value: Expr, names: Iterable[str]) -> Load | None:
     return main_load(value, dict.fromkeys(names, 2))
 
 
-def pack(value: Expr, region: Region, panel: ScratchPanel, start: Pointer, summed: str) -> None:
-    """Copies a factor to a panel, as words."""
+def pack(value: Expr, region: Region, panel: ScratchPanel, start: Pointer, summed: str, ahead: str = "") -> None:
+    """Copies a factor to a panel, as words. The same run of memory is fetched some steps of `ahead` early."""
     if any(isinstance(extent, int) and extent <= 0 for extent in region.extents.values()):
         return
     multiplier, load = region.multiplier, source_of(value, list(region.extents))
@@ -139,7 +140,12 @@ def pack(value: Expr, region: Region, panel: ScratchPanel, start: Pointer, summe
         )
         (start.cast(multiplier.word) + panel.offset(at)).store(kept)
 
-    read = partial(region.words, value, along=along, summed=summed)
+    def read(at: Index) -> Value:
+        if ahead and load and not load.offset.find(Load) and not load.dtype.is_packed:
+            place = {**at, summed: at[summed] * multiplier.per_word, ahead: at[ahead] + _STEPS_AHEAD[along == ahead]}
+            simd.prefetch(region.lanes(place, along, lanes).scope.pointer(load))
+        return region.words(value, at, along, summed)
+
     extents = {**region.extents, summed: multiplier.words(region.extents[summed])}
     _move(_in_order(extents, load, along), lanes, along, read, panel.along, write)
 
