@@ -98,6 +98,16 @@ def test_an_infinite_input_reaches_only_its_own_taps_when_one_image_is_paired_wi
     np.testing.assert_array_equal(result, reference(problem, x, dy))
 
 
+@pytest.mark.parametrize("batch, height", [(1, 17), (1, 18), (3, 19)])
+def test_an_image_of_any_size_is_paired_with_itself(batch, height):
+    sizes = dict(groups=1, batch=batch, k=16, c=32, filter=(3, 3), input=(height, 23), dtype="bf16", out_dtype="f32")
+    x, dy = sample_inputs(problem := conv_problem(direction="bwd_weight", **sizes), integers=True)
+    x[0, -1, -1], dy[0, -1, -1] = np.inf, 1
+    result = np.full(problem.outputs()[0].shape, np.nan, np.float32)
+    ck.conv_bwd_weight(x, dy, filter_size=3, out=result)
+    np.testing.assert_array_equal(result, reference(problem, x, dy))
+
+
 @pytest.mark.parametrize("cores", [2, 16, 64])
 @pytest.mark.parametrize("direction", DIRECTIONS)
 def test_every_core_gets_work_that_fits_its_cache(direction, cores):

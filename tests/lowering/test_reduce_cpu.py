@@ -60,3 +60,10 @@ def test_large_problems_have_work_for_64_cores(shape, axis):
 
 def test_a_small_problem_is_one_task():
     assert [(each["tasks"], each["splits"]) for each in schedules_of((512, 512), 0)] == [(1, 1)]
+
+
+@pytest.mark.parametrize("shape", [(40, 2, 90, 100), (3, 300, 20, 23)])
+def test_the_first_of_equal_extremes_wins_among_runs_of_any_length(shape):
+    x = np.random.default_rng(0).integers(0, 4000, shape).astype(np.float32)
+    _, places = ck.reduce(x, axis=(0, 2, 3), **ARGMAX)
+    np.testing.assert_array_equal(places, x.swapaxes(0, 1).reshape(shape[1], -1).argmax(1))

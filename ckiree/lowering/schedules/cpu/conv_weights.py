@@ -64,9 +64,9 @@ class WeightKernel(CpuConvKernel):
 
             number = len(outer)
             start, stop = ranges[number]
-            if number != self.view.uneven_axis:
+            if not (uneven := self.view.uneven) or number != uneven[0]:
                 return sweep(start, stop, self.schedule.pixels[number], sums, add)
-            pairs = minimum(stop, axes[number].output - 1 - origin[f"o{number}"])
+            pairs = minimum(stop, uneven[1] - origin[f"o{number}"])
             sums = sweep(start, pairs, self.schedule.pixels[number], sums, add)
             return sweep(pairs, stop, 1, sums, partial(add, is_single=True))
 

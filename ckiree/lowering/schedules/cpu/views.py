@@ -14,11 +14,12 @@ from ckiree.lowering.schedules.cpu.strips import in_strips
 from ckiree.lowering.spec.axes import Axis
 from ckiree.lowering.spec.epilogues import Epilogue
 from ckiree.lowering.spec.expressions import Digit, Expr, Extent, Load, Node, Poly, digits, flatten, in_range, node
-from ckiree.lowering.spec.sizes import is_below
+from ckiree.lowering.spec.sizes import divides, is_below, typical
 from ckiree.lowering.spec.specs import Convolution
 from ckiree.lowering.targets import Target
 
 _TAPS_WORTH_PAIRING = 27  # Above this, halving the multiply-adds repays a copy of a depthwise image.
+_PRODUCTS_WORTH_HALVING = 256  # For each gradient. With fewer, the slower copy of half images would show.
 _WASTEFUL_BATCH = 8  # Below this, pairing an odd number of images wastes too much.
 
 
@@ -114,7 +115,7 @@ class View:
     tensors: Mapping[str, ViewTensor]
     multiplier: Multiplier
     in_place: bool = False  # Whether the images are read where they are, not from a copy in scratch.
-    uneven_axis: int | None = None  # Along this, the second image of each pair lacks the last output.
+    uneven: tuple[int, Int] | None = None  # An axis, and its outputs in the second image of each pair, if fewer.
 
     @cached_property
     def typical(self) -> "View":
@@ -242,7 +243,11 @@ def _paired(view: View) -> View | None:
     batch = view.axes[0].output
     if view.result == "y":
         return None if view.c == 1 or view.c % 2 and _side_by_side(view, ceil_div(view.c, 2)) > 1 else view
-    if not isinstance(batch, int) or batch % 2 == 0 or batch > _WASTEFUL_BATCH:
+    if not isinstance(batch, int):  # It may be 1, unless the images are tiny and the class is of larger batches.
+        may_be_one = len(view.axes) > 1 and (not isinstance(view.axes[1].output, int) or typical(batch) == 1)
+        is_worth_it = may_be_one and view.axes[1].output != 1 and view.c * view.taps >= _PRODUCTS_WORTH_HALVING
+        return _halved(view, 1) if is_worth_it else view
+    if batch % 2 == 0 or batch > _WASTEFUL_BATCH:
         return view
     sides = enumerate(axis.output for axis in view.axes)
     lengths = {number: side for number, side in sides if number and isinstance(side, int) and side > 1}
@@ -256,14 +261,14 @@ def _paired(view: View) -> View | None:
 def _halved(view: View, number: int) -> View:
     """Twice the batch, of images that are half as long on one axis."""
     axis, batch = view.axes[number], view.axes[0].output
-    half, is_odd = ceil_div(axis.output, 2), axis.output % 2 == 1
+    half, is_odd = ceil_div(axis.output, 2), not divides(2, axis.output)
     inputs, outputs = (digits(f"{letter}0", {"image": batch, "half": 2}) for letter in "io")
     read = Poly.of(f"i{number}") + inputs["half"] * (half * axis.stride) - axis.padding
     written = Poly.of(f"o{number}") + outputs["half"] * half
     x = view.tensors["x"].rewrite({"i0": inputs["image"], f"i{number}": read})
     y = view.tensors["y"].rewrite({"o0": outputs["image"], f"o{number}": written})
     view = _with_axis(
-        replace(view, uneven_axis=number if is_odd else None),
+        replace(view, uneven=(number, axis.output - half) if is_odd else None),
         number,
         replace(axis, input=axis.span(half), output=half, padding=0),
         x=x.given(read, axis.input) if is_odd or axis.overhangs else x,

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 
 from ckiree.dialects import simd
 from ckiree.dialects.control import branch, loop, when
 from ckiree.dialects.dtypes import I64
-from ckiree.dialects.values import Int, Value, ceil_div, pack, select, value_of
+from ckiree.dialects.values import Int, Value, ceil_div, pack, select, unravel, value_of
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.combining import Combiner, Partial, lanes_of, pairwise_tree
 from ckiree.lowering.kernel.epilogue import finish_vector
@@ -218,8 +219,8 @@ class _Rows(_Task):
         row, width = self.scope.bind(m=m), vector * vectors
         whole, rest = run // width, extent(run % width)
 
-        def step(index: Value) -> list[Partial]:
-            inside, start = row.bind(r_outer=index // whole), index % whole * width
+        def step(outer: Int, number: Int) -> list[Partial]:
+            inside, start = row.bind(r_outer=outer), number * width
             self._read_ahead(self.flat, inside.bind(r=start), width)
             return [self._read(inside, start + number * vector) for number in range(vectors)]
 
@@ -231,9 +232,13 @@ class _Rows(_Task):
             parts = [self._read(inside, start) for start in range(run - rest, run - vector + 1, vector)]
             return parts + ([self._read_last(inside)] if run % vector else [])
 
-        runs, totals = self.flat.reduced["r_outer"], []
-        if whole:
-            totals += self.sweep(self.combiner, runs * whole, [vector] * vectors, step)
+        runs, lanes, totals = self.flat.reduced["r_outer"], [vector] * vectors, []
+        if not isinstance(whole, int) and runs != 1:  # A division would take longer than its step.
+            totals += self.combiner.accumulate(
+                0, runs, runs, lanes, lambda outer: self.sweep(self.combiner, whole, lanes, partial(step, outer))
+            )
+        elif whole:
+            totals += self.sweep(self.combiner, runs * whole, lanes, lambda at: step(*unravel(at, (runs, whole))))
         if rest:
             totals += self.sweep(
                 self.combiner, runs, [vector] * (ceil_div(rest, vector) if isinstance(run, int) else 1), end
