@@ -51,7 +51,7 @@ def _summed(node: Node) -> tuple[set[int], tuple[int, ...]]:
 
 
 def _is_image(node: Any) -> bool:
-    value = getattr(node, "meta", {}).get("val")
+    value: Any = getattr(node, "meta", {}).get("val")
     return is_static(value) and value.is_floating_point() and value.numel() > SMALL and math.prod(value.shape[2:]) > 1
 
 

@@ -142,7 +142,8 @@ def pack(value: Expr, region: Region, panel: ScratchPanel, start: Pointer, summe
 
     def read(at: Index) -> Value:
         if ahead and load and not load.offset.find(Load) and not load.dtype.is_packed:
-            place = {**at, summed: at[summed] * multiplier.per_word, ahead: at[ahead] + _STEPS_AHEAD[along == ahead]}
+            place = {**at, ahead: at[ahead] + _STEPS_AHEAD[along == ahead]}
+            place[summed] *= multiplier.per_word
             simd.prefetch(region.lanes(place, along, lanes).scope.pointer(load))
         return region.words(value, at, along, summed)
 

@@ -233,7 +233,7 @@ class _Rows(_Task):
             return parts + ([self._read_last(inside)] if run % vector else [])
 
         runs, lanes, totals = self.flat.reduced["r_outer"], [vector] * vectors, []
-        if not isinstance(whole, int) and runs != 1:  # A division would take longer than its step.
+        if not isinstance(whole, int):  # A division would take longer than its step.
             totals += self.combiner.accumulate(
                 0, runs, runs, lanes, lambda outer: self.sweep(self.combiner, whole, lanes, partial(step, outer))
             )
