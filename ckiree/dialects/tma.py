@@ -55,6 +55,9 @@ def write_descriptor(tensor: TensorMap, to: Pointer, scratch: Pointer, lane: Val
 
 def acquire_descriptor(descriptor: Pointer) -> None:
     nvvm.fence_proxy_acquire(nvvm.MemScopeKind.GPU, in_space(descriptor, GENERIC), i32(DESCRIPTOR_BYTES))
+    # ptxas lets a load overtake the fence, and use the cached descriptor of an earlier kernel. These two make it wait.
+    nvvm.cp_async_bulk_commit_group()
+    nvvm.cp_async_bulk_wait_group(0, read=True)
 
 
 def load_box(

@@ -123,6 +123,13 @@ class Ring:
                 empty = self._empty(block, turn)
                 nvvm.arrive(nvvm.in_block(empty, block.lane) if self.cluster > 1 else empty)
 
+    def drain(self, block: Block, turn: Turn) -> None:
+        """A producer keeps its block alive until the cluster's last releases have landed at its barriers."""
+        if self.cluster > 1:
+            for _ in range(self.stages):
+                self.acquire(block, turn)
+                turn = self.after(turn)
+
     def sync_consumers(self) -> None:
         nvvm.sync_threads(_CONSUMER_BARRIER, self.consumers * wgmma.THREADS)
 
@@ -214,5 +221,3 @@ class Ring:
             consume(warpgroup)
 
         branch(warpgroup < self.consumers, consumer, producer)
-        if self.cluster > 1:  # The other blocks may still arrive at this one's barriers.
-            nvvm.meet_cluster()

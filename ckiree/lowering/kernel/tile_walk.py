@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckiree.dialects.control import fold, loop
 from ckiree.dialects.dtypes import I32, I64
@@ -46,6 +46,11 @@ class Work:
     steps: Int
 
 
+class Walked(NamedTuple):
+    end: Int  # Of the last ragged group.
+    state: Any
+
+
 def sizes_vary(gemm: Gemm) -> bool:
     return gemm.ragged is not None or any("g" in size.names for size in (gemm.m, gemm.n))
 
@@ -57,8 +62,8 @@ def most_tiles(gemm: Gemm, rows: int, columns: int) -> Extent | None:
     return extent(gemm.groups * ceil_div(gemm.m, rows) * ceil_div(gemm.n, columns))
 
 
-def walk(block: Block, gemm: Gemm, grid: Grid, body: Callable[[Work, Any], Any], state: Any = ()) -> Int:
-    """Runs `state = body(work, state)` on this block's tiles, and returns where the last ragged group ends.
+def walk(block: Block, gemm: Gemm, grid: Grid, body: Callable[[Work, Any], Any], state: Any = ()) -> Walked:
+    """Runs `state = body(work, state)` on this block's tiles.
 
     Every lane of a warp must take part: each looks at one group, and a scan finds the owner of each tile.
     """
@@ -80,11 +85,11 @@ def walk(block: Block, gemm: Gemm, grid: Grid, body: Callable[[Work, Any], Any],
         stride = select(block.index < long_tiles, tiles, grid.blocks - long_tiles) if grid.tail else grid.blocks
 
         @fold(block.index, groups * tiles, state, stride)
-        def _(tile: Value, state: Any) -> Any:
+        def last(tile: Value, state: Any) -> Any:
             g, within = unravel(tile, (groups, maximum(tiles, 1)))
             return visit(block.scope.bind(g=g, first=area * g), within, state)
 
-        return 0
+        return Walked(0, last)
 
     @fold(0, groups, (block.index, 0, value_of(0, I64), state), lanes)
     def position(first_group: Value, position: Any) -> Any:
@@ -115,7 +120,7 @@ def walk(block: Block, gemm: Gemm, grid: Grid, body: Callable[[Work, Any], Any],
 
         return after[0] - total, last_end, elements, after[1]
 
-    return position[1]
+    return Walked(position[1], position[3])
 
 
 def _table_entries(gemm: Gemm) -> list[Load]:

@@ -120,7 +120,7 @@ class CpuGemmKernel:
         starts = allocate(block.shared, self.panels)
         if self.in_place and self.gemm.a.guard:
             clear(self.panels[0], starts[0])
-        end = walk(block, self.gemm, self.grid, lambda work, _: _Task(self, work, *starts).emit())
+        end, _ = walk(block, self.gemm, self.grid, lambda work, _: _Task(self, work, *starts).emit())
         fill_spare_rows(block, self.gemm, end, self.grid.blocks, 0, 1)
 
 

@@ -37,7 +37,7 @@ def emit(gemm: Gemm, multiplier: Multiplier, schedule: CpuThinGemm, block: Block
             tile = _Tile(gemm, multiplier, schedule, work, work.row + at["m"], work.column + at["n"])
             tile.write(tile.multiply())
 
-    fill_spare_rows(block, gemm, walk(block, gemm, grid, task), grid.blocks, 0, 1)
+    fill_spare_rows(block, gemm, walk(block, gemm, grid, task).end, grid.blocks, 0, 1)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from ckiree.lowering.kernel.epilogue.fragments import Destination, Fragment, Row
 from ckiree.lowering.kernel.panel import Panel
 from ckiree.lowering.kernel.ring import SCRATCH_OFFSET, Ring, Turn
 from ckiree.lowering.kernel.sides import Side
-from ckiree.lowering.kernel.tile_walk import Grid, Work, fill_spare_rows, share, walk
+from ckiree.lowering.kernel.tile_walk import Grid, Walked, Work, fill_spare_rows, share, walk
 from ckiree.lowering.schedules.hopper_gemm.boxes import Boxes, TableBoxes
 from ckiree.lowering.schedules.hopper_gemm.copiers import (
     DecodingCopier,
@@ -152,7 +152,7 @@ class HopperGemmKernel:
             lambda warpgroup: self._consume(block, warpgroup),
         )
 
-    def _walk(self, block: Block, body: Callable[[Work, Any], Any], state: Any) -> Int:
+    def _walk(self, block: Block, body: Callable[[Work, Any], Any], state: Any) -> Walked:
         """Walks the cluster's tiles, and gives `body` this block's strips of each. There may be none."""
         cluster = self.schedule.cluster
 
@@ -197,7 +197,7 @@ class HopperGemmKernel:
         with when(self.copying_threads > 0 or leads):
             for number in self.boxes.keys() - by_group.keys():
                 tma.acquire_descriptor(self._descriptor(block, number))
-            self._walk(block, tile, (Turn(), -1, 0))
+            self.ring.drain(block, self._walk(block, tile, (Turn(), -1, 0)).state[0])
         if self.copying_threads:
             nvvm.finish_copies()
 
@@ -288,7 +288,7 @@ class HopperGemmKernel:
                     self._write(block, work, work.row + first, sums)
             return next_turn
 
-        end = self._walk(block, tile, Turn())
+        end = self._walk(block, tile, Turn()).end
         fill_spare_rows(block, self.gemm, end, self.blocks, block.thread, CONSUMERS * wgmma.THREADS)
 
     def _multiply(self, block: Block, work: Work, turn: Turn, first_rows: list[Value], meeting: Value | None) -> Sums:

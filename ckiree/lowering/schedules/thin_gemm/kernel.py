@@ -95,7 +95,7 @@ class ThinKernel:
     def emit(self, blocks: Int, block: Block) -> None:
         schedule = self.schedule
         grid = Grid(rows=schedule.rows, columns=schedule.columns // self.gemm.parts, depth=self.depth, blocks=blocks)
-        end = walk(block, self.gemm, grid, lambda work, _: self._finish(block, work, self._multiply(block, work)))
+        end, _ = walk(block, self.gemm, grid, lambda work, _: self._finish(block, work, self._multiply(block, work)))
         fill_spare_rows(block, self.gemm, end, blocks, block.thread, 32 * schedule.warps)
 
     def _lines(self, block: Block, work: Work) -> list[list[Scope]]:

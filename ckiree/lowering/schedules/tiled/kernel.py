@@ -154,7 +154,7 @@ class TiledKernel:
         multiply = (
             self._multiply_pieces if self.overlaps else self._multiply_ahead if self.reads_ahead else self._multiply
         )
-        end = walk(block, self.gemm, grid, lambda work, _: self._write(block, work, multiply(block, work)))
+        end, _ = walk(block, self.gemm, grid, lambda work, _: self._write(block, work, multiply(block, work)))
         fill_spare_rows(block, self.gemm, end, blocks, block.thread, self.threads)
 
     def _starts(self, block: Block) -> list[list[Int]]:

@@ -131,4 +131,6 @@ RULES: Rules = {
     # Memory is sequentially consistent here, so fences have nothing to do.
     **dict.fromkeys(("nvvm.fence.mbarrier.init", "nvvm.fence.proxy", "nvvm.fence.proxy.acquire"), ignored),
     **dict.fromkeys(("nvvm.fence.proxy.release", "nvvm.memory.barrier", "llvm.fence"), ignored),
+    # These complete a descriptor's fence. No kernel has a bulk store for them to wait for.
+    **dict.fromkeys(("nvvm.cp.async.bulk.commit.group", "nvvm.cp.async.bulk.wait_group"), ignored),
 }
