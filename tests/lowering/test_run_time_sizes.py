@@ -105,6 +105,18 @@ def test_tiles_that_a_side_cuts_and_those_that_it_does_not(direction, target):
         verify_at(kernel, resized(problem, 1, (side, side)))
 
 
+@pytest.mark.parametrize("direction, stride", [("fwd", 1), ("bwd_data", 2)])
+def test_a_row_may_end_anywhere_in_a_register_tile(direction, stride, monkeypatch):
+    monkeypatch.setattr("ckiree.lowering.schedules.cpu.conv_images._LEAST_HALVED", 2)
+    sizes = dict(groups=1, batch=1, k=16, c=16, filter=(3, 3), input=(5, 9), padding=1, stride=stride)
+    problem = conv_problem(direction=direction, **sizes)
+    kernel = build(any_size(problem), "cpu")
+    length = kernel.manifest.schedules[0]["pixels"][-1]
+    assert length > 1
+    for side in range(length * stride, 2 * length * stride):
+        verify_at(kernel, resized(problem, 1, (5, side)))
+
+
 @pytest.mark.parametrize("target", ["cpu", "sm_90a", CUDA])
 def test_an_infinity_beside_padding_and_an_empty_batch(target):
     sizes = dict(groups=2, batch=2, k=8, c=8, filter=(3, 3), input=(5, 7), padding=1, out_dtype="f32")

@@ -24,6 +24,8 @@ from ckiree.lowering.spec.sizes import extent, is_below
 
 Runs = list[tuple[Int, int]]  # For each axis, the first of a step's taps and their number.
 
+_LEAST_HALVED = 6  # Half of a shorter tile would wait for its own sums.
+
 
 class ImageKernel(CpuConvKernel):
     @cached_property
@@ -81,6 +83,7 @@ class _Tile:
     weights: Pointer
     sums: Pointer
     is_whole: bool = False  # Whether all its pixels are known to exist.
+    absent: int = 0  # The last steps of its rows, which are known not to.
 
     @cached_property
     def _pixels(self) -> list[tuple[int, ...]]:
@@ -117,12 +120,20 @@ class _Tile:
             for name, axis, pixels in axes
             if view.in_place and pixels > 1 and not isinstance(axis.steps, int)
         ]
-        if not fits:
-            return self._multiply(depth)
-        whole = replace(self, is_whole=True)
         columns = [0] if view.as_dots else self._columns
         like = dict.fromkeys(itertools.product(self._pixels, columns), view.multiplier.zeros())
-        return branch(reduce(and_, fits), lambda: whole._multiply(depth), lambda: self._multiply(depth), like)
+
+        def either(condition: Bool, tile: _Tile) -> Sums:
+            return branch(condition, lambda: tile._multiply(depth), lambda: self._multiply(depth), like)
+
+        if fits:
+            return either(reduce(and_, fits), replace(self, is_whole=True))
+        # A row of run-time length often ends early in its last tile, which then skips its second half.
+        name, length = self.kernel.pixel_names[-1], self.kernel.schedule.pixels[-1]
+        if isinstance(view.axes[-1].steps, int) or length < _LEAST_HALVED:
+            return self._multiply(depth)
+        left = view.axes[-1].steps - self.origin[name] - self.at[name]
+        return either(left <= length - length // 2, replace(self, absent=length // 2))
 
     def _multiply(self, depth: Int) -> Sums:
         view = self.kernel.view
@@ -203,7 +214,9 @@ class _Tile:
         """In the image's order, so that each of its words is done with before the next is loaded."""
         terms = []
         firsts = [self._first_input(number, tap) for number, (tap, _) in enumerate(runs)]
-        for taps, pixel in itertools.product(grid([count for _, count in runs]), self._pixels):
+        end = (self.kernel.schedule.pixels[-1] - self.absent) * self.kernel.view.axes[-1].phases
+        pixels = [pixel for pixel in self._pixels if pixel[-1] < end]
+        for taps, pixel in itertools.product(grid([count for _, count in runs]), pixels):
             shifts = []
             for number, (axis, tap) in enumerate(zip(self.kernel.view.axes, taps)):
                 step, phase = divmod(pixel[number], axis.phases)
