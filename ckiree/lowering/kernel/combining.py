@@ -10,9 +10,10 @@ from ckiree.dialects.control import fold
 from ckiree.dialects.dtypes import BOOL, I64, DType
 from ckiree.dialects.values import Bool, Int, Value, constant, minimum, pack, select
 from ckiree.lowering.kernel.scope import Scope
-from ckiree.lowering.spec.expressions import Extent, Load, Poly, step
+from ckiree.lowering.spec.expressions import Extent, Load, Poly
 from ckiree.lowering.spec.sizes import typical
 from ckiree.lowering.spec.specs import Reduction
+from ckiree.lowering.spec.strides import step
 from ckiree.lowering.targets import Target
 
 # A value for each combiner and, if the reduction has positions, the least that holds it. All may be vectors.

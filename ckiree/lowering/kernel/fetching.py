@@ -9,8 +9,8 @@ from ckiree.dialects.dtypes import BF16, F16, I8, I32
 from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.dialects.values import Bool, Value
 from ckiree.lowering.kernel.scope import Scope
-from ckiree.lowering.spec.expressions import Apply, Const, Expr, Load, Node, Poly, step, vector_width
-from ckiree.lowering.spec.strides import sharers
+from ckiree.lowering.spec.expressions import Apply, Const, Expr, Load, Node, Poly
+from ckiree.lowering.spec.strides import sharers, step, vector_width
 
 Raw = list[Value]
 

@@ -34,9 +34,9 @@ from ckiree.lowering.spec.expressions import (
     Poly,
     Span,
     Sum,
-    step,
 )
 from ckiree.lowering.spec.sizes import extent
+from ckiree.lowering.spec.strides import step
 from ckiree.lowering.targets import Target
 
 

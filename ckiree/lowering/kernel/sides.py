@@ -8,9 +8,9 @@ from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.dialects.values import Bool, Int, select
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.kernel.tile_walk import Work
-from ckiree.lowering.spec.expressions import Load, Poly, step
+from ckiree.lowering.spec.expressions import Load, Poly
 from ckiree.lowering.spec.specs import Gemm, Operand
-from ckiree.lowering.spec.strides import contiguous_axis, sharers
+from ckiree.lowering.spec.strides import contiguous_axis, sharers, step
 
 
 @dataclass(frozen=True, kw_only=True)

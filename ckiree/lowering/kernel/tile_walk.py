@@ -11,9 +11,10 @@ from ckiree.dialects.values import Int, Value, ceil_div, maximum, minimum, selec
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.epilogue.stores import store_sums
 from ckiree.lowering.kernel.scope import Scope
-from ckiree.lowering.spec.expressions import Extent, Load, vector_width
+from ckiree.lowering.spec.expressions import Extent, Load
 from ckiree.lowering.spec.sizes import extent
 from ckiree.lowering.spec.specs import Gemm
+from ckiree.lowering.spec.strides import vector_width
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,22 +19,10 @@ from ckiree.lowering.kernel.dispatch import Dispatch
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.schedules.costs import Costs
 from ckiree.lowering.schedules.plan import Plan
-from ckiree.lowering.spec.expressions import (
-    Apply,
-    Expr,
-    Extent,
-    Load,
-    Operand,
-    Poly,
-    Sum,
-    converted,
-    flatten,
-    step,
-    vector_width,
-)
+from ckiree.lowering.spec.expressions import Apply, Expr, Extent, Load, Operand, Poly, Sum, converted, flatten
 from ckiree.lowering.spec.sizes import divides, extent, typical
 from ckiree.lowering.spec.specs import Elementwise
-from ckiree.lowering.spec.strides import count, distance, index_type, main_load, row_major, sharers
+from ckiree.lowering.spec.strides import count, distance, index_type, main_load, row_major, sharers, step, vector_width
 from ckiree.lowering.targets import Target
 
 _THREADS = 256

@@ -13,9 +13,9 @@ from ckiree.lowering.kernel.dispatch import Dispatch
 from ckiree.lowering.kernel.tile_walk import share
 from ckiree.lowering.schedules import copy
 from ckiree.lowering.schedules.plan import Plan
-from ckiree.lowering.spec.expressions import Load, vector_width
+from ckiree.lowering.spec.expressions import Load
 from ckiree.lowering.spec.specs import Elementwise, typical
-from ckiree.lowering.spec.strides import index_type
+from ckiree.lowering.spec.strides import index_type, vector_width
 from ckiree.lowering.targets import Target
 
 _THREADS = 256

@@ -457,42 +457,6 @@ def all_of(conditions: Sequence[Expr]) -> Expr | None:
     return reduce(both, conditions, None)
 
 
-def step(item: Node, name: str, lanes: int) -> int | None:
-    """How an index changes across `lanes` steps of `name` that start at a multiple of `lanes`, if it does so evenly."""
-    if name not in item.names:
-        return 0
-    if isinstance(item, Name):
-        return 1
-    if (
-        isinstance(item, Digit)
-        and step(item.index, name, lanes) == 1
-        and item.index.multiple({name: lanes}) % lanes == 0
-    ):
-        if item.unit.multiple() % lanes == 0:
-            return 0
-        return 1 if item.unit.static == 1 and item.size.multiple() % lanes == 0 else None
-    if isinstance(item, Poly):
-        total = 0
-        for factors, scale in item.terms:
-            steps = [step(factor, name, lanes) for factor in factors]
-            if None in steps or any(steps) and len(factors) > 1:
-                return None
-            total += scale * sum(each or 0 for each in steps)
-        return total
-    return 0 if all(step(child, name, lanes) == 0 for child in item.children) else None
-
-
-def vector_width(offset: Poly, name: str, extent: int | Poly, most: int) -> int:
-    """The most elements, a power of two, that are adjacent and aligned in memory along `name`."""
-    lanes = most
-    while lanes > 1:
-        aligned = offset.multiple({name: lanes}) % lanes == 0 and Poly.of(extent).multiple() % lanes == 0
-        if aligned and step(offset, name, lanes) == 1:
-            break
-        lanes //= 2
-    return lanes
-
-
 @node
 class Operand(Node):
     """A factor of a contraction: `value` where `guard` holds, else zero. With the guard false, nothing may be read."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckiree.dialects.dtypes import I32, I64, DType
-from ckiree.lowering.spec.expressions import Digit, Extent, Load, Multiple, Name, Node, Poly, vector_width
+from ckiree.lowering.spec.expressions import Digit, Extent, Load, Multiple, Name, Node, Poly
 from ckiree.lowering.spec.sizes import extent, is_one, typical
 
 _LARGEST_NARROW = 2**30  # Leaves room for a walk to overshoot in 32 bits.
@@ -30,6 +30,42 @@ def row_major(sizes: Mapping[str, int | Poly]) -> Poly:
     for name, size in sizes.items():
         offset = offset * size + Poly.of(name)
     return offset
+
+
+def step(item: Node, name: str, lanes: int) -> int | None:
+    """How an index changes across `lanes` steps of `name` that start at a multiple of `lanes`, if it does so evenly."""
+    if name not in item.names:
+        return 0
+    if isinstance(item, Name):
+        return 1
+    if (
+        isinstance(item, Digit)
+        and step(item.index, name, lanes) == 1
+        and item.index.multiple({name: lanes}) % lanes == 0
+    ):
+        if item.unit.multiple() % lanes == 0:
+            return 0
+        return 1 if item.unit.static == 1 and item.size.multiple() % lanes == 0 else None
+    if isinstance(item, Poly):
+        total = 0
+        for factors, scale in item.terms:
+            steps = [step(factor, name, lanes) for factor in factors]
+            if None in steps or any(steps) and len(factors) > 1:
+                return None
+            total += scale * sum(each or 0 for each in steps)
+        return total
+    return 0 if all(step(child, name, lanes) == 0 for child in item.children) else None
+
+
+def vector_width(offset: Poly, name: str, extent: int | Poly, most: int) -> int:
+    """The most elements, a power of two, that are adjacent and aligned in memory along `name`."""
+    lanes = most
+    while lanes > 1:
+        aligned = offset.multiple({name: lanes}) % lanes == 0 and Poly.of(extent).multiple() % lanes == 0
+        if aligned and step(offset, name, lanes) == 1:
+            break
+        lanes //= 2
+    return lanes
 
 
 def strides_of(offset: Poly, sizes: Mapping[str, Extent]) -> tuple[Any, dict[str, Any]] | None:

@@ -20,7 +20,8 @@ from ckiree.lowering.kernel.combining import pairwise_tree
 from ckiree.lowering.kernel.epilogue.fragments import Destination, Fragment
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.spec.epilogues import TERM, Terms
-from ckiree.lowering.spec.expressions import Operand, Poly, both, step
+from ckiree.lowering.spec.expressions import Operand, Poly, both
+from ckiree.lowering.spec.strides import step
 
 _MOST_INFINITIES = 1  # A sum that meets more stays NaN. Only all of its terms could tell that it is infinite.
 _MOST_GLANCED = 32  # Vectors whose first pixels are read in straight code.

@@ -23,7 +23,8 @@ from ckiree.lowering.kernel.epilogue.regrouped import (
 )
 from ckiree.lowering.kernel.epilogue.stores import store_sums
 from ckiree.lowering.spec.epilogues import Epilogue, Store
-from ckiree.lowering.spec.expressions import Poly, vector_width
+from ckiree.lowering.spec.expressions import Poly
+from ckiree.lowering.spec.strides import vector_width
 from ckiree.lowering.targets import Target
 
 _FIRST_BARRIER = 2  # The block and the ring have those before.

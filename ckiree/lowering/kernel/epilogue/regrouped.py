@@ -22,7 +22,8 @@ from ckiree.lowering.kernel.epilogue.mending import mended_fragment
 from ckiree.lowering.kernel.epilogue.stores import store_sums
 from ckiree.lowering.kernel.epilogue.totals import across_lanes, write_totals
 from ckiree.lowering.spec.epilogues import Epilogue
-from ckiree.lowering.spec.expressions import Poly, Sum, vector_width
+from ckiree.lowering.spec.expressions import Poly, Sum
+from ckiree.lowering.spec.strides import vector_width
 
 WARP_ROWS, CHUNK_COLUMNS, ROW_BYTES = 16, 64, 128
 VECTOR = VECTOR_BYTES // 2

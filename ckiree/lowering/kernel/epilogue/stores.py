@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ckiree.dialects.values import Value
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.spec.epilogues import Store
-from ckiree.lowering.spec.expressions import step, vector_width
+from ckiree.lowering.spec.strides import step, vector_width
 
 
 def store_sums(scope: Scope, stores: Sequence[Store], along: str, sums: Sequence[Value], lanes: int = 0) -> None:

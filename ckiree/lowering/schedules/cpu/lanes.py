@@ -14,7 +14,8 @@ from ckiree.dialects.values import Bool, Int, Value, constant, select, value_of
 from ckiree.lowering.kernel.epilogue.mending import lane_bits
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.spec.epilogues import TERM, Store
-from ckiree.lowering.spec.expressions import Apply, Const, Expr, Load, Node, Operand, Sum, step
+from ckiree.lowering.spec.expressions import Apply, Const, Expr, Load, Node, Operand, Sum
+from ckiree.lowering.spec.strides import step
 from ckiree.lowering.targets import Target
 
 _UNALIGNED = 1 << 40  # As the lanes of `step`, this lets only what is linear everywhere count as even.

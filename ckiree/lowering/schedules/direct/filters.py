@@ -15,8 +15,8 @@ from ckiree.lowering.kernel.epilogue import finish_vector
 from ckiree.lowering.schedules.direct.images import Offsets
 from ckiree.lowering.schedules.direct.schedule import Division
 from ckiree.lowering.spec.epilogues import Epilogue
-from ckiree.lowering.spec.expressions import Poly, all_of, flatten, in_range, vector_width
-from ckiree.lowering.spec.strides import count, row_major
+from ckiree.lowering.spec.expressions import Poly, all_of, flatten, in_range
+from ckiree.lowering.spec.strides import count, row_major, vector_width
 
 Key = tuple[Offsets, int]  # A tap, and a source channel of the group.
 Weights = dict[Key, Value]  # With a lane for each held channel.

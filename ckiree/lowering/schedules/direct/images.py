@@ -19,9 +19,10 @@ from ckiree.lowering.kernel.epilogue.mending import exact_sum
 from ckiree.lowering.kernel.epilogue.stores import store_sums
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.schedules.direct.traffic import SECTOR_BYTES, computed_parts, longest_run
-from ckiree.lowering.spec.expressions import Expr, Extent, Load, Node, Poly, Same, step
+from ckiree.lowering.spec.expressions import Expr, Extent, Load, Node, Poly, Same
 from ckiree.lowering.spec.sizes import divides, is_below
 from ckiree.lowering.spec.specs import Convolution
+from ckiree.lowering.spec.strides import step
 
 Offsets = tuple[int, ...]  # Along the batch and each spatial axis.
 Pixels = dict[Offsets, Value]

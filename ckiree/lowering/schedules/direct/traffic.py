@@ -6,10 +6,10 @@ from functools import lru_cache
 
 from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.lowering.schedules.costs import fused_instructions
-from ckiree.lowering.spec.expressions import Apply, Load, vector_width
+from ckiree.lowering.spec.expressions import Apply, Load
 from ckiree.lowering.spec.parts import Parts
 from ckiree.lowering.spec.specs import Convolution
-from ckiree.lowering.spec.strides import distance, main_load
+from ckiree.lowering.spec.strides import distance, main_load, vector_width
 
 SECTOR_BYTES = 32
 _LINE_BYTES = 128

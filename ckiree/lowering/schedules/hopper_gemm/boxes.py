@@ -8,8 +8,9 @@ from ckiree.dialects import tma
 from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.dialects.values import Int, maximum, minimum
 from ckiree.lowering.kernel.scope import Scope
-from ckiree.lowering.spec.expressions import Load, Poly, step
+from ckiree.lowering.spec.expressions import Load, Poly
 from ckiree.lowering.spec.specs import Gemm, Operand
+from ckiree.lowering.spec.strides import step
 
 _ROW_BYTES = 128
 _GROUP_NAMES = {"g", "start", "count"}

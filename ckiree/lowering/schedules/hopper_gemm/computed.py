@@ -19,9 +19,10 @@ from ckiree.lowering.schedules.hopper_gemm import cost, plans
 from ckiree.lowering.schedules.hopper_gemm.boxes import Boxes
 from ckiree.lowering.schedules.hopper_gemm.kernel import CONSUMERS, DEPTH_BYTES, STAGING_BYTES, HopperGemmKernel, Sums
 from ckiree.lowering.schedules.plan import Plan
-from ckiree.lowering.spec.expressions import Load, Operand, vector_width
+from ckiree.lowering.spec.expressions import Load, Operand
 from ckiree.lowering.spec.parts import Parts
 from ckiree.lowering.spec.specs import Gemm, sizes_of
+from ckiree.lowering.spec.strides import vector_width
 from ckiree.lowering.targets import Target
 
 _SECOND = 2  # Among the boxes, after those of a and b.

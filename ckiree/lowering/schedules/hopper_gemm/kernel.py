@@ -197,7 +197,8 @@ class HopperGemmKernel:
         with when(self.copying_threads > 0 or leads):
             for number in self.boxes.keys() - by_group.keys():
                 tma.acquire_descriptor(self._descriptor(block, number))
-            self.ring.drain(block, self._walk(block, tile, (Turn(), -1, 0)).state[0])
+            turn, *_ = self._walk(block, tile, (Turn(), -1, 0)).state
+            self.ring.drain(block, turn)
         if self.copying_threads:
             nvvm.finish_copies()
 

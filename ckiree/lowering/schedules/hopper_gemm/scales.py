@@ -13,8 +13,9 @@ from ckiree.dialects.values import Int, Value, fma, minimum, select
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.kernel.tile_walk import Work
-from ckiree.lowering.spec.expressions import Apply, Const, Expr, step
+from ckiree.lowering.spec.expressions import Apply, Const, Expr
 from ckiree.lowering.spec.specs import Gemm, Operand
+from ckiree.lowering.spec.strides import step
 
 _STEPS = 4
 _DEPTH = 128

@@ -19,9 +19,10 @@ from ckiree.lowering.schedules.pointwise import cost
 from ckiree.lowering.schedules.pointwise.kernel import DEPTH, Pointwise, PointwiseKernel
 from ckiree.lowering.schedules.pointwise.tiles import CHANNEL, ROW, Tile
 from ckiree.lowering.schedules.totals import with_finishes
-from ckiree.lowering.spec.expressions import Expr, Load, Poly, Same, Sum, step, vector_width
+from ckiree.lowering.spec.expressions import Expr, Load, Poly, Same, Sum
 from ckiree.lowering.spec.parts import Parts
 from ckiree.lowering.spec.specs import Convolution, sizes_of
+from ckiree.lowering.spec.strides import step, vector_width
 from ckiree.lowering.targets import Target
 
 _LOADED = (16, 32, 48, 64)

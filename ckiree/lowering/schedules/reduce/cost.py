@@ -18,9 +18,9 @@ from ckiree.lowering.schedules.reduce.schedule import (
     REST_LOADS,
     GpuReduce,
 )
-from ckiree.lowering.spec.expressions import Apply, Digit, Load, flatten, vector_width
+from ckiree.lowering.spec.expressions import Apply, Digit, Load, flatten
 from ckiree.lowering.spec.sizes import typical
-from ckiree.lowering.spec.strides import count, distance, innermost_run
+from ckiree.lowering.spec.strides import count, distance, innermost_run, vector_width
 from ckiree.lowering.targets import Target
 
 _REGISTERS = 65536  # Of one processor.

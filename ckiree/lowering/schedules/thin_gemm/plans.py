@@ -15,8 +15,9 @@ from ckiree.lowering.kernel.tile_walk import most_tiles
 from ckiree.lowering.schedules.costs import FITTED, Costs
 from ckiree.lowering.schedules.plan import Plan
 from ckiree.lowering.schedules.thin_gemm.kernel import ROWS, ThinGemm, ThinKernel
-from ckiree.lowering.spec.expressions import Load, step
+from ckiree.lowering.spec.expressions import Load
 from ckiree.lowering.spec.specs import Gemm
+from ckiree.lowering.spec.strides import step
 from ckiree.lowering.targets import Target
 
 _QUEUED_STEPS = 3  # Of a b that is decoded. A plain one leaves its warps time to wait.
