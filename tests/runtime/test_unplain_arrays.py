@@ -1,6 +1,7 @@
 """Arrays that are not plain memory give the right result or a clear error, as inputs and as `out`."""
 
 import contextlib
+import warnings
 
 import numpy as np
 import pytest
@@ -64,9 +65,11 @@ def test_masked_arrays_are_refused():
             call()
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_no_tracer_records_a_result_as_a_constant(torch):
     from torch.fx.experimental.proxy_tensor import make_fx
+
+    warnings.simplefilter("ignore", torch.jit.TracerWarning)  # A mark that names it crashes pytest without PyTorch.
 
     def sums(x):
         return ck.reduce(x, 0) + 0
