@@ -50,11 +50,12 @@ def write_descriptor(tensor: TensorMap, to: Pointer, scratch: Pointer, lane: Val
             nvvm.tensormap_replace(field.GLOBAL_STRIDE, scratch.ir, new_value=stride_bytes.ir, ord=axis)
     sync_warp()
     nvvm.inline_ptx([], [to.address.ir, scratch.address.ir], [], _PUBLISH, memory_clobber=True)
-    acquire_descriptor(to)
 
 
-def acquire_descriptor(descriptor: Pointer) -> None:
-    nvvm.fence_proxy_acquire(nvvm.MemScopeKind.GPU, in_space(descriptor, GENERIC), i32(DESCRIPTOR_BYTES))
+def acquire_descriptors(*descriptors: Pointer) -> None:
+    """A thread that loads by way of newly written descriptors does this first."""
+    for each in descriptors:
+        nvvm.fence_proxy_acquire(nvvm.MemScopeKind.GPU, in_space(each, GENERIC), i32(DESCRIPTOR_BYTES))
     # ptxas lets a load overtake the fence, and use the cached descriptor of an earlier kernel. These two make it wait.
     nvvm.cp_async_bulk_commit_group()
     nvvm.cp_async_bulk_wait_group(0, read=True)

@@ -67,7 +67,7 @@ HOPPER_FEATURES = {
     "pairs": (conv("bwd_weight", 64, split_k=1), "HaloWeights", {"cluster": 2}),
     "reduce in a cluster": (ck.Reduce(x=(4, 1 << 16), axis=1), "GpuReduce", {"in_cluster": True}),
 }
-AWAITED_FENCE = r"fence.proxy.tensormap.*;\s*cp.async.bulk.commit_group;\s*cp.async.bulk.wait_group.read\s+0;"
+FENCE_OR_WAIT = r"(fence.proxy.tensormap|cp.async.bulk.wait_group.read\s+0|cp.async.bulk.tensor)"
 PAIRS = [
     (feature, name)
     for number, feature in enumerate(FEATURES | CUDA_FEATURES)
@@ -103,4 +103,7 @@ def test_it_compiles(feature, name, tmp_path):
     assert any(map(fits, module.manifest.schedules))
     for text in backend.assembly(module.text, target):
         assert "serialized" not in assemble(text, name, tmp_path) if target.is_cuda else ".amdhsa_kernel" in text
-        assert text.count("fence.proxy.tensormap") == len(re.findall(AWAITED_FENCE, text))
+        steps = "".join(
+            "F" if "fence" in each else "W" if "wait" in each else "L" for each in re.findall(FENCE_OR_WAIT, text)
+        )
+        assert re.fullmatch("((F+W)+L*)*", steps), "a load by TMA could overtake its tensor map's fence"

@@ -130,6 +130,7 @@ class RingFeed:
                 box=box,
             )
             tma.write_descriptor(tensor, descriptor, block.shared + SCRATCH_OFFSET, block.lane)
+            tma.acquire_descriptors(descriptor)
         self._walk(block, load)
         nvvm.finish_copies()
 

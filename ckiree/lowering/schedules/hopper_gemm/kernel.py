@@ -191,12 +191,14 @@ class HopperGemmKernel:
                 with when(changed & leads):
                     for number, boxes in by_group.items():
                         self._describe(block, number, boxes.tensor_map(work.scope), version)
+                    tma.acquire_descriptors(*(self._descriptor(block, number, version) for number in by_group))
             descriptors = {n: self._descriptor(block, n, version if n in by_group else 0) for n in self.boxes}
             return self._load_tile(block, work, thread, descriptors, first_turn), last_group, version
 
         with when(self.copying_threads > 0 or leads):
-            for number in self.boxes.keys() - by_group.keys():
-                tma.acquire_descriptor(self._descriptor(block, number))
+            if for_all_groups := [self._descriptor(block, number) for number in self.boxes if number not in by_group]:
+                with when(leads):
+                    tma.acquire_descriptors(*for_all_groups)
             turn, *_ = self._walk(block, tile, (Turn(), -1, 0)).state
             self.ring.drain(block, turn)
         if self.copying_threads:
