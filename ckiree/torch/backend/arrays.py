@@ -145,3 +145,7 @@ class Convolved(Array):
 
 def is_outside(array: Array) -> bool:
     return type(array) is Array
+
+
+def is_widening(array: Array) -> bool:
+    return isinstance(array, Map) and not array.function and array.dtype.bits > array.operands[0].dtype.bits

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ckiree.limits import MOST_LAUNCHED_BUFFERS
-from ckiree.torch.backend.arrays import SMALL, Array, Convolved, Map, Sum, View, is_outside
+from ckiree.torch.backend.arrays import SMALL, Array, Convolved, Map, Sum, View, is_outside, is_widening
 from ckiree.torch.backend.translation import Translation
 
 _MOST_READS = 2  # Of whole arrays, behind an element that several kernels compute.
@@ -61,18 +61,16 @@ class Storage:
             sweeping = (each for each in readers if not isinstance(each, Convolved))
             is_repeated = any(math.prod(each.reads[0].shape) > array.volume for each in sweeping)
             is_shared = all(each in kept or ends[each] != ends[array] for each in readers) and len(ends[array]) > 1
-            # A convolution's epilogue can store it in place of the convolution's own result.
-            is_free = any(
-                isinstance(each, Convolved) and each not in self._wanted and ends[each] == ends[array]
-                for each in reads[array]
-            )
+            # A convolution's epilogue can store it in place of the convolution's own result, if that is as wide.
+            results = (each for each in reads[array] if isinstance(each, Convolved) and each.bytes >= array.bytes)
+            is_free = any(each not in self._wanted and ends[each] == ends[array] for each in results)
             if array in self._streamed and (is_free or not _can_stream(array, kept)):
                 self._wanted.add(array)
             is_whole_node = array.node is not None and any(each.node is None for each in array.operands)
             if (
                 array in self._wanted
                 or is_repeated and array in dear
-                or is_shared and not _is_widening(array) and len(reads[array]) > _MOST_READS - is_free
+                or is_shared and not is_widening(array) and len(reads[array]) > _MOST_READS - is_free
                 or is_whole_node and array in self.exported
                 or array.node is not None and depths[array] > _MOST_DEPTH
             ):  # fmt: skip
@@ -200,13 +198,9 @@ def _can_stream(operand: Map, kept: set[Array]) -> bool:
     return 0 < len(images) <= _MOST_READS and len(sources) <= _MOST_STREAMED_SOURCES
 
 
-def _is_widening(array: Array) -> bool:
-    return isinstance(array, Map) and not array.function and array.dtype.bits > array.operands[0].dtype.bits
-
-
 def _past_widenings(array: Array) -> Iterable[Array]:
     for reader in array.readers:
-        yield from _past_widenings(reader) if _is_widening(reader) and reader.readers else [reader]
+        yield from _past_widenings(reader) if is_widening(reader) and reader.readers else [reader]
 
 
 def _sums_rows(total: Sum) -> bool:

@@ -17,7 +17,7 @@ from ckiree.lowering.spec.expressions import Poly, digits
 from ckiree.ops.conv.problem import Conv
 from ckiree.ops.reduce.moments import variance
 from ckiree.torch.backend import pointwise, windows
-from ckiree.torch.backend.arrays import SMALL, ZERO, Array, Convolved, Map, Shape, Sum, View, own_indices, working_type
+from ckiree.torch.backend.arrays import SMALL, ZERO, Array, Convolved, Map, Shape, Sum, View, is_widening, own_indices, working_type
 from ckiree.torch.backend.convolutions import Routed
 from ckiree.torch.backend.inductor import is_static
 from ckiree.torch.conv_problems import GRADIENTS, OUTPUT, per_axis
@@ -142,9 +142,12 @@ class Translation:
             tuple(node.meta["val"].shape),
             [per_axis(each, "", 2) for each in (window, strides or window, padding)],
         )
-        if not (fields := windows.max_pool_gradient(self.views[dy], self.views[places.args[0]], shape, *window)):
+        source, dtype = self.views[dy], self.views[dy].array.dtype
+        if dtype == F32 and is_widening(source.array) and source.array.operands[0].dtype.is_float:
+            source = source.array.reads[0].at(source.indices, source.shape)  # It is stored, so the narrower the better.
+        if not (fields := windows.max_pool_gradient(source, self.views[places.args[0]], shape, *window)):
             raise Foreign
-        return self._add(Map, shape, self.views[dy].array.dtype, *fields.pop("reads"), **fields)
+        return self._add(Map, shape, dtype, *fields.pop("reads"), **fields)
 
     def _converted(self, x: View, dtype: DType) -> View:
         if x.array.dtype != dtype and not (dtype.is_float and (x.array.dtype.is_float or x.array.dtype == BOOL)):
