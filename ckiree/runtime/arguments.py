@@ -54,6 +54,8 @@ class Arguments:
         if listed:
             self.model = inputs["a"][0]
         self._given_outs = () if out is None else out if isinstance(out, list | tuple) else (out,)
+        if listed and out is not None and not self._given_outs:
+            raise ArgumentError("out is empty; it must be None, or a list with an array for each group")
         key.append("out")
         self.outs = [_adopt(each, "out", key) for each in self._given_outs]
         for array in self.outs:
@@ -106,10 +108,21 @@ def has_memory(tensor: Any) -> bool:
     return not tensor.numel() or (last + 1) * tensor.element_size() <= tensor.untyped_storage().nbytes()
 
 
+def is_plain_and_empty(value: Any) -> bool:
+    """Whether it is a tensor that has no address only because it has no elements."""
+    if type(value) not in TENSOR_TYPES or not _is_plain(value):
+        return False
+    return not value.numel() and not torch_internals().is_zero_tensor(value)
+
+
 def mark_written(out: Any) -> None:
     """Tells autograd that the tensors in `out` have changed, so that it refuses a gradient that saved them."""
     if tensors := [each for each in (out if isinstance(out, list | tuple) else (out,)) if type(each) in TENSOR_TYPES]:
-        sys.modules["torch"].autograd.graph.increment_version(tensors)
+        mark_tensors_written(tensors)
+
+
+def mark_tensors_written(tensors: list[Any]) -> None:
+    sys.modules["torch"].autograd.graph.increment_version(tensors)
 
 
 def _adopt(value: Any, name: str, key: list[Any], real: str = "") -> Array:
@@ -147,12 +160,16 @@ def _converted(value: Any, name: str, real: str) -> Array:
         raise DTypeError(f"{name} cannot be read through DLPack: {first_line(error)}") from error
 
 
+def _is_plain(tensor: Any) -> bool:
+    return not (torch_internals().wraps_other_tensors(tensor) or tensor.is_nested or tensor.is_meta)
+
+
 def _plain_tensor(tensor: Any, name: str) -> Any:
     """A PyTorch tensor with the same values, which are those in its memory."""
     internals = torch_internals()
     if internals.is_traced():
         raise ArgumentError("PyTorch is tracing, and would record this result as a constant; call ckiree.torch instead")
-    if internals.wraps_other_tensors(tensor) or tensor.is_nested or tensor.is_meta:
+    if not _is_plain(tensor):
         raise DTypeError(
             f"{name} is a {type(tensor).__name__} without dense memory of its own, as a distributed, fake, sparse or "
             "transformed tensor is; pass the plain tensor that holds its values"

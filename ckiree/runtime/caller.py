@@ -1,6 +1,7 @@
 """Takes a call from the caller's arrays to a kernel, and remembers the way for later calls of the same kind."""
 
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -8,9 +9,9 @@ import numpy as np
 
 from ckiree import interrupts
 from ckiree.limits import MOST_LISTED
-from ckiree.runtime.arguments import TENSOR_TYPES, Arguments, has_memory, mark_written
+from ckiree.runtime.arguments import TENSOR_TYPES, Arguments, has_memory, is_plain_and_empty, mark_written
 from ckiree.runtime.calls import Call, DenseCall, Shortcut
-from ckiree.runtime.repeats import Repeats
+from ckiree.runtime.repeats import Repeats, packed
 from ckiree.runtime.resizing import Resizer, pattern
 from ckiree.runtime.spaces import ALIGNMENT, HOST, tensors_on, torch_internals
 
@@ -56,10 +57,11 @@ class Caller:
         key: list[Any] = [options]
         arrays, addresses, has_tensors = values, [], False
         if self._listed:
-            arrays = _flattened(values, key)
+            arrays, torch = _flattened(values, key), sys.modules.get("torch")
+            if torch and arrays and isinstance(arrays[0], torch.Tensor) and torch_internals().is_under_dynamo():
+                return torch.compiler.disable(self.run)(values, options)  # Dynamo cannot follow the table's NumPy.
             form = _hashable(tuple(key))
             if (result := self._repeats.run(form, arrays, values)) is not None:
-                mark_written(values[-1])
                 return result
         try:
             for value in arrays:
@@ -78,15 +80,19 @@ class Caller:
         except RuntimeError:  # A sparse or nested tensor.
             addresses.append(0)
         result = None
-        if 0 not in addresses and not (has_tensors and torch_internals().is_traced()):
+        are_plain = 0 not in addresses or self._listed and _only_empty_lack(addresses, arrays)
+        if are_plain and not (has_tensors and torch_internals().is_traced()):
             key.append(math.gcd(ALIGNMENT, *addresses))
             try:
                 shortcut = self._shortcuts[tuple(key)]
             except (KeyError, TypeError):
                 shortcut = self._find_shortcut((_hashable(options), *key[1:]), values, options, addresses)
             if shortcut and self._listed:
-                self._repeats.learn(form, arrays, key[-1], shortcut)
-            result = shortcut and shortcut(addresses, values)
+                as_bytes = packed(addresses, len(addresses))
+                self._repeats.learn(form, arrays, as_bytes, key[-1], shortcut)
+                result = shortcut(as_bytes, values)
+            elif shortcut:
+                result = shortcut(addresses, values)
         if result is None:
             arguments, call, _ = self._prepared(values, options)
             result = arguments.deliver(call(arguments))
@@ -115,7 +121,9 @@ class Caller:
         if self._resizer and (shortcut := self._resizer.shortcut(*_form(values, options, key[-1]), options[0])):
             return _remember(self._shortcuts, key, shortcut)
         arguments, call, classes = self._prepared(values, options)
-        if arguments.addresses() != addresses:  # Something was copied.
+        used = arguments.addresses()
+        if len(used) != len(addresses) or any(given not in (0, own) for given, own in zip(addresses, used)):
+            # Something was copied. An empty tensor's 0 does not tell, since NumPy gives it an address.
             return _remember(self._shortcuts, key, None)
         results = HOST if isinstance(arguments.model, np.ndarray | None) else tensors_on(arguments.model.device)
         if (shortcut := call.shortcut(arguments, results)) and classes and isinstance(call, DenseCall):
@@ -143,17 +151,26 @@ def _form(values: Sequence[Any], options: tuple[Any, ...], alignment: int) -> tu
     return tuple(form), shapes, all_strides
 
 
-def _flattened(values: Sequence[Any], key: list[Any]) -> list[Any]:
+def _flattened(values: Sequence[Any], key: list[Any]) -> tuple[Any, ...]:
     """The lists' entries. Their lengths go into the key."""
     flat: list[Any] = []
     for value in values:
-        if isinstance(value, list | tuple) and len(value) <= MOST_LISTED:
+        if value is None:
+            key.append(None)
+        elif isinstance(value, list | tuple) and len(value) <= MOST_LISTED:
             flat += value
             key.append(len(value))
         else:
-            flat += [] if value is None else [NotImplemented]
+            flat.append(NotImplemented)
             key.append(None)
-    return flat
+    return tuple(flat)
+
+
+def _only_empty_lack(addresses: list[int], arrays: Sequence[Any]) -> bool:
+    """Whether all arrays have an address, but for those of empty groups."""
+    return len(addresses) == len(arrays) and all(
+        address or is_plain_and_empty(array) for address, array in zip(addresses, arrays)
+    )
 
 
 def _hashable(options: tuple[Any, ...]) -> Any:

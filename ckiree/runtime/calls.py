@@ -16,8 +16,8 @@ from ckiree.runtime.scalars import with_scalars
 from ckiree.runtime.spaces import ALIGNMENT, Array, Layout, Space, dense_strides, overlap
 
 # Takes the addresses of a call's arrays, and its values as `Caller.run` does. It returns what the caller gets, or None
-# if these addresses do not serve.
-Shortcut = Callable[[list[int], Sequence[Any]], Any]
+# if these addresses do not serve. They are a list, or for a list of GEMMs the bytes of one.
+Shortcut = Callable[[Any, Sequence[Any]], Any]
 Shape = tuple[int, ...]
 
 

@@ -6,7 +6,7 @@ A row of the table holds M, N and K, then an element offset and a leading dimens
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,9 +18,9 @@ from ckiree.runtime.calls import Shortcut, check_depth, check_dtype, check_writa
 from ckiree.runtime.launcher import Executor, Launcher
 from ckiree.runtime.manifest import Argument, Manifest
 from ckiree.runtime.scalars import with_scalars
-from ckiree.runtime.spaces import ALIGNMENT, HOST, Array, Gpu, Layout, Space, dense_strides, overlap
+from ckiree.runtime.spaces import ALIGNMENT, HOST, Array, Gpu, Layout, Parts, Space, overlap
 
-Column = tuple[int, ...]
+Column = np.ndarray  # An int64 for each group.
 
 
 class _Operand:
@@ -33,21 +33,19 @@ class _Operand:
         self._shapes, self._order = shapes, order
         self._itemsize = np.dtype(argument.dtype).itemsize
         self._offset_multiple, self._leading_multiple = multiples
-        step = math.lcm(ALIGNMENT // self._itemsize, self._offset_multiple)
-        offsets, self.size = [], 0
-        for shape in shapes:
-            offsets.append(self.size)
-            self.size += -(-math.prod(shape) // step) * step
-        self._views = shapes, [dense_strides(shape, order) for shape in shapes], offsets
+        self.parts = Parts(shapes, order, math.lcm(ALIGNMENT // self._itemsize, self._offset_multiple))
+        self.size = self.parts.size
         self._dense_leading = [shape[order[1]] if len(order) == 2 else 0 for shape in shapes]
-        self.packed_columns = (tuple(offsets), tuple(self._dense_leading))
+        self.packed_columns = (_column(self.parts.offsets), _column(self._dense_leading))
         self.allocate = space.allocator([self.size], argument.dtype)
         self._leading: list[int | None] = []  # None for an array that cannot be used where it is.
-        self._extents: list[int] = []
+        self._in_place: tuple[Column, Column] | None = None  # If all can: 1 where they have elements, and `_leading`.
+        self.extents = _column([])  # In bytes, and 0 for an array that is copied.
 
     def match(self, arrays: list[Array]) -> None:
         if len(arrays) != len(self._shapes):
             raise ArgumentError(f"a has {len(self._shapes)} groups and {self._name} has {len(arrays)}")
+        extents = []
         for group, (array, shape) in enumerate(zip(arrays, self._shapes)):
             name, layout = f"{self._name}[{group}]", Layout.of(array)
             check_dtype(name, layout, self._dtype)
@@ -61,10 +59,13 @@ class _Operand:
                 leading = 0 if layout.is_dense(self._order) else None
             serves = layout.space is self._space and leading is not None and not leading % self._leading_multiple
             self._leading.append(leading if serves else None)
-            self._extents.append(layout.extent)
+            extents.append(layout.extent if serves else 0)
+        self.extents = _column(extents)
+        if None not in self._leading:
+            self._in_place = np.sign(self.extents), _column(self._leading)
 
-    def views(self, buffer: Array, space: Space | None = None) -> list[Array]:
-        return list(map((space or self._space).view, itertools.repeat(buffer), *self._views))
+    def views(self, buffer: Array) -> list[Array]:
+        return self._space.views(buffer, self.parts)
 
     def packed(self, arrays: list[Array]) -> Array:
         buffer = self.allocate()
@@ -72,15 +73,15 @@ class _Operand:
             self._space.copy(view, array)
         return buffer
 
-    def scattered(self, addresses: Iterable[int], base: int) -> tuple[Column, Column] | None:
+    def scattered(self, addresses: Column, base: int) -> tuple[Column, Column] | None:
         """The columns that reach the arrays from the address `base`, if a kernel can use them all where they are."""
-        if None in self._leading:
+        if not self._in_place:
             return None
-        itemsize, step = self._itemsize, self._itemsize * self._offset_multiple
-        distances = [address - base if extent else 0 for address, extent in zip(addresses, self._extents)]
-        if math.gcd(step, *distances) != step:
+        has_elements, leading = self._in_place
+        distances = (addresses - base) * has_elements
+        if np.count_nonzero(distances % (self._itemsize * self._offset_multiple)):
             return None
-        return tuple([distance // itemsize for distance in distances]), tuple(self._leading)  # type: ignore[arg-type]
+        return distances // self._itemsize, leading
 
     def mended(self, arrays: list[Array], base: int, copies: list[Array]) -> tuple[Column, Column]:
         """Like `scattered`, with a copy of each array that needs one. `copies` keeps those alive."""
@@ -91,12 +92,7 @@ class _Operand:
                 copies.append(array)
             offsets.append((address(array) - base) // self._itemsize if math.prod(array.shape) else 0)
             leadings.append(leading)
-        return tuple(offsets), tuple(leadings)
-
-    def spans(self, addresses: Iterable[int]) -> list[tuple[int, int]]:
-        """The memory of the arrays that may be used in place."""
-        places = zip(addresses, self._extents, self._leading)
-        return [(address, extent) for address, extent, leading in places if leading is not None]
+        return _column(offsets), _column(leadings)
 
 
 class ListCall:
@@ -122,7 +118,9 @@ class ListCall:
                 operands[-1].match(arguments.inputs.get(name, arguments.outs))
         *self._operands, self._out = operands
 
-        self._space, self._size_columns = space, tuple(zip(*sizes))
+        self._space, self._size_columns = space, tuple(map(_column, zip(*sizes)))
+        self._row_order = np.arange(len(sizes))
+        self._extents = np.concatenate([operand.extents for operand in operands])
         self._reads_out, self._out_dtype = bool(problem["beta"]), declared[-1].dtype
         self._launcher = executor if isinstance(executor, Launcher) else None
         self._anchors: list[Array] = []
@@ -132,6 +130,8 @@ class ListCall:
 
             self._anchors = [space.anchor.view(getattr(space.torch, argument.dtype)) for argument in declared]
             self._device_table = device_table
+            # Blocks take tiles in turn, so they finish together if the groups with the largest K come first.
+            self._row_order = np.argsort(-self._size_columns[2], kind="stable")
         elif self._launcher:
             self._anchors = [space.anchor] * len(declared)
         extents = [*(operand.size for operand in operands), len(sizes)]
@@ -148,23 +148,22 @@ class ListCall:
         if self._anchors:
             address = self._space.address
             buffers, base = self._anchors[:-1], address(self._anchors[0])
-            for operand, arrays in zip(self._operands, inputs):
-                columns += operand.scattered(map(address, arrays), base) or operand.mended(arrays, base, copies)
-            if (
-                outs
-                and self._launcher
-                and not self._overlaps((map(address, each) for each in inputs), map(address, outs))
-            ):
-                out_columns = self._out.scattered(map(address, outs), base)
+            addresses = _column(list(map(address, itertools.chain(*inputs, outs))))
+            by_operand = addresses.reshape(-1, len(inputs[0]))
+            for operand, arrays, own in zip(self._operands, inputs, by_operand):
+                columns += operand.scattered(own, base) or operand.mended(arrays, base, copies)
+            if outs and self._launcher and not self._overlaps(addresses):
+                out_columns = self._out.scattered(by_operand[-1], base)
         else:
             buffers = [operand.packed(arrays) for operand, arrays in zip(self._operands, inputs)]
             columns += tuple(column for operand in self._operands for column in operand.packed_columns)
 
+        table = self._table(self._rows(columns + (out_columns or self._out.packed_columns)))
         if out_columns:
-            self._run([*buffers, self._anchors[-1], self._table(_rows(columns + out_columns))], [self._anchors[-1]])
+            self._run([*buffers, self._anchors[-1], table], [self._anchors[-1]])
             return list(outs)
         packed = self._out.packed(outs) if self._reads_out else self._out.allocate()
-        (packed,) = self._run([*buffers, packed, self._table(_rows(columns + self._out.packed_columns))], [packed])
+        (packed,) = self._run([*buffers, packed, table], [packed])
         results = self._out.views(packed)
         for out, result in zip(outs, results):
             self._space.copy(out, result)
@@ -178,29 +177,39 @@ class ListCall:
         operands, groups = self._operands + [self._out] * bool(arguments.outs), len(self._size_columns[0])
 
         @functools.lru_cache(maxsize=8)  # Allocators soon give the same addresses again.
-        def rows_for(addresses: tuple[int, ...]) -> bytes | None:
-            columns, each = self._size_columns, [addresses[at : at + groups] for at in range(0, len(addresses), groups)]
-            for operand, own in zip(operands, each):
+        def rows_for(as_bytes: bytes) -> bytes | None:
+            columns, addresses = self._size_columns, np.frombuffer(as_bytes, np.int64)
+            for operand, own in zip(operands, addresses.reshape(-1, groups)):
                 if not (found := operand.scattered(own, base)):
                     return None
                 columns += found
             if self._out not in operands:
-                return _rows(columns + self._out.packed_columns)
-            return None if self._overlaps(each[:-1], each[-1]) else _rows(columns)
+                return self._rows(columns + self._out.packed_columns)
+            return None if self._overlaps(addresses) else self._rows(columns)
 
-        def run(addresses: list[int], values: Sequence[Any]) -> list[Array] | None:
-            if not (rows := rows_for(tuple(addresses))):
+        def run(addresses: bytes, values: Sequence[Any]) -> list[Array] | None:
+            if not (rows := rows_for(addresses)):
                 return None
             table, packed = self._table(rows), allocate() if values[-1] is None else None
             out = base if packed is None else results.address(packed)
             start([base] * len(self._operands) + [out, address(table), out])
-            return list(values[-1]) if packed is None else self._out.views(packed, results)
+            return list(values[-1]) if packed is None else results.views(packed, self._out.parts)
 
         return run
 
-    def _overlaps(self, inputs: Iterable[Iterable[int]], outs: Iterable[int]) -> bool:
-        read = [span for operand, addresses in zip(self._operands, inputs) for span in operand.spans(addresses)]
-        return overlap(read, self._out.spans(outs))
+    def _overlaps(self, addresses: np.ndarray) -> bool:
+        """Whether `out` shares memory with an input that is used in place. Its addresses are the last."""
+        starts, ends = addresses.copy(), addresses + self._extents
+        starts.sort()
+        ends.sort()
+        if not np.count_nonzero(starts[1:] < ends[:-1]):  # No two arrays share any, which is quicker to tell.
+            return False
+        spans, groups = list(zip(addresses.tolist(), self._extents.tolist())), len(self._row_order)
+        return overlap(spans[:-groups], spans[-groups:])
+
+    def _rows(self, columns: tuple[Column, ...]) -> bytes:
+        """A table as bytes, which remember their hash."""
+        return np.array(columns).T.take(self._row_order, 0).tobytes()
 
     def _table(self, rows: bytes) -> Array:
         groups = len(self._size_columns[0])
@@ -214,9 +223,8 @@ class ListCall:
         return table if self._space is HOST else self._space.staged(table, "int64", (0, 1))
 
 
-def _rows(columns: tuple[Column, ...]) -> bytes:
-    """A table as bytes, which remember their hash."""
-    return np.array(columns, np.int64).T.tobytes()
+def _column(numbers: Sequence[Any]) -> Column:
+    return np.array(numbers, np.int64)
 
 
 def _shape(name: str, m: int, n: int, k: int) -> tuple[int, ...]:

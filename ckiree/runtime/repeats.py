@@ -1,10 +1,14 @@
 """Knows lists of PyTorch tensors that it has seen before. PyTorch compares them in C++, in a seventh of the time."""
 
+import functools
 import math
-from collections.abc import Sequence
+import struct
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ckiree.runtime.arguments import TENSOR_TYPES
+import numpy as np
+
+from ckiree.runtime.arguments import TENSOR_TYPES, mark_tensors_written
 from ckiree.runtime.calls import Shortcut
 from ckiree.runtime.spaces import ALIGNMENT, torch_internals
 
@@ -12,8 +16,8 @@ _REMEMBERED = 64
 
 
 class _Known(NamedTuple):
-    is_alike: Any
-    address: Any
+    is_alike: Callable[..., bool]
+    least_addresses: bytes
     alignment: int
     shortcut: Shortcut
 
@@ -21,25 +25,48 @@ class _Known(NamedTuple):
 class Repeats:
     """`form` stands for a call's options and its lists' lengths, and `arrays` are all their entries."""
 
-    def __init__(self, least_address: int) -> None:
-        self._least_address = least_address
+    def __init__(self, low_address: int) -> None:
+        self._low_address = low_address
         self._known: dict[Any, _Known] = {}
 
     def run(self, form: Any, arrays: Sequence[Any], values: Sequence[Any]) -> Any:
         """The result, or None if the call must take the long way."""
         is_plain = arrays and type(arrays[0]) in TENSOR_TYPES and not arrays[0].is_nested
         known = self._known.get((form, len(arrays), arrays[0].shape)) if is_plain else None
-        if not known or not known.is_alike(*arrays) or torch_internals().is_traced():
+        if not known or not known.is_alike(*arrays) or (internals := torch_internals()).is_traced():
             return None
-        addresses = list(map(known.address, arrays))
-        if min(addresses) <= self._least_address or math.gcd(ALIGNMENT, *addresses) != known.alignment:
+        addresses = packed(map(internals.Tensor.data_ptr, arrays), len(arrays))
+        if _alignment(addresses, known.least_addresses) != known.alignment:
             return None
-        return known.shortcut(addresses, values)
+        result = known.shortcut(addresses, values)
+        if result is not None and values[-1] is not None:
+            mark_tensors_written(result)
+        return result
 
-    def learn(self, form: Any, arrays: Sequence[Any], alignment: int, shortcut: Shortcut) -> None:
+    def learn(self, form: Any, arrays: Sequence[Any], addresses: bytes, alignment: int, shortcut: Shortcut) -> None:
+        """Only an empty tensor may have the address 0."""
         if TENSOR_TYPES.issuperset(map(type, arrays)):
             if len(self._known) >= _REMEMBERED:
                 self._known.clear()
-            internals = torch_internals()
-            known = _Known(internals.likeness(arrays), internals.Tensor.data_ptr, alignment, shortcut)
+            least = np.sign(np.frombuffer(addresses, np.int64)) * (self._low_address + 1)
+            known = _Known(torch_internals().likeness(arrays), least.tobytes(), alignment, shortcut)
             self._known[form, len(arrays), arrays[0].shape] = known
+
+
+def packed(addresses: Iterable[int], count: int) -> bytes:
+    """As a list's shortcut takes them. Bytes remember their hash, and NumPy reads them where they are."""
+    return _packer(count)(*addresses)
+
+
+@functools.lru_cache(maxsize=_REMEMBERED)
+def _packer(count: int) -> Callable[..., bytes]:
+    return struct.Struct(f"{count}P").pack  # `struct.pack` would have the addresses copied to follow its format.
+
+
+@functools.lru_cache(maxsize=32)
+def _alignment(addresses: bytes, least: bytes) -> int | None:
+    """What they all share, or None if one is so low that its storage may have been freed."""
+    found = np.frombuffer(addresses, np.int64)
+    if np.count_nonzero(found < np.frombuffer(least, np.int64)):
+        return None
+    return math.gcd(ALIGNMENT, np.bitwise_or.reduce(found))

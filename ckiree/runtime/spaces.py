@@ -1,6 +1,7 @@
 """The places where kernels find arrays: NumPy's host memory, and PyTorch's memory on a device."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from ckiree import interrupts
 from ckiree.runtime import devices, dlpack
 
 ALIGNMENT = 16
+_LEAST_SPLIT = 8  # Views. One operator makes each in 60% of the time, but for fewer it takes too long to start.
 Array = Any  # A NumPy array, or a PyTorch tensor on a GPU.
 
 
@@ -32,6 +34,24 @@ def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]
         strides[axis] = step
         step *= max(1, shape[axis])
     return tuple(strides)
+
+
+class Parts:
+    """Dense arrays in one allocation of `size` elements. Each starts at a multiple of `step`."""
+
+    def __init__(self, shapes: Sequence[tuple[int, ...]], order: Sequence[int], step: int) -> None:
+        self.shapes, self.strides = shapes, [dense_strides(shape, order) for shape in shapes]
+        padded = (-(-math.prod(shape) // step) * step for shape in shapes)
+        *self.offsets, self.size = itertools.accumulate(padded, initial=0)
+
+    @functools.cached_property
+    def stack(self) -> tuple[tuple[int, int], tuple[int, ...]] | None:
+        """For matrices that are the rows of one: its shape, and how many rows each has."""
+        rows, widths = zip(*self.shapes)
+        is_stack = (
+            len(set(widths)) == 1 and set(self.strides) == {(widths[0], 1)} and sum(rows) * widths[0] == self.size
+        )
+        return ((sum(rows), widths[0]), rows) if is_stack else None
 
 
 class Space:
@@ -54,6 +74,9 @@ class Space:
     def view(self, buffer: Array, shape: Sequence[int], strides: Sequence[int], offset: int) -> Array:
         """Part of a whole allocation. Strides and the offset count elements."""
         raise NotImplementedError
+
+    def views(self, buffer: Array, parts: Parts) -> list[Array]:
+        return list(map(self.view, itertools.repeat(buffer), parts.shapes, parts.strides, parts.offsets))
 
     def copy(self, destination: Array, source: Array) -> None:
         raise NotImplementedError
@@ -105,6 +128,13 @@ class Tensors(Space):
     def allocator(self, shape: Sequence[int], dtype: str, order: Sequence[int] = (0,)) -> Callable[[], Array]:
         empty = torch_internals().EMPTY_STRIDED[self.device.type]
         return functools.partial(empty, tuple(shape), dense_strides(shape, order), getattr(self.torch, dtype))
+
+    def views(self, buffer: Array, parts: Parts) -> list[Array]:
+        if len(parts.shapes) < _LEAST_SPLIT or not parts.stack or torch_internals().is_watched():
+            return super().views(buffer, parts)
+        # "Unsafe" gives each its own version and no base, as `view` does.
+        shape, rows = parts.stack
+        return list(self.view(buffer, shape, parts.strides[0], 0).unsafe_split_with_sizes(rows))
 
 
 class Gpu(Tensors):

@@ -3,8 +3,6 @@
 import functools
 import threading
 
-import numpy as np
-
 from ckiree.runtime import cuda
 from ckiree.runtime.gpu import starter
 from ckiree.runtime.launcher import Start
@@ -55,13 +53,11 @@ def _writer(index: int, stream: int, words: int, thread: int) -> Start:
 
 
 def _upload(space: Gpu, stream: int, data: bytes, groups: int) -> Array:
-    rows = np.frombuffer(data, np.int64).reshape(groups, -1)
-    # Blocks take tiles in turn, so they finish together if the groups with the largest K come first.
-    rows = rows[np.argsort(-rows[:, 2], kind="stable")]
-    table, words = space.allocator(rows.shape, "int64", (0, 1))(), rows.ravel()
-    for start in range(0, len(words), _WORDS):
-        part = words[start : start + _WORDS]
-        _writer(space.index, stream, len(part), threading.get_ident())([table.data_ptr() + 8 * start, part.tobytes()])
+    table = space.allocator((groups, len(data) // 8 // groups), "int64", (0, 1))()
+    address, thread = table.data_ptr(), threading.get_ident()
+    for start in range(0, len(data), 8 * _WORDS):
+        part = data[start : start + 8 * _WORDS]
+        _writer(space.index, stream, len(part) // 8, thread)([address + start, part])
     return table
 
 

@@ -1,9 +1,11 @@
 """Every private name of PyTorch's that ckiree uses. Most are here because the public way costs a launch's time."""
 
 import functools
+import itertools
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from operator import is_, itemgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -48,7 +50,14 @@ def gpu_queries() -> tuple[Callable[[], int], Callable[[int], int]]:
 
 def likeness(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """Tells whether as many tensors have their classes, types, devices, shapes, strides and dispatch keys."""
-    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    place_of = dict(zip(map(id, tensors), itertools.count()))
+    if len(place_of) == len(tensors):
+        return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    # PyTorch refuses a tensor that comes twice, so it sees each once, and the others must repeat in the same places.
+    is_distinct = [place_of[id(tensor)] == place for place, tensor in enumerate(tensors)]
+    originals = itemgetter(*(place_of[id(tensor)] for tensor in tensors))
+    are_alike = likeness(list(itertools.compress(tensors, is_distinct)))
+    return lambda *given: all(map(is_, given, originals(given))) and are_alike(*itertools.compress(given, is_distinct))
 
 
 def is_watched() -> bool:
@@ -66,6 +75,11 @@ def is_intercepted() -> bool:
 def is_compiling_for_others() -> bool:
     """Whether Dynamo traces for an exporter or a transform. In PyTorch 2.9, it takes `is_exporting()` to be true."""
     return torch.compiler._is_exporting_flag or _is_transforming() or forward_ad._current_level >= 0
+
+
+def is_under_dynamo() -> bool:
+    """Whether Dynamo traces this code, or has given up on it and would still trace what it calls."""
+    return torch.compiler.is_dynamo_compiling() or bool(_native._dynamo.eval_frame.get_eval_frame_callback())
 
 
 def is_traced() -> bool:
