@@ -17,10 +17,10 @@ from ckiree.torch.backend.inductor import is_static
 from ckiree.torch.conv_problems import Layer
 
 aten = torch.ops.aten
-_CONVERT = torch.ops.prims.convert_element_type.default
+_COPIES = (torch.ops.prims.convert_element_type.default, aten.clone.default)
 _ALIASES = (aten.alias.default, aten.detach.default)
-_AFFINE = {"convert_element_type", "add", "sub", "mul"}
-_ELEMENTWISE = {*_AFFINE, *pointwise.CHEAP, *pointwise.COSTLY, "clone"}
+_AFFINE = {"convert_element_type", "clone", "add", "sub", "mul"}
+_ELEMENTWISE = {*_AFFINE, *pointwise.CHEAP, *pointwise.COSTLY}
 _MOST_DEPTHWISE_PRODUCTS = 25  # For each element of the input.
 
 
@@ -112,6 +112,6 @@ def _sizes(node: Node) -> str:
 
 def _is_normalised(node: Node) -> bool:
     return any(
-        user.target is aten.var_mean.correction or user.target is _CONVERT and _is_normalised(user)
+        user.target is aten.var_mean.correction or user.target in _COPIES and _is_normalised(user)
         for user in node.users
     )
