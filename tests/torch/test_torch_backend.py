@@ -343,3 +343,54 @@ def test_cuda_graphs():
         torch.compiler.cudagraph_mark_step_begin()
         agree(step(model, x := images("cuda", 11)), step(reference, x.cpu().double()))
     assert not any(name.startswith("ckiree::") for name in operators_in(step, model, x))
+
+
+MARGINS = {
+    "causal": (lambda x, w: F.conv1d(x, w, padding=3, groups=4)[..., :9], (4, 1, 4), 2),
+    "padded": (lambda x, w: F.conv1d(F.pad(x, (3, 0)), w, padding=1), (5, 4, 4), 2),
+    "both, with a stride": (lambda x, w: F.conv1d(F.pad(x, (4, 3)), w, stride=2)[..., 1:-1], (5, 4, 3), 2),
+    "same": (lambda x, w: F.conv1d(x, w, padding="same"), (5, 4, 2), 2),
+    "cut into the input": (lambda x, w: F.conv1d(x, w, padding=1)[..., :4], (5, 4, 3), 0),
+    "cut channels": (lambda x, w: F.conv1d(x, w, padding=1)[:, :4], (5, 4, 3), 0),
+    "padded with ones": (lambda x, w: F.conv1d(F.pad(x, (1, 0), value=1), w), (5, 4, 3), 0),
+    "padding read elsewhere": (lambda x, w: F.conv1d(x := F.pad(x, (2, 0)), w) * x[:, :1, 2:], (5, 4, 3), 1),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("kind", MARGINS)
+def test_margins_become_padding(kind, monkeypatch):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    layer, shape, absorbed = MARGINS[kind]
+
+    def both_passes(x, w):
+        return (y := layer(x, w).sin()), *torch.autograd.grad(y, (x, w), y)
+
+    x, w = torch.randn(2, 4, 9, requires_grad=True), torch.randn(shape, requires_grad=True)
+    module = make_fx(both_passes, backend.inductor.inductor().decompositions())(x, w)
+    backend.margins.absorb_margins(module.graph)
+    module.recompile()
+    assert module.code.count("ckiree.uneven_") == absorbed
+    monkeypatch.setattr(backend.convolutions.conv_plans, "_launchers", lambda *_: {})  # PyTorch's need no compiling.
+    agree(module(x.detach(), w.detach()), both_passes(x.double(), w.double()))
+
+
+class Causal(nn.Module):
+    """Mamba's layer, beside one that TensorFlow would pad."""
+
+    def __init__(self):
+        super().__init__()
+        self.short, self.strided = nn.Conv1d(16, 16, 4, padding=3, groups=16), nn.Conv1d(16, 8, 3, 2)
+
+    def forward(self, x):
+        return F.silu(self.short(x)[..., : x.shape[-1]]).sum(1, True)[..., ::2] + self.strided(F.pad(x, (0, 1)))
+
+
+@thorough
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_causal_and_same_layers(channels_last, device):
+    model, reference = prepared(Causal(), device, channels_last=False)
+    x = torch.randn(3, 24, 16, device=device).mT
+    agree(step(model, x := x if channels_last else x.contiguous()), step(reference, x.cpu().double()))
+    assert not ckt.report().left and not any("uneven" in name for name in operators_in(step, model, x))

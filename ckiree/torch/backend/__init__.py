@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 from ckiree.torch.backend import inductor
 from ckiree.torch.backend.decompositions import decompositions
 from ckiree.torch.backend.linears import convolve_linears
+from ckiree.torch.backend.margins import absorb_margins
 from ckiree.torch.backend.rewriting import take_over
 from ckiree.torch.backend.saving import choose_saved
 
@@ -23,7 +24,7 @@ def compile_graph(
     """`mode` and `options` are Inductor's."""
     inductor.spare_static_graph(module, examples)
     convolve_linears(module)
-    passes = {"joint_custom_pre_pass": choose_saved, "post_grad_custom_pre_pass": take_over}
+    passes = {"joint_custom_pre_pass": [absorb_margins, choose_saved], "post_grad_custom_pre_pass": [take_over]}
     return inductor.compile_with(module, examples, mode, options, passes, decompositions)
 
 

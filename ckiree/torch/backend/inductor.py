@@ -16,14 +16,14 @@ _static_shapes: dict[int, dict[str, tuple[int, ...]]] = {}  # Of the first graph
 
 
 def compile_with(
-    module: Any, examples: Sequence[Any], mode: Any, options: Any, passes: Mapping[str, Pass], change_table: Any
+    module: Any, examples: Sequence[Any], mode: Any, options: Any, passes: Mapping[str, list[Pass]], change_table: Any
 ) -> Callable[..., Any]:
     """Our `passes` run after any of the user's. Inductor caches no graph that a plain function has changed."""
     private = inductor()
     settings, config = private.wrapper(mode, options, None).config, private.config
     for name, ours in passes.items():
         earlier = settings.get(name, getattr(config, name)) or []
-        settings[name] = _in_turn([*earlier, ours] if isinstance(earlier, list | tuple) else [earlier, ours])
+        settings[name] = _in_turn([*earlier, *ours] if isinstance(earlier, list | tuple) else [earlier, *ours])
     with config.patch(settings):
         table = change_table(private.decompositions())
     return private.compile_fx(module, examples, config_patches=settings, decompositions=table)

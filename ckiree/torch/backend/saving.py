@@ -12,7 +12,7 @@ from ckiree.dialects.values import round_up
 from ckiree.lowering.schedules.pointwise.plans import MOST_GRADIENT_SUMS
 from ckiree.lowering.targets import find_target
 from ckiree.torch.backend import pointwise
-from ckiree.torch.backend.convolutions import BACKWARD, FORWARD, routed
+from ckiree.torch.backend.convolutions import BACKWARDS, FORWARDS, routed
 from ckiree.torch.backend.inductor import is_static
 from ckiree.torch.conv_problems import Layer
 
@@ -29,7 +29,7 @@ def choose_saved(graph: Graph) -> None:
         _recompute_mask(test)
     for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
         _save_scale_and_shift(node)
-    for node in graph.find_nodes(op="call_function", target=FORWARD):
+    for node in [each for each in graph.nodes if each.target in FORWARDS]:
         _recompute_operand(node)
     for node in graph.find_nodes(op="call_function", target=aten.max_pool2d_with_indices_backward.default):
         _recompute(node.args[1], None)  # It takes only the shape of its input.
@@ -58,7 +58,7 @@ def _save_scale_and_shift(total: Node) -> None:
 def _recompute_operand(convolution: Node) -> None:
     """If both passes can normalise and activate it on its way in, it is never stored."""
     operand = convolution.args[0]
-    is_alone = [each.target for each in operand.users if each is not convolution] == [BACKWARD]
+    is_alone = [each.target in BACKWARDS for each in operand.users if each is not convolution] == [True]
     found = routed(convolution) if is_alone and is_static(operand.meta["val"]) else None
     if found and found.is_all_ours and _has_time(found.layer):
         _recompute(operand, convolution)
@@ -67,7 +67,7 @@ def _recompute_operand(convolution: Node) -> None:
 def _recompute(activation: Node, convolution: Node | None) -> None:
     """Unless another convolution saves it anyway."""
     chain = _chain(activation, _ELEMENTWISE)
-    if not any(user.target is FORWARD and user is not convolution for each in chain for user in each.users):
+    if not any(user.target in FORWARDS and user is not convolution for each in chain for user in each.users):
         for node in chain:
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
 

@@ -78,10 +78,10 @@ class Storage:
         return kept
 
     def _choose_orders(self, promised: dict[Array, tuple[int, ...]]) -> None:
-        """Convolutions take and give their channels last, and other arrays follow what they read."""
+        """Most convolutions take and give their channels last, and other arrays follow what they read."""
         weights: dict[Array, int] = {}  # An order counts most if a convolution chose it, and least if nothing did.
         for array in self._arrays:
-            operands = [read for each in array.readers if isinstance(each, Convolved) for read in each.reads]
+            operands = [read for each in array.readers if _wants_channels_last(each) for read in each.reads]
             as_operand = next((read for read in operands if read.array is array), None)
             whole = [read for read in array.reads if read.is_image]
             leading = max(whole, key=lambda read: weights[read.array], default=None)
@@ -91,6 +91,8 @@ class Storage:
             elif isinstance(array, Convolved):
                 is_weight = array.problem.direction == "bwd_weight"
                 order = _promised_to(array, promised) if is_weight else None
+                if not is_weight and not _wants_channels_last(array) and array.reads[0].array.order:
+                    order = tuple(array.reads[0].axes(array.reads[0].array.order))
                 order = order or _channels_last(array.view)
             elif as_operand:
                 order = _channels_last(as_operand)
@@ -208,6 +210,14 @@ def _sums_rows(total: Sum) -> bool:
     innermost = read.axes(read.array.order)[-1:] if read.is_whole else []
     is_kept = any(index.name == f"d{each}" for index in total.kept for each in innermost)
     return not is_kept and math.prod(read.shape) > SMALL
+
+
+def _wants_channels_last(array: Array) -> bool:
+    """A depthwise layer with one axis is as fast in either order, so it keeps that of its image."""
+    if not isinstance(array, Convolved):
+        return False
+    sizes = array.problem.sizes()
+    return array.problem.rank > 1 or sizes["c"] * sizes["k"] > 1 or array.problem.stride != (1,)
 
 
 def _channels_last(view: View) -> tuple[int, ...]:

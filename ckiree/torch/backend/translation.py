@@ -17,8 +17,20 @@ from ckiree.lowering.spec.expressions import Poly, digits
 from ckiree.ops.conv.problem import Conv
 from ckiree.ops.reduce.moments import variance
 from ckiree.torch.backend import pointwise, windows
-from ckiree.torch.backend.arrays import SMALL, ZERO, Array, Convolved, Map, Shape, Sum, View, is_widening, own_indices, working_type
-from ckiree.torch.backend.convolutions import Routed
+from ckiree.torch.backend.arrays import (
+    SMALL,
+    ZERO,
+    Array,
+    Convolved,
+    Map,
+    Shape,
+    Sum,
+    View,
+    is_widening,
+    own_indices,
+    working_type,
+)
+from ckiree.torch.backend.convolutions import FORWARDS, Routed
 from ckiree.torch.backend.inductor import is_static
 from ckiree.torch.conv_problems import GRADIENTS, OUTPUT, per_axis
 
@@ -64,7 +76,7 @@ class Translation:
     def _translate(self, node: Node) -> None:
         if node.target is operator.getitem:
             found = self._tuples[node.args[0]][node.args[1]] if node.args[0] in self._tuples else None
-        elif getattr(node.target, "namespace", "") not in ("aten", "prims"):
+        elif getattr(node.target, "namespace", "") not in ("aten", "prims") and node not in self._convolutions:
             raise Foreign
         elif node.target is torch.ops.aten.max_pool2d_with_indices_backward.default:
             found = self._max_pool_gradient(node)
@@ -87,7 +99,7 @@ class Translation:
     def _operator(self, node: Node, name: str) -> Any:
         arguments: list[Any] = [self.views[each] if isinstance(each, Node) else each for each in node.args]
         if node in self._convolutions:
-            return self._convolution(self._convolutions[node], name, *arguments)
+            return self._convolution(self._convolutions[node], node.target in FORWARDS, *arguments)
         if name == "var_mean":
             return self._variance_and_mean(*arguments, **node.kwargs)
         if not isinstance(result := node.meta.get("val"), torch.Tensor):
@@ -229,7 +241,7 @@ class Translation:
 
         return self._map(corrected, dtype, total, squares), self._map(lambda each: each * (1 / count), dtype, total)
 
-    def _convolution(self, routed: Routed, name: str, *arguments: Any) -> Any:
+    def _convolution(self, routed: Routed, is_forward: bool, *arguments: Any) -> Any:
         layer, dtype = routed.layer, BY_NAME[str(routed.layer.dtype).removeprefix("torch.")]
 
         def wholes(*operands: View) -> list[View]:
@@ -240,7 +252,7 @@ class Translation:
                 return None
             return self._add(Convolved, shape, dtype, *wholes(*operands), problem=problem, **fields)
 
-        if name == "convolution":
+        if is_forward:
             return convolved(OUTPUT, layer.y, *arguments[:2])
         dy, x, w = arguments[:3]
         to_weights = convolved(GRADIENTS[1], layer.w, *((dy, x) if layer.output_size else (x, dy)))
