@@ -46,8 +46,8 @@ def why_slower(problem: Conv, space: Space, is_brief: bool = False) -> str | Non
 
 def _wins_in_tf32(problem: Conv, width: int, is_narrow: bool) -> bool:
     is_pointwise, sums_pixels = set(problem.filter_size) == {1}, problem.direction == "bwd_weight"
-    if problem.out_order[-1] == 1:  # cuDNN's grouped kernels are for widths that are powers of two.
-        return width.bit_count() > 1 if is_narrow else is_pointwise and not sums_pixels
+    if problem.out_order[-1] == 1:
+        return is_narrow or is_pointwise and not sums_pixels
     # In channels first, cuDNN too copies the images, but not those of a 1 x 1 layer.
     return is_narrow or not is_pointwise and (width <= _WIDE_CHANNELS if sums_pixels else problem.rank < 3)
 

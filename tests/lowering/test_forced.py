@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import ckiree as ck
 from ckiree.lowering.planning import choice
-from ckiree.lowering.planning.families import copies_of
+from ckiree.lowering.planning.families import copies_of, families_of
 from ckiree.lowering.rewrites import repack
 from ckiree.lowering.rewrites.implicit import implicit_gemm
 from ckiree.lowering.schedules.halo import resident_plans, streamed_plans, weights_plans
@@ -273,14 +273,36 @@ def test_blocks_share_the_phases_of_the_last_wave(target, batch):
 
 @on_hopper
 @pytest.mark.parametrize(
-    "direction, layout, taps",
-    [("fwd", "NHWC", 1), ("bwd_data", "NHWC", 3), ("fwd", "NCHW", 3), ("bwd_data", "NCHW", 1)],
+    "schedule, direction, layout, taps",
+    [
+        ("HopperGemm", "fwd", "NHWC", 1),
+        ("HopperGemm", "bwd_data", "NHWC", 3),
+        ("HopperGemm", "fwd", "NCHW", 3),
+        ("HopperGemm", "bwd_data", "NCHW", 1),
+        ("HaloStreamed", "fwd", "NHWC", 3),
+        ("HaloResident", "bwd_data", "NHWC", 3),
+    ],
 )
-def test_rounded_tf32_has_no_bias(target, direction, layout, taps):
+def test_rounded_tf32_has_no_bias(target, schedule, direction, layout, taps):
     sizes = dict(groups=1, batch=2, k=32, c=32, filter=(taps, taps), input=(4, 4), padding=taps // 2)
     problem = conv_problem(direction=direction, layout=layout, dtype="f32", compute_dtype="tf32_rounded", **sizes)
-    kernel = verify(problem, target, plan_for=forcing("HopperGemm"))
-    assert "HopperGemm" in schedule_names(kernel)
+    kernel = verify(problem, target, plan_for=forcing(schedule))
+    assert schedule in schedule_names(kernel)
     # Cut off, these would be 1.
     almost, whole = (run(kernel, problem, filled(problem, 1 + each * 2.0**-10)) for each in (0.75, 1))
     np.testing.assert_array_equal(almost, whole)
+
+
+@pytest.mark.sampled(2)
+@on_hopper
+@pytest.mark.parametrize("direction", ["fwd", "bwd_data"])
+@pytest.mark.parametrize("schedule", ["HaloResident", "HaloStreamed"])
+@seeded(2)
+@given(data=st.data(), random=st.randoms(use_true_random=False), precision=st.sampled_from(["tf32_rounded", "tf32"]))
+def test_halo_tiles_of_tf32(schedule, direction, target, data, random, precision):
+    def plan_for(conv, found):
+        plans = (plan for family in families_of(conv, found, 8) for plan in family.plans)
+        return pick(random, (plan for plan in plans if any(each["schedule"] == schedule for each in plan.records)))
+
+    problems = convs(types=["f32"], channels=(36, 4, 12), layouts=["N*C"], direction=direction, compute_dtype=precision)
+    verify(data.draw(problems), target, plan_for=plan_for)

@@ -6,25 +6,28 @@ from dataclasses import replace
 from ckiree.dialects.dtypes import F32, I32
 from ckiree.lowering.rewrites.detour import Detour, copy_of, dense
 from ckiree.lowering.rewrites.repack import is_channels_last, ways_to_store
-from ckiree.lowering.spec.expressions import Apply, Const, Expr, Operand, added
+from ckiree.lowering.spec.expressions import Apply, Const, Expr, Operand
 from ckiree.lowering.spec.specs import Convolution
 
 _SIGN_AND_EXPONENT, _TF32_BITS, _HALF_PLACE = -(1 << 23), -(1 << 13), 2.0**-11
 
 
+def _masked(number: Expr, mask: int) -> Expr:
+    bits = Apply("arith.andi", I32, (Apply("arith.bitcast", I32, (number,)), Const(mask, I32)))
+    return Apply("arith.bitcast", F32, (bits,))
+
+
+def nudged(value: Expr) -> Expr:
+    """Cutting its bits off rounds to nearest. Half a place is added as a float, which keeps NaN."""
+    return Apply("math.fma", F32, (_masked(value, _SIGN_AND_EXPONENT), Const(_HALF_PLACE, F32), value))
+
+
 def rounded(value: Expr) -> Expr:
-    """To nearest. Half a place is added as a float, since adding it to the bits could turn NaN into zero."""
-
-    def masked(number: Expr, mask: int) -> Expr:
-        bits = Apply("arith.andi", I32, (Apply("arith.bitcast", I32, (number,)), Const(mask, I32)))
-        return Apply("arith.bitcast", F32, (bits,))
-
-    half_place = Apply("arith.mulf", F32, (masked(value, _SIGN_AND_EXPONENT), Const(_HALF_PLACE, F32)))
-    return masked(added(value, half_place), _TF32_BITS)
+    return _masked(nudged(value), _TF32_BITS)
 
 
 def copies_for_tf32(conv: Convolution) -> Iterator[Detour[Convolution]]:
-    """Of the weights alone, where TMA may round the image as it loads it; and of both operands."""
+    """Of the weights alone, where a kernel may round the image on its way in; and of both operands."""
     if not conv.options.may_round_to_tf32 or any(each.dtype != F32 for each in conv.inputs.values()):
         return
     if conv.direction == "w":

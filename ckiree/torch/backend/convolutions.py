@@ -48,7 +48,10 @@ def _uneven_backward(
     return None if dx is None else _with_margins(dx, padding, -1), *others
 
 
-_RUNS = {FORWARD: (conv_plans.forward, _uneven_forward), BACKWARD: (conv_plans.backward, _uneven_backward)}
+_RUNS: dict[Any, Any] = {
+    FORWARD: (conv_plans.forward, _uneven_forward),
+    BACKWARD: (conv_plans.backward, _uneven_backward),
+}
 _TWINS = {each: _twin(each, "laid_out_", run, each) for each, (run, _) in _RUNS.items()}
 # Their padding has all that comes before the axes, and then all that comes after. Outside a region, they pad a copy.
 UNEVEN = {each: _twin(each, "uneven_", partial(pad, run), partial(pad, each)) for each, (run, pad) in _RUNS.items()}
@@ -93,7 +96,7 @@ def routed(node: Node) -> Routed | None:
     else:
         _, x, w, _, *window, needs = arguments
         wanted = [name for name, is_needed in zip(GRADIENTS[:2], needs) if is_needed]
-    margins, rank = {}, w.dim() - 2
+    margins, rank = dict[str, Any](), w.dim() - 2
     if node.target in UNEVEN.values():
         margins = {"before": tuple(window[1][:rank]), "after": tuple(window[1][rank:])}
         window[1] = [max(window[1])]

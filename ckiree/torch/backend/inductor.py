@@ -16,7 +16,12 @@ _static_shapes: dict[int, dict[str, tuple[int, ...]]] = {}  # Of the first graph
 
 
 def compile_with(
-    module: Any, examples: Sequence[Any], mode: Any, options: Any, passes: Mapping[str, list[Pass]], change_table: Any
+    module: Any,
+    examples: Sequence[Any],
+    mode: Any,
+    options: Any,
+    passes: Mapping[str, Sequence[Any]],
+    change_table: Any,
 ) -> Callable[..., Any]:
     """Our `passes` run after any of the user's. Inductor caches no graph that a plain function has changed."""
     private = inductor()

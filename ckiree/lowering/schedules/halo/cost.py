@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from ckiree.dialects import wgmma
 from ckiree.dialects.values import ceil_div
+from ckiree.lowering.kernel.epilogue.regrouped import VECTOR
 from ckiree.lowering.kernel.ring import SHARED_BYTES_PER_CLOCK
 from ckiree.lowering.kernel.streams import RingStreams, Streams
 from ckiree.lowering.schedules.costs import Costs, fused_instructions
-from ckiree.lowering.schedules.halo.images import VECTOR
 from ckiree.lowering.schedules.halo.planes import Plane
 from ckiree.lowering.schedules.halo.sweep import Sweep
 
@@ -41,11 +41,12 @@ def copy_clocks(plane: Plane, producers: int, costs: Costs) -> float:
 
 
 def transform_clocks(plane: Plane, costs: Costs) -> float:
-    """Of one warpgroup alone. Each tensor's elements are widened, and the results are rounded in pairs."""
+    """Of one warpgroup alone. Each tensor's 16-bit elements are widened, and the results are rounded in pairs."""
     fit, image = costs[HaloCosts], plane.image
     if not image.transform:
         return 0
-    instructions = VECTOR * (fused_instructions(image.transform.values[0]) + len(image.tensors) + 0.5)
+    conversions = (len(image.tensors) + 0.5) * (image.dtype.bits == 16)
+    instructions = image.vector * (fused_instructions(image.transform.values[0]) + conversions)
     vectors = plane.rows * plane.lanes / wgmma.THREADS
     start = fit.transform_start + ceil_div(plane.rows, wgmma.THREADS) * fit.addresses
     return start + vectors * (fit.transformed_vector + instructions * fit.transform_instruction)

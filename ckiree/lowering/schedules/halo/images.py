@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from ckiree.dialects import wgmma
 from ckiree.dialects.dtypes import I32, DType
 from ckiree.dialects.memory import VECTOR_BYTES, Pointer
 from ckiree.dialects.values import Bool, Int, Value, select, unravel, value_of
@@ -15,7 +16,7 @@ from ckiree.lowering.spec.sizes import divides, extent, typical
 from ckiree.lowering.spec.specs import Convolution
 from ckiree.lowering.spec.strides import strides_of
 
-VECTOR = VECTOR_BYTES // 2  # Channels in one copy.
+ROW_BYTES = 128
 _MOST_TENSORS = 3
 
 
@@ -38,7 +39,7 @@ class Channels(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class HaloImage:
-    """16-bit tensors with equal strides, whose pixels start on whole vectors and keep each group together."""
+    """Tensors with equal strides, whose pixels start on whole vectors and keep each group together."""
 
     dtype: DType
     tensors: tuple[Load, ...]
@@ -51,7 +52,7 @@ class HaloImage:
     adjacent: bool  # Whether each group follows the last one with no gap.
 
     @staticmethod
-    def of(conv: Convolution, name: str) -> "HaloImage | None":
+    def of(conv: Convolution, name: str, bits: int = 16) -> "HaloImage | None":
         value, (spatial, channel) = conv.inputs[name], ("i", "c") if name == "x" else ("o", "k")
         width, transform = conv.sizes(name)[channel], None
         if isinstance(value, Load):
@@ -64,7 +65,7 @@ class HaloImage:
         layouts = [_strides(conv, name, channel, load) for load in tensors]
         if not 0 < len(tensors) <= _MOST_TENSORS or layouts[0] is None or any(each != layouts[0] for each in layouts):
             return None
-        if not all(each.dtype.bits == 16 and each.dtype.is_float for each in (value, *tensors)):
+        if not all(each.dtype.bits == bits and each.dtype.is_float for each in (value, *tensors)):
             return None
         return HaloImage(
             dtype=value.dtype,
@@ -78,6 +79,21 @@ class HaloImage:
         )
 
     @property
+    def vector(self) -> int:
+        """Channels in one copy."""
+        return VECTOR_BYTES // self.dtype.bytes
+
+    @property
+    def line(self) -> int:
+        """Channels in the widest row of shared memory."""
+        return ROW_BYTES // self.dtype.bytes
+
+    @property
+    def step(self) -> int:
+        """The depth of one instruction."""
+        return wgmma.DEPTH_BYTES // self.dtype.bytes
+
+    @property
     def element_bytes(self) -> int:
         """Of all that is read for one element."""
         return sum(each.dtype.bytes for each in self.tensors)
@@ -85,11 +101,11 @@ class HaloImage:
     @cached_property
     def parameter_registers(self) -> int:
         parameters = self.transform.fixed if self.transform else ()
-        return sum(max(each.dtype.bytes, 4) // 4 * (VECTOR if each.indices else 1) for each in parameters)
+        return sum(max(each.dtype.bytes, 4) // 4 * (self.vector if each.indices else 1) for each in parameters)
 
     def can_merge(self, groups: int) -> bool:
         """Whether the channels of so many groups can be copied as one run of whole vectors."""
-        return self.width % VECTOR == 0 or self.adjacent and groups * self.width % VECTOR == 0
+        return self.width % self.vector == 0 or self.adjacent and groups * self.width % self.vector == 0
 
     def merges(self, other_width: int) -> list[int]:
         """How many groups one set may hold, when the other image has so many channels in each."""
@@ -112,7 +128,7 @@ class HaloImage:
     def vectors_to(self, pixel: Pixel) -> Value:
         """How many vectors a pixel lies after the first, or -1 if it does not exist."""
         names = ["n", *(f"{self.spatial}{axis}" for axis in range(len(pixel.coordinates)))]
-        strides = [extent(self.tensors[0].offset.stride(name) // VECTOR) for name in names]
+        strides = [extent(self.tensors[0].offset.stride(name) // self.vector) for name in names]
         strides = [each % 2**31 if isinstance(each, int) else each for each in strides]
         offset = sum(coordinate * stride for coordinate, stride in zip([pixel.batch, *pixel.coordinates], strides))
         return select(pixel.exists, value_of(offset, I32), -1)
@@ -120,7 +136,7 @@ class HaloImage:
 
 def _strides(conv: Convolution, name: str, channel: str, load: Load) -> dict[str, Any] | None:
     """A tensor's, if it can be copied in whole vectors whose numbers fit in 31 bits."""
-    sizes = conv.sizes(name)
+    sizes, vector = conv.sizes(name), VECTOR_BYTES * 8 // load.dtype.bits
     if not (linear := strides_of(load.offset, sizes)):
         return None
     (first, strides), width = linear, sizes[channel]
@@ -134,6 +150,6 @@ def _strides(conv: Convolution, name: str, channel: str, load: Load) -> dict[str
         if not conv.fills(name, load):
             return None
         last = conv.most_elements(name) - 1
-    is_whole = (width * conv.groups if adjacent else width) % VECTOR == 0
-    is_aligned = all(typical(each) >= 0 and divides(VECTOR, each) for each in starts)
-    return strides if strides.get(channel, 1) == 1 and is_whole and is_aligned and last < 2**31 * VECTOR else None
+    is_whole = (width * conv.groups if adjacent else width) % vector == 0
+    is_aligned = all(typical(each) >= 0 and divides(vector, each) for each in starts)
+    return strides if strides.get(channel, 1) == 1 and is_whole and is_aligned and last < 2**31 * vector else None

@@ -17,7 +17,7 @@ from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.streams import Stores
 from ckiree.lowering.kernel.strips import WARPS, Strips
 from ckiree.lowering.kernel.swizzles import Swizzle
-from ckiree.lowering.schedules.halo.images import VECTOR, Channels, HaloImage
+from ckiree.lowering.schedules.halo.images import Channels, HaloImage
 
 _VECTORS_AT_ONCE = 4  # That a thread transforms, so that their latencies overlap.
 
@@ -35,7 +35,7 @@ class Plane:
 
     @property
     def row_bytes(self) -> int:
-        return 2 * self.width
+        return self.width * self.image.dtype.bytes
 
     @property
     def swizzle(self) -> Swizzle:
@@ -62,7 +62,7 @@ class Plane:
     @property
     def vectors(self) -> int:
         """In one position."""
-        return self.slabs * self.width // VECTOR
+        return self.slabs * self.width // self.image.vector
 
     @property
     def lanes(self) -> int:
@@ -71,7 +71,7 @@ class Plane:
 
     def first_channel(self, block: Block) -> Int:
         """Which of a position's channels this thread copies."""
-        return block.lane % self.lanes * VECTOR
+        return block.lane % self.lanes * self.image.vector
 
 
 def transform_registers(*images: HaloImage) -> int:
@@ -109,14 +109,14 @@ class PlaneFilling:
                 pixel = block.from_lane(pixels, my_row + (row - batch))
                 place = places[row % period // per_copy] + row // period * period * plane.row_bytes
                 is_due = has_slab & (self._is_even and row + per_copy <= per_warp or my_row < own_rows - row)
-                sources = [each + pixel.resize(I64) * VECTOR for each in self.channels.sources]
+                sources = [each + pixel.resize(I64) * plane.image.vector for each in self.channels.sources]
                 exists = self.channels.exist & (pixel >= 0)
                 if block.target.is_cuda:
                     with when(is_due):
                         for layer, source in enumerate(sources):
                             nvvm.copy_async(place + layer * plane.layer_bytes, source, VECTOR_BYTES, valid=exists)
                 else:
-                    loaded = [source.load_if(is_due & exists, VECTOR) for source in sources]
+                    loaded = [source.load_if(is_due & exists, plane.image.vector) for source in sources]
                     stores.append(partial(self._store, place, loaded, parameters, is_due, exists))
         return stores
 
@@ -146,7 +146,8 @@ class PlaneFilling:
         image, vector = self.plane.image, loaded[0]
         if image.transform:
             elements = [self.plane.strips.opaque(each).bitcast(load.dtype) for each, load in zip(loaded, image.tensors)]
-            vector = self.block.scope.evaluate(image.transform.values[0], lanes=VECTOR, sums=[*elements, *parameters])
+            given = [*elements, *parameters]
+            vector = self.block.scope.evaluate(image.transform.values[0], lanes=image.vector, sums=given)
             vector = self.plane.strips.opaque(select(exists, vector.bitcast(I32), 0))
         self.plane.swizzle.store(place, vector, due)
 
@@ -156,7 +157,7 @@ class PlaneFilling:
             return []
         channel = self.plane.strips.opaque(value_of(select(self.channels.exist, self.channels.first, 0)))
         scope = self.block.scope.bind(channel=channel)
-        return [scope.evaluate(each, along="channel", lanes=VECTOR) for each in transform.fixed]
+        return [scope.evaluate(each, along="channel", lanes=self.plane.image.vector) for each in transform.fixed]
 
     @property
     def _per_warp(self) -> int:
@@ -175,12 +176,12 @@ class PlaneFilling:
         """The warp's first row, and the thread's row and byte within one instruction."""
         block, plane = self.block, self.plane
         first_row, my_row = block.warp % self.warps * self._per_warp, block.lane // plane.lanes
-        channel = plane.first_channel(block)
-        return first_row, my_row, channel // plane.width * plane.slab_bytes + channel % plane.width * 2
+        slab, channel = plane.first_channel(block) // plane.width, plane.first_channel(block) % plane.width
+        return first_row, my_row, slab * plane.slab_bytes + channel * plane.image.dtype.bytes
 
     def _has_slab(self) -> Bool:
         plane = self.plane
-        return plane.lanes == plane.vectors or plane.first_channel(self.block) < plane.vectors * VECTOR
+        return plane.lanes == plane.vectors or plane.first_channel(self.block) < plane.vectors * plane.image.vector
 
     def _own_rows(self, first_row: Int) -> Int:
         return self._per_warp if self._is_even else minimum(self._per_warp, self.plane.rows - first_row)

@@ -19,8 +19,9 @@ from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.epilogue.registers import staging_bytes
 from ckiree.lowering.kernel.panel import Panel
 from ckiree.lowering.kernel.streams import Copy, Filling, Release, Stream, Streams, streams_for
-from ckiree.lowering.kernel.strips import STEP, Strips
-from ckiree.lowering.schedules.halo.images import VECTOR, Sets
+from ckiree.lowering.kernel.strips import Strips
+from ckiree.lowering.rewrites.tf32 import nudged
+from ckiree.lowering.schedules.halo.images import Sets
 from ckiree.lowering.schedules.halo.planes import Plane, transform_registers
 from ckiree.lowering.schedules.halo.sweep import Phase, Starts, Sweep
 from ckiree.lowering.spec.expressions import flatten
@@ -64,7 +65,7 @@ class ResidentKernel:
     @cached_property
     def planes(self) -> dict[Starts, Plane]:
         channels = self.schedule.sets * self.schedule.in_width
-        width = min(64, 1 << (channels - 1).bit_length())
+        width = min(self.sweep.source.line, 1 << (channels - 1).bit_length())
         plane = partial(Plane, image=self.sweep.source, strips=self.strips, slabs=ceil_div(channels, width))
         return {
             starts: plane(positions=self.schedule.positions + reach, width=width)
@@ -94,7 +95,7 @@ class ResidentKernel:
             dtype=self.sweep.source.dtype,
             count=self.schedule.out_width,
             depth=self.schedule.in_width,
-            k_major=self.sweep.forward,
+            k_major=self.sweep.k_major,
         )
 
     @property
@@ -172,10 +173,12 @@ class ResidentKernel:
                 rows = self.height * wgmma.ROWS
                 stride = schedule.consumers * rows
                 for row in loop(warpgroup * rows, schedule.positions, stride):
+                    first = first_position(step) + row
+                    for phase in self.sweep.phases:
+                        self.sweep.prefetch(block, phase, first, channels, schedule.sets * self.set_columns)
                     for phase in self.sweep.phases:
                         sums = self._multiply(block, stage, row, phase)
                         release(phase is self.sweep.phases[-1] and row + stride >= schedule.positions)
-                        first = first_position(step) + row
                         self.sweep.write(block, self.strips, phase, first, channels, self.group_run, sums, staging)
 
         self.ring.stream(block, steps, copier, consume)
@@ -184,7 +187,8 @@ class ResidentKernel:
         conv, schedule, panel = self.conv, self.schedule, self.panel
         base, threads = self.ring.memory(block, schedule.stages), schedule.consumers * self.strips.threads
         outs = min(self.sweep.out_channels, schedule.out_width)
-        k_size, c_size = (outs, conv.c) if self.sweep.forward else (conv.k, outs)
+        sizes = {"k": outs, "c": conv.c} if self.sweep.forward else {"k": conv.k, "c": outs}
+        across, along = self.sweep.weight_names
         # What no weight overwrites must be zero, or its NaN would start a search.
         has_spare_outs = self.sweep.out_channels % schedule.out_width and self.sweep.epilogue.terms
         if schedule.merged > 1 or self.sweep.source.width < schedule.in_width or has_spare_outs:
@@ -192,25 +196,27 @@ class ResidentKernel:
                 (base + offset).cast(I32).store(constant(0, I32, 4))
             self.ring.sync(block)
 
-        weights = conv.inputs["w"]
+        weights = nudged(conv.inputs["w"]) if panel.dtype == F32 and not conv.options.tf32 else conv.inputs["w"]
         weights = weights.rewrite(flatten("tap", {f"f{n}": axis.filter for n, axis in enumerate(conv.axes)}, weights))
-        shape, lanes = (schedule.sets * schedule.merged, k_size, conv.taps, c_size), math.gcd(conv.c, c_size, VECTOR)
+        shape = schedule.sets * schedule.merged, sizes[across], conv.taps, sizes[along]
+        lanes = math.gcd(getattr(conv, along), sizes[along], self.sweep.source.vector)
         vectors = math.prod(shape) // lanes
         swizzle = self.strips.swizzle(panel.row_bytes, transposed=not panel.k_major)
         batch = min(ceil_div(vectors, threads), _LOADS_IN_FLIGHT)
         for first in loop(block.thread, vectors, threads * batch):
             pending = []
             for vector in (first + number * threads for number in range(batch)):
-                member, k, tap, c = unravel(vector * lanes, shape)
+                member, row, tap, place = unravel(vector * lanes, shape)
+                k, c = (row, place) if along == "c" else (place, row)
                 names = {
                     "g": group + member,
                     "k": k + first_out * self.sweep.forward,
                     "c": c + first_out * (not self.sweep.forward),
                 }
                 exists = (vector < vectors) & (names["g"] < conv.groups) & (names["k"] < conv.k) & (names["c"] < conv.c)
-                value = block.scope.bind(tap=tap, **names).evaluate(weights, along="c", lanes=lanes, where=exists)
+                value = block.scope.bind(tap=tap, **names).evaluate(weights, along=along, lanes=lanes, where=exists)
                 number, member = unravel(member, (0, schedule.merged))
-                k, c = member * k_size + k, member * c_size + c
+                k, c = member * sizes["k"] + k, member * sizes["c"] + c
                 offset = (number * conv.taps + tap) * panel.bytes + panel.unswizzled(
                     *((k, c) if self.sweep.forward else (c, self.strips.row_at(k)))
                 )
@@ -232,12 +238,14 @@ class ResidentKernel:
         sums = [[strips.unset(schedule.out_width)] * self.height] * schedule.sets
         taps = [(starts, tap) for starts, each in phase.taps.items() for tap in each]
         with strips.batch():
-            for count, ((starts, tap), k) in enumerate(itertools.product(taps, range(0, panel.depth, STEP))):
+            for count, ((starts, tap), k) in enumerate(
+                itertools.product(taps, range(0, panel.depth, self.sweep.source.step))
+            ):
                 plane = self.planes[starts]
                 for number in range(schedule.sets):
                     slab, channel = divmod(number * schedule.in_width + k, plane.width)
                     a = self.sweep.positions.moved(pixels, tap.ahead)
-                    a = a.moved(self.plane_starts[starts] + slab * plane.slab_bytes + 2 * channel)
+                    a = a.moved(self.plane_starts[starts] + slab * plane.slab_bytes + channel * panel.dtype.bytes)
                     b = weights.moved((number * self.conv.taps + tap.number) * panel.bytes + panel.unswizzled(0, k))
                     sums[number] = strips.multiply_stack(block, sums[number], a, b, add=count > 0)
         strips.wait()

@@ -18,16 +18,17 @@ from ckiree.lowering.schedules.halo.resident import HaloResident, ResidentKernel
 from ckiree.lowering.schedules.halo.sweep import Sweep
 from ckiree.lowering.schedules.plan import Plan
 from ckiree.lowering.schedules.totals import finish_totals
+from ckiree.lowering.spec.expressions import Load
 from ckiree.lowering.spec.specs import Convolution
 from ckiree.lowering.targets import Target
 
 # Consumers and producers.
 _ROLES, _WARP_ROLES, _LOCKSTEP_ROLES = ((4, 1), (3, 2), (2, 2)), ((2, 1), (3, 1), (4, 1), (2, 2)), ((4, 0), (2, 0))
 _MOST_COLUMNS = 128
-_MOST_CHANNELS = 256  # One warp copies a whole position.
+_MOST_VECTORS = 32  # One warp copies a whole position.
 _MOST_INSTRUCTIONS = 300  # For 64 positions; more would compile slowly.
 _OTHER_REGISTERS = 56  # Of a consumer, beside its sums.
-_SECTOR_CHANNELS, _LINE_CHANNELS = 16, 64
+_GATHERING = 6  # How much slower weights load one by one.
 _CANDIDATES = 2
 
 
@@ -48,7 +49,7 @@ def plan_of(kernel: ResidentKernel, target: Target) -> Plan:
 
 
 def kernels(conv: Convolution, target: Target) -> Iterator[ResidentKernel]:
-    for sweep, merging in zip(Sweep.choices(conv.for_kernel()), Sweep.choices(conv.for_kernel(adds_zeros=True))):
+    for sweep, merging in zip(*(Sweep.choices(conv.for_kernel(adds_zeros=each), target) for each in (False, True))):
         strips, roles = (
             Strips.of(sweep.source.dtype, target),
             _ROLES if target.has_tma else _WARP_ROLES * target.is_cuda + _LOCKSTEP_ROLES,
@@ -75,19 +76,24 @@ def kernels(conv: Convolution, target: Target) -> Iterator[ResidentKernel]:
 
 def _channel_shapes(sweep: Sweep, strips: Strips) -> Iterator[dict[str, int]]:
     source, outs = sweep.source, sweep.out_channels
-    unit = strips.column_unit if sweep.forward else STEP  # Transposed weights need rows of 32 bytes.
+    unit = strips.column_unit if sweep.k_major else STEP  # Transposed weights need rows of 32 bytes.
     for merged in source.merges(outs):
-        in_width, whole = round_up(merged * source.width, STEP), round_up(merged * outs, unit)
+        in_width, whole = round_up(merged * source.width, source.step), round_up(merged * outs, unit)
         tiles = {round_up(ceil_div(whole, ceil_div(whole, most)), 32) for most in (64, 128) if whole > most}
         for out_width in sorted(tiles | {whole}):
             several = out_width == whole and merged * outs % strips.kept_unit == 0
             for sets in range(1, min(ceil_div(source.groups, merged), 4) + 1 if several else 2):
-                if sets * out_width <= _MOST_COLUMNS and sets * in_width <= _MOST_CHANNELS:
+                if sets * out_width <= _MOST_COLUMNS and sets * in_width <= _MOST_VECTORS * source.vector:
                     yield {"in_width": in_width, "out_width": out_width, "merged": merged, "sets": sets}
 
 
+def _gathers_weights(sweep: Sweep) -> bool:
+    loads = sweep.conv.inputs["w"].find(Load)
+    return sweep.weight_names[1] == "k" and any(each.offset.stride("k").static != 1 for each in loads)
+
+
 def _products(kernel: ResidentKernel) -> int:
-    return kernel.conv.taps * kernel.schedule.sets * kernel.schedule.in_width // STEP
+    return kernel.conv.taps * kernel.schedule.sets * kernel.schedule.in_width // kernel.sweep.source.step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,7 +118,7 @@ def microseconds(kernel: ResidentKernel, target: Target, costs: Costs) -> float:
     columns, strips = schedule.sets * kernel.set_columns, schedule.positions // wgmma.ROWS
     write = write_clocks(sweep, columns, sweep.store_lanes(kernel.group_run), costs)
     multiply = _products(kernel) * kernel.strips.clocks(
-        schedule.out_width, transposed=(False, not sweep.forward), height=kernel.height
+        schedule.out_width, transposed=(False, not sweep.k_major), height=kernel.height
     )
     # A consumer's own chain of waits shows unless the others fill the gaps.
     chain = strips * (write + fit.multiply_wait * multiply) / schedule.consumers
@@ -125,10 +131,12 @@ def microseconds(kernel: ResidentKernel, target: Target, costs: Costs) -> float:
 
     narrowest = min(schedule.sets * min(schedule.in_width, schedule.merged * sweep.source.width), columns)
     channels = sweep.conv.groups * sweep.out_channels
-    waste = fit.short_rows * max(1 / narrowest - 1 / _LINE_CHANNELS, 0) * (math.prod(kernel.item_sizes) > 1)
-    waste += fit.shared_sectors * (columns < channels and math.gcd(columns, channels) % _SECTOR_CHANNELS != 0)
+    shortness = max(1 / narrowest - 1 / sweep.source.line, 0) * 2 / sweep.source.dtype.bytes
+    waste = fit.short_rows * shortness * (math.prod(kernel.item_sizes) > 1)
+    waste += fit.shared_sectors * (columns < channels and math.gcd(columns, channels) % sweep.source.step != 0)
     memory = sweep.moved_bytes * (1 + waste) / target.bytes_per_clock / target.processors
 
-    start = max(load * (schedule.producers or 1), kernel.weight_bytes / fit.weight_bytes_per_clock) + fit.start
+    weights = kernel.weight_bytes * (_GATHERING if _gathers_weights(sweep) else 1) / fit.weight_bytes_per_clock
+    start = max(load * (schedule.producers or 1), weights) + fit.start
     clocks = max(steps, fit.memory_share * memory + compute / 2) + fit.exposed_memory * min(steps, memory)
     return fit.launch_us + (clocks + waves * start) / target.clock_ghz / 1000

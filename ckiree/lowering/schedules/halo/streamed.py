@@ -1,7 +1,7 @@
 """Forward and backward-data on halo tiles for wide groups, whose weights stream through shared memory.
 
-For each 64 source channels, a plane of pixels is loaded once, and then the weights of one tap after another. This is
-what a block copies, multiplies and writes; `streamed_feeds` says which threads do that, and when.
+For each 128 bytes of source channels, a plane of pixels is loaded once, and then the weights of one tap after another.
+This is what a block copies, multiplies and writes; `streamed_feeds` says which threads do that, and when.
 """
 
 import math
@@ -15,14 +15,12 @@ from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Int, Value, ceil_div, maximum, minimum, round_up, unravel, value_of
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.panel import Panel
-from ckiree.lowering.kernel.strips import STEP, Strips, Sums
-from ckiree.lowering.schedules.halo.images import Sets
+from ckiree.lowering.kernel.strips import Strips, Sums
+from ckiree.lowering.schedules.halo.images import ROW_BYTES, Sets
 from ckiree.lowering.schedules.halo.planes import Plane, PlaneFilling
 from ckiree.lowering.schedules.halo.sweep import Phase, Starts, Sweep, Tap
 from ckiree.lowering.spec.expressions import Load
 from ckiree.lowering.spec.sizes import typical
-
-DEPTH = 64  # Source channels in one step.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +46,7 @@ class StreamedKernel:
     sweep: Sweep
     schedule: HaloStreamed
     first_weight: Load
-    weight_strides: list[int]  # Along k, the taps and the groups.
+    weight_strides: list[int]  # Along the rows, the taps and the groups.
     strips: Strips
     height: int = 1  # The strips of one consumer.
 
@@ -56,14 +54,24 @@ class StreamedKernel:
     def rows(self) -> int:
         return self.schedule.consumers * self.height * wgmma.ROWS
 
+    @property
+    def depth(self) -> int:
+        """Source channels in one step."""
+        return self.sweep.source.line
+
+    @property
+    def last_depth(self) -> int:
+        """That of the last step, in whole instructions."""
+        return round_up((self.sweep.source.width - 1) % self.depth + 1, self.sweep.source.step)
+
     @cached_property
     def panel(self) -> Panel:
-        count = self.schedule.columns if self.sweep.forward else round_up(self.schedule.columns, DEPTH)
-        return Panel(dtype=self.sweep.source.dtype, count=count, depth=DEPTH, k_major=self.sweep.forward)
+        count = self.schedule.columns if self.sweep.k_major else round_up(self.schedule.columns, self.depth)
+        return Panel(dtype=self.sweep.source.dtype, count=count, depth=self.depth, k_major=self.sweep.k_major)
 
     def plane(self, taps: Sequence[Tap]) -> Plane:
         positions = self.rows + max(tap.ahead for tap in taps)
-        return Plane(image=self.sweep.source, strips=self.strips, positions=positions, slabs=1, width=DEPTH)
+        return Plane(image=self.sweep.source, strips=self.strips, positions=positions, slabs=1, width=self.depth)
 
     @cached_property
     def plane_bytes(self) -> int:
@@ -101,24 +109,26 @@ class StreamedKernel:
         self, block: Block, warps: int, to: Pointer, tile: StreamedTile, channel: Int, phase: Phase, starts: Starts
     ) -> PlaneFilling:
         sweep, plane = self.sweep, self.plane(phase.taps[starts])
-        channels = sweep.source.channels(block, plane.first_channel(block), Sets(1, DEPTH, 1), tile.group, channel)
+        channels = sweep.source.channels(block, plane.first_channel(block), Sets(1, self.depth, 1), tile.group, channel)
         # All planes' addresses would not fit in the registers, so they are worked out again each time.
         first = self.strips.opaque(value_of(tile.position))
         return sweep.filling(block, warps, plane, to, channels, first, starts, self.rows)
 
     def pixels(self, plane: Pointer, warpgroup: Int) -> wgmma.Matrix:
         """A consumer's part of a plane."""
-        return wgmma.Matrix.at(plane.cast(self.panel.dtype) + warpgroup * (self.height * wgmma.ROWS * DEPTH), 2 * DEPTH)
+        return wgmma.Matrix.at(
+            plane.cast(self.panel.dtype) + warpgroup * (self.height * wgmma.ROWS * self.depth), ROW_BYTES
+        )
 
     def zeros(self) -> list[Sums]:
         return [self.strips.zeros(self.schedule.columns)] * self.height
 
-    def multiply(self, block: Block, sums: list[Sums], pixels: wgmma.Matrix, stage: Pointer) -> list[Sums]:
-        """One tap, whose weights are in the stage."""
+    def multiply(self, block: Block, sums: list[Sums], pixels: wgmma.Matrix, stage: Pointer, depth: int) -> list[Sums]:
+        """The first `depth` channels of one tap, whose weights are in the stage."""
         with self.strips.batch():
-            for k in range(0, DEPTH, STEP):
+            for k in range(0, depth, self.sweep.source.step):
                 weights = self.panel.matrix(stage).moved(self.panel.unswizzled(0, k))
-                sums = self.strips.multiply_stack(block, sums, pixels.moved(2 * k), weights)
+                sums = self.strips.multiply_stack(block, sums, pixels.moved(k * self.panel.dtype.bytes), weights)
         return sums
 
     def write(

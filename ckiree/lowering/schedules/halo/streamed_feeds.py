@@ -9,14 +9,13 @@ from ckiree.dialects import nvvm, tma, wgmma
 from ckiree.dialects.control import branch, fold, when
 from ckiree.dialects.dtypes import I8, I64
 from ckiree.dialects.memory import VECTOR_BYTES, Pointer
-from ckiree.dialects.values import Bool, Int, Value, look_up, pick, select, unravel, value_of
+from ckiree.dialects.values import Bool, Int, Value, ceil_div, look_up, pick, select, unravel, value_of
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.ring import SCRATCH_OFFSET, Ring, Turn
 from ckiree.lowering.kernel.streams import Filling, LockstepStreams, Stores, producer_registers
 from ckiree.lowering.kernel.strips import WARPS, Sums
-from ckiree.lowering.schedules.halo.images import VECTOR
 from ckiree.lowering.schedules.halo.planes import transform_registers
-from ckiree.lowering.schedules.halo.streamed import DEPTH, StreamedKernel, StreamedTile
+from ckiree.lowering.schedules.halo.streamed import StreamedKernel, StreamedTile
 from ckiree.lowering.schedules.halo.sweep import Phase, Starts
 from ckiree.lowering.schedules.hopper_gemm.kernel import DESCRIPTORS
 
@@ -85,14 +84,15 @@ class RingFeed:
     def _produce(self, block: Block, descriptor: Pointer) -> None:
         kernel, sweep, panel = self.kernel, self.kernel.sweep, self.kernel.panel
         leads = block.warp.eq(WARPS * kernel.schedule.consumers)
+        box_rows = panel.count if panel.k_major else kernel.depth
 
         def load_weights(tile: StreamedTile, channel: Value, tap: int, turn: Turn) -> None:
             to, full = self.weights.acquire(block, turn), self.weights.full(block, turn)
             with when(nvvm.elect()):
                 nvvm.arrive_expecting(full, panel.bytes)
-                for column in range(0, panel.count, panel.count if sweep.forward else DEPTH):
-                    c, k = (channel, tile.column) if sweep.forward else (tile.column + column, channel)
-                    tma.load_box(to + panel.unswizzled(column, 0), descriptor, [c, k, tap, tile.group], full)
+                for column in range(0, panel.count, box_rows):
+                    corner = (channel, tile.column) if panel.k_major else (tile.column + column, channel)
+                    tma.load_box(to + panel.unswizzled(column, 0), descriptor, [*corner, tap, tile.group], full)
 
         def load_plane(tile: StreamedTile, channel: Value, phase: Phase, starts: Starts, turn: Turn) -> None:
             to = self.planes.acquire(block, turn)
@@ -106,7 +106,7 @@ class RingFeed:
             nvvm.arrive(self.planes.full(block, turn))
 
         def load(tile: StreamedTile, phase: Phase, turns: Any) -> Any:
-            @fold(0, sweep.source.width, turns, DEPTH)
+            @fold(0, sweep.source.width, turns, kernel.depth)
             def after(channel: Value, turns: Any) -> Any:
                 plane_turn, weight_turn = turns
                 for starts, taps in phase.taps.items():
@@ -122,12 +122,12 @@ class RingFeed:
             return after
 
         with when(leads):
-            conv, box = sweep.conv, [DEPTH, panel.count if sweep.forward else DEPTH, 1, 1]
+            sizes = sweep.conv.sizes("w")
             tensor = tma.TensorMap(
                 base=block.scope.pointer(kernel.first_weight),
-                sizes=[conv.c, conv.k, conv.taps, conv.groups],
+                sizes=[*map(sizes.__getitem__, reversed(sweep.weight_names)), sweep.conv.taps, sweep.conv.groups],
                 strides=kernel.weight_strides,
-                box=box,
+                box=[kernel.depth, box_rows, 1, 1],
             )
             tma.write_descriptor(tensor, descriptor, block.shared + SCRATCH_OFFSET, block.lane)
             tma.acquire_descriptors(descriptor)
@@ -137,27 +137,30 @@ class RingFeed:
     def _consume(self, block: Block, warpgroup: Value) -> None:
         kernel, sweep = self.kernel, self.kernel.sweep
 
-        def run(tile: StreamedTile, phase: Phase, turns: Any) -> Any:
-            @fold(0, sweep.source.width, (kernel.zeros(), *turns), DEPTH)
-            def after(_: Value, state: Any) -> Any:
-                sums, plane_turn, weight_turn = state
-                for taps in phase.taps.values():
-                    plane, previous = kernel.pixels(self.planes.wait(block, plane_turn), warpgroup), weight_turn
-                    for tap in taps:
-                        pixels = sweep.positions.moved(plane, tap.ahead)
-                        sums = kernel.multiply(block, sums, pixels, self.weights.wait(block, weight_turn))
-                        if tap is not taps[0]:
-                            wgmma.wait(1)
-                            self.weights.release(block, previous)
-                        previous, weight_turn = weight_turn, self.weights.after(weight_turn)
-                    wgmma.wait(0)
-                    self.weights.release(block, previous)
-                    self.planes.release(block, plane_turn)
-                    plane_turn = self.planes.after(plane_turn)
-                return sums, plane_turn, weight_turn
+        def step(phase: Phase, depth: int, state: Any) -> Any:
+            sums, plane_turn, weight_turn = state
+            for taps in phase.taps.values():
+                plane, previous = kernel.pixels(self.planes.wait(block, plane_turn), warpgroup), weight_turn
+                for tap in taps:
+                    pixels = sweep.positions.moved(plane, tap.ahead)
+                    sums = kernel.multiply(block, sums, pixels, self.weights.wait(block, weight_turn), depth)
+                    if tap is not taps[0]:
+                        wgmma.wait(1)
+                        self.weights.release(block, previous)
+                    previous, weight_turn = weight_turn, self.weights.after(weight_turn)
+                wgmma.wait(0)
+                self.weights.release(block, previous)
+                self.planes.release(block, plane_turn)
+                plane_turn = self.planes.after(plane_turn)
+            return sums, plane_turn, weight_turn
 
-            kernel.write(block, after[0], tile, phase, warpgroup, self.planes.memory(block, self.planes.stages))
-            return after[1:]
+        def run(tile: StreamedTile, phase: Phase, turns: Any) -> Any:
+            state, is_short = (kernel.zeros(), *turns), kernel.last_depth < kernel.depth
+            if whole_steps := ceil_div(sweep.source.width, kernel.depth) - is_short:
+                state = fold(0, whole_steps, state)(lambda _, state: step(phase, kernel.depth, state))
+            sums, *turns = step(phase, kernel.last_depth, state) if is_short else state
+            kernel.write(block, sums, tile, phase, warpgroup, self.planes.memory(block, self.planes.stages))
+            return tuple(turns)
 
         self._walk(block, run)
 
@@ -221,9 +224,8 @@ class LockstepFeed:
             pixels = kernel.pixels(streams.memory(block, own), warpgroup)
 
             def multiply(ahead: Int, sums: list[Sums], stage: Int) -> list[Sums]:
-                return kernel.multiply(
-                    block, sums, pixels.moved(ahead * pixels.row_bytes), self._weights_at(block, stage)
-                )
+                moved = pixels.moved(ahead * pixels.row_bytes)
+                return kernel.multiply(block, sums, moved, self._weights_at(block, stage), kernel.depth)
 
             aheads = [value_of(sweep.positions.actual(tap.ahead)) for tap in taps]
             streams.land(block, [self._plane(block, tile, channel, phase, starts, own)])
@@ -237,12 +239,12 @@ class LockstepFeed:
                 return sums, stage ^ 1
 
             (sums, weights), (wraps, index) = state, divmod(planes.index(starts) + 1, len(planes))
-            channel, stages = channel + wraps * DEPTH, (own ^ 1, weights ^ 1)
+            channel, stages = channel + wraps * kernel.depth, (own ^ 1, weights ^ 1)
             fillings = self._plane_and_weights(block, tile, channel, phase, planes[index], stages)
             last = partial(multiply, aheads[-1], sums, weights)
             return streams.step(fillings, last, where=not wraps or channel < sweep.source.width), stages
 
-        @fold(0, sweep.source.width, (kernel.zeros(), stages), DEPTH)
+        @fold(0, sweep.source.width, (kernel.zeros(), stages), kernel.depth)
         def after(channel: Value, state: Any) -> Any:
             for starts in planes:
                 state = run_plane(channel, starts, *state)
@@ -281,12 +283,15 @@ class _WeightsFilling:
     def start(self) -> Stores:
         kernel, block, tile, stores = self.feed.kernel, self.block, self.tile, Stores()
         conv, panel, (k_stride, tap_stride, group_stride) = kernel.sweep.conv, kernel.panel, kernel.weight_strides
-        swizzle = kernel.strips.swizzle(panel.row_bytes, transposed=not panel.k_major)
-        per_pass, per_row = kernel.schedule.consumers * kernel.strips.threads * VECTOR // DEPTH, DEPTH // VECTOR
-        rows, slabs = (panel.count, 1) if panel.k_major else (DEPTH, panel.count // DEPTH)
+        swizzle, lanes = kernel.strips.swizzle(panel.row_bytes, transposed=not panel.k_major), panel.widest
+        per_pass, per_row = (
+            kernel.schedule.consumers * kernel.strips.threads * lanes // kernel.depth,
+            kernel.depth // lanes,
+        )
+        rows, slabs = (panel.count, 1) if panel.k_major else (kernel.depth, panel.count // kernel.depth)
         row, vector = unravel(block.thread, (0, per_row))
         k, c = (tile.column, self.channel) if panel.k_major else (self.channel, tile.column)
-        k, c = k + row, c + vector * VECTOR
+        k, c = k + row, c + vector * lanes
         terms = zip((k, self.tap, tile.group, c), (k_stride, tap_stride, group_stride, 1))
         source = block.scope.pointer(kernel.first_weight) + sum(value_of(at).resize(I64) * step for at, step in terms)
         inside = swizzle(
@@ -295,14 +300,14 @@ class _WeightsFilling:
         for slab in range(slabs):
             for first in range(0, rows, per_pass):
                 is_due: Bool = first + per_pass <= rows or row < rows - first
-                exists = (k < conv.k - first) & (c < conv.c - slab * DEPTH)
+                exists = (k < conv.k - first) & (c < conv.c - slab * kernel.depth)
                 place = self.to + inside + (slab * panel.slab_bytes + first * panel.row_bytes)
-                at = source + value_of(first * k_stride + slab * DEPTH, I64)
+                at = source + value_of(first * k_stride + slab * kernel.depth, I64)
                 if block.target.is_cuda:
                     with when(is_due):
                         nvvm.copy_async(place, at, VECTOR_BYTES, valid=exists)
                 else:
-                    stores.append(partial(swizzle.store, place, at.load_if(is_due & exists, VECTOR), is_due))
+                    stores.append(partial(swizzle.store, place, at.load_if(is_due & exists, lanes), is_due))
         return stores
 
     def finish(self) -> None:

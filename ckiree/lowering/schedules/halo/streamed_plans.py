@@ -12,7 +12,7 @@ from ckiree.lowering.kernel.epilogue.registers import staging_bytes
 from ckiree.lowering.kernel.epilogue.regrouped import registers_for
 from ckiree.lowering.kernel.ring import SHARED_BYTES_PER_CLOCK, room_bytes
 from ckiree.lowering.kernel.streams import has_registers
-from ckiree.lowering.kernel.strips import STEP, WARPS, Strips
+from ckiree.lowering.kernel.strips import WARPS, Strips
 from ckiree.lowering.schedules.costs import FITTED, Costs
 from ckiree.lowering.schedules.halo.cost import (
     HaloCosts,
@@ -23,8 +23,8 @@ from ckiree.lowering.schedules.halo.cost import (
     transform_clocks,
     write_clocks,
 )
-from ckiree.lowering.schedules.halo.images import VECTOR
-from ckiree.lowering.schedules.halo.streamed import DEPTH, HaloStreamed, StreamedKernel
+from ckiree.lowering.schedules.halo.images import ROW_BYTES
+from ckiree.lowering.schedules.halo.streamed import HaloStreamed, StreamedKernel
 from ckiree.lowering.schedules.halo.streamed_feeds import LockstepFeed, RingFeed, feed_of
 from ckiree.lowering.schedules.halo.sweep import Sweep, Tap
 from ckiree.lowering.schedules.hopper_gemm.kernel import DESCRIPTORS
@@ -39,6 +39,7 @@ from ckiree.lowering.targets import Target
 _OTHER_REGISTERS = 56  # Of a consumer, beside its sums and what their epilogue loads.
 _WIDEST = {2: 256, 3: 192, 4: 128}  # Columns that fit in the registers, by the number of consumers.
 _WIDEST_IN_LOCKSTEP = {2: 128, 3: 96, 4: 64}
+_STEPS = ROW_BYTES // wgmma.DEPTH_BYTES  # Of instructions, in one tap.
 _MOST_HEIGHT = 4
 _MOST_TAPS = 49
 _MOST_WEIGHT_STAGES = 10
@@ -76,26 +77,26 @@ def _staging_bytes(kernel: StreamedKernel) -> int:
     return kernel.schedule.consumers * staging_bytes(kernel.sweep.epilogue, kernel.strips.target)
 
 
-def _weight_layout(conv: Convolution) -> tuple[Load, list[int]] | None:
-    """The first weight, and the strides along k, the taps and the groups, if they lie in whole vectors."""
-    weights = conv.inputs["w"]
-    if not isinstance(weights, Load):
+def _weight_layout(sweep: Sweep) -> tuple[Load, list[int]] | None:
+    """The first weight, and the strides along the rows, the taps and the groups, if they lie in whole vectors."""
+    conv, vector, (across, along) = sweep.conv, sweep.source.vector, sweep.weight_names
+    if not isinstance(weights := conv.inputs["w"], Load) or weights.dtype != sweep.source.dtype:
         return None
     sizes = {"c": conv.c, "k": conv.k, "tap": conv.taps, "g": conv.groups}
     offset = weights.offset.rewrite(flatten("tap", {f"f{n}": axis.filter for n, axis in enumerate(conv.axes)}, weights))
-    if not (linear := static_strides(offset, sizes)) or linear[1].get("c") != 1:
+    if not (linear := static_strides(offset, sizes)) or linear[1].get(along) != 1:
         return None
-    first, steps = linear[0], [linear[1].get(name, VECTOR) for name in ("k", "tap", "g")]
-    aligned = first % VECTOR == 0 and all(step > 0 and step % VECTOR == 0 for step in steps)
+    first, steps = linear[0], [linear[1].get(name, vector) for name in (across, "tap", "g")]
+    aligned = first % vector == 0 and all(step > 0 and step % vector == 0 for step in steps)
     return (replace(weights, offset=Poly.of(first)), steps) if aligned else None
 
 
 def kernels(conv: Convolution, target: Target) -> Iterator[StreamedKernel]:
-    if not (layout := _weight_layout(conv)) or not 1 < conv.taps <= _MOST_TAPS:
+    if not 1 < conv.taps <= _MOST_TAPS:
         return
     widths = _WIDEST if target.has_tma else _WIDEST_IN_LOCKSTEP
-    for sweep, (consumers, widest) in itertools.product(Sweep.choices(conv.for_kernel()), widths.items()):
-        if sweep.source.dtype != layout[0].dtype or not sweep.source.can_merge(1):
+    for sweep, (consumers, widest) in itertools.product(Sweep.choices(conv.for_kernel(), target), widths.items()):
+        if not (layout := _weight_layout(sweep)) or not sweep.source.can_merge(1):
             return
         strips, fewest = Strips.of(sweep.source.dtype, target), ceil_div(sweep.out_channels, widest)
         shares = (ceil_div(sweep.out_channels, tiles) for tiles in range(fewest, 2 * fewest + 1))
@@ -125,7 +126,7 @@ def _in_lockstep(kernel: StreamedKernel) -> Iterator[StreamedKernel]:
     """With each height that fits, from the greatest."""
     strips, columns = kernel.strips, kernel.schedule.columns
     first = max(strips.register_count(columns), registers_for(kernel.sweep.epilogue, columns) * strips.target.is_cuda)
-    for height in range(_MOST_HEIGHT, 0, -1) if kernel.sweep.conv.c % VECTOR == 0 else ():
+    for height in range(_MOST_HEIGHT, 0, -1) if kernel.sweep.conv.c % kernel.panel.widest == 0 else ():
         feed = LockstepFeed(replace(kernel, height=height))
         registers = first + (height - 1) * strips.register_count(columns) + _OTHER_REGISTERS
         if has_registers(feed.streams, registers) and feed.bytes + _staging_bytes(kernel) <= room_bytes(strips.target):
@@ -140,6 +141,7 @@ class StreamedCosts:
     consumer_tap: float
     producer_tap: float
     crowded_copy: float  # A producer is this much slower while the tensor cores have the registers' ports.
+    crowded_rounding: float  # The same for one that rounds to TF32.
     lockstep_tap: float
     lockstep_gaps: float  # The matrix instructions' time, over their least.
     exposed_writing: float
@@ -151,7 +153,7 @@ def microseconds(kernel: StreamedKernel, target: Target, costs: Costs) -> float:
     plane_clocks = _clocks_on_rings if target.has_tma else _clocks_in_lockstep
     chunk = sum(plane_clocks(kernel, taps, costs) for phase in sweep.phases for taps in phase.taps.values())
     write = kernel.rows // wgmma.ROWS * write_clocks(sweep, schedule.columns, sweep.store_lanes(), costs)
-    tile = ceil_div(sweep.source.width, DEPTH) * chunk + fit.exposed_writing * write
+    tile = ceil_div(sweep.source.width, kernel.depth) * chunk + fit.exposed_writing * write
     whole, rest, sharers = kernel.waves(math.prod(kernel.tile_counts))
     loads = [sum(map(len, phase.taps.values())) + 1 for phase in sweep.phases]  # Writing counts as a tap.
     last_wave = max(sum(loads[first::sharers]) for first in range(sharers)) / sum(loads) if rest else 0
@@ -163,18 +165,20 @@ def microseconds(kernel: StreamedKernel, target: Target, costs: Costs) -> float:
 def _clocks_on_rings(kernel: StreamedKernel, taps: list[Tap], costs: Costs) -> float:
     """For one plane."""
     schedule, plane, fit = kernel.schedule, kernel.plane(taps), costs[StreamedCosts]
-    multiply = schedule.consumers * DEPTH / STEP * schedule.columns / 2
-    read_bytes = schedule.consumers * (wgmma.ROWS + schedule.columns) * 2 * DEPTH + kernel.panel.bytes
+    used = 1 - (1 - kernel.last_depth / kernel.depth) / ceil_div(kernel.sweep.source.width, kernel.depth)
+    multiply = used * schedule.consumers * _STEPS * schedule.columns / 2
+    read_bytes = used * schedule.consumers * (wgmma.ROWS + schedule.columns) * ROW_BYTES + kernel.panel.bytes
     shared = (read_bytes + plane.bytes / len(taps)) / SHARED_BYTES_PER_CLOCK
     copy, consume = copy_clocks(plane, 1, costs), len(taps) * (max(multiply, shared) + fit.consumer_tap)
     if plane.image.transform:
         alone = (copy + transform_clocks(plane, costs)) * WARPS / RingFeed(kernel).copying_warps
-        return max(consume + rereading_clocks(plane, costs), alone + costs[HaloCosts].landing)
+        slowness = fit.crowded_rounding if plane.image.dtype.bits > 16 else 1
+        return max(consume + rereading_clocks(plane, costs), slowness * (alone + costs[HaloCosts].landing))
     return max(consume, fit.crowded_copy * copy + fit.producer_tap * len(taps))
 
 
 def _clocks_in_lockstep(kernel: StreamedKernel, taps: list[Tap], costs: Costs) -> float:
     fit, transposed = costs[StreamedCosts], (False, not kernel.sweep.forward)
     strip = kernel.strips.clocks(kernel.schedule.columns, transposed=transposed, height=kernel.height)
-    tap = kernel.rows // wgmma.ROWS * DEPTH // STEP * strip * fit.lockstep_gaps + fit.lockstep_tap
+    tap = kernel.rows // wgmma.ROWS * _STEPS * strip * fit.lockstep_gaps + fit.lockstep_tap
     return len(taps) * tap + sum(fill_clocks([kernel.plane(taps)], LockstepFeed(kernel).streams, costs))

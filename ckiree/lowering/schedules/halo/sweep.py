@@ -6,26 +6,28 @@ Backward-data is a sweep for each phase of the strides, with only the taps that 
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from ckiree.dialects import wgmma
-from ckiree.dialects.control import fold
-from ckiree.dialects.dtypes import common_type
+from ckiree.dialects import nvvm, wgmma
+from ckiree.dialects.control import fold, when
+from ckiree.dialects.dtypes import F32, common_type
 from ckiree.dialects.memory import Pointer
-from ckiree.dialects.values import Int, Value, ceil_div, select
+from ckiree.dialects.values import Int, Value, ceil_div, select, within
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.epilogue import registers
 from ckiree.lowering.kernel.epilogue.fragments import Destination, Row
 from ckiree.lowering.kernel.strips import Strips
-from ckiree.lowering.schedules.halo.images import Channels, HaloImage
+from ckiree.lowering.rewrites.tf32 import nudged
+from ckiree.lowering.schedules.halo.images import ROW_BYTES, Channels, HaloImage
 from ckiree.lowering.schedules.halo.layout import HaloAxis, Positions, forward_windows
 from ckiree.lowering.schedules.halo.planes import Plane, PlaneFilling
 from ckiree.lowering.spec.axes import Axis
 from ckiree.lowering.spec.epilogues import Epilogue
 from ckiree.lowering.spec.sizes import divides
 from ckiree.lowering.spec.specs import Convolution
+from ckiree.lowering.targets import Target
 
 _MOST_PHASES = 8
 _MOST_TAPS = 128  # Each has instructions of its own; more would compile slowly.
@@ -54,9 +56,9 @@ class Sweep:
     phases: list[Phase]
 
     @staticmethod
-    def choices(conv: Convolution) -> Iterator["Sweep"]:
+    def choices(conv: Convolution, target: Target) -> Iterator["Sweep"]:
         forward, strides = conv.direction == "y", tuple(axis.stride for axis in conv.axes)
-        source = HaloImage.of(conv, conv.image)
+        source = _source(conv, target)
         if not source or common_type(source.dtype, conv.inputs["w"].dtype, conv.sum_type) != source.dtype:
             return
         steps = (1,) * len(strides) if forward else strides
@@ -74,6 +76,16 @@ class Sweep:
     @property
     def forward(self) -> bool:
         return self.conv.direction == "y"
+
+    @property
+    def k_major(self) -> bool:
+        """Whether the weights lie along the summed channels in shared memory. wgmma can transpose only 16 bits."""
+        return self.forward or self.source.dtype.bits > 16
+
+    @property
+    def weight_names(self) -> tuple[str, str]:
+        """Of the weights' rows in shared memory, and of the channels along those."""
+        return ("c", "k") if self.k_major and not self.forward else ("k", "c")
 
     @property
     def out_channels(self) -> int:
@@ -115,6 +127,18 @@ class Sweep:
             pixel_at=lambda row: self.source.vectors_to(self.positions.source(first + row, starts)),
             used=results + self.positions.actual(plane.positions - results),
         )
+
+    def prefetch(self, block: Block, phase: Phase, first: Value, channels: tuple[Int, Int], columns: int) -> None:
+        """Asks L2 for what the `write` of one strip reads of other images. Two threads share a row's lines."""
+        if not (block.target.has_wgmma and self.epilogue.images):
+            return
+        thread = nvvm.opaque(block.thread % wgmma.THREADS)
+        row = self._destination(block, phase, first, channels, 1).locate(thread // 2)
+        for load in self.epilogue.images:
+            line = ROW_BYTES // load.dtype.bytes
+            for column in (thread % 2 * line + each for each in range(0, columns, 2 * line)):
+                with when(row.exists & (column < columns) & within(row.first + column, channels[1])):
+                    nvvm.prefetch(row.scope.bind(channel=row.first + column).pointer(load))
 
     def write(
         self, block: Block, strips: Strips, phase: Phase, first: Value, channels: tuple[Int, Int], groups: int,
@@ -158,6 +182,16 @@ class Sweep:
     def moved_bytes(self) -> int:
         results = self.conv.typical.elements(self.conv.direction) * self.epilogue.moved_bytes
         return results + self.conv.typical.elements(self.conv.image) * self.source.element_bytes
+
+
+def _source(conv: Convolution, target: Target) -> HaloImage | None:
+    """Of 16 bits, or on Hopper of TF32."""
+    is_f32 = all(each.dtype == F32 for each in conv.inputs.values())
+    if not (is_f32 and conv.options.may_round_to_tf32 and target.has_wgmma):
+        return HaloImage.of(conv, conv.image)
+    if not conv.options.tf32:
+        conv = replace(conv, inputs=conv.inputs | {conv.image: nudged(conv.inputs[conv.image])})
+    return HaloImage.of(conv, conv.image, F32.bits)
 
 
 def _backward_axis(axis: Axis) -> HaloAxis:
