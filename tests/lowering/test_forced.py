@@ -306,3 +306,14 @@ def test_halo_tiles_of_tf32(schedule, direction, target, data, random, precision
 
     problems = convs(types=["f32"], channels=(36, 4, 12), layouts=["N*C"], direction=direction, compute_dtype=precision)
     verify(data.draw(problems), target, plan_for=plan_for)
+
+
+@on_hopper
+def test_rounding_on_the_way_in_keeps_special_values(target):
+    sizes = dict(groups=4, batch=1, k=4, c=4, filter=(3, 3), input=(9, 9), padding=1)
+    problem = conv_problem(direction="fwd", layout="NHWGC", dtype="f32", compute_dtype="tf32_rounded", **sizes)
+    kernel, (x, w) = build(problem, target, plan_for=forcing("HaloResident")), sample_inputs(problem, integers=True)
+    low_nan = np.uint32(0x7F800001).view(np.float32)  # Cut off, it would be an infinity.
+    x[0, 1, 1, 0, 0], x[0, 4, 4, 1, 2], x[0, 7, 7, 3, 1] = np.inf, -np.inf, low_nan
+    with np.errstate(invalid="ignore"):
+        check(problem, run(kernel, problem, [x, w]), x, w)
