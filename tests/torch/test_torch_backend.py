@@ -376,6 +376,17 @@ def test_margins_become_padding(kind, monkeypatch):
     agree(module(x.detach(), w.detach()), both_passes(x.double(), w.double()))
 
 
+def test_a_padded_input_that_is_overwritten_stays_a_copy():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def streaming(state, w):
+        return F.conv1d(F.pad(state[:1], (2, 0)), w), state.copy_(state + 1)
+
+    module = make_fx(streaming)(torch.randn(2, 4, 9), torch.randn(5, 4, 3))
+    backend.margins.absorb_margins(module.graph)
+    assert "uneven" not in str(module.graph)
+
+
 class Causal(nn.Module):
     """Mamba's layer, beside one that TensorFlow would pad."""
 

@@ -20,7 +20,7 @@ Margins = list[list[int]]  # Before and after each spatial axis.
 
 def absorb_margins(graph: Graph) -> None:
     for node in [each for each in graph.nodes if each.target in (FORWARD, BACKWARD)]:
-        found = all(is_static(each.meta["val"]) for each in node.all_input_nodes) and routed(node)
+        found = _has_static_inputs(node) and routed(node)
         if found and found.is_all_ours and not found.layer.output_size:
             (_absorb_forward if node.target is FORWARD else _absorb_backward)(node, found.layer)
     graph.eliminate_dead_code(lambda node: node.target not in _SPARE or node.is_impure())
@@ -29,7 +29,7 @@ def absorb_margins(graph: Graph) -> None:
 def _absorb_forward(node: Node, layer: Layer) -> None:
     x, margins = _unpadded(node.args[0], layer)
     cut, *others = node.users or [node]
-    if cut.target is aten.slice.Tensor and not others and (less := _cropped(layer, margins, *cut.args[1:])):
+    if _is_plain(cut, aten.slice.Tensor) and not others and (less := _cropped(layer, margins, *cut.args[1:])):
         margins, node.meta["val"] = less, cut.meta["val"]
         _replace(cut, node)
     _set_margins(node, layer, margins, {0: x})
@@ -47,7 +47,7 @@ def _absorb_backward(node: Node, layer: Layer) -> None:
             node.meta["val"] = (to_x.meta["val"], *node.meta["val"][1:])
         else:
             x, margins = padded, _own_margins(layer)
-    is_spread = dy.target is aten.slice_scatter.default and _is_zero(dy.args[0]) and is_static(dy.args[1].meta["val"])
+    is_spread = _is_plain(dy, aten.slice_scatter.default) and _is_zero(dy.args[0])
     if is_spread and (less := _cropped(layer, margins, *dy.args[2:])):
         dy, margins = dy.args[1], less
     _set_margins(node, layer, margins, {0: dy, 1: x})
@@ -57,6 +57,22 @@ def _own_margins(layer: Layer) -> Margins:
     return [list(pair) for pair in zip(layer.window.before, layer.window.after)]
 
 
+def _is_plain(node: Node, target: Any) -> bool:
+    """Whether it calls the target on tensors of static sizes, and on numbers."""
+    return node.target is target and not node.kwargs and _has_static_inputs(node)
+
+
+def _has_static_inputs(node: Node) -> bool:
+    return all(is_static(each.meta["val"]) for each in node.all_input_nodes)
+
+
+def _is_overwritten(node: Any) -> bool:
+    """Whether it shows an input that the graph writes to, so that the backward pass could not read it again."""
+    if getattr(node.target, "is_view", False) or node.target is operator.getitem:
+        return _is_overwritten(node.args[0])
+    return any(each.target is aten.copy_.default and each.args[0] is node for each in node.users)
+
+
 def _is_zero(node: Node) -> bool:
     return node.target is aten.full.default and node.args[1] == 0
 
@@ -64,12 +80,10 @@ def _is_zero(node: Node) -> bool:
 def _unpadded(x: Any, layer: Layer) -> tuple[Node, Margins]:
     """What the input is a padded copy of, and the margins that it then needs."""
     margins = _own_margins(layer)
-    if x.target is not aten.constant_pad_nd.default or x.kwargs or any(x.args[2:]):
+    if not _is_plain(x, aten.constant_pad_nd.default) or any(x.args[2:]) or _is_overwritten(x.args[0]):
         return x, margins
-    source, sides = x.args[0].meta["val"], x.args[1]  # The sides run from the last axis.
-    if not is_static(source) or not source.numel():
-        return x, margins
-    if not all(type(each) is int and each >= 0 for each in sides) or any(sides[2 * len(margins) :]):
+    sides = x.args[1]  # From the last axis.
+    if min(sides, default=0) < 0 or any(sides[2 * len(margins) :]) or not x.args[0].meta["val"].numel():
         return x, margins
     for margin, before, after in zip(reversed(margins), sides[::2], sides[1::2]):
         margin[:] = margin[0] + before, margin[1] + after
