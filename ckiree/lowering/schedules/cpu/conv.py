@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ckiree.dialects import simd
-from ckiree.dialects.control import fold, loop
+from ckiree.dialects.control import fold, loop, when
 from ckiree.dialects.dtypes import I64
 from ckiree.dialects.memory import Pointer
-from ckiree.dialects.values import Int, Value, ceil_div, round_up, unravel, value_of
+from ckiree.dialects.values import Bool, Int, Value, ceil_div, round_up, unravel, value_of
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.kernel.tile_walk import share
+from ckiree.lowering.schedules.cpu.fetching import Fetcher, Runs
 from ckiree.lowering.schedules.cpu.moves import Index, Region, ScratchPanel, clear, clipped, pack
 from ckiree.lowering.schedules.cpu.products import Sums
 from ckiree.lowering.schedules.cpu.views import View
@@ -74,11 +75,6 @@ class CpuConvKernel(ABC):
     def boxes(self) -> Int:
         return math.prod(self.counts[name] for name in self.pixel_names)
 
-    @cached_property
-    def to_next_box(self) -> dict[str, int]:
-        """The steps along the innermost axis that has several."""
-        return next(({name: self.sizes[name]} for name in reversed(self.pixel_names) if self.counts[name] != 1), {})
-
     @property
     def strip(self) -> int:
         return self.schedule.vectors * self.view.multiplier.lanes
@@ -133,13 +129,51 @@ class CpuConvKernel(ABC):
         part, slab = unravel(block.index, (0, self.slabs))
         return self._origin(slab, self.slab_names), part
 
-    def each_block(self, slab: Index, part: Int) -> Iterator[Index]:
-        """Builds the loop over a task's blocks, and gives the origin of each."""
+    def each_block(self, block: Block, slab: Index, part: Int) -> Iterator[tuple[Index, Callable[[], None]]]:
+        """Builds the loop over a task's blocks. It gives the origin of each, and what fetches a little of the next."""
         names = [name for name in self.sizes if name not in slab]
         first, count = share(self.boxes, self.schedule.shares, part)
         steps = math.prod(self.counts[name] for name in names if name not in self.pixel_names)
-        for number in loop(first * steps, (first + count) * steps):
-            yield {**slab, **self._origin(number, names)}
+        first, end = first * steps, (first + count) * steps
+        if not self.fetched or self.view.streams:
+            for number in loop(first, end):
+                yield {**slab, **self._origin(number, names)}, lambda: None
+            return
+        for number in loop(first, end + 1):  # The first turn only fetches, and the last only multiplies.
+            coming = {**slab, **self._origin(number, names)}
+            blocks = [
+                (runs, self.region(block.scope, tensor, coming), (number < end) & self.touches(tensor, coming))
+                for tensor, runs in self.fetched.items()
+            ]
+            fetcher = Fetcher.of(blocks, self.steps, block.shared + self.scratch_bytes)
+            with when(number > first):
+                yield {**slab, **self._origin(number - 1, names)}, fetcher.step
+            fetcher.finish()
+
+    @property
+    def steps(self) -> float:
+        """Of the innermost loop, in a typical block."""
+        return 1
+
+    def touches(self, tensor: str, origin: Index) -> Bool:
+        """Whether a block reads or writes its part of one of the `moving` tensors."""
+        return True
+
+    @property
+    def moving(self) -> str:
+        """The tensors of which each block has a part of its own."""
+        return "xy"
+
+    @cached_property
+    def fetched(self) -> dict[str, Runs]:
+        """The tensors that are too large to be in the cache already."""
+        view = self.view.typical
+        found = {name: Runs.of(view.large_load(name), view.touched(name, self.typical_sizes)) for name in self.moving}
+        return {tensor: runs for tensor, runs in found.items() if runs}
+
+    @cached_property
+    def typical_sizes(self) -> dict[str, int]:
+        return {name: min(self.sizes[name], total) for name, total in self.view.typical.sizes.items()}
 
     def _origin(self, number: Int, names: Sequence[str]) -> dict[str, Int]:
         _, *places = unravel(number, [0, *(self.counts[name] for name in names)])

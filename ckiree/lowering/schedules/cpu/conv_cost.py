@@ -10,7 +10,9 @@ from ckiree.lowering.schedules.cpu.lanes import is_contiguous
 from ckiree.lowering.schedules.cpu.views import View
 from ckiree.lowering.spec.strides import distance
 
-_FETCH, _COPY, _TRANSPOSE, _GATHER = 3, 6, 8, 30  # For a vector that comes from beyond the second cache.
+_FETCH, _COPY, _TRANSPOSE, _GATHER = 3, 6, 8, 30  # For a vector.
+_MISS = 8  # For a line of a large tensor that was not fetched ahead.
+_FETCHING_ROOM = 0.5  # The share of the cache beyond which fetched lines begin to be lost.
 _ADD = 4  # For a vector of sums in scratch.
 _NEW_RUN = 30  # For the prefetchers to find a run of memory.
 _BLOCK, _TASK, _DISPATCH = 100, 1000, 20_000
@@ -24,13 +26,15 @@ class Cost:
     def __init__(self, view: View, multiplying: float) -> None:
         self.view, self.multiplying, self.lanes = view, multiplying, view.multiplier.lanes
         self.layouts: dict[str, tuple[dict[str, float], str]] = {}
+        self.large = {name: load.dtype.bytes for name in "xwy" if (load := view.large_load(name))}
+        self.large = {} if view.streams else self.large
 
     def best_of(self, kernel: CpuConvKernel, choices: Iterable[int]) -> tuple[float, int]:
         """The least time of a call, and the number of shares that gives it."""
         view, target, (work, per_task) = self.view, self.view.multiplier.target, self._work(kernel)
         names = [*kernel.pixel_names, *kernel.slab_names]
         largest = math.prod(min(kernel.sizes[name] / view.sizes[name], 1) for name in names)
-        crowding = 1 + _CROWDING * max(0.0, self._held_bytes(kernel) / target.cache_bytes - _ROOMY)
+        crowding = 1 + _CROWDING * max(0.0, kernel.scratch_bytes / target.cache_bytes - _ROOMY)
         weights = view.taps * math.prod(view.sizes[name] for name in "gkc") / self.lanes
 
         def cycles(shares: int) -> float:
@@ -41,23 +45,11 @@ class Cost:
 
         return min((cycles(shares), shares) for shares in choices)
 
-    def _held_bytes(self, kernel: CpuConvKernel) -> float:
-        """In place, backward-weight reads a box once for each bundle, while the next is fetched."""
-        view, schedule = self.view, kernel.schedule
-        if not view.in_place or view.result != "w":
-            return kernel.scratch_bytes
-        pixels = math.prod(schedule.box) + math.prod(axis.span(size) for axis, size in zip(view.axes, schedule.box))
-        return kernel.scratch_bytes + 2 * pixels * schedule.bundles * view.multiplier.target.vector_bytes
-
     def _work(self, kernel: CpuConvKernel) -> tuple[float, float]:
         """The cycles of all blocks, and those that each task adds."""
         view, counts = self.view, kernel.counts
         mean = {name: total / counts[name] for name, total in view.sizes.items()}
-        axes = list(zip(kernel.pixel_names, view.axes))
-        image = {f"i{number}": min(axis.span(mean[name]), axis.input) for number, (name, axis) in enumerate(axes)}
-        image |= {"g": mean["g"], "c": mean["c"] * view.side_by_side}
-        results = {name: mean[name] * axis.phases for name, axis in axes} | {name: mean[name] for name in "gk"}
-        weights = {"f": view.taps} | {name: mean[name] for name in "gkc"}
+        image, weights, results = (view.touched(tensor, mean) for tensor in "xwy")
         copies = {name: self._copying(name, extents) for name, extents in zip("xwy", (image, weights, results))}
 
         per_block, per_task = _BLOCK + copies["x"], _TASK + kernel.panels[0].bytes / LINE_BYTES
@@ -69,6 +61,12 @@ class Cost:
             per_task += copies["w"]
         else:
             per_block += copies["y"] / counts["c"] + copies["w"] + math.prod(results.values()) / self.lanes * _ADD
+        streams = {"x": image, "y": results} | ({"w": weights} if view.result == "y" and counts["c"] > 1 else {})
+        fetched = sum(math.prod(extents.values()) * self.large.get(name, 0) for name, extents in streams.items())
+        # The cache holds this block's lines as well as the next one's. Nothing fetches a task's first block.
+        lost = (kernel.scratch_bytes + 2 * fetched) / view.multiplier.target.cache_bytes - _FETCHING_ROOM
+        per_block += min(max(lost, 0), 1) * fetched / LINE_BYTES * _MISS
+        per_task += fetched / LINE_BYTES * _MISS
         # Short rows of backward-weight spend their time starting loops.
         starting = 0.5 / mean[kernel.pixel_names[-1]] * (view.result == "w")
         return self.multiplying * (1 + starting) + per_block * math.prod(counts.values()), per_task

@@ -1,7 +1,8 @@
 """Forward and backward-data on the CPU: a register tile of pixels x output channels, summed over taps and channels."""
 
 import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from operator import and_
@@ -9,14 +10,14 @@ from operator import and_
 from ckiree.dialects import simd
 from ckiree.dialects.control import branch, when
 from ckiree.dialects.memory import Pointer
-from ckiree.dialects.values import Bool, Int, Value, within
+from ckiree.dialects.values import Bool, Int, Value, ceil_div, within
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.epilogue.mending import mended
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.schedules.cpu.conv import CpuConvKernel, Shifts, grid, sweep
-from ckiree.lowering.schedules.cpu.fetching import fetch_share
 from ckiree.lowering.schedules.cpu.lanes import Lanes, Write, is_contiguous, write_all
 from ckiree.lowering.schedules.cpu.moves import Index, Region, allocate, nested, pack, unpack
+from ckiree.lowering.schedules.cpu.next_tile import fetch_next_tile
 from ckiree.lowering.schedules.cpu.products import Sums, Term
 from ckiree.lowering.schedules.cpu.strips import strip_starts
 from ckiree.lowering.spec.epilogues import Terms
@@ -42,7 +43,6 @@ class ImageKernel(CpuConvKernel):
         view, schedule, scope, (_, weight_panel, sums_panel) = self.view, self.schedule, block.scope, self.panels
         image, weights, sums = allocate(block.shared, self.panels)
         slab, part = self.enter(block, image)
-        steps = dict(zip(self.pixel_names, schedule.pixels)) | {"k": self.strip}
         turns = [axis.phases // axis.phases_at_once(taps) for axis, taps in zip(view.axes, schedule.taps)]
 
         def pack_weights(origin: Index) -> None:
@@ -51,20 +51,43 @@ class ImageKernel(CpuConvKernel):
 
         if is_one_step := self.counts["c"] == 1:
             pack_weights(slab | {"c": 0})
-        for origin in self.each_block(slab, part):
+        for origin, fetch in self.each_block(block, slab, part):
             if not is_one_step:
                 pack_weights(origin)
-            if not view.in_place:
-                self.pack_image(scope, origin, image)
             extents, results = self.extents(origin), self.region(scope, "y", origin)
-            for at in nested({name: extents[name] for name in [*self.pixel_names, "g", "k"]}, steps):
+            for at in self._each_tile(scope, origin, image):
                 for phases in nested(dict(zip(self.pixel_names, turns)), {}):
-                    tile = _Tile(self, scope, origin, at, phases, image, weights, sums)
-                    tile.fetch_ahead()
+                    tile = _Tile(self, scope, origin, at, phases, image, weights, sums, fetch)
                     tile.finish(tile.multiply(extents["c"]), results)
             if not self.writes_tiles:
                 with when(self.is_last_step(origin)):
                     unpack(sums_panel, sums, results, view.tensors["y"].content)
+
+    def _each_tile(self, scope: Scope, origin: Index, image: Pointer) -> Iterator[Index]:
+        """Builds the loops over a block's register tiles, and readies the image for them."""
+        extents, steps = self.extents(origin), dict(zip(self.pixel_names, self.schedule.pixels)) | {"k": self.strip}
+        if self.view.in_place:
+            for at in nested({name: extents[name] for name in [*self.pixel_names, "g", "k"]}, steps):
+                fetch_next_tile(scope, self, {name: origin[name] + at[name] for name in at}, at["g"])
+                yield at
+            return
+        self.pack_image(scope, origin, image)
+        yield from nested({name: extents[name] for name in ["g", *steps]}, steps)
+
+    @property
+    def steps(self) -> float:
+        view, schedule, sizes = self.view, self.schedule, self.typical_sizes
+        tiles = math.prod(ceil_div(sizes[name], pixels) for name, pixels in zip(self.pixel_names, schedule.pixels))
+        runs = math.prod(ceil_div(axis.filter, taps) for axis, taps in zip(view.axes, schedule.taps))
+        words = view.words("c", sizes["c"]) / (view.multiplier.lanes if view.as_dots else 1)
+        return tiles * sizes["g"] * ceil_div(sizes["k"], self.strip) * runs * words
+
+    @property
+    def moving(self) -> str:
+        return "xwy" if self.counts["c"] > 1 else "xy"
+
+    def touches(self, tensor: str, origin: Index) -> Bool:
+        return tensor != "y" or self.is_last_step(origin)
 
     def is_last_step(self, origin: Index) -> Bool:
         return origin["c"] + self.schedule.depth >= self.view.c
@@ -82,6 +105,7 @@ class _Tile:
     image: Pointer
     weights: Pointer
     sums: Pointer
+    fetch: Callable[[], None]
     is_whole: bool = False  # Whether all its pixels are known to exist.
     absent: int = 0  # The last steps of its rows, which are known not to.
 
@@ -100,15 +124,6 @@ class _Tile:
         """The first of each vector of sums."""
         view = self.kernel.view
         return range(view.k) if view.as_dots else range(0, self.kernel.strip, view.multiplier.lanes)
-
-    def fetch_ahead(self) -> None:
-        """The next tile's results, and the pixels that it is the first to read, or else the next box's copy."""
-        kernel, schedule, last = self.kernel, self.kernel.schedule, self.kernel.pixel_names[-1]
-        strips, next_tile = schedule.columns // kernel.strip, {last: schedule.pixels[-1]}
-        turn = self.at["g"] * strips + self.at["k"] // kernel.strip
-        for tensor, shifts in (("x", next_tile if kernel.view.in_place else kernel.to_next_box), ("y", next_tile)):
-            first = [self.origin[name] + self.at[name] + shifts.get(name, 0) for name in kernel.pixel_names]
-            fetch_share(self.scope, kernel, tensor, first, schedule.pixels, turn, schedule.bundles * strips)
 
     def multiply(self, depth: Int) -> Sums:
         """The sums of the block's channels, by pixel and first column."""
@@ -170,6 +185,7 @@ class _Tile:
         weights, terms = self._weights(kernel.flat_tap([tap for tap, _ in runs])), self._terms(runs)
 
         def add(word: Int, _: int, sums: Sums) -> Sums:
+            self.fetch()
             image = self._image_in_place(runs) if kernel.view.in_place else self._packed_image(runs, word)
             return multiplier.add_products(sums, terms, image, lambda at: weights(at[0], at[1], word))
 

@@ -14,6 +14,7 @@ from ckiree.lowering.schedules.cpu.conv import CpuConv, CpuConvKernel
 from ckiree.lowering.schedules.cpu.conv_cost import Cost
 from ckiree.lowering.schedules.cpu.conv_images import ImageKernel
 from ckiree.lowering.schedules.cpu.conv_weights import WeightKernel
+from ckiree.lowering.schedules.cpu.fetching import list_bytes
 from ckiree.lowering.schedules.cpu.gemm import reads_in_place
 from ckiree.lowering.schedules.cpu.lanes import is_contiguous
 from ckiree.lowering.schedules.cpu.moves import even_block
@@ -147,5 +148,6 @@ def _plan(conv: Convolution, kernel: CpuConvKernel, target: Target) -> Plan:
 
 
 def _dispatch(kernel: CpuConvKernel) -> Plan:
-    dispatch = dispatch_of("conv", kernel.emit, kernel.slabs * kernel.schedule.shares, kernel.scratch_bytes)
+    scratch_bytes = kernel.scratch_bytes + list_bytes(kernel.view.multiplier.target)
+    dispatch = dispatch_of("conv", kernel.emit, kernel.slabs * kernel.schedule.shares, scratch_bytes)
     return Plan(schedules=(kernel.schedule,), dispatches=(dispatch,))

@@ -1,6 +1,7 @@
 """Backward-weight on the CPU: each pixel adds an outer product to a register tile of taps x channels x channels."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -10,7 +11,6 @@ from ckiree.dialects.values import Bool, Int, Value, ceil_div, maximum, minimum
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.schedules.cpu.conv import CpuConvKernel, Shifts, grid, sweep
-from ckiree.lowering.schedules.cpu.fetching import fetch_share
 from ckiree.lowering.schedules.cpu.moves import Index, allocate, clear, mend, nested, pack, unpack
 from ckiree.lowering.schedules.cpu.products import Sums, Term
 
@@ -29,7 +29,7 @@ class WeightKernel(CpuConvKernel):
         tiles = self.extents(slab) | {name: axis.filter for name, axis in zip(tap_names, view.axes)}
 
         clear(sums_panel, sums)
-        for origin in self.each_block(slab, part):
+        for origin, fetch in self.each_block(block, slab, part):
             if view.in_place:
                 factors = partial(self._in_place, scope, origin)
             else:
@@ -38,18 +38,27 @@ class WeightKernel(CpuConvKernel):
                 region = self.region(scope, "y", origin)
                 pack(view.tensors["y"].content, region, gradient_panel, gradient, "o0", self.pixel_names[-1])
             for at in nested(tiles, steps):
-                self._add_to_panel(at, self._multiply(origin, at, partial(factors, at)), sums)
+                self._add_to_panel(at, self._multiply(origin, at, partial(factors, at), fetch), sums)
         results, epilogue = self.region(scope, "w", slab), view.tensors["w"].content
         if epilogue.terms:
             mend(sums_panel, sums, results, epilogue.terms)
         unpack(sums_panel, sums, results, epilogue)
+
+    @property
+    def steps(self) -> float:
+        view, schedule, sizes = self.view, self.schedule, self.typical_sizes
+        runs = math.prod(view.words(name, sizes[name]) / run for name, run in zip(self.pixel_names, schedule.pixels))
+        taps = math.prod(ceil_div(axis.filter, taps) for axis, taps in zip(view.axes, schedule.taps))
+        return runs * taps * sizes["g"] * ceil_div(sizes["k"], self.strip) * ceil_div(sizes["c"], schedule.channels)
 
     def _places(self) -> list[tuple[tuple[int, ...], int, int]]:
         """The taps, the channel and the first column of each vector of sums."""
         schedule, columns = self.schedule, range(0, self.strip, self.view.multiplier.lanes)
         return [(taps, c, k) for taps in grid(schedule.taps) for c in range(schedule.channels) for k in columns]
 
-    def _multiply(self, origin: Index, at: Index, factors: Callable[[list[Int], int], Factors]) -> Sums:
+    def _multiply(
+        self, origin: Index, at: Index, factors: Callable[[list[Int], int], Factors], fetch: Callable[[], None]
+    ) -> Sums:
         multiplier, axes = self.view.multiplier, self.view.axes
         ranges = [self._pixels_in_image(number, origin, at[f"f{number}"]) for number in range(len(axes))]
 
@@ -57,6 +66,7 @@ class WeightKernel(CpuConvKernel):
             def add(pixel: Int, count: int, sums: Sums, is_single: bool = is_single) -> Sums:
                 if len(outer) + 1 < len(axes):
                     return over_pixels([*outer, pixel], is_single, sums)
+                fetch()
                 image, gradient = factors([*outer, pixel], count)
                 # An input that meets no gradient must be dropped, since infinity times zero is NaN.
                 left = (lambda shifts: image(shifts) & 0xFFFF) if is_single else image
@@ -89,7 +99,6 @@ class WeightKernel(CpuConvKernel):
     def _in_place(self, scope: Scope, origin: Index, at: Index, pixel: list[Int], count: int) -> Factors:
         bundle = {"g": origin["g"] + at["g"]}
         outputs = {name: origin[name] + step for name, step in zip(self.pixel_names, pixel)}
-        self._fetch_ahead(scope, origin, at, pixel, count)
         inputs, ranges = self._inputs(at, list(outputs.values())), {}
         for (name, position), axis, taps, pixels in zip(
             inputs.items(), self.view.axes, self.schedule.taps, self.schedule.pixels
@@ -101,18 +110,6 @@ class WeightKernel(CpuConvKernel):
                 ) // taps * taps * axis.dilation
                 ranges[name] = -axis.padding, last - axis.padding
         return self.in_place(scope, "x", bundle | inputs, ranges), self.in_place(scope, "y", bundle | outputs, {})
-
-    def _fetch_ahead(self, scope: Scope, origin: Index, at: Index, pixel: list[Int], count: int) -> None:
-        """The next box, whose rows are shared out among the bundles and the runs of pixels."""
-        steps = [*[1] * len(pixel[1:]), self.schedule.box[-1]]
-        first = [
-            origin[name] + step + self.to_next_box.get(name, 0)
-            for name, step in zip(self.pixel_names, [*pixel[:-1], 0])
-        ]
-        runs = steps[-1] // self.schedule.pixels[-1]
-        turn = at["g"] * runs + pixel[-1] // self.schedule.pixels[-1]
-        for tensor in "xy" if count == self.schedule.pixels[-1] else ():
-            fetch_share(scope, self, tensor, first, steps, turn, self.schedule.bundles * runs)
 
     def _pixels_in_image(self, number: int, origin: Index, tap: Int) -> tuple[Int, Int]:
         """The box's pixels along an axis, but for those at which a single tap meets padding."""

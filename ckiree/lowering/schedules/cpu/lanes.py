@@ -27,6 +27,11 @@ def is_contiguous(load: Load | None, along: str, alignment: int = 0) -> bool:
     return load is not None and step(load.offset, along, alignment or _UNALIGNED) == 1
 
 
+def even_stride(load: Load, along: str) -> int | None:
+    """In elements, if it is static and the same everywhere."""
+    return step(load.offset, along, _UNALIGNED)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Lanes:
     """`count` steps of the name `along`, from its value in the scope. Lanes that do not exist are never accessed."""

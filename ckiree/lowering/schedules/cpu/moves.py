@@ -10,17 +10,18 @@ from ckiree.dialects.control import loop, when
 from ckiree.dialects.dtypes import I16, I32
 from ckiree.dialects.memory import Pointer
 from ckiree.dialects.simd import LINE_BYTES
-from ckiree.dialects.values import Int, Value, ceil_div, minimum, round_up
+from ckiree.dialects.values import Int, Value, ceil_div, constant, minimum, round_up
 from ckiree.lowering.kernel.epilogue.mending import mended
 from ckiree.lowering.kernel.scope import Scope
-from ckiree.lowering.schedules.cpu.lanes import Lanes, is_contiguous
+from ckiree.lowering.schedules.cpu.lanes import Lanes, even_stride, is_contiguous
 from ckiree.lowering.schedules.cpu.products import Multiplier
 from ckiree.lowering.spec.epilogues import Epilogue, Terms
-from ckiree.lowering.spec.expressions import Expr, Load
+from ckiree.lowering.spec.expressions import Expr, Load, Poly, flatten
 from ckiree.lowering.spec.strides import distance, main_load
 
 _CONFLICT_BYTES = 512  # Rows a multiple of this apart crowd into a few sets of the first cache.
 _STEPS_AHEAD = 12, 64  # Across runs of memory, which the hardware does not follow, and along them.
+_RUN = "run"
 
 Index = Mapping[str, Int]
 
@@ -81,12 +82,22 @@ class Region:
     conditions: Sequence[Expr] = ()  # Unless they all hold, an element counts as zero and is not accessed.
     aligned: frozenset[str] = field(default=frozenset())  # The names whose origins are multiples of any vector.
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether it is sure to be."""
+        return any(isinstance(extent, int) and extent <= 0 for extent in self.extents.values())
+
+    def part(self, name: str, first: Int, count: Int) -> "Region":
+        origin, extents = {**self.origin, name: self.origin[name] + first}, {**self.extents, name: count}
+        return replace(self, origin=origin, extents=extents)
+
+    def scope_at(self, at: Index) -> Scope:
+        return self.scope.bind(**{name: start + at.get(name, 0) for name, start in self.origin.items()})
+
     def lanes(self, at: Index, along: str, count: int, strip: int = 0) -> Lanes:
         """A caller that visits a whole `strip` at a time may ask for vectors past the end."""
-        scope = self.scope.bind(**{name: start + at.get(name, 0) for name, start in self.origin.items()})
-        lanes = Lanes(
-            scope=scope, along=along, count=count, target=self.multiplier.target, aligned=along in self.aligned
-        )
+        scope, target = self.scope_at(at), self.multiplier.target
+        lanes = Lanes(scope=scope, along=along, count=count, target=target, aligned=along in self.aligned)
         extent = self.extents[along]
         if not isinstance(extent, int) or extent % (strip or count):
             lanes = lanes.first(extent - at.get(along, 0))
@@ -125,7 +136,45 @@ def source_of(value: Expr, names: Iterable[str]) -> Load | None:
 
 def pack(value: Expr, region: Region, panel: ScratchPanel, start: Pointer, summed: str, ahead: str = "") -> None:
     """Copies a factor to a panel, as words. The same run of memory is fetched some steps of `ahead` early."""
-    if any(isinstance(extent, int) and extent <= 0 for extent in region.extents.values()):
+    start, outer = start.cast(region.multiplier.word), list(panel.sizes)[-2]
+    done = _pack_short_rows(value, region, panel, start, summed)
+    rest = region.part(outer, done, region.extents[outer] - done)
+    _pack_rows(value, rest, panel, start + panel.offset({outer: done}), summed, ahead)
+
+
+def _pack_short_rows(value: Expr, region: Region, panel: ScratchPanel, start: Pointer, summed: str) -> Int:
+    """Rows that are shorter than a vector and adjacent in memory are copied several at once. Gives the rows done."""
+    (*_, outer, inner), multiplier = panel.sizes, region.multiplier
+    rows, length = multiplier.lanes // panel.row, region.extents[inner]
+    if rows < 2 or region.is_empty or not isinstance(length, int) or multiplier.paired and outer == summed:
+        return 0
+
+    def along_run(item: Expr) -> Expr:
+        steps = flatten(_RUN, {outer: rows, inner: length}, item)
+        return item.rewrite({name: Poly.of(name) + step for name, step in steps.items()})
+
+    value, done = along_run(value), region.extents[outer] // rows * rows
+    if not all(even_stride(load, _RUN) in (0, 1) for load in value.find(Load)) or isinstance(done, int) and not done:
+        return 0
+    run = replace(
+        region,
+        origin={**region.origin, _RUN: 0},
+        extents={**region.extents, _RUN: rows * length},
+        conditions=[along_run(each) for each in region.conditions],
+    )
+    # Each row is padded with zeros, to whole words and to the panel's length.
+    part, row = (I16, 2 * panel.row) if multiplier.paired and inner == summed else (multiplier.word, panel.row)
+    picks = [n * length + at if at < length else rows * row for n in range(rows) for at in range(row)]
+    extents = {**region.extents, summed: multiplier.words(region.extents[summed]), outer: done, inner: 1}
+    for at in nested(_in_order(extents, source_of(value, list(extents)), outer), {outer: rows}):
+        parts = run.words(value, {**at, _RUN: 0}, _RUN, _RUN if inner == summed else summed).bitcast(part)
+        padded = simd.shuffle(parts, constant(0, part, parts.lanes), picks)
+        (start + panel.offset(at)).store(padded.bitcast(multiplier.word), aligned=1)
+    return done
+
+
+def _pack_rows(value: Expr, region: Region, panel: ScratchPanel, start: Pointer, summed: str, ahead: str) -> None:
+    if region.is_empty:
         return
     multiplier, load = region.multiplier, source_of(value, list(region.extents))
     along, lanes = region.direction(load, panel.along), multiplier.lanes
@@ -138,7 +187,7 @@ def pack(value: Expr, region: Region, panel: ScratchPanel, start: Pointer, summe
             if panel.row == 1
             else simd.shuffle(words, words, range(panel.row))
         )
-        (start.cast(multiplier.word) + panel.offset(at)).store(kept)
+        (start + panel.offset(at)).store(kept)
 
     def read(at: Index) -> Value:
         if ahead and load and not load.offset.find(Load) and not load.dtype.is_packed:

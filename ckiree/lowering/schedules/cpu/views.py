@@ -18,7 +18,8 @@ from ckiree.lowering.spec.sizes import divides, is_below, typical
 from ckiree.lowering.spec.specs import Convolution
 from ckiree.lowering.targets import Target
 
-_TAPS_WORTH_PAIRING = 27  # Above this, halving the multiply-adds repays a copy of a depthwise image.
+_TAPS_WORTH_COPYING = 27  # With no more, nothing repays a copy of a depthwise image.
+_FIRST_CACHE_BYTES = 32 << 10
 _PRODUCTS_WORTH_HALVING = 256  # For each gradient. With fewer, the slower copy of half images would show.
 _WASTEFUL_BATCH = 8  # Below this, pairing an odd number of images wastes too much.
 
@@ -122,6 +123,11 @@ class View:
         """For planning."""
         return replace(self, axes=tuple(axis.typical for axis in self.axes))
 
+    @property
+    def streams(self) -> bool:
+        """Whether both images pass through the registers once, in the order of memory."""
+        return self.in_place and self.result == "y"
+
     @cached_property
     def as_dots(self) -> bool:
         """Whether vectors run along c, since too few columns would fill them."""
@@ -146,6 +152,21 @@ class View:
         steps = {f"o{number}": axis.steps for number, axis in enumerate(self.axes)}
         return {**steps, "g": self.bundles, "k": self.side_by_side * self.k, "c": self.c}
 
+    def touched(self, tensor: str, block: Mapping[str, Any]) -> dict[str, Any]:
+        """The extents of the part of a tensor that a block of typical sizes takes."""
+        if tensor == "w":
+            return {"f": self.taps} | {name: block[name] for name in "gkc"}
+        if tensor == "y":
+            pixels = {f"o{n}": block[f"o{n}"] * axis.phases for n, axis in enumerate(self.axes)}
+            return pixels | {name: block[name] for name in "gk"}
+        pixels = {f"i{n}": min(axis.span(block[f"o{n}"]), axis.input) for n, axis in enumerate(self.axes)}
+        return pixels | {"g": block["g"], "c": block["c"] * self.side_by_side}
+
+    def large_load(self, tensor: str) -> Load | None:
+        """The main load of a tensor that, at typical sizes, cannot be in the second cache."""
+        load, elements = self.tensors[tensor].main_load, math.prod(self.touched(tensor, self.sizes).values())
+        return load if load and elements * load.dtype.bytes > self.multiplier.target.cache_bytes else None
+
     def words(self, name: str, count: Int) -> Int:
         """The words that hold so many steps of a name."""
         return self.multiplier.words(count) if name in self.summed else count
@@ -161,9 +182,16 @@ def view_of(conv: Convolution, target: Target) -> View:
     unpaired = _bundled(replace(view, multiplier=replace(view.multiplier, paired=False)))
     paired = _paired(view) if view.multiplier.paired else None
     # A copy does not overlap with the arithmetic, and a depthwise convolution has little of that.
-    if _is_depthwise_in_memory(unpaired) and not (paired and view.taps > _TAPS_WORTH_PAIRING):
+    if _is_depthwise_in_memory(unpaired) and not _repays_copy(view, is_paired=bool(paired)):
         return replace(unpaired, in_place=True)
     return _bundled(paired) if paired else unpaired
+
+
+def _repays_copy(view: View, *, is_paired: bool) -> bool:
+    """A copy halves the multiply-adds if it pairs, and lets what many taps read again stay in the first cache."""
+    pixels = math.prod(axis.span(axis.steps) for axis in view.typical.axes[1:])
+    is_small = pixels * view.multiplier.target.vector_bytes <= _FIRST_CACHE_BYTES
+    return view.taps > _TAPS_WORTH_COPYING and (is_paired or is_small or view.result == "w")
 
 
 def _is_depthwise_in_memory(view: View) -> bool:

@@ -77,11 +77,15 @@ class WinogradKernel(CpuConvKernel):
             ),
         )
 
+    @property
+    def moving(self) -> str:
+        return ""
+
     def emit(self, block: Block) -> None:
         schedule, scope = self.schedule, block.scope
         image, spectra, products, results = allocate(block.shared, self.panels)
         slab, part = self.enter(block, image)
-        for origin in self.each_block(slab | {"c": 0}, part):
+        for origin, _ in self.each_block(block, slab | {"c": 0}, part):
             extents = self.extents(origin)
             for at in nested({"c": self.view.c}, {"c": schedule.depth}):
                 self.pack_image(scope, {**origin, **at}, image)
