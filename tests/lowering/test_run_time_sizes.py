@@ -107,7 +107,7 @@ def test_tiles_that_a_side_cuts_and_those_that_it_does_not(direction, target):
 
 @pytest.mark.parametrize("direction, stride", [("fwd", 1), ("bwd_data", 2)])
 def test_a_row_may_end_anywhere_in_a_register_tile(direction, stride, monkeypatch):
-    monkeypatch.setattr("ckiree.lowering.schedules.cpu.conv_images._LEAST_HALVED", 2)
+    monkeypatch.setattr("ckiree.lowering.schedules.cpu.conv_images.LEAST_HALVED", 2)
     sizes = dict(groups=1, batch=1, k=16, c=16, filter=(3, 3), input=(5, 9), padding=1, stride=stride)
     problem = conv_problem(direction=direction, **sizes)
     kernel = build(any_size(problem), "cpu")

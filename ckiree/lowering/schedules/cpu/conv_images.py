@@ -25,7 +25,7 @@ from ckiree.lowering.spec.sizes import extent, is_below
 
 Runs = list[tuple[Int, int]]  # For each axis, the first of a step's taps and their number.
 
-_LEAST_HALVED = 6  # Half of a shorter tile would wait for its own sums.
+LEAST_HALVED = 6  # Half of a shorter tile would wait for its own sums.
 
 
 class ImageKernel(CpuConvKernel):
@@ -145,7 +145,7 @@ class _Tile:
             return either(reduce(and_, fits), replace(self, is_whole=True))
         # A row of run-time length often ends early in its last tile, which then skips its second half.
         name, length = self.kernel.pixel_names[-1], self.kernel.schedule.pixels[-1]
-        if isinstance(view.axes[-1].steps, int) or length < _LEAST_HALVED:
+        if isinstance(view.axes[-1].steps, int) or length < LEAST_HALVED:
             return self._multiply(depth)
         left = view.axes[-1].steps - self.origin[name] - self.at[name]
         return either(left <= length - length // 2, replace(self, absent=length // 2))

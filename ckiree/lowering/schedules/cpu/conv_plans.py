@@ -50,7 +50,7 @@ def candidates(conv: Convolution, target: Target, breadth: int = 0) -> Iterator[
     view = view_of(conv, target)
     if _is_plain_gemm(conv, view):
         return
-    for cycles, tile in register_tiles(view.typical)[: breadth or 1]:
+    for cycles, tile in register_tiles(view)[: breadth or 1]:
         if kernel := _best_blocks(view.typical, tile, Cost(view.typical, cycles), _share_limits(conv)):
             yield _plan(conv, replace(kernel, view=view, schedule=_with_whole_rows(kernel, view)), target)
 

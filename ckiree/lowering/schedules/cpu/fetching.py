@@ -42,7 +42,7 @@ class Runs:
     @staticmethod
     def of(load: Load | None, extents: Mapping[str, int]) -> Runs | None:
         """None if the addresses are not known ahead, or if the runs would not fill half a line."""
-        if not load or load.dtype.is_packed or load.offset.find(Load):
+        if not load or load.dtype.is_packed or any(each.names & extents.keys() for each in load.offset.find(Load)):
             return None
         names = sorted((name for name in extents if name in load.names), key=lambda name: distance(load, name))
         inner, length = {}, 1

@@ -8,10 +8,11 @@ from ckiree.dialects import simd
 from ckiree.dialects.control import branch, fold, loop
 from ckiree.dialects.dtypes import I8, I64
 from ckiree.dialects.memory import GENERIC, Pointer
-from ckiree.dialects.values import Int, Value, ceil_div, maximum, minimum, round_up, select, unravel, value_of
+from ckiree.dialects.values import Bool, Int, Value, ceil_div, maximum, minimum, round_up, select, unravel, value_of
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.epilogue.mending import mended
 from ckiree.lowering.kernel.tile_walk import Grid, Work, fill_spare_rows, walk
+from ckiree.lowering.schedules.cpu.fetching import Fetcher, Runs, list_bytes
 from ckiree.lowering.schedules.cpu.lanes import Lanes, Write, is_contiguous, write_all
 from ckiree.lowering.schedules.cpu.moves import Region, ScratchPanel, allocate, clear, pack, source_of
 from ckiree.lowering.schedules.cpu.products import Multiplier, Sums
@@ -112,15 +113,38 @@ class CpuGemmKernel:
             ScratchPanel({"m": 0 if self.is_one_step else rows, "part": parts, "n": columns}, multiplier, self.strip),
         )
 
+    @cached_property
+    def fetched(self) -> dict[str, Runs]:
+        """A row of register tiles' part of a and of the result, where those are too large to be in the cache."""
+        (groups, m, n, k), schedule, found = self.gemm.typical, self.schedule, {}
+        result = Results.of(self.gemm, schedule.splits).epilogue.place
+        parts = {
+            "k": (self.gemm.a.plain if self.in_place else None, k, schedule.depth),
+            "n": (result, n, self.grid.columns),
+        }
+        for name, (load, length, most) in parts.items():
+            if load and groups * m * length * load.dtype.bytes > self.multiplier.target.cache_bytes:
+                found[name] = Runs.of(load, {"m": schedule.register_rows, name: min(length, most)})
+        return {name: runs for name, runs in found.items() if runs}
+
+    @property
+    def panel_bytes(self) -> int:
+        return sum(panel.bytes for panel in self.panels)
+
     @property
     def scratch_bytes(self) -> int:
-        return sum(panel.bytes for panel in self.panels)
+        return self.panel_bytes + list_bytes(self.multiplier.target) * bool(self.fetched)
 
     def emit(self, block: Block) -> None:
         starts = allocate(block.shared, self.panels)
         if self.in_place and self.gemm.a.guard:
             clear(self.panels[0], starts[0])
-        end, _ = walk(block, self.gemm, self.grid, lambda work, _: _Task(self, work, *starts).emit())
+        end, _ = walk(
+            block,
+            self.gemm,
+            self.grid,
+            lambda work, _: _Task(self, work, *starts, block.shared + self.panel_bytes).emit(),
+        )
         fill_spare_rows(block, self.gemm, end, self.grid.blocks, 0, 1)
 
 
@@ -133,6 +157,7 @@ class _Task:
     a_start: Pointer
     b_start: Pointer
     sums_start: Pointer
+    list_start: Pointer
 
     def emit(self) -> None:
         kernel, work, schedule = self.kernel, self.work, self.kernel.schedule
@@ -149,8 +174,22 @@ class _Task:
                     self._pack_a(first, count, k_start, depth)
                 for row in loop(0, count, schedule.register_rows):
                     a = self._rows_in_place(row, k_start) if kernel.in_place else self._packed_rows(row)
+                    fetch = self._fetching(first + row + schedule.register_rows, k_start, depth, step + 1 >= steps)
                     for column in loop(0, self._columns, kernel.strip):
-                        self._tile(a, first + row, column, depth, step, steps)
+                        self._tile(a, first + row, column, depth, step, steps, fetch)
+
+    def _fetching(self, row: Int, k_start: Int, depth: Int, is_last_step: Bool) -> Callable[[], None]:
+        """What fetches a little of a later row of register tiles."""
+        kernel, work, schedule = self.kernel, self.work, self.kernel.schedule
+        if not kernel.fetched:
+            return lambda: None
+        origin, extents = {"m": work.row + row, "k": k_start, "n": work.column}, {"k": depth, "n": self._columns}
+        region, exists = self._region(origin, extents | {"m": schedule.register_rows}), work.row + row < work.row_end
+        blocks = [(runs, region, exists & (name == "k" or is_last_step)) for name, runs in kernel.fetched.items()]
+        steps = kernel.multiplier.words(min(schedule.depth, kernel.gemm.typical[3])) * ceil_div(
+            kernel.grid.columns, kernel.strip
+        )
+        return Fetcher.of(blocks, max(steps, 1), self.list_start).step
 
     @cached_property
     def _columns(self) -> Int:
@@ -219,7 +258,16 @@ class _Task:
         assert kernel.gemm.b_of_part.plain
         return scope.pointer(kernel.gemm.b_of_part.plain).cast(I8) + part * (schedule.depth * kernel.prefetched_bytes)
 
-    def _tile(self, a: Callable[[int, Value], Value], row: Int, column: Int, depth: Int, step: Int, steps: Int) -> None:
+    def _tile(
+        self,
+        a: Callable[[int, Value], Value],
+        row: Int,
+        column: Int,
+        depth: Int,
+        step: Int,
+        steps: Int,
+        fetch: Callable[[], None],
+    ) -> None:
         kernel, multiplier = self.kernel, self.kernel.multiplier
         sums_panel = kernel.panels[2]
         vectors = [(part, n) for part in range(kernel.gemm.parts) for n in range(0, kernel.strip, multiplier.lanes)]
@@ -231,6 +279,7 @@ class _Task:
 
         @fold(value_of(0, I64), multiplier.words(depth), dict.fromkeys(places, multiplier.zeros()))
         def sums(k: Value, sums: Sums) -> Sums:
+            fetch()
             if coming:
                 simd.prefetch(coming + k * kernel.prefetched_bytes)
             return multiplier.add_products(sums, terms, lambda i: a(i, k), lambda at: b(at[0], at[1], k))

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from ckiree.dialects.values import ceil_div
 from ckiree.lowering.schedules.cpu.conv import CpuConv
+from ckiree.lowering.schedules.cpu.conv_images import LEAST_HALVED
 from ckiree.lowering.schedules.cpu.products import BROADCAST
 from ckiree.lowering.schedules.cpu.views import View, ViewAxis
 from ckiree.lowering.spec.strides import distance
@@ -18,6 +19,7 @@ _LONGEST_WHOLE = 3  # Of so few taps, what a shorter run leaves over takes as lo
 _MOST_STREAMS = 10  # In place, each pixel of a tile is another stream for the prefetchers to follow.
 _PAGE_BYTES = 4096
 _FEW_TAPS = 4  # With more, a long tile saves more loads than its misses cost.
+_ODD_SIDES = 0.5  # The share of sides that are no multiple of the typical one.
 _SPARE_REGISTERS = 2
 _TILE_CYCLES = 15
 _SHUFFLED_LOAD = 2  # In plain loads.
@@ -27,7 +29,16 @@ _POINT = ViewAxis(input=1, output=1, filter=1)
 def register_tiles(view: View) -> list[tuple[float, CpuConv]]:
     """The cycles and the tiles, from the best."""
     tiles, cycles = (_image_tiles, _image_cycles) if view.result == "y" else (_weight_tiles, _weight_cycles)
-    return sorted(((cycles(view, tile), tile) for tile in tiles(view)), key=lambda each: each[0])
+    rated = ((cycles(view.typical, tile) * _overhang(view, tile), tile) for tile in tiles(view.typical))
+    return sorted(rated, key=lambda each: each[0])
+
+
+def _overhang(view: View, tile: CpuConv) -> float:
+    """The factor by which a run-time side slows a tile that fits only the typical one."""
+    *outer, length = tile.pixels
+    units = (*outer, length / 2 if length >= LEAST_HALVED and not view.in_place else length)
+    sides = ((axis.typical.steps, unit) for axis, unit in zip(view.axes, units) if not isinstance(axis.steps, int))
+    return math.prod(1 + _ODD_SIDES * (unit - 1) / 2 / steps for steps, unit in sides)
 
 
 def _image_tiles(view: View) -> Iterator[CpuConv]:
