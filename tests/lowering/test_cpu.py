@@ -7,8 +7,12 @@ import numpy as np
 import pytest
 
 import ckiree as ck
+from ckiree.dialects.dtypes import F32
 from ckiree.lowering.planning import alternatives, choice
+from ckiree.lowering.schedules.cpu.fetching import Runs
 from ckiree.lowering.schedules.cpu.tasks import BLOCKS_PER_CLAIM
+from ckiree.lowering.spec.expressions import Load
+from ckiree.lowering.spec.strides import row_major
 from ckiree.lowering.targets import cpu_with, find_target
 from ckiree.ops.reference import reference
 from ckiree.ops.samples import sample_inputs
@@ -32,6 +36,7 @@ CONVS = {
     "long filter": dict(groups=18, batch=1, k=1, c=1, filter=(31,), input=(50,), padding=15, dtype="bf16"),
     "few outputs": SQUARE | dict(k=1, c=64, stride=3, dtype="bf16"),
     "few inputs": SQUARE | dict(k=32, c=1, filter=(5, 4), stride=2, dtype="f16"),
+    "stem": SQUARE | dict(k=20, c=3, input=(41, 67), stride=2, dtype="bf16"),
     "pointwise": dict(
         groups=2,
         batch=1,
@@ -69,6 +74,22 @@ def two_hosts_each(cases):
 def test_convolution(name, direction, host):
     kernel = verify(conv_problem(direction=direction, **CONVS[name]), "cpu", plan_for=planned_for(host))
     assert "CpuConv" in schedule_names(kernel)
+
+
+@pytest.mark.parametrize(
+    "direction, c, dtype, host",
+    [("fwd", 3, "bf16", "here"), ("fwd", 1, "f32", "avx2"), ("bwd_weight", 3, "bf16", "here")],
+)
+def test_narrow_pixels_are_copied_several_at_once_up_to_the_padding(direction, c, dtype, host):
+    problem = conv_problem(direction=direction, **SQUARE | dict(batch=3, k=16, c=c, input=(5, 301), dtype=dtype))
+    verify(problem, "cpu", plan_for=planned_for(host))
+
+
+@pytest.mark.parametrize("channels, outer, lines", [(64, ("row",), 3 * 40), (16, ("row", "pixel"), 3 * 10)])
+def test_a_block_is_fetched_in_its_longest_runs(channels, outer, lines):
+    image = Load("x", F32, row_major({"row": 50, "pixel": 50, "c": 64}))
+    runs = Runs.of(image, {"c": channels, "row": 3, "pixel": 10})
+    assert (runs.outer, runs.lines) == (outer, lines)
 
 
 @pytest.mark.sampled(2)

@@ -28,6 +28,7 @@ from ckiree.lowering.spec.strides import in_memory_order
 from ckiree.lowering.targets import Target
 
 _TASKS_PER_CORE = (1, 2, 4, 8, 16)
+_LEAST_PIXELS = 48  # Of a box, beside which finding it takes no time.
 _LONGER_ROWS = 16  # Than a class's typical ones.
 
 
@@ -52,16 +53,24 @@ def candidates(conv: Convolution, target: Target, breadth: int = 0) -> Iterator[
         return
     for cycles, tile in register_tiles(view)[: breadth or 1]:
         if kernel := _best_blocks(view.typical, tile, Cost(view.typical, cycles), _share_limits(conv)):
-            yield _plan(conv, replace(kernel, view=view, schedule=_with_whole_rows(kernel, view)), target)
+            yield _plan(conv, replace(kernel, view=view, schedule=_in_memory_order(kernel, view)), target)
 
 
-def _with_whole_rows(kernel: CpuConvKernel, view: View) -> CpuConv:
-    """In place, a tile fetches the pixels that follow it in memory, so a box should end only where a row does."""
-    *outer, width = kernel.schedule.box
-    is_open = len(outer) > 1 and not isinstance(view.axes[-1].steps, int)
-    if is_open and view.in_place and not kernel.keeps_results and kernel.counts[kernel.pixel_names[-1]] == 1:
-        return replace(kernel.schedule, box=(*outer, width * _LONGER_ROWS))
-    return kernel.schedule
+def _in_memory_order(kernel: CpuConvKernel, view: View) -> CpuConv:
+    """Where nothing is copied, a box only deals out work, so short ones share out any run-time size evenly.
+
+    A tile fetches the pixels that follow it in memory, so a box should end only where a row does.
+    """
+    schedule, box = kernel.schedule, list(kernel.schedule.box)
+    if not view.streams or kernel.keeps_results:
+        return schedule
+    if len(box) > 2 and kernel.counts[kernel.pixel_names[-1]] == 1 and not isinstance(view.axes[-1].steps, int):
+        box[-1] *= _LONGER_ROWS
+    for number in range(1 if len(box) > 3 else 2):  # A volume's box keeps a few planes in the cache.
+        if not isinstance(view.axes[number].steps, int):
+            least = ceil_div(_LEAST_PIXELS, math.prod(schedule.box[number + 1 :]))
+            box[number] = min(box[number], round_up(least, schedule.pixels[number]))
+    return replace(schedule, box=tuple(box))
 
 
 def _is_plain_gemm(conv: Convolution, view: View) -> bool:

@@ -136,14 +136,14 @@ class CpuGemmKernel:
         return self.panel_bytes + list_bytes(self.multiplier.target) * bool(self.fetched)
 
     def emit(self, block: Block) -> None:
-        starts = allocate(block.shared, self.panels)
+        starts = [*allocate(block.shared, self.panels), block.shared + self.panel_bytes]
         if self.in_place and self.gemm.a.guard:
             clear(self.panels[0], starts[0])
         end, _ = walk(
             block,
             self.gemm,
             self.grid,
-            lambda work, _: _Task(self, work, *starts, block.shared + self.panel_bytes).emit(),
+            lambda work, _: _Task(self, work, *starts).emit(),
         )
         fill_spare_rows(block, self.gemm, end, self.grid.blocks, 0, 1)
 

@@ -21,6 +21,7 @@ from ckiree.lowering.spec.strides import distance, main_load
 
 _CONFLICT_BYTES = 512  # Rows a multiple of this apart crowd into a few sets of the first cache.
 _STEPS_AHEAD = 12, 64  # Across runs of memory, which the hardware does not follow, and along them.
+_MOST_UNROLLED = 4  # A loop over so few vectors would take longer than they do.
 _RUN = "run"
 
 Index = Mapping[str, Int]
@@ -269,10 +270,14 @@ def _move(
     write: Callable[[Index, Value], None],
 ) -> None:
     """Sides that run along different names exchange squares, which are transposed in registers."""
+    if read_along == write_along:
+        length = extents[read_along]
+        is_short = isinstance(length, int) and length <= _MOST_UNROLLED * lanes
+        for at in nested(extents, {read_along: length if is_short else lanes}):
+            for place in [{**at, read_along: first} for first in range(0, length, lanes)] if is_short else [at]:
+                write(place, read(place))
+        return
     for at in nested(extents, {read_along: lanes, write_along: lanes}):
-        if read_along == write_along:
-            write(at, read(at))
-            continue
         # Past the end, the last row is read again.
         last = clipped(lanes, at[write_along], extents[write_along]) - 1
         rows: list[Value] = []

@@ -1,6 +1,7 @@
 """The multiply-adds of a register tile, which GEMM and convolution share."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -78,8 +79,11 @@ class Multiplier:
         """Each factor is loaded once, where it is first needed, so the order of the terms sets the registers."""
         sums, multiply_add = dict(sums), _MULTIPLY_ADDS[self.element] if self.paired else fma
         left_vector, right_vector = functools.cache(lambda key: left(key).broadcast(self.lanes)), functools.cache(right)
-        for place, left_key, right_key in terms:
-            sums[place] = multiply_add(left_vector(left_key), right_vector(right_key), sums[place])
+        for left_key, group in itertools.groupby(terms, key=lambda term: term[1]):
+            for place, _, right_key in group:
+                sums[place] = multiply_add(left_vector(left_key), right_vector(right_key), sums[place])
+            if self.element == BF16:  # LLVM cannot see into that instruction, and would load all words first.
+                simd.settle([sums[place]])
         return sums
 
     @property

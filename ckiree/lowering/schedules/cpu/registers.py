@@ -55,7 +55,7 @@ def _image_tiles(view: View) -> Iterator[CpuConv]:
         # LLVM loads ahead in a long step, and would spill.
         sums = registers - weights - (math.prod(taps) > 1) * max(_SPARE_REGISTERS, rows)
         if math.prod(taps) == 1 < vectors:
-            sums = view.multiplier.free_registers - weights
+            sums = view.multiplier.free_registers - weights - (rows > 1)
         if view.in_place:
             is_crowded = view.taps <= _FEW_TAPS and _shares_cache_sets(view)
             sums = min(sums, taps[1] + 1 if is_crowded else max(_MOST_STREAMS // inner.pace, 2 * taps[1] - 2, 1))
