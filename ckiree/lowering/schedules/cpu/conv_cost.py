@@ -27,7 +27,6 @@ class Cost:
         self.view, self.multiplying, self.lanes = view, multiplying, view.multiplier.lanes
         self.layouts: dict[str, tuple[dict[str, float], str]] = {}
         self.large = {name: load.dtype.bytes for name in "xwy" if (load := view.large_load(name))}
-        self.large = {} if view.streams else self.large
 
     def best_of(self, kernel: CpuConvKernel, choices: Iterable[int]) -> tuple[float, int]:
         """The least time of a call, and the number of shares that gives it."""
@@ -61,12 +60,14 @@ class Cost:
             per_task += copies["w"]
         else:
             per_block += copies["y"] / counts["c"] + copies["w"] + math.prod(results.values()) / self.lanes * _ADD
-        streams = {"x": image, "y": results} | ({"w": weights} if view.result == "y" and counts["c"] > 1 else {})
-        fetched = sum(math.prod(extents.values()) * self.large.get(name, 0) for name, extents in streams.items())
-        # The cache holds this block's lines as well as the next one's. Nothing fetches a task's first block.
-        lost = (kernel.scratch_bytes + 2 * fetched) / view.multiplier.target.cache_bytes - _FETCHING_ROOM
-        per_block += min(max(lost, 0), 1) * fetched / LINE_BYTES * _MISS
-        per_task += fetched / LINE_BYTES * _MISS
+        moving = {"x": image, "y": results} | ({"w": weights} if view.result == "y" and counts["c"] > 1 else {})
+        fetched = sum(math.prod(extents.values()) * self.large.get(name, 0) for name, extents in moving.items())
+        if view.streams:  # A tile fetches the next only if it takes whole pixels.
+            per_block += (counts["g"] > 1) * fetched / LINE_BYTES * _MISS
+        else:  # The cache holds this block's lines beside the next one's. No arithmetic hides a task's first.
+            lost = (kernel.scratch_bytes + 2 * fetched) / view.multiplier.target.cache_bytes - _FETCHING_ROOM
+            per_block += min(max(lost, 0), 1) * fetched / LINE_BYTES * _MISS
+            per_task += fetched / LINE_BYTES * _MISS
         # Short rows of backward-weight spend their time starting loops.
         starting = 0.5 / mean[kernel.pixel_names[-1]] * (view.result == "w")
         return self.multiplying * (1 + starting) + per_block * math.prod(counts.values()), per_task

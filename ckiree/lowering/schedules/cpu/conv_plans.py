@@ -142,6 +142,8 @@ def _best_blocks(view: View, tile: CpuConv, cost: Cost, shares: range) -> CpuCon
 
     # With all the channels at once, weights are packed once for many boxes. No small step leads there.
     starts = [(0,) * len(ladders), (*[0] * (len(ladders) - 1), len(ladders[-1]) - 1)]
+    if view.streams:  # Nor to whole pixels, which alone are fetched ahead.
+        starts.append((*[0] * len(view.axes), *(len(ladder) - 1 for ladder in ladders[-3:])))
     return min(map(climb, starts), key=lambda each: each[0])[1]
 
 

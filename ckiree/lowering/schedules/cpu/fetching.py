@@ -18,7 +18,7 @@ from ckiree.dialects.dtypes import I64
 from ckiree.dialects.memory import GENERIC, Pointer
 from ckiree.dialects.simd import LINE_BYTES
 from ckiree.dialects.values import Bool, Int, Value, ceil_div, minimum, value_of
-from ckiree.lowering.schedules.cpu.lanes import even_stride
+from ckiree.lowering.schedules.cpu.lanes import even_stride, is_foreseeable
 from ckiree.lowering.schedules.cpu.moves import Region
 from ckiree.lowering.spec.expressions import Load
 from ckiree.lowering.spec.strides import distance
@@ -42,7 +42,7 @@ class Runs:
     @staticmethod
     def of(load: Load | None, extents: Mapping[str, int]) -> Runs | None:
         """None if the addresses are not known ahead, or if the runs would not fill half a line."""
-        if not load or load.dtype.is_packed or any(each.names & extents.keys() for each in load.offset.find(Load)):
+        if not load or not is_foreseeable(load, extents):
             return None
         names = sorted((name for name in extents if name in load.names), key=lambda name: distance(load, name))
         inner, length = {}, 1

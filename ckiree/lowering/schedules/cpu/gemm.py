@@ -212,12 +212,12 @@ class _Task:
     def _pack_a(self, first: Int, count: Int, k_start: Int, depth: Int) -> None:
         a = self.kernel.gemm.a
         region = self._region({"m": self.work.row + first, "k": k_start}, {"m": count, "k": depth}, a.guard)
-        pack(a.value, region, self.kernel.panels[0], self.a_start, "k")
+        pack(a.value, region, self.kernel.panels[0], self.a_start, "k", "k")
 
     def _pack_b(self, k_start: Int, depth: Int) -> None:
         b, origin = self.kernel.gemm.b_of_part, {"part": 0, "n": self.work.column, "k": k_start}
         extents = {"part": self.kernel.gemm.parts, "n": self._columns, "k": depth}
-        pack(b.value, self._region(origin, extents, b.guard), self.kernel.panels[1], self.b_start, "k")
+        pack(b.value, self._region(origin, extents, b.guard), self.kernel.panels[1], self.b_start, "k", "k")
 
     def _packed_rows(self, row: Int) -> Callable[[int, Value], Value]:
         panel = self.kernel.panels[0]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -25,6 +25,11 @@ _LONG_EPILOGUE, _TOGETHER = 12, 4  # From so many operations on, so many vectors
 def is_contiguous(load: Load | None, along: str, alignment: int = 0) -> bool:
     """Whether memory runs along a name, at least within runs of `alignment` that start at multiples of it."""
     return load is not None and step(load.offset, along, alignment or _UNALIGNED) == 1
+
+
+def is_foreseeable(load: Load, names: Collection[str]) -> bool:
+    """Whether its address can be found for any steps of the names. Past its end, a table of rows has no entry."""
+    return not load.dtype.is_packed and all(each.names.isdisjoint(names) for each in load.offset.find(Load))
 
 
 def even_stride(load: Load, along: str) -> int | None:

@@ -13,7 +13,7 @@ from ckiree.dialects.simd import LINE_BYTES
 from ckiree.dialects.values import Int, Value, ceil_div, constant, minimum, round_up
 from ckiree.lowering.kernel.epilogue.mending import mended
 from ckiree.lowering.kernel.scope import Scope
-from ckiree.lowering.schedules.cpu.lanes import Lanes, even_stride, is_contiguous
+from ckiree.lowering.schedules.cpu.lanes import Lanes, even_stride, is_contiguous, is_foreseeable
 from ckiree.lowering.schedules.cpu.products import Multiplier
 from ckiree.lowering.spec.epilogues import Epilogue, Terms
 from ckiree.lowering.spec.expressions import Expr, Load, Poly, flatten
@@ -191,7 +191,7 @@ def _pack_rows(value: Expr, region: Region, panel: ScratchPanel, start: Pointer,
         (start + panel.offset(at)).store(kept)
 
     def read(at: Index) -> Value:
-        if ahead and load and not load.offset.find(Load) and not load.dtype.is_packed:
+        if ahead and load and is_foreseeable(load, [ahead, *region.extents]):
             place = {**at, ahead: at[ahead] + _STEPS_AHEAD[along == ahead]}
             place[summed] *= multiplier.per_word
             simd.prefetch(region.lanes(place, along, lanes).scope.pointer(load))
