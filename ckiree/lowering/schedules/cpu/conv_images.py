@@ -47,7 +47,7 @@ class ImageKernel(CpuConvKernel):
 
         def pack_weights(origin: Index) -> None:
             if not view.has_packed_weights:
-                pack(view.tensors["w"].content, self.region(scope, "w", origin), weight_panel, weights, "c")
+                pack(view.tensors["w"].content, self.region(scope, "w", origin), weight_panel, weights, "c", "c")
 
         if is_one_step := self.counts["c"] == 1:
             pack_weights(slab | {"c": 0})
