@@ -88,7 +88,7 @@ def test_narrow_pixels_are_copied_several_at_once_up_to_the_padding(direction, c
 @pytest.mark.parametrize("channels, outer, lines", [(64, ("row",), 3 * 40), (16, ("row", "pixel"), 3 * 10)])
 def test_a_block_is_fetched_in_its_longest_runs(channels, outer, lines):
     image = Load("x", F32, row_major({"row": 50, "pixel": 50, "c": 64}))
-    runs = Runs.of(image, {"c": channels, "row": 3, "pixel": 10})
+    runs = Runs.of(image, {"c": channels, "row": 3, "pixel": 10}, steps=100)
     assert (runs.outer, runs.lines) == (outer, lines)
 
 

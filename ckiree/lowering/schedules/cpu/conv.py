@@ -15,7 +15,7 @@ from ckiree.dialects.values import Bool, Int, Value, ceil_div, round_up, unravel
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.kernel.tile_walk import share
-from ckiree.lowering.schedules.cpu.fetching import Fetcher, Runs
+from ckiree.lowering.schedules.cpu.fetching import Fetch, Fetcher, Runs
 from ckiree.lowering.schedules.cpu.moves import Index, Region, ScratchPanel, clear, clipped, pack
 from ckiree.lowering.schedules.cpu.products import Sums
 from ckiree.lowering.schedules.cpu.views import View
@@ -129,7 +129,7 @@ class CpuConvKernel(ABC):
         part, slab = unravel(block.index, (0, self.slabs))
         return self._origin(slab, self.slab_names), part
 
-    def each_block(self, block: Block, slab: Index, part: Int) -> Iterator[tuple[Index, Callable[[], None]]]:
+    def each_block(self, block: Block, slab: Index, part: Int) -> Iterator[tuple[Index, Fetch]]:
         """Builds the loop over a task's blocks. It gives the origin of each, and what fetches a little of the next."""
         names = [name for name in self.sizes if name not in slab]
         first, count = share(self.boxes, self.schedule.shares, part)
@@ -167,8 +167,8 @@ class CpuConvKernel(ABC):
     @cached_property
     def fetched(self) -> dict[str, Runs]:
         """The tensors that are too large to be in the cache already."""
-        view = self.view.typical
-        found = {name: Runs.of(view.large_load(name), view.touched(name, self.typical_sizes)) for name in self.moving}
+        view, sizes = self.view.typical, self.typical_sizes
+        found = {name: Runs.of(view.large_load(name), view.touched(name, sizes), self.steps) for name in self.moving}
         return {tensor: runs for tensor, runs in found.items() if runs}
 
     @cached_property

@@ -48,20 +48,19 @@ class Cost:
         """The cycles of all blocks, and those that each task adds."""
         view, counts = self.view, kernel.counts
         mean = {name: total / counts[name] for name, total in view.sizes.items()}
-        image, weights, results = (view.touched(tensor, mean) for tensor in "xwy")
-        copies = {name: self._copying(name, extents) for name, extents in zip("xwy", (image, weights, results))}
+        parts = {tensor: view.touched(tensor, mean) for tensor in "xwy"}
+        copies = {tensor: self._copying(tensor, extents) for tensor, extents in parts.items()}
 
         per_block, per_task = _BLOCK + copies["x"], _TASK + kernel.panels[0].bytes / LINE_BYTES
         if view.result == "w":
-            per_block += copies["y"] + math.prod(weights.values()) / self.lanes * _ADD
+            per_block += copies["y"] + math.prod(parts["w"].values()) / self.lanes * _ADD
             per_task += copies["w"]
         elif counts["c"] == 1:
             per_block += copies["y"]
             per_task += copies["w"]
         else:
-            per_block += copies["y"] / counts["c"] + copies["w"] + math.prod(results.values()) / self.lanes * _ADD
-        moving = {"x": image, "y": results} | ({"w": weights} if view.result == "y" and counts["c"] > 1 else {})
-        fetched = sum(math.prod(extents.values()) * self.large.get(name, 0) for name, extents in moving.items())
+            per_block += copies["y"] / counts["c"] + copies["w"] + math.prod(parts["y"].values()) / self.lanes * _ADD
+        fetched = sum(math.prod(parts[name].values()) * self.large.get(name, 0) for name in kernel.moving)
         if view.streams:  # A tile fetches the next only if it takes whole pixels.
             per_block += (counts["g"] > 1) * fetched / LINE_BYTES * _MISS
         else:  # The cache holds this block's lines beside the next one's. No arithmetic hides a task's first.

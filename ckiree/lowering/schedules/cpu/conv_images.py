@@ -15,6 +15,7 @@ from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.epilogue.mending import mended
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.schedules.cpu.conv import CpuConvKernel, Shifts, grid, sweep
+from ckiree.lowering.schedules.cpu.fetching import Fetch
 from ckiree.lowering.schedules.cpu.lanes import Lanes, Write, is_contiguous, write_all
 from ckiree.lowering.schedules.cpu.moves import Index, Region, allocate, nested, pack, unpack
 from ckiree.lowering.schedules.cpu.next_tile import fetch_next_tile
@@ -84,7 +85,7 @@ class ImageKernel(CpuConvKernel):
 
     @property
     def moving(self) -> str:
-        return "xwy" if self.counts["c"] > 1 else "xy"
+        return "xwy" if self.counts["c"] > 1 and not self.view.has_packed_weights else "xy"
 
     def touches(self, tensor: str, origin: Index) -> Bool:
         return tensor != "y" or self.is_last_step(origin)
@@ -105,7 +106,7 @@ class _Tile:
     image: Pointer
     weights: Pointer
     sums: Pointer
-    fetch: Callable[[], None]
+    fetch: Fetch
     is_whole: bool = False  # Whether all its pixels are known to exist.
     absent: int = 0  # The last steps of its rows, which are known not to.
 

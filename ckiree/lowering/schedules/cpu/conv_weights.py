@@ -11,6 +11,7 @@ from ckiree.dialects.values import Bool, Int, Value, ceil_div, maximum, minimum
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.schedules.cpu.conv import CpuConvKernel, Shifts, grid, sweep
+from ckiree.lowering.schedules.cpu.fetching import Fetch
 from ckiree.lowering.schedules.cpu.moves import Index, allocate, clear, mend, nested, pack, unpack
 from ckiree.lowering.schedules.cpu.products import Sums, Term
 
@@ -56,9 +57,7 @@ class WeightKernel(CpuConvKernel):
         schedule, columns = self.schedule, range(0, self.strip, self.view.multiplier.lanes)
         return [(taps, c, k) for taps in grid(schedule.taps) for c in range(schedule.channels) for k in columns]
 
-    def _multiply(
-        self, origin: Index, at: Index, factors: Callable[[list[Int], int], Factors], fetch: Callable[[], None]
-    ) -> Sums:
+    def _multiply(self, origin: Index, at: Index, factors: Callable[[list[Int], int], Factors], fetch: Fetch) -> Sums:
         multiplier, axes = self.view.multiplier, self.view.axes
         ranges = [self._pixels_in_image(number, origin, at[f"f{number}"]) for number in range(len(axes))]
 

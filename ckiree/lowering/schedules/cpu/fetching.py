@@ -7,7 +7,7 @@ follow. So a task lists the lines of its next block, and each step of the innerm
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from iree.compiler.dialects import llvm
@@ -27,7 +27,10 @@ from ckiree.lowering.targets import Target
 MOST_AT_ONCE = 32  # More lines would wait for one another.
 _FRACTIONS = 16  # Of a line, in which the pace is counted.
 _HASTE = 1.1  # Some steps are left out as padding.
+_MOST_RUNS_PER_STEP = 2  # Listing more would take longer than waiting for them.
 _LISTED_AT_ONCE = 8
+
+Fetch = Callable[[], None]  # Emits one step's requests.
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,8 @@ class Runs:
     lines: int
 
     @staticmethod
-    def of(load: Load | None, extents: Mapping[str, int]) -> Runs | None:
-        """None if the addresses are not known ahead, or if the runs would not fill half a line."""
+    def of(load: Load | None, extents: Mapping[str, int], steps: float) -> Runs | None:
+        """None if the addresses are not known ahead, or if the runs are too short to be worth fetching in `steps`."""
         if not load or not is_foreseeable(load, extents):
             return None
         names = sorted((name for name in extents if name in load.names), key=lambda name: distance(load, name))
@@ -50,8 +53,10 @@ class Runs:
             if (stride := even_stride(load, name)) and 0 < stride <= length + LINE_BYTES // load.dtype.bytes:
                 inner[name], length = stride, length + (extents[name] - 1) * stride
         outer = tuple(name for name in reversed(names) if name not in inner)
-        lines = math.prod(extents[name] for name in outer) * ceil_div(length * load.dtype.bytes, LINE_BYTES)
-        return Runs(load, outer, inner, lines) if 2 * length * load.dtype.bytes >= LINE_BYTES else None
+        count, run_bytes = math.prod(extents[name] for name in outer), length * load.dtype.bytes
+        if 2 * run_bytes < LINE_BYTES or count > _MOST_RUNS_PER_STEP * steps:
+            return None
+        return Runs(load, outer, inner, count * ceil_div(run_bytes, LINE_BYTES))
 
 
 def list_bytes(target: Target) -> int:

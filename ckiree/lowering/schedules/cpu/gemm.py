@@ -12,7 +12,7 @@ from ckiree.dialects.values import Bool, Int, Value, ceil_div, maximum, minimum,
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.epilogue.mending import mended
 from ckiree.lowering.kernel.tile_walk import Grid, Work, fill_spare_rows, walk
-from ckiree.lowering.schedules.cpu.fetching import Fetcher, Runs, list_bytes
+from ckiree.lowering.schedules.cpu.fetching import Fetch, Fetcher, Runs, list_bytes
 from ckiree.lowering.schedules.cpu.lanes import Lanes, Write, is_contiguous, write_all
 from ckiree.lowering.schedules.cpu.moves import Region, ScratchPanel, allocate, clear, pack, source_of
 from ckiree.lowering.schedules.cpu.products import Multiplier, Sums
@@ -23,6 +23,8 @@ from ckiree.lowering.spec.specs import Gemm
 
 _PACKED_TILES = 16  # The register tiles whose rows of a are packed at once.
 _MOST_PREFETCHING_TURNS = 32
+
+Rows = Callable[[int, Value], Value]  # Reads a word of one of a register tile's rows of a.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,6 +115,12 @@ class CpuGemmKernel:
             ScratchPanel({"m": 0 if self.is_one_step else rows, "part": parts, "n": columns}, multiplier, self.strip),
         )
 
+    @property
+    def row_steps(self) -> int:
+        """Of the innermost loop, in a typical row of register tiles."""
+        depth = max(min(self.schedule.depth, self.gemm.typical[3]), 1)
+        return self.multiplier.words(depth) * ceil_div(self.grid.columns, self.strip)
+
     @cached_property
     def fetched(self) -> dict[str, Runs]:
         """A row of register tiles' part of a and of the result, where those are too large to be in the cache."""
@@ -124,7 +132,7 @@ class CpuGemmKernel:
         }
         for name, (load, length, most) in parts.items():
             if load and groups * m * length * load.dtype.bytes > self.multiplier.target.cache_bytes:
-                found[name] = Runs.of(load, {"m": schedule.register_rows, name: min(length, most)})
+                found[name] = Runs.of(load, {"m": schedule.register_rows, name: min(length, most)}, self.row_steps)
         return {name: runs for name, runs in found.items() if runs}
 
     @property
@@ -139,12 +147,7 @@ class CpuGemmKernel:
         starts = [*allocate(block.shared, self.panels), block.shared + self.panel_bytes]
         if self.in_place and self.gemm.a.guard:
             clear(self.panels[0], starts[0])
-        end, _ = walk(
-            block,
-            self.gemm,
-            self.grid,
-            lambda work, _: _Task(self, work, *starts).emit(),
-        )
+        end, _ = walk(block, self.gemm, self.grid, lambda work, _: _Task(self, work, *starts).emit())
         fill_spare_rows(block, self.gemm, end, self.grid.blocks, 0, 1)
 
 
@@ -178,7 +181,7 @@ class _Task:
                     for column in loop(0, self._columns, kernel.strip):
                         self._tile(a, first + row, column, depth, step, steps, fetch)
 
-    def _fetching(self, row: Int, k_start: Int, depth: Int, is_last_step: Bool) -> Callable[[], None]:
+    def _fetching(self, row: Int, k_start: Int, depth: Int, is_last_step: Bool) -> Fetch:
         """What fetches a little of a later row of register tiles."""
         kernel, work, schedule = self.kernel, self.work, self.kernel.schedule
         if not kernel.fetched:
@@ -186,10 +189,7 @@ class _Task:
         origin, extents = {"m": work.row + row, "k": k_start, "n": work.column}, {"k": depth, "n": self._columns}
         region, exists = self._region(origin, extents | {"m": schedule.register_rows}), work.row + row < work.row_end
         blocks = [(runs, region, exists & (name == "k" or is_last_step)) for name, runs in kernel.fetched.items()]
-        steps = kernel.multiplier.words(min(schedule.depth, kernel.gemm.typical[3])) * ceil_div(
-            kernel.grid.columns, kernel.strip
-        )
-        return Fetcher.of(blocks, max(steps, 1), self.list_start).step
+        return Fetcher.of(blocks, kernel.row_steps, self.list_start).step
 
     @cached_property
     def _columns(self) -> Int:
@@ -219,12 +219,12 @@ class _Task:
         extents = {"part": self.kernel.gemm.parts, "n": self._columns, "k": depth}
         pack(b.value, self._region(origin, extents, b.guard), self.kernel.panels[1], self.b_start, "k", "k")
 
-    def _packed_rows(self, row: Int) -> Callable[[int, Value], Value]:
+    def _packed_rows(self, row: Int) -> Rows:
         panel = self.kernel.panels[0]
         start = self.a_start.cast(self.kernel.multiplier.word) + panel.offset({"m": row})
         return lambda i, k: (start + panel.offset({"k": k}) + panel.offset({"m": i})).load()
 
-    def _rows_in_place(self, row: Int, k_start: Int) -> Callable[[int, Value], Value]:
+    def _rows_in_place(self, row: Int, k_start: Int) -> Rows:
         """Rows past the end repeat the last."""
         a, work, starts = self.kernel.gemm.a, self.work, []
         assert a.plain
@@ -258,16 +258,7 @@ class _Task:
         assert kernel.gemm.b_of_part.plain
         return scope.pointer(kernel.gemm.b_of_part.plain).cast(I8) + part * (schedule.depth * kernel.prefetched_bytes)
 
-    def _tile(
-        self,
-        a: Callable[[int, Value], Value],
-        row: Int,
-        column: Int,
-        depth: Int,
-        step: Int,
-        steps: Int,
-        fetch: Callable[[], None],
-    ) -> None:
+    def _tile(self, a: Rows, row: Int, column: Int, depth: Int, step: Int, steps: Int, fetch: Fetch) -> None:
         kernel, multiplier = self.kernel, self.kernel.multiplier
         sums_panel = kernel.panels[2]
         vectors = [(part, n) for part in range(kernel.gemm.parts) for n in range(0, kernel.strip, multiplier.lanes)]

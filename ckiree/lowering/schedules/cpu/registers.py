@@ -9,7 +9,8 @@ from ckiree.dialects.values import ceil_div
 from ckiree.lowering.schedules.cpu.conv import CpuConv
 from ckiree.lowering.schedules.cpu.conv_images import LEAST_HALVED
 from ckiree.lowering.schedules.cpu.products import BROADCAST
-from ckiree.lowering.schedules.cpu.views import View, ViewAxis
+from ckiree.lowering.schedules.cpu.view_axis import ViewAxis
+from ckiree.lowering.schedules.cpu.views import View
 from ckiree.lowering.spec.strides import distance
 
 _MOST_VECTORS, _MOST_ROWS = 5, 4
@@ -34,7 +35,7 @@ def register_tiles(view: View) -> list[tuple[float, CpuConv]]:
 
 
 def _overhang(view: View, tile: CpuConv) -> float:
-    """The factor by which a run-time side slows a tile that fits only the typical one."""
+    """The factor by which tiles that pass the end of a run-time side slow the average call."""
     *outer, length = tile.pixels
     units = (*outer, length / 2 if length >= LEAST_HALVED and not view.in_place else length)
     sides = ((axis.typical.steps, unit) for axis, unit in zip(view.axes, units) if not isinstance(axis.steps, int))

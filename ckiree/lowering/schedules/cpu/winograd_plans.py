@@ -15,7 +15,8 @@ from ckiree.lowering.schedules.cpu.products import Multiplier
 from ckiree.lowering.schedules.cpu.registers import register_tiles
 from ckiree.lowering.schedules.cpu.tasks import dispatch_of
 from ckiree.lowering.schedules.cpu.transforms import operations, transform_of, transforms_of
-from ckiree.lowering.schedules.cpu.views import View, ViewAxis, view_of
+from ckiree.lowering.schedules.cpu.view_axis import ViewAxis
+from ckiree.lowering.schedules.cpu.views import View, view_of
 from ckiree.lowering.schedules.cpu.winograd import CpuWinograd, WinogradKernel
 from ckiree.lowering.schedules.plan import Plan
 from ckiree.lowering.spec.expressions import Poly
