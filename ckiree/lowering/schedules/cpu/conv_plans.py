@@ -14,6 +14,7 @@ from ckiree.lowering.schedules.cpu.conv import CpuConv, CpuConvKernel
 from ckiree.lowering.schedules.cpu.conv_cost import Cost
 from ckiree.lowering.schedules.cpu.conv_images import ImageKernel
 from ckiree.lowering.schedules.cpu.conv_weights import WeightKernel
+from ckiree.lowering.schedules.cpu.fetching import list_bytes
 from ckiree.lowering.schedules.cpu.gemm import reads_in_place
 from ckiree.lowering.schedules.cpu.lanes import is_contiguous
 from ckiree.lowering.schedules.cpu.moves import even_block
@@ -27,6 +28,7 @@ from ckiree.lowering.spec.strides import in_memory_order
 from ckiree.lowering.targets import Target
 
 _TASKS_PER_CORE = (1, 2, 4, 8, 16)
+_LEAST_PIXELS = 48  # Of a box, beside which finding it takes no time.
 _LONGER_ROWS = 16  # Than a class's typical ones.
 
 
@@ -49,18 +51,26 @@ def candidates(conv: Convolution, target: Target, breadth: int = 0) -> Iterator[
     view = view_of(conv, target)
     if _is_plain_gemm(conv, view):
         return
-    for cycles, tile in register_tiles(view.typical)[: breadth or 1]:
+    for cycles, tile in register_tiles(view)[: breadth or 1]:
         if kernel := _best_blocks(view.typical, tile, Cost(view.typical, cycles), _share_limits(conv)):
-            yield _plan(conv, replace(kernel, view=view, schedule=_with_whole_rows(kernel, view)), target)
+            yield _plan(conv, replace(kernel, view=view, schedule=_in_memory_order(kernel, view)), target)
 
 
-def _with_whole_rows(kernel: CpuConvKernel, view: View) -> CpuConv:
-    """In place, a tile fetches the pixels that follow it in memory, so a box should end only where a row does."""
-    *outer, width = kernel.schedule.box
-    is_open = len(outer) > 1 and not isinstance(view.axes[-1].steps, int)
-    if is_open and view.in_place and not kernel.keeps_results and kernel.counts[kernel.pixel_names[-1]] == 1:
-        return replace(kernel.schedule, box=(*outer, width * _LONGER_ROWS))
-    return kernel.schedule
+def _in_memory_order(kernel: CpuConvKernel, view: View) -> CpuConv:
+    """Where nothing is copied, a box only deals out work, so short ones share out any run-time size evenly.
+
+    A tile fetches the pixels that follow it in memory, so a box should end only where a row does.
+    """
+    schedule, box = kernel.schedule, list(kernel.schedule.box)
+    if not view.streams or kernel.keeps_results:
+        return schedule
+    if len(box) > 2 and kernel.counts[kernel.pixel_names[-1]] == 1 and not isinstance(view.axes[-1].steps, int):
+        box[-1] *= _LONGER_ROWS
+    for number in range(1 if len(box) > 3 else 2):  # A volume's box keeps a few planes in the cache.
+        if not isinstance(view.axes[number].steps, int):
+            least = ceil_div(_LEAST_PIXELS, math.prod(schedule.box[number + 1 :]))
+            box[number] = min(box[number], round_up(least, schedule.pixels[number]))
+    return replace(schedule, box=tuple(box))
 
 
 def _is_plain_gemm(conv: Convolution, view: View) -> bool:
@@ -132,6 +142,8 @@ def _best_blocks(view: View, tile: CpuConv, cost: Cost, shares: range) -> CpuCon
 
     # With all the channels at once, weights are packed once for many boxes. No small step leads there.
     starts = [(0,) * len(ladders), (*[0] * (len(ladders) - 1), len(ladders[-1]) - 1)]
+    if view.streams:  # Nor to whole pixels, which alone are fetched ahead.
+        starts.append((*[0] * len(view.axes), *(len(ladder) - 1 for ladder in ladders[-3:])))
     return min(map(climb, starts), key=lambda each: each[0])[1]
 
 
@@ -147,5 +159,6 @@ def _plan(conv: Convolution, kernel: CpuConvKernel, target: Target) -> Plan:
 
 
 def _dispatch(kernel: CpuConvKernel) -> Plan:
-    dispatch = dispatch_of("conv", kernel.emit, kernel.slabs * kernel.schedule.shares, kernel.scratch_bytes)
+    scratch_bytes = kernel.scratch_bytes + list_bytes(kernel.view.multiplier.target)
+    dispatch = dispatch_of("conv", kernel.emit, kernel.slabs * kernel.schedule.shares, scratch_bytes)
     return Plan(schedules=(kernel.schedule,), dispatches=(dispatch,))

@@ -6,71 +6,22 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from ckiree.dialects.values import Bool, Int, ceil_div, within
+from ckiree.dialects.values import Int, ceil_div
 from ckiree.lowering.schedules.cpu.lanes import is_contiguous
 from ckiree.lowering.schedules.cpu.moves import source_of
 from ckiree.lowering.schedules.cpu.products import Multiplier
 from ckiree.lowering.schedules.cpu.strips import in_strips
-from ckiree.lowering.spec.axes import Axis
+from ckiree.lowering.schedules.cpu.view_axis import ViewAxis
 from ckiree.lowering.spec.epilogues import Epilogue
 from ckiree.lowering.spec.expressions import Digit, Expr, Extent, Load, Node, Poly, digits, flatten, in_range, node
-from ckiree.lowering.spec.sizes import divides, is_below, typical
+from ckiree.lowering.spec.sizes import divides, typical
 from ckiree.lowering.spec.specs import Convolution
 from ckiree.lowering.targets import Target
 
-_TAPS_WORTH_PAIRING = 27  # Above this, halving the multiply-adds repays a copy of a depthwise image.
+_TAPS_WORTH_COPYING = 27  # With no more, nothing repays a copy of a depthwise image.
+_FIRST_CACHE_BYTES = 32 << 10
 _PRODUCTS_WORTH_HALVING = 256  # For each gradient. With fewer, the slower copy of half images would show.
 _WASTEFUL_BATCH = 8  # Below this, pairing an odd number of images wastes too much.
-
-
-@dataclass(frozen=True, kw_only=True)
-class ViewAxis(Axis):
-    """Result `step * phases + phase` and tap f meet at input `step * pace + lowest + place(phase, f)`.
-
-    Backward-data is `transposed`: its input is the output's gradient, and each phase of its stride has its own taps.
-    """
-
-    transposed: bool = False
-
-    @property
-    def phases(self) -> int:
-        return self.stride if self.transposed else 1
-
-    def phases_at_once(self, taps: int) -> int:
-        """Those that a register tile holds, if a step takes so many taps."""
-        return self.phases if taps > 1 else 1
-
-    @property
-    def pace(self) -> int:
-        return 1 if self.transposed else self.stride
-
-    @property
-    def steps(self) -> Int:
-        return ceil_div(self.output, self.phases)
-
-    @property
-    def lowest(self) -> int:
-        reach = (self.filter - 1) * self.dilation
-        return ceil_div(self.padding - reach, self.stride) if self.transposed else -self.padding
-
-    def place(self, phase: Int, tap: Int) -> Int:
-        return self.distance(phase, tap, -self.lowest) // self.stride if self.transposed else tap * self.dilation
-
-    def meets(self, phase: Int, tap: Int) -> Bool:
-        return self.phases == 1 or within((self.distance(phase, tap, -self.lowest) + self.stride) % self.stride, 1)
-
-    def span(self, steps: Int) -> Int:
-        """The inputs that so many steps reach."""
-        last = max(self.place(self.phases - 1, 0), self.place(0, self.filter - 1), 0)
-        return (steps - 1) * self.pace + (last + 1)
-
-    @property
-    def overhangs(self) -> bool:
-        return self.lowest < 0 or not is_below(self.lowest + self.span(self.steps) - 1, self.input)
-
-    @property
-    def is_pointwise(self) -> bool:
-        return (self.filter, self.stride, self.padding, self.input) == (1, 1, 0, self.output)
 
 
 @node
@@ -122,6 +73,11 @@ class View:
         """For planning."""
         return replace(self, axes=tuple(axis.typical for axis in self.axes))
 
+    @property
+    def streams(self) -> bool:
+        """Whether both images pass through the registers once, in the order of memory."""
+        return self.in_place and self.result == "y"
+
     @cached_property
     def as_dots(self) -> bool:
         """Whether vectors run along c, since too few columns would fill them."""
@@ -146,6 +102,21 @@ class View:
         steps = {f"o{number}": axis.steps for number, axis in enumerate(self.axes)}
         return {**steps, "g": self.bundles, "k": self.side_by_side * self.k, "c": self.c}
 
+    def touched(self, tensor: str, block: Mapping[str, Any]) -> dict[str, Any]:
+        """The extents of the part of a tensor that a block of typical sizes takes."""
+        if tensor == "w":
+            return {"f": self.taps} | {name: block[name] for name in "gkc"}
+        if tensor == "y":
+            pixels = {f"o{n}": block[f"o{n}"] * axis.phases for n, axis in enumerate(self.axes)}
+            return pixels | {name: block[name] for name in "gk"}
+        pixels = {f"i{n}": min(axis.span(block[f"o{n}"]), axis.input) for n, axis in enumerate(self.axes)}
+        return pixels | {"g": block["g"], "c": block["c"] * self.side_by_side}
+
+    def large_load(self, tensor: str) -> Load | None:
+        """The main load of a tensor that, at typical sizes, cannot be in the second cache."""
+        load, elements = self.tensors[tensor].main_load, math.prod(self.touched(tensor, self.sizes).values())
+        return load if load and elements * load.dtype.bytes > self.multiplier.target.cache_bytes else None
+
     def words(self, name: str, count: Int) -> Int:
         """The words that hold so many steps of a name."""
         return self.multiplier.words(count) if name in self.summed else count
@@ -161,9 +132,16 @@ def view_of(conv: Convolution, target: Target) -> View:
     unpaired = _bundled(replace(view, multiplier=replace(view.multiplier, paired=False)))
     paired = _paired(view) if view.multiplier.paired else None
     # A copy does not overlap with the arithmetic, and a depthwise convolution has little of that.
-    if _is_depthwise_in_memory(unpaired) and not (paired and view.taps > _TAPS_WORTH_PAIRING):
+    if _is_depthwise_in_memory(unpaired) and not _repays_copy(view, is_paired=bool(paired)):
         return replace(unpaired, in_place=True)
     return _bundled(paired) if paired else unpaired
+
+
+def _repays_copy(view: View, *, is_paired: bool) -> bool:
+    """A copy halves the multiply-adds if it pairs, and lets what many taps read again stay in the first cache."""
+    pixels = math.prod(axis.span(axis.steps) for axis in view.typical.axes[1:])
+    is_small = pixels * view.multiplier.target.vector_bytes <= _FIRST_CACHE_BYTES
+    return view.taps > _TAPS_WORTH_COPYING and (is_paired or is_small or view.result == "w")
 
 
 def _is_depthwise_in_memory(view: View) -> bool:
