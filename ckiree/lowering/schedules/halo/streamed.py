@@ -59,11 +59,6 @@ class StreamedKernel:
         """Source channels in one step."""
         return self.sweep.source.line
 
-    @property
-    def last_depth(self) -> int:
-        """That of the last step, in whole instructions."""
-        return round_up((self.sweep.source.width - 1) % self.depth + 1, self.sweep.source.step)
-
     @cached_property
     def panel(self) -> Panel:
         count = self.schedule.columns if self.sweep.k_major else round_up(self.schedule.columns, self.depth)
@@ -123,10 +118,10 @@ class StreamedKernel:
     def zeros(self) -> list[Sums]:
         return [self.strips.zeros(self.schedule.columns)] * self.height
 
-    def multiply(self, block: Block, sums: list[Sums], pixels: wgmma.Matrix, stage: Pointer, depth: int) -> list[Sums]:
-        """The first `depth` channels of one tap, whose weights are in the stage."""
+    def multiply(self, block: Block, sums: list[Sums], pixels: wgmma.Matrix, stage: Pointer) -> list[Sums]:
+        """One tap, whose weights are in the stage."""
         with self.strips.batch():
-            for k in range(0, depth, self.sweep.source.step):
+            for k in range(0, self.depth, self.sweep.source.step):
                 weights = self.panel.matrix(stage).moved(self.panel.unswizzled(0, k))
                 sums = self.strips.multiply_stack(block, sums, pixels.moved(k * self.panel.dtype.bytes), weights)
         return sums

@@ -9,7 +9,7 @@ from ckiree.dialects import nvvm, tma, wgmma
 from ckiree.dialects.control import branch, fold, when
 from ckiree.dialects.dtypes import I8, I64
 from ckiree.dialects.memory import VECTOR_BYTES, Pointer
-from ckiree.dialects.values import Bool, Int, Value, ceil_div, look_up, pick, select, unravel, value_of
+from ckiree.dialects.values import Bool, Int, Value, look_up, pick, select, unravel, value_of
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.ring import SCRATCH_OFFSET, Ring, Turn
 from ckiree.lowering.kernel.streams import Filling, LockstepStreams, Stores, producer_registers
@@ -137,30 +137,27 @@ class RingFeed:
     def _consume(self, block: Block, warpgroup: Value) -> None:
         kernel, sweep = self.kernel, self.kernel.sweep
 
-        def step(phase: Phase, depth: int, state: Any) -> Any:
-            sums, plane_turn, weight_turn = state
-            for taps in phase.taps.values():
-                plane, previous = kernel.pixels(self.planes.wait(block, plane_turn), warpgroup), weight_turn
-                for tap in taps:
-                    pixels = sweep.positions.moved(plane, tap.ahead)
-                    sums = kernel.multiply(block, sums, pixels, self.weights.wait(block, weight_turn), depth)
-                    if tap is not taps[0]:
-                        wgmma.wait(1)
-                        self.weights.release(block, previous)
-                    previous, weight_turn = weight_turn, self.weights.after(weight_turn)
-                wgmma.wait(0)
-                self.weights.release(block, previous)
-                self.planes.release(block, plane_turn)
-                plane_turn = self.planes.after(plane_turn)
-            return sums, plane_turn, weight_turn
-
         def run(tile: StreamedTile, phase: Phase, turns: Any) -> Any:
-            state, is_short = (kernel.zeros(), *turns), kernel.last_depth < kernel.depth
-            if whole_steps := ceil_div(sweep.source.width, kernel.depth) - is_short:
-                state = fold(0, whole_steps, state)(lambda _, state: step(phase, kernel.depth, state))
-            sums, *turns = step(phase, kernel.last_depth, state) if is_short else state
-            kernel.write(block, sums, tile, phase, warpgroup, self.planes.memory(block, self.planes.stages))
-            return tuple(turns)
+            @fold(0, sweep.source.width, (kernel.zeros(), *turns), kernel.depth)
+            def after(_: Value, state: Any) -> Any:
+                sums, plane_turn, weight_turn = state
+                for taps in phase.taps.values():
+                    plane, previous = kernel.pixels(self.planes.wait(block, plane_turn), warpgroup), weight_turn
+                    for tap in taps:
+                        pixels = sweep.positions.moved(plane, tap.ahead)
+                        sums = kernel.multiply(block, sums, pixels, self.weights.wait(block, weight_turn))
+                        if tap is not taps[0]:
+                            wgmma.wait(1)
+                            self.weights.release(block, previous)
+                        previous, weight_turn = weight_turn, self.weights.after(weight_turn)
+                    wgmma.wait(0)
+                    self.weights.release(block, previous)
+                    self.planes.release(block, plane_turn)
+                    plane_turn = self.planes.after(plane_turn)
+                return sums, plane_turn, weight_turn
+
+            kernel.write(block, after[0], tile, phase, warpgroup, self.planes.memory(block, self.planes.stages))
+            return after[1:]
 
         self._walk(block, run)
 
@@ -225,7 +222,7 @@ class LockstepFeed:
 
             def multiply(ahead: Int, sums: list[Sums], stage: Int) -> list[Sums]:
                 moved = pixels.moved(ahead * pixels.row_bytes)
-                return kernel.multiply(block, sums, moved, self._weights_at(block, stage), kernel.depth)
+                return kernel.multiply(block, sums, moved, self._weights_at(block, stage))
 
             aheads = [value_of(sweep.positions.actual(tap.ahead)) for tap in taps]
             streams.land(block, [self._plane(block, tile, channel, phase, starts, own)])

@@ -165,9 +165,8 @@ def microseconds(kernel: StreamedKernel, target: Target, costs: Costs) -> float:
 def _clocks_on_rings(kernel: StreamedKernel, taps: list[Tap], costs: Costs) -> float:
     """For one plane."""
     schedule, plane, fit = kernel.schedule, kernel.plane(taps), costs[StreamedCosts]
-    used = 1 - (1 - kernel.last_depth / kernel.depth) / ceil_div(kernel.sweep.source.width, kernel.depth)
-    multiply = used * schedule.consumers * _STEPS * schedule.columns / 2
-    read_bytes = used * schedule.consumers * (wgmma.ROWS + schedule.columns) * ROW_BYTES + kernel.panel.bytes
+    multiply = schedule.consumers * _STEPS * schedule.columns / 2
+    read_bytes = schedule.consumers * (wgmma.ROWS + schedule.columns) * ROW_BYTES + kernel.panel.bytes
     shared = (read_bytes + plane.bytes / len(taps)) / SHARED_BYTES_PER_CLOCK
     copy, consume = copy_clocks(plane, 1, costs), len(taps) * (max(multiply, shared) + fit.consumer_tap)
     if plane.image.transform:
