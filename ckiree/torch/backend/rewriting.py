@@ -26,7 +26,7 @@ from ckiree.torch.backend.units import Unit, units_of
 from ckiree.torch.conv_problems import Layer
 
 _MOST_UNITS = 40  # In a region. None of its kernels starts before all its results are allocated.
-_LEAST_RUNS, _FEW_BYTES = 10, 128 << 20
+_LEAST_RUNS, _FEW_BYTES, _FIRST_BYTES = 10, 128 << 20, 64 << 20
 _AS_STRIDED = "it calls as_strided on an image, which ckiree would turn channels last"
 
 
@@ -115,17 +115,20 @@ def _kernel(text: str, space: Space) -> Kernel:
 
 
 def _runs(units: Sequence[Unit]) -> Iterator[list[Unit]]:
-    """Each can run where its first unit can. A region's inputs are not freed before it ends, so they are kept few."""
+    """Each can run where its first unit can. A region's inputs are not freed before it ends, so they are kept few.
+
+    Memory is fullest when the backward pass begins, so a region holds no more than those before it have freed.
+    """
     written = {array for unit in units for array in unit.arrays}
     borrowed = {unit: [each for each in unit.inputs if each not in written] for unit in units}
     last_readers = {array: unit for unit in units for array in borrowed[unit]}
     most_held = max(sum(each.bytes for each in last_readers) // _LEAST_RUNS, _FEW_BYTES)
-    run, held = list[Unit](), 0
+    run, held, freed = list[Unit](), 0, 0
     for unit in units:
-        is_full = len(run) == _MOST_UNITS or held > most_held
+        is_full = len(run) == _MOST_UNITS or held > min(max(freed, _FIRST_BYTES), most_held)
         if run and (is_full or any(each.position >= run[0].position for each in borrowed[unit])):
             yield run
-            run, held = [], 0
+            run, held, freed = [], 0, freed + held
         run.append(unit)
         held += sum(each.bytes for each in borrowed[unit] if last_readers[each] is unit)
     yield from [run] * bool(run)
