@@ -105,9 +105,9 @@ def scatter(start: Pointer, offsets: Value, value: Value, mask: Value) -> None:
     llvm.intr_masked_scatter(value.ir, _addresses(start, offsets), mask.ir, alignment=start.dtype.bytes)
 
 
-def prefetch(place: Pointer) -> None:
-    """Starts to bring a line to the first cache. Any address is safe."""
-    llvm.intr_prefetch(place.ir, rw=0, hint=3, cache=1)
+def prefetch(place: Pointer, *, level: int = 1) -> None:
+    """Starts to bring a line to the cache of that level. Any address is safe."""
+    llvm.intr_prefetch(place.ir, rw=0, hint=4 - level, cache=1)
 
 
 def round_to_bf16(value: Value) -> Value:

@@ -12,7 +12,7 @@ import torch
 from torch.fx import Graph, Node
 
 from ckiree.torch.backend.arrays import SMALL
-from ckiree.torch.backend.inductor import call, is_static
+from ckiree.torch.backend.inductor import call, is_static, is_zero
 
 aten = torch.ops.aten
 _SUM, _CONVERT = aten.sum.dim_IntList, torch.ops.prims.convert_element_type.default
@@ -116,7 +116,7 @@ class _Splitter:
                 return [_Term(call(graph, aten.div.Tensor, factor, number), image)]
             case ("mul", [terms, []], [_, Node() as other]) | ("mul", [[], terms], [Node() as other, _]):
                 return [_Term(factor, times(image, other)) for factor, image in terms]
-            case "where", [[], [], terms], [mask, zero, _] if zero.target is aten.full.default and zero.args[1] == 0:
+            case "where", [[], [], terms], [mask, zero, _] if is_zero(zero):
                 one = call(graph, aten.add.Tensor, zero, 1)
                 return [_Term(factor, call(graph, node.target, mask, zero, image or one)) for factor, image in terms]
         raise _NotLinear

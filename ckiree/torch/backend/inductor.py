@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
@@ -83,3 +84,11 @@ def reset() -> None:
 def is_static(tensor: Any) -> bool:
     """Whether it is a tensor with no symbolic size."""
     return isinstance(tensor, Tensor) and all(type(each) is int for each in (*tensor.shape, *tensor.stride()))
+
+
+def has_static_inputs(node: Node) -> bool:
+    return all(is_static(each.meta["val"]) for each in node.all_input_nodes)
+
+
+def is_zero(node: Node) -> bool:
+    return node.target is torch.ops.aten.full.default and node.args[1] == 0

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Graph, Node
 
 from ckiree.torch.backend.convolutions import BACKWARD, FORWARD, UNEVEN, routed
-from ckiree.torch.backend.inductor import is_static
+from ckiree.torch.backend.inductor import has_static_inputs, is_zero
 from ckiree.torch.conv_problems import Layer, output_size
 
 aten = torch.ops.aten
@@ -20,7 +20,7 @@ Margins = list[list[int]]  # Before and after each spatial axis.
 
 def absorb_margins(graph: Graph) -> None:
     for node in [each for each in graph.nodes if each.target in (FORWARD, BACKWARD)]:
-        found = _has_static_inputs(node) and routed(node)
+        found = has_static_inputs(node) and routed(node)
         if found and found.is_all_ours and not found.layer.output_size:
             (_absorb_forward if node.target is FORWARD else _absorb_backward)(node, found.layer)
     graph.eliminate_dead_code(lambda node: node.target not in _SPARE or node.is_impure())
@@ -47,7 +47,7 @@ def _absorb_backward(node: Node, layer: Layer) -> None:
             node.meta["val"] = (to_x.meta["val"], *node.meta["val"][1:])
         else:
             x, margins = padded, _own_margins(layer)
-    is_spread = _is_plain(dy, aten.slice_scatter.default) and _is_zero(dy.args[0])
+    is_spread = _is_plain(dy, aten.slice_scatter.default) and is_zero(dy.args[0])
     if is_spread and (less := _cropped(layer, margins, *dy.args[2:])):
         dy, margins = dy.args[1], less
     _set_margins(node, layer, margins, {0: dy, 1: x})
@@ -59,11 +59,7 @@ def _own_margins(layer: Layer) -> Margins:
 
 def _is_plain(node: Node, target: Any) -> bool:
     """Whether it calls the target on tensors of static sizes, and on numbers."""
-    return node.target is target and not node.kwargs and _has_static_inputs(node)
-
-
-def _has_static_inputs(node: Node) -> bool:
-    return all(is_static(each.meta["val"]) for each in node.all_input_nodes)
+    return node.target is target and not node.kwargs and has_static_inputs(node)
 
 
 def _is_overwritten(node: Any) -> bool:
@@ -71,10 +67,6 @@ def _is_overwritten(node: Any) -> bool:
     if getattr(node.target, "is_view", False) or node.target is operator.getitem:
         return _is_overwritten(node.args[0])
     return any(each.target is aten.copy_.default and each.args[0] is node for each in node.users)
-
-
-def _is_zero(node: Node) -> bool:
-    return node.target is aten.full.default and node.args[1] == 0
 
 
 def _unpadded(x: Any, layer: Layer) -> tuple[Node, Margins]:

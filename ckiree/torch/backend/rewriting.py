@@ -17,7 +17,7 @@ from ckiree.torch.backend.arrays import Array
 from ckiree.torch.backend.chores import Chore, gathered
 from ckiree.torch.backend.convolutions import Routed, routed_convolutions, serve_alone
 from ckiree.torch.backend.factoring import factor_sums
-from ckiree.torch.backend.inductor import fake_mode, is_static
+from ckiree.torch.backend.inductor import fake_mode, has_static_inputs
 from ckiree.torch.backend.linalg import module_of
 from ckiree.torch.backend.regions import Form, Region, region_operator
 from ckiree.torch.backend.storage import Storage
@@ -37,7 +37,7 @@ def take_over(graph: Graph) -> None:
     # A region may read an input earlier than its nodes did, so nothing may have written to one by then.
     is_functional = convolutions.keys() <= set(itertools.takewhile(lambda node: not writes_in_place(node), graph.nodes))
     for node, routed in convolutions.items():
-        if is_functional and routed.is_all_ours and all(is_static(each.meta["val"]) for each in node.all_input_nodes):
+        if is_functional and routed.is_all_ours and has_static_inputs(node):
             nodes[node] = routed
     if nodes:
         factor_sums(graph)

@@ -10,8 +10,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from iree.compiler.dialects import llvm
-
 from ckiree.dialects import simd
 from ckiree.dialects.control import branch, fold, loop, when
 from ckiree.dialects.dtypes import I64
@@ -101,7 +99,7 @@ class Fetcher:
 
     def _ask_for(self, line: Value) -> None:
         """To the second cache, since the first holds what is being multiplied."""
-        llvm.intr_prefetch(Pointer.at((self.lines + line).load(), GENERIC).ir, rw=0, hint=2, cache=1)
+        simd.prefetch(Pointer.at((self.lines + line).load(), GENERIC), level=2)
 
 
 def _listed(runs: Runs, region: Region, is_needed: Bool, lines: Pointer, count: Value) -> Value:

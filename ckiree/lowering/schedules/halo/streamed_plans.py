@@ -92,12 +92,12 @@ def _weight_layout(sweep: Sweep) -> tuple[Load, list[int]] | None:
 
 
 def kernels(conv: Convolution, target: Target) -> Iterator[StreamedKernel]:
-    if not 1 < conv.taps <= _MOST_TAPS:
+    sweeps = list(Sweep.choices(conv.for_kernel(), target)) if 1 < conv.taps <= _MOST_TAPS else []
+    # Sweeps differ only in their positions.
+    if not sweeps or not (layout := _weight_layout(sweeps[0])) or not sweeps[0].source.can_merge(1):
         return
     widths = _WIDEST if target.has_tma else _WIDEST_IN_LOCKSTEP
-    for sweep, (consumers, widest) in itertools.product(Sweep.choices(conv.for_kernel(), target), widths.items()):
-        if not (layout := _weight_layout(sweep)) or not sweep.source.can_merge(1):
-            return
+    for sweep, (consumers, widest) in itertools.product(sweeps, widths.items()):
         strips, fewest = Strips.of(sweep.source.dtype, target), ceil_div(sweep.out_channels, widest)
         shares = (ceil_div(sweep.out_channels, tiles) for tiles in range(fewest, 2 * fewest + 1))
         for columns in sorted({round_up(share, strips.column_unit) for share in shares}):
