@@ -39,6 +39,8 @@ on_hopper = pytest.mark.parametrize("target", HOPPER)
 with_each_engine = pytest.mark.parametrize("target", [*HOPPER, "sm_80", "gfx942", "gfx950", "gfx1100", "gfx1201"])
 HALVES = ("f16", "bf16")
 WHOLE_VECTORS = dict(types=HALVES, channels=(8, 16, 24, 72), layouts=("N*C", "GN*C"))
+WHOLE_LINES = dict(types=HALVES, channels=(64, 128), layouts=("N*C", "GN*C"))
+TF32_LINES = dict(types=["f32"], channels=(32, 96), layouts=["N*C"], compute_dtype="tf32_rounded")
 _MOST_EMULATED_BLOCKS = 300
 
 
@@ -123,6 +125,15 @@ FEATURES = {
     "tf32": (gemms(["f32"], [4], a_layout="row", b_layout="column", compute_dtype="tf32"), lambda schedule: True),
     "split": (gemms(HALVES, [8], split_k=3), lambda schedule: schedule.splits == 3),
     "convolution": (convs(**WHOLE_VECTORS), lambda schedule: True),
+    "transposed": (gemms(["f32"], [4], compute_dtype="tf32_rounded"), lambda each: "transposed" in each.loads),
+    **{
+        f"{name} windows, {direction}": (
+            convs(**options, direction=direction),
+            lambda each: "threads" not in each.loads,
+        )
+        for name, options in (("half", WHOLE_LINES), ("tf32", TF32_LINES))
+        for direction in DIRECTIONS
+    },
 }
 
 

@@ -58,6 +58,8 @@ SCHEDULES = [
     ("CpuConv", one_of(DIRECTIONS), dict(split_k=None), ["cpu"]),
     ("CpuConv", IMAGES, NARROW | dict(channels=[1], groups=24, types=["f32"]), ["cpu"]),
     ("CpuGemm", one_of(DIRECTIONS), {}, ["cpu"]),
+    ("HopperGemm", one_of(DIRECTIONS), WIDE | dict(channels=[64]), ["sm_90a"]),
+    ("HopperGemm", one_of(DIRECTIONS), WIDE | dict(channels=[32], types=["f32"], compute_dtype="tf32"), ["sm_90a"]),
 ]
 
 

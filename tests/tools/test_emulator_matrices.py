@@ -84,8 +84,8 @@ def pipelined_gemm(*, fault="", depth=296, blocks=1, lockstep=True):
                 stage = block.shared + step % 2 * stage_bytes
                 nvvm.wait(empty + step % 2, step // 2 & 1 ^ 1)
                 nvvm.arrive_expecting(full + step % 2, stage_bytes)
-                tma.load_box(stage, maps[0], [step * 64, 0], full + step % 2)
-                tma.load_box(stage + 128 * 128, maps[1], [step * 64, 0], full + step % 2)
+                tma.load_box(stage, maps[0], tma.Corner([step * 64, 0]), full + step % 2)
+                tma.load_box(stage + 128 * 128, maps[1], tma.Corner([step * 64, 0]), full + step % 2)
         with when(block.warp >= 4):
             group = block.warp // 4 - 1
 
@@ -133,7 +133,7 @@ def test_multicast_in_a_cluster():
             nvvm.arrive_expecting(full, 1024)
         nvvm.sync_cluster()
         with when(nvvm.elect() & block.index.eq(1)):
-            tma.load_box(block.shared, source, [0, -1], full, blocks=2)
+            tma.load_box(block.shared, source, tma.Corner([0, -1]), full, blocks=2)
         nvvm.wait(full, 0)
         for offset in loop(block.thread * 16, 1024, 32 * 16):
             vector = (block.shared + wgmma.swizzle(offset, 128)).load(16)

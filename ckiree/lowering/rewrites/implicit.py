@@ -1,15 +1,27 @@
 """A convolution as a GEMM whose operands are gathered as they are read, with CK's choice of M, N and K."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from ckiree.lowering.spec.expressions import Apply, Load, Operand, Poly, all_of, digits, flatten, in_range
 from ckiree.lowering.spec.parts import Parts
 from ckiree.lowering.spec.sizes import typical
 from ckiree.lowering.spec.specs import Convolution, Gemm
+from ckiree.lowering.spec.windows import Sweep, Windows
 
 Sizes = dict[str, int | Poly]
+
+
+class _Path(NamedTuple):
+    """What a `Sweep` says of the windows."""
+
+    windows: int | Poly
+    step: int
+    taps: int | Poly
+    tap_step: int
+    first: int | Poly
 
 
 def keeps_totals(conv: Convolution) -> bool:
@@ -29,9 +41,50 @@ def implicit_gemm(conv: Convolution) -> Gemm:
         return _gemm(conv, gradient, weights, places, {"m": pixels, "n": patch, "k": {"k": conv.k}})
     checks = [in_range(place, axis.input) for place, axis in zip(places.values(), conv.axes) if axis.reads_padding]
     image = Operand(conv.inputs["x"].rewrite(places), all_of(checks))
+    paths = [_Path(axis.output, axis.stride, axis.filter, axis.dilation, first=-axis.padding) for axis in conv.axes]
     if conv.direction == "y":
-        return _gemm(conv, image, Operand(conv.inputs["w"]), {}, {"m": pixels, "n": {"k": conv.k}, "k": patch})
-    return _gemm(conv, Operand(conv.inputs["y"]), image, {}, {"m": {"k": conv.k}, "n": patch, "k": pixels})
+        gemm = _gemm(conv, image, Operand(conv.inputs["w"]), {}, {"m": pixels, "n": {"k": conv.k}, "k": patch})
+        return replace(gemm, a=_as_windows(gemm.a, conv, "x", paths, Poly.of("g"), "mk"))
+    gemm = _gemm(conv, Operand(conv.inputs["y"]), image, {}, {"m": {"k": conv.k}, "n": patch, "k": pixels})
+    return replace(gemm, b=_as_windows(gemm.b, conv, "x", paths, Poly.of("g"), "kn"))
+
+
+def _as_windows(
+    operand: Operand, conv: Convolution, image: str, paths: Sequence[_Path], group: Poly, names: str
+) -> Operand:
+    """If the image is stored with its channels side by side. `names` count the pixels and the patch."""
+    load, sizes = conv.inputs[image], conv.sizes(image)
+    if not isinstance(load, Load) or not (linear := load.offset.linear_in(sizes)):
+        return operand
+    (origin, strides), (_, *spatial, _, channel) = linear, sizes
+    if strides[channel].static != 1 or strides["g"].static is None or not all(axis.reach for axis in conv.axes):
+        return operand
+    sweeps = tuple(
+        Sweep(
+            size=Poly.of(sizes[name]),
+            stride=strides[name],
+            windows=Poly.of(path.windows),
+            step=path.step,
+            taps=Poly.of(path.taps),
+            tap_step=path.tap_step,
+            first=Poly.of(path.first),
+            reach=axis.reach or 0,
+        )
+        for name, path, axis in zip(spatial, paths, conv.axes)
+    )
+    return Windows(
+        operand.value,
+        operand.guard,
+        pixel=Poly.of(names[0]),
+        patch=Poly.of(names[1]),
+        origin=replace(load, offset=origin),
+        images=Poly.of(conv.batch),
+        image_stride=strides["n"],
+        sweeps=sweeps,
+        channels=sizes[channel],
+        first_channel=group * strides["g"] * (conv.groups > 1),
+        all_channels=(conv.groups - 1) * strides["g"].static + sizes[channel],
+    )
 
 
 def _weight_table(conv: Convolution) -> tuple[int, int] | None:
@@ -47,7 +100,7 @@ def _backward_data(conv: Convolution) -> Gemm:
     places = digits("g", {"g": conv.groups, **phases})
     pixels: Sizes = {"n": conv.batch}
     taps: Sizes = {}
-    checks = []
+    checks, paths = [], []
     for n, axis in enumerate(conv.axes):
         phase = places[f"p{n}"]
         (first, taps[f"u{n}"]), period = axis.taps_of(phase), axis.tap_period
@@ -55,13 +108,15 @@ def _backward_data(conv: Convolution) -> Gemm:
         first_output = axis.distance(phase, first, lift=axis.dilation) // axis.stride - axis.dilation
         places[f"i{n}"] = Poly.of(f"j{n}") * axis.stride + phase
         places[f"f{n}"] = first + Poly.of(f"u{n}") * period
-        places[f"o{n}"] = Poly.of(f"j{n}") + first_output - Poly.of(f"u{n}") * (period * axis.dilation // axis.stride)
+        paths.append(_Path(pixels[f"j{n}"], 1, taps[f"u{n}"], -period * axis.dilation // axis.stride, first_output))
+        places[f"o{n}"] = Poly.of(f"j{n}") + first_output + Poly.of(f"u{n}") * paths[-1].tap_step
         if (axis.filter, axis.stride, axis.padding, axis.input) != (1, 1, 0, axis.output):
             checks.append(in_range(places[f"o{n}"], axis.output))
     gradient = Operand(conv.inputs["y"].rewrite(places), all_of(checks))
     weights = Operand(conv.inputs["w"].rewrite(places), table=_weight_table(conv))
     axes: dict[str, Sizes] = {"m": pixels, "n": {"c": conv.c}, "k": {**taps, "k": conv.k}}
-    return _gemm(conv, gradient, weights, places, axes, math.prod(phases.values()))
+    gemm = _gemm(conv, gradient, weights, places, axes, math.prod(phases.values()))
+    return replace(gemm, a=_as_windows(gemm.a, conv, "y", paths, places["g"], "mk"))
 
 
 def _gemm(

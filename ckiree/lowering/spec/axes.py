@@ -30,6 +30,14 @@ class Axis:
         return self.padding > 0 or not is_below(last, self.input)
 
     @property
+    def reach(self) -> int | None:
+        """A bound on a window's length, and on how far from the input's ends the outermost windows begin."""
+        span, beyond = (self.filter - 1) * self.dilation + self.stride, self.input_at(self.output - 1, 0) - self.input
+        most = abs(typical(beyond)) + self.stride
+        is_bounded = is_below(beyond, most + 1) and is_below(-most - 1, beyond)
+        return max(abs(self.padding) + span, most) if is_bounded else None
+
+    @property
     def typical(self) -> Self:
         return replace(self, input=typical(self.input), output=typical(self.output))
 

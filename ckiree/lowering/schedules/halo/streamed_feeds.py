@@ -92,7 +92,9 @@ class RingFeed:
                 nvvm.arrive_expecting(full, panel.bytes)
                 for column in range(0, panel.count, box_rows):
                     corner = (channel, tile.column) if panel.k_major else (tile.column + column, channel)
-                    tma.load_box(to + panel.unswizzled(column, 0), descriptor, [*corner, tap, tile.group], full)
+                    tma.load_box(
+                        to + panel.unswizzled(column, 0), descriptor, tma.Corner([*corner, tap, tile.group]), full
+                    )
 
         def load_plane(tile: StreamedTile, channel: Value, phase: Phase, starts: Starts, turn: Turn) -> None:
             to = self.planes.acquire(block, turn)

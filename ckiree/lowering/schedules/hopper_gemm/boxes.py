@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 from ckiree.dialects import tma
 from ckiree.dialects.memory import VECTOR_BYTES
-from ckiree.dialects.values import Int, maximum, minimum
+from ckiree.dialects.values import Int, maximum, minimum, on_device, unravel
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.spec.expressions import Load, Poly
 from ckiree.lowering.spec.specs import Gemm, Operand
 from ckiree.lowering.spec.strides import step
+from ckiree.lowering.spec.windows import Windows
 
-_ROW_BYTES = 128
+ROW_BYTES = 128
 _GROUP_NAMES = {"g", "start", "count"}
+
+
+def _are_whole_vectors(load: Load, *distances: Poly) -> bool:
+    """And none is negative."""
+    aligned = all(each.multiple() * load.dtype.bytes % VECTOR_BYTES == 0 for each in distances)
+    return aligned and all(scale > 0 for each in distances for _, scale in each.terms)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,9 +42,8 @@ class Boxes:
         if not (linear := load.offset.linear_in((inner, outer))):
             return None
         origin, stride, is_matrix = linear[0], linear[1][outer], linear[1][inner].static == 1
-        aligned = all(each.multiple() * load.dtype.bytes % VECTOR_BYTES == 0 for each in (origin, stride))
-        positive = all(scale > 0 for each in (origin, stride) for _, scale in each.terms) and stride.terms
-        if not (is_matrix and aligned and positive) or any(size.static == 0 for size in extents.values()):
+        is_usable = is_matrix and stride.terms and _are_whole_vectors(load, origin, stride)
+        if not is_usable or any(size.static == 0 for size in extents.values()):
             return None
         return Boxes(
             origin=replace(load, offset=origin),
@@ -50,7 +57,7 @@ class Boxes:
 
     @property
     def width(self) -> int:
-        return _ROW_BYTES // self.origin.dtype.bytes
+        return ROW_BYTES // self.origin.dtype.bytes
 
     @property
     def _first(self) -> Poly:
@@ -85,16 +92,16 @@ class Boxes:
         strides = [stride, scope.evaluate(group_stride) if group_stride.terms else stride]
         return tma.TensorMap(base=base, sizes=sizes, strides=strides, box=box)
 
-    def coordinates(self, scope: Scope, along: Int, row: Int) -> list[Int]:
+    def corner(self, scope: Scope, along: Int, row: Int) -> tma.Corner:
         """Of the box that starts at a row of the group, which must exist."""
         if not self.serves_all_groups:
-            return [along, row, 0]
+            return tma.Corner([along, row, 0])
         if self.is_ragged:
             height = minimum(scope.names["count"] - row, self.height)
             # A box wholly outside the tensor may read its base, which lies before the array. No result needs one.
             last = (scope.size(self.length) - 1) // self.width * self.width
-            return [minimum(along, last), self.height - height, scope.names["start"] + row + height]
-        return [along, row, scope.names["g"] if self.origin.offset.stride("g").terms else 0]
+            return tma.Corner([minimum(along, last), self.height - height, scope.names["start"] + row + height])
+        return tma.Corner([along, row, scope.names["g"] if self.origin.offset.stride("g").terms else 0])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,9 +129,76 @@ class TableBoxes:
         )
 
     def tensor_map(self, scope: Scope) -> tma.TensorMap:
-        base, box = scope.buffer(self.load.buffer, self.load.dtype), [_ROW_BYTES // self.load.dtype.bytes, self.height]
+        base, box = scope.buffer(self.load.buffer, self.load.dtype), [ROW_BYTES // self.load.dtype.bytes, self.height]
         return tma.TensorMap(base=base, sizes=[self.length, self.rows], strides=[self.length], box=box)
 
-    def coordinates(self, scope: Scope, along: Int, row: Int) -> list[Int]:
+    def corner(self, scope: Scope, along: Int, row: Int) -> tma.Corner:
         offset = scope.bind(n=0, k=row).size(self.load.offset)
-        return [offset % self.length + along, offset // self.length]
+        return tma.Corner([offset % self.length + along, offset // self.length])
+
+
+@dataclass(frozen=True, kw_only=True)
+class WindowBoxes:
+    """128 bytes of channels at one tap, for `height` windows. TMA itself walks from row to row and image to image."""
+
+    windows: Windows
+    height: int
+
+    @staticmethod
+    def of(operand: Operand, along: str, height: int) -> WindowBoxes | None:
+        if not isinstance(operand, Windows) or operand.patch.name != along or not 1 <= len(operand.sweeps) <= 3:
+            return None
+        origin, sweeps, farthest = operand.origin, operand.sweeps, 1 << tma.CORNER_BITS // len(operand.sweeps) - 1
+        strides = [operand.image_stride, *(each.stride for each in sweeps)]
+        is_aligned = _are_whole_vectors(origin, origin.offset, operand.first_channel, *strides)
+        fits = all(each.reach < farthest and each.step <= tma.MOST_STEP and each.size.terms for each in sweeps)
+        is_whole = operand.channels and operand.channels * origin.dtype.bytes % ROW_BYTES == 0
+        is_usable = is_aligned and fits and is_whole and not origin.indices
+        return WindowBoxes(windows=operand, height=height) if is_usable else None
+
+    @property
+    def width(self) -> int:
+        return ROW_BYTES // self.windows.origin.dtype.bytes
+
+    @property
+    def serves_all_groups(self) -> bool:
+        """The phases of a strided backward-data each walk differently."""
+        return not any(each.indices for each in self.windows.sweeps)
+
+    def tensor_map(self, scope: Scope) -> tma.TensorMap:
+        windows, sweeps = self.windows, self.windows.sweeps[::-1]
+        walks = [
+            tma.Walk(
+                lower=on_device(scope.size(each.lowest)),
+                upper=on_device(scope.size(each.lowest + (each.windows - 1) * each.step - (each.size - 1))),
+                step=each.step,
+            )
+            for each in sweeps
+        ]
+        sizes = [maximum(scope.size(size), 1) for size in (*(each.size for each in sweeps), windows.images)]
+        return tma.TensorMap(
+            base=scope.pointer(windows.origin),
+            sizes=[windows.all_channels, *sizes],
+            strides=[scope.evaluate(stride) for stride in (*(each.stride for each in sweeps), windows.image_stride)],
+            box=[self.width, self.height],
+            walks=walks,
+        )
+
+    def corner(self, scope: Scope, patch: Int, pixel: Int) -> tma.Corner:
+        """A tile's surplus boxes repeat the last ones, since TMA refuses places that no window has."""
+        windows, sweeps = self.windows, self.windows.sweeps
+        counts, taps = [each.windows for each in sweeps], [each.taps for each in sweeps]
+        if windows.patch.name != "k":
+            patch = minimum(patch, scope.size(math.prod(taps, start=Poly.of(windows.channels)) - self.width))
+        if windows.pixel.name != "k":
+            pixel = minimum(pixel, scope.size(math.prod(counts, start=windows.images) - 1))
+        image, *places = unravel(pixel, [0, *map(scope.size, counts)])
+        *at_taps, channel = unravel(patch, [*map(scope.size, taps), windows.channels])
+        starts = [on_device(scope.size(each.lowest)) + at * each.step for each, at in zip(sweeps, places)]
+        offsets = [
+            on_device(scope.size(each.first - each.lowest)) + at * each.tap_step for each, at in zip(sweeps, at_taps)
+        ]
+        return tma.Corner([scope.size(windows.first_channel) + channel, *starts[::-1], image], offsets[::-1])
+
+
+AnyBoxes = Boxes | TableBoxes | WindowBoxes

@@ -73,7 +73,7 @@ class ComputingKernel(HopperGemmKernel):
             nvvm.arrive_expecting(full, ceil_div(work.row_end - work.row, wgmma.ROWS) * (wgmma.ROWS * DEPTH_BYTES))
             for row in range(0, self.schedule.rows, wgmma.ROWS):
                 with when(work.row + row < work.row_end):
-                    at = self.boxes[_SECOND].coordinates(work.scope, k, work.row + row)
+                    at = self.boxes[_SECOND].corner(work.scope, k, work.row + row)
                     to = self._memory(stage, matrix) + self.panels[0].unswizzled(row, 0)
                     tma.load_box(to, descriptors[_SECOND], at, full, blocks=1)
 

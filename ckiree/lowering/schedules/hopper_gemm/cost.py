@@ -77,14 +77,15 @@ def _step_clocks(kernel: HopperGemmKernel, strips: float, fit: HopperGemmCosts) 
     """A step is bound by the tensor cores, by shared memory, by L2, or by the producers' instructions."""
     schedule, (a, b), a_bytes = kernel.schedule, kernel.panels, strips * wgmma.ROWS * DEPTH_BYTES
     multiply = strips * DEPTH_BYTES / wgmma.DEPTH_BYTES * schedule.columns / 2
-    filled = b.bytes + (a_bytes if schedule.loads[0] == "tma" else a.bytes)
-    shared = (filled + a_bytes + strips * schedule.columns * DEPTH_BYTES) / SHARED_BYTES_PER_CLOCK
+    filled = (a_bytes if 0 in kernel.boxes else a.bytes, b.bytes)
+    transposed = sum(size for size, how in zip(filled, schedule.loads) if how == "transposed")
+    shared = (sum(filled) + 2 * transposed + a_bytes + strips * schedule.columns * DEPTH_BYTES) / SHARED_BYTES_PER_CLOCK
 
     load, issue, own_bytes = 0.0, 0.0, (a_bytes, b.bytes / schedule.cluster)
     for side, panel, how, size in zip(kernel.sides, kernel.panels, schedule.loads, own_bytes):
         straddles = side.operand.plain and _straddles(side.operand.plain, side.along, _SECTOR_BYTES)
         load += size * side.stored_bytes / side.dtype.bytes * (fit.straddling_loads if straddles else 1)
-        issue += panel.count * _line_clocks(kernel.gemm, side, panel, fit) if how != "tma" else 0
+        issue += panel.count * _line_clocks(kernel.gemm, side, panel, fit) if how in ("threads", "decoded") else 0
     load /= fit.l2_bytes_per_clock
     bound = max(multiply, shared, load, issue / schedule.producers + fit.producer_wait)
     gathers_alone = kernel.gemm.ragged and schedule.loads[0] == "threads" and schedule.producers == 1

@@ -8,7 +8,7 @@ from typing import Any
 
 from ckiree.dialects import nvvm, tma, wgmma
 from ckiree.dialects.control import branch, fold, when
-from ckiree.dialects.dtypes import I8
+from ckiree.dialects.dtypes import F32, I8
 from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Int, Value, ceil_div, constant, maximum, minimum, round_up, select, unravel, value_of
 from ckiree.lowering.kernel.block import Block
@@ -19,7 +19,7 @@ from ckiree.lowering.kernel.panel import Panel
 from ckiree.lowering.kernel.ring import SCRATCH_OFFSET, Ring, Turn
 from ckiree.lowering.kernel.sides import Side
 from ckiree.lowering.kernel.tile_walk import Grid, Walked, Work, fill_spare_rows, share, walk
-from ckiree.lowering.schedules.hopper_gemm.boxes import Boxes, TableBoxes
+from ckiree.lowering.schedules.hopper_gemm.boxes import ROW_BYTES, AnyBoxes
 from ckiree.lowering.schedules.hopper_gemm.copiers import (
     DecodingCopier,
     GatheringCopier,
@@ -31,7 +31,7 @@ from ckiree.lowering.schedules.partial_sums import Results
 from ckiree.lowering.spec.specs import Gemm
 
 CONSUMERS = 2
-DEPTH_BYTES = 128
+DEPTH_BYTES = ROW_BYTES
 DESCRIPTORS = "descriptors"
 FP8_COLUMNS = 128  # Of one instruction, whose sums need registers beside the totals.
 STAGING_BYTES = CONSUMERS * registers.STAGING_BYTES
@@ -49,19 +49,29 @@ class HopperGemm:
     cluster: int  # Blocks with the same columns. Each loads its part of b for all of them.
     stages: int
     splits: int
-    loads: tuple[str, ...]  # For a and b: "tma", "threads", or "decoded" by threads.
+    loads: tuple[str, ...]  # For a and b: "tma", "threads", "decoded" by threads, or "transposed" after TMA.
     producers: int
     tail: int = 0  # As in `Grid`.
 
 
+def is_transposed(side: Side) -> bool:
+    """wgmma itself transposes only 16 bits."""
+    return not side.k_major and side.dtype == F32
+
+
+def count_unit(side: Side) -> int:
+    """The fewest rows of a, or columns of b, that a box can hold."""
+    return 8 if side.k_major else ROW_BYTES // side.dtype.bytes
+
+
 def panels_of(sides: tuple[Side, Side], rows: int, columns: int) -> list[Panel]:
-    """A panel that is not K-major is made of whole boxes, so it may be wider than its tile."""
+    """That of a side which is not K-major is made of whole boxes, so it may be wider than its tile."""
     return [
         Panel(
             dtype=side.dtype,
-            count=round_up(count, 8 if side.k_major else wgmma.ROWS),
+            count=round_up(count, count_unit(side)),
             depth=DEPTH_BYTES // side.dtype.bytes,
-            k_major=side.k_major,
+            k_major=side.k_major or is_transposed(side),
         )
         for side, count in zip(sides, (rows, columns))
     ]
@@ -76,7 +86,7 @@ class HopperGemmKernel:
     gemm: Gemm
     schedule: HopperGemm
     sides: tuple[Side, Side]
-    boxes: dict[int, Boxes | TableBoxes]  # For those of a and b that TMA loads.
+    boxes: dict[int, AnyBoxes]  # For those of a and b that TMA loads.
     results: Results
     blocks: int
     scales: Scales | None = None
@@ -96,6 +106,11 @@ class HopperGemmKernel:
             producer_registers=self._producer_registers,
             cluster=self.schedule.cluster,
         )
+
+    @property
+    def landing(self) -> Ring:
+        """The ring at whose barriers the boxes arrive."""
+        return self.ring
 
     @property
     def _producer_registers(self) -> int:
@@ -150,6 +165,7 @@ class HopperGemmKernel:
             block,
             lambda _: self._produce(block),
             lambda warpgroup: self._consume(block, warpgroup),
+            beside=None if self.landing is self.ring else self.landing,
         )
 
     def _walk(self, block: Block, body: Callable[[Work, Any], Any], state: Any) -> Walked:
@@ -217,7 +233,7 @@ class HopperGemmKernel:
 
         def load(step: Value, state: tuple[Turn, dict[int, Any]]) -> tuple[Turn, dict[int, Any]]:
             (turn, ahead), following = state, {number: each.ahead(step + 1) for number, each in early.items()}
-            stage, full = ring.acquire(block, turn), ring.full(block, turn)
+            stage, full = ring.acquire(block, turn), self.landing.full(block, turn)
             with when(nvvm.elect() & (thread < 32)):
                 self._load_boxes(block, work, work.k_start + step * self.grid.depth, stage, descriptors, full)
             for number, copier in copiers.items():
@@ -244,7 +260,7 @@ class HopperGemmKernel:
         (a, b), cluster = self.panels, self.schedule.cluster
 
         def load(number: int, to: Pointer, position: Int, blocks: int = 1) -> None:
-            at = self.boxes[number].coordinates(
+            at = self.boxes[number].corner(
                 work.scope, *((k, position) if self.sides[number].k_major else (position, k))
             )
             tma.load_box(to, descriptors[number], at, full, blocks=blocks)
@@ -254,15 +270,19 @@ class HopperGemmKernel:
             full, strips * (wgmma.ROWS * DEPTH_BYTES * (_A in self.boxes)) + b.bytes * (_B in self.boxes)
         )
         if _A in self.boxes:
-            for row in range(0, a.count, wgmma.ROWS):
-                with when(work.row + row < work.row_end):
-                    load(_A, stage + a.unswizzled(row, 0), work.row + row)
+            for first in range(0, a.count, wgmma.ROWS):
+                with when(work.row + first < work.row_end):
+                    for row in range(first, first + wgmma.ROWS, self._box_count(_A)):
+                        load(_A, stage + a.unswizzled(row, 0), work.row + row)
         if _B in self.boxes:
-            for own in range(0, b.count // cluster, self.boxes[_B].height if b.k_major else wgmma.ROWS):
+            for own in range(0, b.count // cluster, self._box_count(_B)):
                 column = block.index % cluster * (b.count // cluster) + own
                 part, inside = unravel(column, (0, self.grid.columns)) if self.gemm.parts > 1 else (0, column)
                 first = work.scope.bind(n=work.column + inside, part=part).size(self.gemm.column)
                 load(_B, stage + (a.bytes + b.unswizzled(column, 0)), first, cluster)
+
+    def _box_count(self, number: int) -> int:
+        return self.boxes[number].height if self.sides[number].k_major else count_unit(self.sides[number])
 
     def _consume(self, block: Block, warpgroup: Value) -> None:
         most = ceil_div(self.schedule.rows // wgmma.ROWS, CONSUMERS)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -16,7 +17,7 @@ from ckiree.lowering.kernel.ring import MOST_STAGES, room_bytes
 from ckiree.lowering.kernel.sides import Side, sides_of
 from ckiree.lowering.kernel.tile_walk import most_tiles
 from ckiree.lowering.schedules.costs import FITTED
-from ckiree.lowering.schedules.hopper_gemm.boxes import Boxes, TableBoxes
+from ckiree.lowering.schedules.hopper_gemm.boxes import AnyBoxes, Boxes, TableBoxes, WindowBoxes
 from ckiree.lowering.schedules.hopper_gemm.cost import microseconds
 from ckiree.lowering.schedules.hopper_gemm.kernel import (
     CONSUMERS,
@@ -26,9 +27,12 @@ from ckiree.lowering.schedules.hopper_gemm.kernel import (
     STAGING_BYTES,
     HopperGemm,
     HopperGemmKernel,
+    count_unit,
+    is_transposed,
     panels_of,
 )
 from ckiree.lowering.schedules.hopper_gemm.scales import Scales
+from ckiree.lowering.schedules.hopper_gemm.transposing import TransposingKernel
 from ckiree.lowering.schedules.partial_sums import Results, finish_microseconds, finish_splits, split_choices
 from ckiree.lowering.schedules.plan import Plan
 from ckiree.lowering.schedules.totals import finish_totals
@@ -45,20 +49,26 @@ _CANDIDATES = 2
 
 
 def candidates(gemm: Gemm, target: Target, breadth: int = 0) -> Iterator[Plan]:
-    ranked = sorted(
-        kernels(gemm, target),
-        key=lambda each: microseconds(each, target, FITTED) + finish_microseconds(gemm, each.schedule.splits, FITTED),
-    )
-    yield from (plan_of(kernel, target) for kernel in ranked[: breadth or _CANDIDATES])
+    """A tuner also gets the kernels whose threads copy windows that TMA could load."""
+
+    def estimate(kernel: HopperGemmKernel) -> float:
+        return microseconds(kernel, target, FITTED) + finish_microseconds(gemm, kernel.schedule.splits, FITTED)
+
+    ranked = sorted(kernels(gemm, target), key=estimate)[: breadth or _CANDIDATES]
+    if breadth and any(isinstance(each, WindowBoxes) for kernel in ranked for each in kernel.boxes.values()):
+        copying = sorted(kernels(gemm, target, walks=False), key=estimate)[:breadth]
+        ranked = list({each.schedule: each for each in sorted(ranked + copying, key=estimate)}.values())
+    yield from (plan_of(kernel, target) for kernel in ranked)
 
 
-def kernels(gemm: Gemm, target: Target) -> Iterator[HopperGemmKernel]:
+def kernels(gemm: Gemm, target: Target, *, walks: bool = True) -> Iterator[HopperGemmKernel]:
     gemm, scales = Scales.split_off(gemm)
     sides = _with_decoding(gemm, *sides_of(gemm))
     if not _suits_wgmma(gemm, sides):
         return
     groups, m, n, k = gemm.typical
-    boxes = {number: found for number, side in enumerate(sides) if (found := _boxes(gemm, side))}
+    found = (_boxes(gemm, side) or walks and _window_boxes(side) for side in sides)
+    boxes = {number: each for number, each in enumerate(found) if each}
     for rows, columns, (cluster, by_tma) in itertools.product(
         _ROWS, _widths(gemm, sides[1]), ((1, boxes), (2, boxes), (1, {}))
     ):
@@ -104,7 +114,7 @@ def _widths(gemm: Gemm, b: Side) -> list[int]:
     if n := gemm.n.static and gemm.n.static * gemm.parts:
         fewest = ceil_div(n, 256)
         # Boxes that start inside a cache line load slowly, so a b that is contiguous along n keeps to whole lines.
-        widths |= {round_up(ceil_div(n, tiles), 8 if b.k_major else 64) for tiles in range(fewest, fewest + 4)}
+        widths |= {round_up(ceil_div(n, tiles), count_unit(b)) for tiles in range(fewest, fewest + 4)}
     return sorted(widths)
 
 
@@ -131,12 +141,12 @@ def _suits_wgmma(gemm: Gemm, sides: tuple[Side, Side]) -> bool:
     a, b = (side.dtype for side in sides)
     typed = {a, b} <= wgmma.TYPES.keys() and (a == b or a.is_fp8 and b.is_fp8) and sum_type(a) == gemm.sum_type
     readable = all(
-        (side.operand.plain or side.is_decoded) and (side.k_major or side.dtype.bits == 16) for side in sides
+        (side.operand.plain or side.is_decoded) and (side.k_major or side.dtype.bits >= 16) for side in sides
     )
     return typed and readable and (a != F32 or gemm.options.may_round_to_tf32)
 
 
-def _boxes(gemm: Gemm, side: Side) -> Boxes | TableBoxes | None:
+def _boxes(gemm: Gemm, side: Side) -> AnyBoxes | None:
     """How TMA can load a side, 64 rows or columns at a time."""
     operand = gemm.a if side.outer == "m" else gemm.b
     if side.outer == "m":
@@ -155,42 +165,55 @@ def _boxes(gemm: Gemm, side: Side) -> Boxes | TableBoxes | None:
     return Boxes.of(gemm, operand.plain, side.outer, "k", extents, depth) or TableBoxes.of(gemm, operand, depth)
 
 
+def _window_boxes(side: Side) -> WindowBoxes | None:
+    return WindowBoxes.of(side.operand, side.along, wgmma.ROWS if side.k_major else DEPTH_BYTES // side.dtype.bytes)
+
+
 def _build(
     gemm: Gemm,
     target: Target,
     sides: tuple[Side, Side],
-    boxes: dict[int, Boxes | TableBoxes],
+    boxes: dict[int, AnyBoxes],
     shape: tuple[int, int, int, int],
 ) -> HopperGemmKernel | None:
     (a, b), (rows, columns, cluster, splits) = sides, shape
     panels, parts = panels_of(sides, rows, columns), math.lcm(b.parts, cluster)
     registers = ceil_div(rows // wgmma.ROWS, CONSUMERS) * columns // 2
-    whole_boxes = panels[1].count % (parts * (8 if b.k_major else wgmma.ROWS)) == 0 and (
-        b.parts == 1 or panels[1].count == columns
-    )
+    whole_boxes = panels[1].count % (parts * count_unit(b)) == 0 and (b.parts == 1 or panels[1].count == columns)
     if registers > _MOST_SUM_REGISTERS or not whole_boxes or a.dtype.bits == 8 and columns % _byte_unit(a, columns):
         return None
     by_threads = [side for number, side in enumerate(sides) if number not in boxes]
     if any(side.lanes * side.dtype.bytes < VECTOR_BYTES for side in by_threads) or cluster > 1 and b in by_threads:
         return None
-    if by_threads and a.dtype == F32 and not gemm.options.tf32:
+    transposes = any(map(is_transposed, sides))
+    if by_threads and (transposes or a.dtype == F32 and not gemm.options.tf32):
         return None  # Only TMA rounds as it loads.
     if 1 in boxes and b.k_major:
         boxes = boxes | {1: replace(boxes[1], height=columns // parts)}
     # A second producer leaves too few registers for the widest instruction, or for fp8's extra sums.
-    producers = 2 if by_threads and columns <= 192 and not a.dtype.is_fp8 else 1
+    producers = (
+        2
+        if (by_threads or transposes and os.environ.get("X_TWO") != "0") and columns <= 192 and not a.dtype.is_fp8
+        else 1
+    )
     tiles = most_tiles(gemm, rows * cluster, columns // b.parts) if gemm.m.static is not None else None
     blocks = min(target.processors, max(tiles, 1) * splits * cluster) if isinstance(tiles, int) else target.processors
-    loads = tuple(
-        "tma" if number in boxes else "decoded" if side.is_decoded else "threads" for number, side in enumerate(sides)
-    )
-    stages = min(MOST_STAGES, (room_bytes(target) - STAGING_BYTES) // sum(panel.bytes for panel in panels))
+    loads = tuple(_way_of_loading(side, number in boxes) for number, side in enumerate(sides))
+    room = (room_bytes(target) - STAGING_BYTES) // sum(panel.bytes for panel in panels)
+    stages = min(MOST_STAGES // (1 + transposes), room)
     schedule = HopperGemm(
         rows=rows, columns=columns, cluster=cluster, stages=stages, splits=splits, loads=loads, producers=producers
     )
-    kernel = HopperGemmKernel(gemm, schedule, sides, boxes, Results.of(gemm, splits), blocks)
+    kind = TransposingKernel if transposes else HopperGemmKernel
+    kernel = kind(gemm, schedule, sides, boxes, Results.of(gemm, splits), blocks)
     loaded = registers_for(kernel.results.epilogue, columns) - columns // 2
     return kernel if not loaded or registers + loaded + _OTHER_REGISTERS <= kernel.ring.consumer_registers else None
+
+
+def _way_of_loading(side: Side, has_boxes: bool) -> str:
+    if has_boxes:
+        return "transposed" if is_transposed(side) else "tma"
+    return "decoded" if side.is_decoded else "threads"
 
 
 def _byte_unit(a: Side, columns: int) -> int:

@@ -1,8 +1,8 @@
-"""Rules for Hopper's tensor memory accelerator, in tile mode."""
+"""Rules for Hopper's tensor memory accelerator, in its tile and im2col modes."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
 import numpy as np
@@ -18,12 +18,13 @@ from ckiree.tools.emulators.mlir.threads import Strand
 
 UNIT_BYTES = 16  # What a swizzle moves as a whole.
 _DESCRIPTOR_BYTES, _DESCRIPTOR_ALIGNMENT, _SHARED_ALIGNMENT = 128, 64, 128
-# The hardware's encoding is opaque, so this one is made up. The element type and the swizzle are sizes in bytes.
+# Only the mode, the corners and the pixels lie where the hardware has them. The type and the swizzle are in bytes.
 _FIELDS = np.dtype(
-    [("global_address", "u8"), ("global_stride", "u8", 4)]
+    [("global_address", "u8"), ("mode", "u4"), ("rank", "u4"), ("global_stride", "u8", 4)]
+    + [(name, "u4") for name in ("elemtype", "swizzle_mode", "corners", "pixels")]
     + [(name, "u4", 5) for name in ("global_dim", "box_dim", "element_stride")]
-    + [(name, "u4") for name in ("rank", "elemtype", "swizzle_mode")]
 )
+_CORNER_BITS, _MOST_STEP = 16, 8
 _OFFSETS: dict[str, int] = {name: field[1] for name, field in (_FIELDS.fields or {}).items()}
 
 
@@ -41,6 +42,7 @@ class _Tensor:
     strides: list[int]
     box: list[int]
     swizzle_bytes: int
+    walks: list[range]  # In im2col mode, the places along each spatial axis.
 
     def empty_box(self) -> np.ndarray:
         return np.zeros(self.box[::-1], f"u{self.strides[0]}")
@@ -66,6 +68,35 @@ class _Tensor:
         slices = [slice(start - at, start - at + count) for start, at, count in zip(starts, corner, counts)]
         return region, view, tuple(reversed(slices))
 
+    def tile(self, strand: Strand, corner: Sequence[int]) -> np.ndarray:
+        box = self.empty_box()
+        if overlap := self.overlap(strand, corner):
+            box[overlap[2]] = overlap[1]
+        else:  # The hardware may then read the tensor's base.
+            region = strand.memory.nearest(self.base)
+            region.check(self.base - region.base, 1)
+        return box
+
+    def pixels(self, strand: Strand, corner: Sequence[int], offsets: Sequence[int]) -> np.ndarray:
+        """Those that follow the corner's on the walks, each moved by the offsets."""
+        (channel, *places, image), (width, count) = corner, self.box
+        is_on_the_way = len(places) == len(self.walks) and all(at in walk for at, walk in zip(places, self.walks))
+        if not is_on_the_way or not all(0 <= each < 1 << _CORNER_BITS // len(offsets) for each in offsets):
+            raise EmulationError(f"the corner {corner} with the offsets {offsets} is outside the walks {self.walks}")
+        if not 0 <= channel <= self.sizes[0] - width:
+            raise EmulationError("a box that walks outside the channels is not modelled")
+        position, at = np.arange(count), []
+        for place, walk, offset in zip(places, self.walks, offsets):
+            position, index = np.divmod(position + walk.index(place), len(walk))
+            at.append(walk.start + index * walk.step + offset)
+        at.append(position + image)
+        inside = np.all([(each >= 0) & (each < size) for each, size in zip(at, self.sizes[1:])], axis=0)
+        whole = replace(self, box=self.sizes).overlap(strand, [0] * len(corner))
+        assert whole
+        box = self.empty_box()
+        box[inside] = whole[1][(*(each[inside] for each in reversed(at)), slice(channel, channel + width))]
+        return box
+
 
 @lru_cache(maxsize=256)
 def _units(address: int, size: int, swizzle_bytes: int) -> np.ndarray:
@@ -79,6 +110,9 @@ def _decode(descriptor: bytes) -> _Tensor:
     if axes > 5 or element_bytes not in (1, 2, 4, 8):
         raise EmulationError("the tensor map has not been written")
     sizes, box, steps = (fields[name][:axes].tolist() for name in ("global_dim", "box_dim", "element_stride"))
+    walks = _walks(int(fields["corners"]), sizes[1:-1], steps[1:-1]) if fields["mode"] else []
+    if walks:
+        box, steps = [box[0], int(fields["pixels"]) + 1], [steps[0], steps[-1]]
     base, strides = int(fields["global_address"]), fields["global_stride"][: axes - 1]
     swizzle_bytes, row_bytes = int(fields["swizzle_mode"]), box[0] * element_bytes
     check_alignment(np.uint64(base), UNIT_BYTES, "the tensor's base")
@@ -89,7 +123,22 @@ def _decode(descriptor: bytes) -> _Tensor:
     if set(steps) != {1} or swizzle_bytes not in (0, row_bytes):
         raise EmulationError(f"element strides {steps} with {row_bytes}-byte rows and this swizzle are not modelled")
     strides = [element_bytes, *strides.tolist()]
-    return _Tensor(base=base, sizes=sizes, strides=strides, box=box, swizzle_bytes=swizzle_bytes or UNIT_BYTES)
+    swizzle_bytes = swizzle_bytes or UNIT_BYTES
+    return _Tensor(base=base, sizes=sizes, strides=strides, box=box, swizzle_bytes=swizzle_bytes, walks=walks)
+
+
+def _walks(corners: int, sizes: list[int], steps: list[int]) -> list[range]:
+    bits = _CORNER_BITS // len(sizes)
+
+    def corner(shift: int) -> int:
+        return ((corners >> shift) + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1)
+
+    if not all(1 <= step <= _MOST_STEP for step in steps):
+        raise EmulationError(f"a tensor map cannot walk in the steps {steps}")
+    return [
+        range(corner(axis * bits), size + corner(_CORNER_BITS + axis * bits), step)
+        for axis, (size, step) in enumerate(zip(sizes, steps))
+    ]
 
 
 def _tensor(strand: Strand, address: int) -> _Tensor:
@@ -137,15 +186,13 @@ def _land(strand: Strand, units: np.ndarray, box: np.ndarray, barrier: MemoryBar
 
 
 def _load(strand: Strand, mask: Mask, *operands: Value) -> None:
-    for to, descriptor, signal, blocks, *corner in strand.each(mask, *operands):
+    for to, descriptor, signal, blocks, *place in strand.each(mask, *operands):
         tensor = _tensor(strand, descriptor)
-        box = tensor.empty_box()
-        if overlap := tensor.overlap(strand, corner):
-            box[overlap[2]] = overlap[1]
-            box = _rounded_to_tf32(box) if tensor.strides[0] == 4 else box  # The only type of that size in use.
-        else:  # The hardware may then read the tensor's base.
-            region = strand.memory.nearest(tensor.base)
-            region.check(tensor.base - region.base, 1)
+        corner, offsets = place[: len(tensor.sizes)], place[len(tensor.sizes) :]
+        if len(offsets) != len(tensor.walks):
+            raise EmulationError(f"{len(place)} coordinates and offsets are given for a tensor of {tensor.sizes}")
+        box = tensor.pixels(strand, corner, offsets) if offsets else tensor.tile(strand, corner)
+        box = _rounded_to_tf32(box) if tensor.strides[0] == 4 else box  # The only type of that size in use.
         for rank in [rank for rank in range(blocks.bit_length()) if blocks >> rank & 1] or [to >> RANK_SHIFT]:
             units = tensor.shared_units(int(in_block(to, rank)))
             strand.memory.write(units, poison(UNIT_BYTES), UNIT_BYTES)
@@ -153,15 +200,13 @@ def _load(strand: Strand, mask: Mask, *operands: Value) -> None:
             barrier.deferred.append(partial(_land, strand, units, box, barrier))
 
 
-def _corner(op: Op, coordinates: list[str], unsupported: list[str]) -> list[str]:
-    op.require(op.keyword("mode", "tile") == "tile" and not unsupported, "a predicate, or a mode other than tile,")
-    return [op.call(np.int32, coordinate) for coordinate in coordinates]
-
-
 def _load_box(op: Op) -> str:
-    to, descriptor, coordinates, barrier, _, multicast, _, predicate = op.segments()
+    to, descriptor, coordinates, barrier, offsets, multicast, _, predicate = op.segments()
     blocks = multicast[0] if multicast else np.uint16(0)
-    return op.act(_load, *to, *descriptor, *barrier, blocks, *_corner(op, coordinates, predicate))
+    is_known = op.keyword("mode", "tile") == ("im2col" if offsets else "tile") and not predicate
+    op.require(is_known, "a predicate, or a mode other than tile and im2col,")
+    corner = [op.call(np.int32, coordinate) for coordinate in coordinates]
+    return op.act(_load, *to, *descriptor, *barrier, blocks, *corner, *offsets)
 
 
 RULES: Rules = {
