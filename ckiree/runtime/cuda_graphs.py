@@ -37,6 +37,8 @@ class Chain:
     def launch(self, stream: int, changed: Sequence[int] = ()) -> None:
         """The `changed` kernels read their parameters again. That leaves earlier launches as they were."""
         executable, update = self._executable, driver.cuGraphExecKernelNodeSetParams
+        if not changed and not driver.cuGraphLaunch(executable, stream)[0]:
+            return  # Entering the context takes as long as this, and is seldom needed.
         with current(self._index):
             for number in changed:
                 checked(update(executable, self._nodes[number], self._parameters[number]), "update a graph")

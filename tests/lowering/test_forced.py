@@ -9,10 +9,11 @@ from hypothesis import given, reject
 from hypothesis import strategies as st
 
 import ckiree as ck
+from ckiree import tuning
 from ckiree.lowering.planning import choice
 from ckiree.lowering.planning.families import copies_of, families_of
 from ckiree.lowering.rewrites import repack
-from ckiree.lowering.rewrites.implicit import implicit_gemm
+from ckiree.lowering.rewrites.implicit import image_by_image, implicit_gemm
 from ckiree.lowering.schedules.halo import resident_plans, streamed_plans, weights_plans
 from ckiree.lowering.schedules.hopper_gemm import plans as hopper_plans
 from ckiree.lowering.schedules.plan import NOTHING
@@ -33,6 +34,7 @@ from tests.lowering.running import (
     schedule_names,
     verify,
 )
+from tests.lowering.test_run_time_sizes import verify_at
 
 pytestmark = pytest.mark.forced
 on_hopper = pytest.mark.parametrize("target", HOPPER)
@@ -145,6 +147,22 @@ FEATURES = {
 def test_hopper_gemm(feature, target, data, random):
     problems, wanted = FEATURES[feature]
     verify(data.draw(problems), target, plan_for=any_gemm_plan(hopper_plans, random, wanted))
+
+
+@on_hopper
+@pytest.mark.parametrize("dtype, compute_dtype", [("f16", None), ("f32", "tf32_rounded")])
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@seeded(1)
+@given(random=st.randoms(use_true_random=False))
+def test_pointwise_layers_image_by_image(direction, dtype, compute_dtype, target, random):
+    def plan_for(conv, found):
+        kernels = hopper_plans.kernels(image_by_image(conv), found)
+        return hopper_plans.plan_of(pick(random, (each for each in kernels if len(each.boxes) == 2)), found)
+
+    sizes = dict(groups=1, batch=3, k=72, c=136, filter=(1, 1), input=(12, 12), layout="NCHW", bias=True)
+    problem = conv_problem(direction=direction, dtype=dtype, compute_dtype=compute_dtype, **sizes)
+    kernel = build(tuning.representative(problem.resized(3, (20, 12))), target, plan_for=plan_for)
+    verify_at(kernel, problem)
 
 
 @on_hopper

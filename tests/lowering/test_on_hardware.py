@@ -1,10 +1,12 @@
 """Seeded random problems of realistic size through the default choice, for this GPU and for older ones."""
 
+import ctypes
 import random
 
 import pytest
 
 import ckiree as ck
+from ckiree.dialects import tma
 from ckiree.ops.reduce.problem import OPS
 from ckiree.runtime.devices import best_target
 from ckiree.tools.problems import conv_problem, gemm_problem
@@ -64,3 +66,27 @@ def test_a_realistic_problem(seed, target, torch):
     inputs, outs = sample_tensors(problem, "cuda", "uneven"), filled_outputs(problem, "cuda", float("nan"))
     ck.compile(problem, target=target)(**inputs, out=outs if getattr(problem, "form", "") == "list" else outs[0])
     assert reference.worst_error(problem, outs, reference.expected(problem, inputs)) <= 1
+
+
+@pytest.mark.nvidia
+@pytest.mark.parametrize(
+    "walks", [[(-300, 700, 3)], [(-100, 2, 1), (5, -9, 2)], [(-1, -2, 2), (3, -4, 1), (-15, 6, 8)]]
+)
+def test_a_walking_descriptor_has_the_drivers_words(walks, torch):
+    from cuda.bindings import driver
+
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only Hopper's kernels write these")
+    image, rank, (lower, upper, steps) = torch.empty(64, device="cuda"), len(walks) + 2, map(list, zip(*walks))
+    status, descriptor = driver.cuTensorMapEncodeIm2col(
+        driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, image.data_ptr(),
+        [driver.cuuint64_t(64)] * rank, [driver.cuuint64_t(128 * 64**axis) for axis in range(rank - 1)], lower, upper,
+        64, 40, list(map(driver.cuuint32_t, [1, *steps, 1])), driver.CUtensorMapInterleave(0),
+        driver.CUtensorMapSwizzle(3), driver.CUtensorMapL2promotion(0), driver.CUtensorMapFloatOOBfill(0),
+    )  # fmt: skip
+    assert not status
+    words = list((ctypes.c_uint32 * 32).from_address(descriptor.getPtr()))
+    print([hex(each) for each in words])
+    words[tma.MODE_WORD] &= 1
+    ours = tma.words_of_walks([tma.Walk(lower=a, upper=b, step=step) for a, b, step in walks], 40)
+    assert ours == {place: words[place] for place in ours}

@@ -8,7 +8,7 @@ from functools import reduce
 from ckiree.dialects.dtypes import I64
 from ckiree.lowering.rewrites import operands, producers, repack
 from ckiree.lowering.rewrites.detour import Detour
-from ckiree.lowering.rewrites.implicit import implicit_gemm, keeps_totals
+from ckiree.lowering.rewrites.implicit import image_by_image, implicit_gemm, keeps_totals
 from ckiree.lowering.rewrites.integers import in_short_shares
 from ckiree.lowering.rewrites.pieces import in_pieces
 from ckiree.lowering.rewrites.tf32 import copies_for_tf32
@@ -180,6 +180,8 @@ def _convolutions(conv: Convolution, target: Target, breadth: int) -> Iterator[I
         yield cpu_conv.candidates(conv, target, breadth)
     if keeps_totals(conv) or not conv.epilogue.totals:
         yield from _in_place(implicit_gemm(conv), target, breadth)
+    if is_free and target.has_wgmma and target.has_tma and (by_image := image_by_image(conv)):
+        yield hopper_gemm.candidates(by_image, target, breadth)
     if is_free and not target.is_cpu:
         yield direct.candidates(conv, target, breadth)
         yield banded.candidates(conv, target, breadth)

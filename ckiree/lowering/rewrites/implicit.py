@@ -5,13 +5,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ckiree.lowering.spec.expressions import Apply, Load, Operand, Poly, all_of, digits, flatten, in_range
+from ckiree.dialects.memory import VECTOR_BYTES
+from ckiree.dialects.values import round_up
+from ckiree.limits import LARGEST_SIZE
+from ckiree.lowering.spec.expressions import Apply, Expr, Load, Operand, Poly, all_of, digits, flatten, in_range
+from ckiree.lowering.spec.images import Planes, Sweep, Windows
 from ckiree.lowering.spec.parts import Parts
 from ckiree.lowering.spec.sizes import typical
 from ckiree.lowering.spec.specs import Convolution, Gemm
-from ckiree.lowering.spec.windows import Sweep, Windows
 
 Sizes = dict[str, int | Poly]
+_LINE_BYTES = 128
+_MOST_PADDING = _LINE_BYTES // VECTOR_BYTES
 
 
 class _Path(NamedTuple):
@@ -47,6 +52,58 @@ def implicit_gemm(conv: Convolution) -> Gemm:
         return replace(gemm, a=_as_windows(gemm.a, conv, "x", paths, Poly.of("g"), "mk"))
     gemm = _gemm(conv, Operand(conv.inputs["y"]), image, {}, {"m": {"k": conv.k}, "n": patch, "k": pixels})
     return replace(gemm, b=_as_windows(gemm.b, conv, "x", paths, Poly.of("g"), "kn"))
+
+
+def image_by_image(conv: Convolution) -> Gemm | None:
+    """A 1 x 1 layer whose channels come first, as a GEMM in which no line of an operand crosses into the next image."""
+    if not conv.is_pointwise or conv.epilogue.totals:
+        return None
+    conv, same = conv.for_kernel(), {f"i{n}": Poly.of(f"o{n}") for n in range(len(conv.axes))}
+    spatial = {f"o{n}": axis.output for n, axis in enumerate(conv.axes)}
+    same |= {f"f{n}": Poly() for n in range(len(conv.axes))} | {"g": Poly()}
+    inputs = {name: value.rewrite(same) for name, value in conv.inputs.items()}
+    pixels = Poly.of(math.prod(spatial.values()))
+    planes = {name: _planes(inputs[name], conv, name, spatial, pixels) for name in inputs if name != "w"}
+    if not all(planes.values()):
+        return None
+    if conv.direction != "w":
+        result, summed = ("k", "c") if conv.direction == "y" else ("c", "k")
+        axes: dict[str, Mapping] = {
+            "m": {result: getattr(conv, result)},
+            "n": spatial,
+            "k": {summed: getattr(conv, summed)},
+        }
+        gemm = _gemm(conv, Operand(inputs["w"]), Operand(inputs[conv.image]), same, axes | {"g": {"n": conv.batch}})
+        return replace(
+            gemm,
+            groups=Poly.of(conv.batch),
+            typical=(typical(conv.batch), gemm.typical[1], typical(pixels), gemm.typical[3]),
+        )
+    a, b = planes["y"], planes["x"]
+    assert a and b
+    if a.padded != b.padded or max(conv.most_pixels, typical(conv.batch * pixels)) * _MOST_PADDING > LARGEST_SIZE:
+        return None
+    return _gemm(conv, a, b, same, {"m": {"k": conv.k}, "n": {"c": conv.c}, "k": {"n": conv.batch, "p": a.padded}})
+
+
+def _planes(image: Expr, conv: Convolution, name: str, spatial: Sizes, pixels: Poly) -> Planes | None:
+    """The name "p" counts an image's pixels, if they lie side by side."""
+    image, channel = image.flattened("p", spatial), "c" if name == "x" else "k"
+    if not isinstance(image, Load) or not (linear := image.offset.linear_in(("n", channel, "p"))):
+        return None
+    origin, strides = linear
+    if strides["p"].static != 1 or pixels.multiple() * image.dtype.bytes % VECTOR_BYTES:
+        return None
+    return Planes(
+        image,
+        in_range(Poly.of("p"), pixels),
+        origin=replace(image, offset=origin),
+        channel_stride=strides[channel],
+        pixels=pixels,
+        padded=Poly.of(round_up(pixels, _LINE_BYTES // image.dtype.bytes)),
+        images=Poly.of(conv.batch),
+        image_stride=strides["n"],
+    )
 
 
 def _as_windows(
@@ -130,7 +187,7 @@ def _gemm(
             {old: new for name, sizes in axes.items() for old, new in flatten(name, sizes, user).items()}
         )
 
-    m, n, k = (math.prod(map(Poly.of, sizes.values()), start=Poly.of(1)) for sizes in axes.values())
+    m, n, k = (math.prod(map(Poly.of, sizes.values()), start=Poly.of(1)) for sizes in map(axes.__getitem__, "mnk"))
     typical_m = typical(m) if m.is_size else typical(conv.elements("x")) // (conv.groups * conv.c * phases)
     typical_k = typical(k) if k.is_size else max(conv.taps // phases, 1) * conv.k
     return Gemm(

@@ -10,9 +10,9 @@ from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.dialects.values import Int, maximum, minimum, on_device, unravel
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.spec.expressions import Load, Poly
+from ckiree.lowering.spec.images import Planes, Windows
 from ckiree.lowering.spec.specs import Gemm, Operand
 from ckiree.lowering.spec.strides import step
-from ckiree.lowering.spec.windows import Windows
 
 ROW_BYTES = 128
 _GROUP_NAMES = {"g", "start", "count"}
@@ -201,4 +201,33 @@ class WindowBoxes:
         return tma.Corner([scope.size(windows.first_channel) + channel, *starts[::-1], image], offsets[::-1])
 
 
-AnyBoxes = Boxes | TableBoxes | WindowBoxes
+@dataclass(frozen=True, kw_only=True)
+class PlaneBoxes:
+    """128 bytes of one image's pixels, for `height` of its `channels`."""
+
+    planes: Planes
+    channels: Poly
+    height: int
+    serves_all_groups = True
+
+    @staticmethod
+    def of(planes: Planes, channels: Poly, height: int) -> PlaneBoxes | None:
+        is_aligned = _are_whole_vectors(planes.origin, planes.origin.offset, planes.channel_stride, planes.image_stride)
+        is_usable = is_aligned and channels.terms and not planes.origin.indices
+        return PlaneBoxes(planes=planes, channels=channels, height=height) if is_usable else None
+
+    def tensor_map(self, scope: Scope) -> tma.TensorMap:
+        planes = self.planes
+        return tma.TensorMap(
+            base=scope.pointer(planes.origin),
+            sizes=[maximum(scope.size(each), 1) for each in (planes.pixels, self.channels, planes.images)],
+            strides=[scope.evaluate(planes.channel_stride), scope.evaluate(planes.image_stride)],
+            box=[ROW_BYTES // planes.origin.dtype.bytes, self.height, 1],
+        )
+
+    def corner(self, scope: Scope, depth: Int, channel: Int) -> tma.Corner:
+        image, pixel = unravel(depth, [0, scope.size(self.planes.padded)])
+        return tma.Corner([pixel, channel, image])
+
+
+AnyBoxes = Boxes | TableBoxes | WindowBoxes | PlaneBoxes

@@ -11,7 +11,8 @@ from ckiree.lowering.kernel.sides import Side
 from ckiree.lowering.schedules.costs import Costs
 from ckiree.lowering.schedules.hopper_gemm.kernel import DEPTH_BYTES, HopperGemmKernel
 from ckiree.lowering.spec.expressions import Load, Multiple
-from ckiree.lowering.spec.specs import Gemm
+from ckiree.lowering.spec.images import Planes, Windows
+from ckiree.lowering.spec.specs import Gemm, typical
 from ckiree.lowering.targets import Target
 
 _SECTOR_BYTES, _LINE_BYTES = 32, 128
@@ -120,11 +121,23 @@ def _moved_bytes(kernel: HopperGemmKernel, fit: HopperGemmCosts) -> float:
     gemm, splits, out_bytes = kernel.gemm, kernel.schedule.splits, kernel.results.epilogue.stored_bytes
     groups, m, n, k = gemm.typical
     counts = zip(kernel.sides, (m, n * gemm.parts))
-    matrices = sum(count * k * side.stored_bytes for side, count in counts if side.is_read_once)
+    matrices = sum(_read_elements(side, count * k, groups) * side.stored_bytes for side, count in counts)
     is_long = splits == 1 and n * out_bytes > _LINE_BYTES
     is_torn = is_long and _straddles(gemm.epilogue.place, kernel.results.along, _LINE_BYTES)
     matrices += m * n * sum(each.dtype.bytes for each in gemm.epilogue.images)
     return groups * (matrices + m * n * out_bytes * splits * (fit.torn_lines if is_torn else 1))
+
+
+def _read_elements(side: Side, elements: int, groups: int) -> float:
+    """Those of a group's operand that come from memory, and not from L2."""
+    operand = side.operand
+    if isinstance(operand, Windows):
+        pixels = typical(math.prod((each.size for each in operand.sweeps), start=operand.images))
+        return min(elements, pixels * operand.all_channels / max(groups, 1))
+    if isinstance(operand, Planes):
+        return elements * typical(operand.pixels) / max(typical(operand.padded), 1)
+    is_shared = not operand.indices - {side.outer, "k"}
+    return side.is_read_once * elements / (max(groups, 1) if is_shared else 1)
 
 
 def _straddles(place: Load | None, along: str, unit_bytes: int) -> bool:

@@ -17,7 +17,7 @@ from ckiree.lowering.kernel.ring import MOST_STAGES, room_bytes
 from ckiree.lowering.kernel.sides import Side, sides_of
 from ckiree.lowering.kernel.tile_walk import most_tiles
 from ckiree.lowering.schedules.costs import FITTED
-from ckiree.lowering.schedules.hopper_gemm.boxes import AnyBoxes, Boxes, TableBoxes, WindowBoxes
+from ckiree.lowering.schedules.hopper_gemm.boxes import AnyBoxes, Boxes, PlaneBoxes, TableBoxes, WindowBoxes
 from ckiree.lowering.schedules.hopper_gemm.cost import microseconds
 from ckiree.lowering.schedules.hopper_gemm.kernel import (
     CONSUMERS,
@@ -37,6 +37,7 @@ from ckiree.lowering.schedules.partial_sums import Results, finish_microseconds,
 from ckiree.lowering.schedules.plan import Plan
 from ckiree.lowering.schedules.totals import finish_totals
 from ckiree.lowering.spec.expressions import Poly, converted
+from ckiree.lowering.spec.images import Planes
 from ckiree.lowering.spec.specs import Gemm, Operand
 from ckiree.lowering.targets import Target
 
@@ -157,6 +158,8 @@ def _boxes(gemm: Gemm, side: Side) -> AnyBoxes | None:
             return None
         # All of b: a tile's surplus columns may read on into the next part, since nothing stores them.
         extents = {"n": gemm.n + pitch * (gemm.parts - 1), "k": gemm.k}
+    if isinstance(operand, Planes):
+        return PlaneBoxes.of(operand, extents[side.outer], wgmma.ROWS) if side.k_major else None
     if not side.operand.plain or not operand.plain or operand.guard:
         return None
     if side.k_major:

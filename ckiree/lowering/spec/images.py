@@ -1,4 +1,4 @@
-"""An operand of a GEMM that is an image seen through a convolution's windows."""
+"""Operands of a GEMM that are images, with the geometry that lets hardware load them."""
 
 from dataclasses import KW_ONLY
 
@@ -39,3 +39,16 @@ class Windows(Operand):
     channels: int
     first_channel: Poly
     all_channels: int  # Up to the end of the last group.
+
+
+@node
+class Planes(Operand):
+    """A row for each channel. The depth runs through each image's `pixels`, and on through zeros up to `padded`."""
+
+    _: KW_ONLY
+    origin: Load
+    channel_stride: Poly
+    pixels: Poly
+    padded: Poly
+    images: Poly
+    image_stride: Poly
