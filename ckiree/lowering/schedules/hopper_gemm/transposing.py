@@ -1,5 +1,6 @@
 """A GEMM of TF32 with a side that is not K-major. Its square boxes are transposed where they land."""
 
+import itertools
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -7,7 +8,7 @@ from ckiree.dialects import nvvm, wgmma
 from ckiree.dialects.control import fold, loop, when
 from ckiree.dialects.dtypes import F32
 from ckiree.dialects.memory import VECTOR_BYTES, Pointer
-from ckiree.dialects.values import Value, ceil_div, pack, select
+from ckiree.dialects.values import Int, Value, ceil_div, pack, select
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.panel import Panel
 from ckiree.lowering.kernel.ring import Ring, Turn
@@ -53,7 +54,7 @@ class TransposingKernel(HopperGemmKernel):
             self.landing.wait(block, turn)
             stage = self.ring.memory(block, turn.stage)
             for box in loop(warp, in_a + of_b * b.count // _BOX.count, self.warps):
-                _transpose(stage + select(box < in_a, box, box - in_a + a.count // _BOX.count) * _BOX.bytes, block.lane)
+                _transpose(stage, select(box < in_a, box, box - in_a + a.count // _BOX.count), block.lane)
             nvvm.fence_async_proxy()
             nvvm.sync_warp()
             with when(block.lane.eq(0)):
@@ -63,16 +64,21 @@ class TransposingKernel(HopperGemmKernel):
         return last
 
 
-def _transpose(box: Pointer, lane: Value) -> None:
+def _transpose(stage: Pointer, box: Value, lane: Value) -> None:
     """Lanes that access memory together take squares from different rows and columns, so that no banks conflict."""
-    column = lane % _SQUARES
-    rows = [column ^ lane // _SQUARES + first for first in range(0, _SQUARES, _WARP // _SQUARES)]
-
-    def lines(row: Value, column: Value) -> list[Pointer]:
-        return [_BOX.place(box, row * _SQUARE + line, column * _SQUARE) for line in range(_SQUARE)]
-
-    squares = [[line.load(_SQUARE) for line in lines(row, column)] for row in rows]
+    column, rows = lane % _SQUARES, range(0, _SQUARES, _WARP // _SQUARES)
+    row = column ^ lane // _SQUARES
+    # The swizzle is linear in XOR, so one register reaches all of a lane's lines.
+    source, target = (nvvm.opaque(box * _BOX.bytes + _offset(*at, 0)) for at in ((row, column), (column, row)))
+    squares = [
+        [(stage + (source ^ _offset(first, 0, line))).cast(F32).load(_SQUARE) for line in range(_SQUARE)]
+        for first in rows
+    ]
     nvvm.sync_warp()
-    for row, square in zip(rows, squares):
-        for number, line in enumerate(lines(column, row)):
-            line.store(pack([each[number] for each in square]))
+    for (first, square), line in itertools.product(zip(rows, squares), range(_SQUARE)):
+        (stage + (target ^ _offset(0, first, line))).cast(F32).store(pack([each[line] for each in square]))
+
+
+def _offset(row: Int, column: Int, line: int) -> Int:
+    """Of a square's line in its box."""
+    return wgmma.swizzle(_BOX.unswizzled(row * _SQUARE + line, column * _SQUARE), ROW_BYTES)
