@@ -1,13 +1,13 @@
 """`aten::convolution` and its backward operator on our kernels, for `enable` and `convert` alike.
 
-The first call of a kind makes a plan. A later one reads its tensors' shapes once, looks the plan up and launches. A
+The first call of a kind makes a plan. A later one looks the plan up and launches. A
 call at new sizes takes its routes and kernels from an earlier one in their class.
 """
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -16,21 +16,21 @@ from ckiree.errors import CkireeError
 from ckiree.runtime.torch_internals import convolves_channels_last, is_jit_tracing, present_kernel, stock_convolution
 from ckiree.torch import lookahead, reports
 from ckiree.torch.conv_problems import GRADIENTS, OUTPUT, Layer, in_format, wanted_results
+from ckiree.torch.known_calls import KnownCalls
 from ckiree.torch.launching import Launchers
-from ckiree.torch.precision import conv_setting
 from ckiree.torch.routing import route
 from ckiree.tuning import classes_of
 
 Run = Callable[..., Any]
 Operands = dict[str, list[Tensor]]  # Of each result.
 
-_MOST_PLANS = 4096
+_MOST_CLASSES = 4096
 _TRACED = "torch.jit.trace would record our reading of sizes; the traced model's own calls are served"
 # Indexed by whether the tensors are on a GPU.
 _STOCK_BACKWARD = [present_kernel("aten::convolution_backward", key) for key in ("CPU", "CUDA")]
 
-_forward_plans: dict[Any, "ForwardPlan"] = {}
-_backward_plans: dict[Any, Run | None] = {}
+_forward_plans: KnownCalls["ForwardPlan"] = KnownCalls()
+_backward_plans: KnownCalls[Run | Literal[False]] = KnownCalls()
 _by_class: dict[Any, Any] = {}
 _is_rehearsal = ContextVar("is_rehearsal", default=False)
 
@@ -53,18 +53,9 @@ def forward(x: Tensor, w: Tensor, bias: Tensor | None, *window: Any) -> Tensor:
 
 
 def forward_plan(x: Tensor, w: Tensor, bias: Tensor | None, window: Sequence[Any]) -> ForwardPlan:
-    stride, padding, dilation, transposed, extra, groups = window
-    device = x.get_device()
-    # The lists may be short, so other entries keep them apart.
-    key = (
-        *stride, x.shape, *padding, x.stride(), *dilation, w.shape, *extra, w.stride(), transposed, groups,
-        x.dtype, w.dtype, device, w.get_device(), conv_setting(device >= 0),
-        None if bias is None else (bias.shape, bias.stride(), bias.dtype, bias.get_device()),
-    )  # fmt: skip
-    try:
-        return _forward_plans[key]
-    except KeyError:
-        pass
+    tensors = (x, w) if bias is None else (x, w, bias)
+    if plan := _forward_plans.find(tensors, window):
+        return plan
     if not (layer := _layer(x, w, bias, window)):
         return ForwardPlan()
     wanted = wanted_results(x, w, bias)
@@ -72,24 +63,16 @@ def forward_plan(x: Tensor, w: Tensor, bias: Tensor | None, window: Sequence[Any
         lookahead.start(layer, wanted)
         reports.record_routes(layer, route(layer, wanted))
         return ForwardPlan()
-    return _remember(_forward_plans, key, _plan_forward(layer, x, w, bias, wanted))
+    return _forward_plans.add(tensors, window, _plan_forward(layer, x, w, bias, wanted))
 
 
 def backward(dy: Tensor, x: Tensor, w: Tensor, bias_sizes: Any, *options: Any) -> Sequence[Tensor | None]:
-    stride, padding, dilation, transposed, extra, groups, needs = options
-    device = dy.get_device()
-    if is_jit_tracing():
-        return _STOCK_BACKWARD[device >= 0](dy, x, w, bias_sizes, *options)
-    key = (
-        *stride, x.shape, *padding, x.stride(), *dilation, w.shape, *extra, w.stride(), transposed, groups, *needs,
-        dy.shape, dy.stride(), dy.dtype, x.dtype, w.dtype, device, x.get_device(), w.get_device(),
-        conv_setting(device >= 0),
-    )  # fmt: skip
-    try:
-        run = _backward_plans[key]
-    except KeyError:
-        run = _remember(_backward_plans, key, _plan_backward(dy, x, w, bias_sizes, options[:-1], needs))
-    return run(dy, x, w) if run else _STOCK_BACKWARD[device >= 0](dy, x, w, bias_sizes, *options)
+    run = not is_jit_tracing() and _backward_plans.find(tensors := (x, w, dy), options)
+    if run is None:
+        run = _backward_plans.add(
+            tensors, options, _plan_backward(dy, x, w, bias_sizes, options[:-1], options[-1]) or False
+        )
+    return run(dy, x, w) if run else _STOCK_BACKWARD[dy.is_cuda](dy, x, w, bias_sizes, *options)
 
 
 def forget_plans() -> None:
@@ -128,7 +111,7 @@ def _plan_forward(layer: Layer, x: Tensor, w: Tensor, bias: Tensor | None, wante
         return ForwardPlan(launch, False)
     if (is_left := _by_class.get(key := (layer.kind, *wanted))) is None:
         gradients = route(layer, GRADIENTS[:2])
-        is_left = _remember(_by_class, key, all(isinstance(each, str) for each in gradients.values()))
+        is_left = _remember(key, all(isinstance(each, str) for each in gradients.values()))
         if is_left:  # `convert` will not see the backward pass.
             reports.record_routes(layer, {name: each for name, each in gradients.items() if name in wanted})
     return ForwardPlan(None, is_left)
@@ -172,7 +155,7 @@ def _launchers(layer: Layer, operands: Operands, wanted: list[str], look_ahead: 
     """For the results that are ours, out of those that have `operands`."""
     kind, size = (layer.kind, *wanted), layer.output_size or layer.x[2:]
     if (classes := _by_class.get((kind, *operands))) is None:
-        classes = _remember(_by_class, (kind, *operands), _classes_of(layer, operands))
+        classes = _remember((kind, *operands), _classes_of(layer, operands))
     found = [each.of([tuple(tensor.shape) for tensor in operands[name]], size) for name, each in classes.items()]
     key = (kind, *operands, *[each[0] for each in found]) if found and all(found) else None
     shapes = {OUTPUT: layer.output_size and layer.y, GRADIENTS[0]: None if layer.output_size else layer.x}
@@ -191,7 +174,7 @@ def _launchers(layer: Layer, operands: Operands, wanted: list[str], look_ahead: 
                 routes[name], key = str(error), None
     reports.record_routes(layer, routes)
     if key:
-        _remember(_by_class, key, launchers)
+        _remember(key, launchers)
     return runs
 
 
@@ -202,8 +185,8 @@ def _classes_of(layer: Layer, results: Iterable[str]) -> dict[str, Any]:
         return {}
 
 
-def _remember(plans: dict[Any, Any], key: Any, plan: Any) -> Any:
-    if len(plans) >= _MOST_PLANS:
-        plans.clear()
-    plans[key] = plan
-    return plan
+def _remember(key: Any, found: Any) -> Any:
+    if len(_by_class) >= _MOST_CLASSES:
+        _by_class.clear()
+    _by_class[key] = found
+    return found

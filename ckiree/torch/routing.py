@@ -17,6 +17,7 @@ from ckiree.torch.precision import FEW_FLOPS
 
 _STEM_CHANNELS = 4
 _WIDE_CHANNELS = 64  # A group with so many is as a dense layer.
+_LINE_CHANNELS = 32  # Of float32, which TMA loads from a window at once.
 _WINOGRAD_CHANNELS = 256
 
 
@@ -46,10 +47,11 @@ def why_slower(problem: Conv, space: Space, is_brief: bool = False) -> str | Non
 
 def _wins_in_tf32(problem: Conv, width: int, is_narrow: bool) -> bool:
     is_pointwise, sums_pixels = set(problem.filter_size) == {1}, problem.direction == "bwd_weight"
-    if problem.out_order[-1] == 1:
-        return is_narrow or is_pointwise and not sums_pixels
-    # In channels first, cuDNN too copies the images, but not those of a 1 x 1 layer.
-    return is_narrow or not is_pointwise and (width <= _WIDE_CHANNELS if sums_pixels else problem.rank < 3)
+    channels = problem.sizes()["k" if problem.direction == "bwd_data" else "c"]
+    if is_narrow or is_pointwise or channels % _LINE_CHANNELS == 0:
+        return True
+    # In channels first, cuDNN too copies the images.
+    return problem.out_order[-1] != 1 and (width <= _WIDE_CHANNELS if sums_pixels else problem.rank < 3)
 
 
 def why_slower_compiled(layer: Layer) -> str | None:

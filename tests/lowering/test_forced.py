@@ -150,6 +150,21 @@ def test_hopper_gemm(feature, target, data, random):
 
 
 @on_hopper
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (3, 1, 2, 0)])
+def test_a_strided_gradients_phases_are_loaded_by_tma(order, target):
+    def plan_for(conv, found):
+        return next(
+            each
+            for each in hopper_plans.candidates(implicit_gemm(conv), found, 99)
+            if "threads" not in each.schedules[0].loads
+        )
+
+    weights = ck.ArrayType((64, 3, 4, 72), "float16", order)
+    problem = ck.Conv(dy=(2, 5, 3, 64), w=weights, input_size=(9, 8), stride=(2, 3), padding=(1, 2))
+    verify(problem, target, plan_for=plan_for)
+
+
+@on_hopper
 @pytest.mark.parametrize("dtype, compute_dtype", [("f16", None), ("f32", "tf32_rounded")])
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @seeded(1)

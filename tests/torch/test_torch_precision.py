@@ -25,8 +25,8 @@ def default_settings():
 
 
 def problem(channels=64, dtype="float32", driver="cuda", taps=3, channels_last=False, batch=64):
-    operands = [ArrayType((batch, 64, 8000), dtype), ArrayType((64, channels, taps), dtype)]
-    window = (1,), (0,), (0,), (1,), 64 // channels, channels_last
+    operands = [ArrayType((batch, max(channels, 64), 8000), dtype), ArrayType((64, channels, taps), dtype)]
+    window = (1,), (0,), (0,), (1,), max(64 // channels, 1), channels_last
     return conv_problem("fwd", operands, None, window, SimpleNamespace(driver=driver))
 
 
@@ -38,8 +38,8 @@ def test_which_kinds_of_layer_a_gpu_leaves_to_pytorch():
     def reason(*arguments, target="sm_90a", **keywords):
         return why_slower(problem(*arguments, **keywords), SimpleNamespace(target=lambda: target))
 
-    assert "TF32" in reason(channels_last=True) and "TF32" in reason(taps=1) and "TF32" in reason(target="sm_80")
-    assert reason() is reason(16) is reason(taps=1, channels_last=True) is None
+    assert "TF32" in reason(80, channels_last=True) and "TF32" in reason(target="sm_80")
+    assert reason(80) is reason(16) is reason(80, taps=1) is reason(channels_last=True) is None
     assert reason(4) is reason(dtype="bfloat16") is reason(dtype="bfloat16", taps=1) is None
     assert reason(2, batch=1) is reason(taps=1, batch=1) is None
     assert "Hopper" in reason(dtype="bfloat16", target="sm_80") and not reason(16, "bfloat16", target="sm_80")
@@ -53,7 +53,7 @@ def test_a_brief_call_is_served_since_handing_it_on_would_cost_more():
         Layer((n, 256, 56, 56), (64, 256, 1, 1), torch.float32, torch.device("cpu"), False, window) for n in (8, 64)
     )
     assert brief.is_brief and not long.is_brief and brief.kind != long.kind
-    assert why_slower(problem(taps=1), SimpleNamespace(target=lambda: "sm_90a"), is_brief=True) is None
+    assert why_slower(problem(80, channels_last=True), SimpleNamespace(target=lambda: "sm_90a"), is_brief=True) is None
 
 
 def test_by_default_only_wide_float32_layers_on_nvidia_gpus_take_tf32():

@@ -145,10 +145,13 @@ def _as_windows(
 
 
 def _weight_table(conv: Convolution) -> tuple[int, int] | None:
-    """A row for each output channel, if the weights are dense and channels last."""
-    weights = conv.inputs["w"]
-    is_dense = isinstance(weights, Load) and weights.offset.rewrite(flatten("all", conv.sizes("w"), weights)).name
-    return (conv.groups * conv.k, conv.taps * conv.c) if is_dense else None
+    """A row for each channel of one kind, if the weights are dense, and those of the other kind come last."""
+    weights, sizes = conv.inputs["w"], conv.sizes("w")
+    for outer, inner in ("kc", "ck"):
+        order = {name: sizes[name] for name in ("g", outer, *list(sizes)[2:-1], inner)}
+        if isinstance(weights, Load) and weights.offset.rewrite(flatten("all", order, weights)).name:
+            return conv.groups * sizes[outer], conv.taps * sizes[inner]
+    return None
 
 
 def _backward_data(conv: Convolution) -> Gemm:

@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 from ckiree.dialects.control import fold, loop, when
 from ckiree.dialects.dtypes import DType
 from ckiree.dialects.memory import VECTOR_BYTES
-from ckiree.dialects.values import Int, Value, constant, unravel
+from ckiree.dialects.values import Int, Value, ceil_div, constant, unravel
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.dispatch import Dispatch
 from ckiree.lowering.kernel.epilogue import finish_vector
@@ -27,6 +27,7 @@ WORKSPACE_BYTES = 64 << 20  # The most that a split chosen for the user may take
 _MOST_GROWTH = 64  # A result that may outgrow its typical size by more is not split.
 _FINISH_ROWS, _FINISH_COLUMNS = 8, 128
 _SPLITS_IN_FLIGHT = 16
+_FEW_WAVES, _MOST_EVENING, _LEAST_EVENING_STEPS = 2, 6, 16
 
 
 @dataclass(frozen=True)
@@ -111,9 +112,12 @@ def split_choices(gemm: Gemm, tiles: int, steps: int, capacity: int) -> list[int
     choices = {gemm.options.split_k or 1}
     elements = typical(gemm.elements)
     is_bounded = gemm.elements.static or 0 < (gemm.most_elements or 0) <= _MOST_GROWTH * elements
-    if is_bounded and tiles < capacity and not gemm.options.split_k and not gemm.epilogue.totals:
+    if is_bounded and tiles < _FEW_WAVES * capacity and not gemm.options.split_k and not gemm.epilogue.totals:
         room = WORKSPACE_BYTES // (elements * gemm.parts * gemm.sum_type.bytes)
         choices |= {min(capacity // share // tiles, steps // 2, room) for share in (1, 2, 4)}
+        if 2 * tiles > capacity:  # No split fits in one wave, but some fill their last one better.
+            few = range(1, max(min(_MOST_EVENING, steps // _LEAST_EVENING_STEPS, room), 1) + 1)
+            choices.add(min(few, key=lambda splits: ceil_div(tiles * splits, capacity) / splits))
     return sorted({max(each, gemm.least_splits) for each in choices})
 
 

@@ -112,29 +112,30 @@ class TableBoxes:
     rows: int
     length: int
     height: int
+    along: str
     serves_all_groups = True
 
     @staticmethod
-    def of(gemm: Gemm, operand: Operand, height: int) -> TableBoxes | None:
-        """For b, contiguous along n. No step may be partial, as nothing cuts a box off at the end of k."""
-        if not (load := operand.plain) or not operand.table or gemm.k.multiple() % height:
+    def of(gemm: Gemm, operand: Operand, along: str) -> TableBoxes | None:
+        """For b, contiguous `along` n or k. No step may be partial, as nothing cuts a box off at the end of k."""
+        if not (load := operand.plain) or not operand.table or load.wide:
             return None
-        rows, length = operand.table
-        aligned = load.offset.rewrite({"n": 0}).multiple() * load.dtype.bytes % VECTOR_BYTES == 0
-        regular = step(load.offset, "k", height) == length and load.offset.stride("n").static == 1
-        return (
-            TableBoxes(load=load, rows=rows, length=length, height=height)
-            if aligned and regular and not load.wide
-            else None
-        )
+        (rows, length), depth = operand.table, ROW_BYTES // load.dtype.bytes
+        first = load.offset.rewrite({"n": 0}).multiple({"k": depth})
+        strides = step(load.offset, "k", depth), load.offset.stride("n").static
+        is_regular = strides == ((1, length) if along == "k" else (length, 1)) and gemm.k.multiple() % depth == 0
+        is_aligned = math.gcd(first, length) * load.dtype.bytes % VECTOR_BYTES == 0
+        boxes = TableBoxes(load=load, rows=rows, length=length, height=depth, along=along)
+        return boxes if is_regular and is_aligned else None
 
     def tensor_map(self, scope: Scope) -> tma.TensorMap:
         base, box = scope.buffer(self.load.buffer, self.load.dtype), [ROW_BYTES // self.load.dtype.bytes, self.height]
         return tma.TensorMap(base=base, sizes=[self.length, self.rows], strides=[self.length], box=box)
 
     def corner(self, scope: Scope, along: Int, row: Int) -> tma.Corner:
-        offset = scope.bind(n=0, k=row).size(self.load.offset)
-        return tma.Corner([offset % self.length + along, offset // self.length])
+        k, column, lower = (along, 0, row) if self.along == "k" else (row, along, 0)
+        offset = scope.bind(n=0, k=k).size(self.load.offset)
+        return tma.Corner([offset % self.length + column, offset // self.length + lower])
 
 
 @dataclass(frozen=True, kw_only=True)

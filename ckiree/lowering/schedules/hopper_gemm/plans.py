@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -163,9 +162,9 @@ def _boxes(gemm: Gemm, side: Side) -> AnyBoxes | None:
     if not side.operand.plain or not operand.plain or operand.guard:
         return None
     if side.k_major:
-        return Boxes.of(gemm, operand.plain, "k", side.outer, extents, wgmma.ROWS)
+        return Boxes.of(gemm, operand.plain, "k", side.outer, extents, wgmma.ROWS) or TableBoxes.of(gemm, operand, "k")
     depth = DEPTH_BYTES // side.dtype.bytes
-    return Boxes.of(gemm, operand.plain, side.outer, "k", extents, depth) or TableBoxes.of(gemm, operand, depth)
+    return Boxes.of(gemm, operand.plain, side.outer, "k", extents, depth) or TableBoxes.of(gemm, operand, "n")
 
 
 def _window_boxes(side: Side) -> WindowBoxes | None:
@@ -188,17 +187,15 @@ def _build(
     by_threads = [side for number, side in enumerate(sides) if number not in boxes]
     if any(side.lanes * side.dtype.bytes < VECTOR_BYTES for side in by_threads) or cluster > 1 and b in by_threads:
         return None
+    if cluster > 1 and any(isinstance(each, WindowBoxes) and not each.serves_all_groups for each in boxes.values()):
+        return None  # Measured to be up to half as slow again.
     transposes = any(map(is_transposed, sides))
     if by_threads and (transposes or a.dtype == F32 and not gemm.options.tf32):
         return None  # Only TMA rounds as it loads.
     if 1 in boxes and b.k_major:
         boxes = boxes | {1: replace(boxes[1], height=columns // parts)}
     # A second producer leaves too few registers for the widest instruction, or for fp8's extra sums.
-    producers = (
-        2
-        if (by_threads or transposes and os.environ.get("X_TWO") != "0") and columns <= 192 and not a.dtype.is_fp8
-        else 1
-    )
+    producers = 2 if (by_threads or transposes) and columns <= 192 and not a.dtype.is_fp8 else 1
     tiles = most_tiles(gemm, rows * cluster, columns // b.parts) if gemm.m.static is not None else None
     blocks = min(target.processors, max(tiles, 1) * splits * cluster) if isinstance(tiles, int) else target.processors
     loads = tuple(_way_of_loading(side, number in boxes) for number, side in enumerate(sides))
