@@ -35,7 +35,7 @@ class Walk:
 
 @dataclass(frozen=True, kw_only=True)
 class TensorMap:
-    """Axes run from the innermost, whose stride of one is left out. A box's rows are 128 bytes, swizzled.
+    """Axes run from the innermost, whose stride of one is left out. A box's rows are swizzled.
 
     With `walks`, the axes are channels, the spatial ones and images, and a box is so many channels of so many pixels.
     """
@@ -77,7 +77,7 @@ def write_descriptor(tensor: TensorMap, to: Pointer, scratch: Pointer, lane: Val
         nvvm.tensormap_replace(field.RANK, scratch.ir, new_value=i32(len(tensor.sizes) - 1))
         for name, text in (
             (field.ELEMTYPE, f"#nvvm.tensormap_elemtype<{_ELEMENT_TYPES[element_bytes]}>"),
-            (field.SWIZZLE_MODE, f"#nvvm.tensormap_swizzle_mode<{list(nvvm.TensormapSwizzleMode)[3]}>"),
+            (field.SWIZZLE_MODE, f"#nvvm.tensormap_swizzle_mode<b{tensor.box[0] * element_bytes}>"),
         ):
             nvvm.tensormap_replace(name, scratch.ir, new_value_attr=ir.Attribute.parse(text))
         for name, numbers in (

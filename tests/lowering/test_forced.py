@@ -41,8 +41,8 @@ on_hopper = pytest.mark.parametrize("target", HOPPER)
 with_each_engine = pytest.mark.parametrize("target", [*HOPPER, "sm_80", "gfx942", "gfx950", "gfx1100", "gfx1201"])
 HALVES = ("f16", "bf16")
 WHOLE_VECTORS = dict(types=HALVES, channels=(8, 16, 24, 72), layouts=("N*C", "GN*C"))
-WHOLE_LINES = dict(types=HALVES, channels=(64, 128), layouts=("N*C", "GN*C"))
-TF32_LINES = dict(types=["f32"], channels=(32, 96), layouts=["N*C"], compute_dtype="tf32_rounded")
+WHOLE_LINES = dict(types=HALVES, channels=(64, 96, 48, 128), layouts=("N*C", "GN*C"))
+TF32_LINES = dict(types=["f32"], channels=(32, 24, 96), layouts=["N*C"], compute_dtype="tf32_rounded")
 _MOST_EMULATED_BLOCKS = 300
 
 
@@ -160,7 +160,9 @@ def test_a_strided_gradients_phases_are_loaded_by_tma(order, target):
         )
 
     weights = ck.ArrayType((64, 3, 4, 72), "float16", order)
-    problem = ck.Conv(dy=(2, 5, 3, 64), w=weights, input_size=(9, 8), stride=(2, 3), padding=(1, 2))
+    problem = ck.Conv(
+        direction="bwd_data", dy=(2, 5, 3, 64), w=weights, input_size=(9, 8), stride=(2, 3), padding=(1, 2)
+    )
     verify(problem, target, plan_for=plan_for)
 
 

@@ -13,13 +13,14 @@ ALIGNMENT = 1024
 
 @dataclass(frozen=True, kw_only=True)
 class Panel:
-    """`count` rows or columns by `depth`. Its contiguous axis is cut into slabs of at most 128 bytes."""
+    """`count` rows or columns by `depth`. Its contiguous axis is cut into slabs."""
 
     dtype: DType
     count: int
     depth: int
     k_major: bool
     pieces: int = 1  # Of each f32 element. Each piece has a tile of its own.
+    most_row_bytes: int = 128
 
     @property
     def bytes(self) -> int:
@@ -35,7 +36,7 @@ class Panel:
 
     @property
     def row_bytes(self) -> int:
-        return math.gcd(128, (self.depth if self.k_major else self.count) * self.dtype.bytes)
+        return math.gcd(self.most_row_bytes, (self.depth if self.k_major else self.count) * self.dtype.bytes)
 
     @property
     def slab_bytes(self) -> int:

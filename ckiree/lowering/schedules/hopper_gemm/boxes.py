@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 
 from ckiree.dialects import tma
 from ckiree.dialects.memory import VECTOR_BYTES
-from ckiree.dialects.values import Int, maximum, minimum, on_device, unravel
+from ckiree.dialects.values import Bool, Int, maximum, minimum, on_device, select, unravel
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.spec.expressions import Load, Poly
 from ckiree.lowering.spec.images import Planes, Windows
 from ckiree.lowering.spec.specs import Gemm, Operand
 from ckiree.lowering.spec.strides import step
 
-ROW_BYTES = 128
+ROW_BYTES, _LEAST_ROW_BYTES = 128, 32
 _GROUP_NAMES = {"g", "start", "count"}
 
 
@@ -140,7 +140,7 @@ class TableBoxes:
 
 @dataclass(frozen=True, kw_only=True)
 class WindowBoxes:
-    """128 bytes of channels at one tap, for `height` windows. TMA itself walks from row to row and image to image."""
+    """A run of channels at one tap, for `height` windows. TMA itself walks from row to row and image to image."""
 
     windows: Windows
     height: int
@@ -153,13 +153,13 @@ class WindowBoxes:
         strides = [operand.image_stride, *(each.stride for each in sweeps)]
         is_aligned = _are_whole_vectors(origin, origin.offset, operand.first_channel, *strides)
         fits = all(each.reach < farthest and each.step <= tma.MOST_STEP and each.size.terms for each in sweeps)
-        is_whole = operand.channels and operand.channels * origin.dtype.bytes % ROW_BYTES == 0
+        is_whole = operand.channels and operand.channels * origin.dtype.bytes % _LEAST_ROW_BYTES == 0
         is_usable = is_aligned and fits and is_whole and not origin.indices
         return WindowBoxes(windows=operand, height=height) if is_usable else None
 
     @property
     def width(self) -> int:
-        return ROW_BYTES // self.windows.origin.dtype.bytes
+        return math.gcd(ROW_BYTES // self.windows.origin.dtype.bytes, self.windows.channels)
 
     @property
     def serves_all_groups(self) -> bool:
@@ -186,11 +186,13 @@ class WindowBoxes:
         )
 
     def corner(self, scope: Scope, patch: Int, pixel: Int) -> tma.Corner:
-        """A tile's surplus boxes repeat the last ones, since TMA refuses places that no window has."""
+        """TMA refuses places that no window has. So surplus pixels repeat, and surplus taps are past the last image."""
         windows, sweeps = self.windows, self.windows.sweeps
         counts, taps = [each.windows for each in sweeps], [each.taps for each in sweeps]
-        if windows.patch.name != "k":
-            patch = minimum(patch, scope.size(math.prod(taps, start=Poly.of(windows.channels)) - self.width))
+        length = math.prod(taps, start=Poly.of(windows.channels))
+        is_inside: Bool = True
+        if windows.patch.name != "k" or length.multiple() * windows.origin.dtype.bytes % ROW_BYTES:
+            is_inside, patch = patch < scope.size(length), minimum(patch, scope.size(length - self.width))
         if windows.pixel.name != "k":
             pixel = minimum(pixel, scope.size(math.prod(counts, start=windows.images) - 1))
         image, *places = unravel(pixel, [0, *map(scope.size, counts)])
@@ -199,6 +201,7 @@ class WindowBoxes:
         offsets = [
             on_device(scope.size(each.first - each.lowest)) + at * each.tap_step for each, at in zip(sweeps, at_taps)
         ]
+        image = select(is_inside, image, on_device(scope.size(windows.images)))
         return tma.Corner([scope.size(windows.first_channel) + channel, *starts[::-1], image], offsets[::-1])
 
 
@@ -232,3 +235,7 @@ class PlaneBoxes:
 
 
 AnyBoxes = Boxes | TableBoxes | WindowBoxes | PlaneBoxes
+
+
+def row_bytes(boxes: AnyBoxes | None) -> int:
+    return boxes.width * boxes.windows.origin.dtype.bytes if isinstance(boxes, WindowBoxes) else ROW_BYTES

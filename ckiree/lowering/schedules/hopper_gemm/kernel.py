@@ -19,7 +19,7 @@ from ckiree.lowering.kernel.panel import Panel
 from ckiree.lowering.kernel.ring import SCRATCH_OFFSET, Ring, Turn
 from ckiree.lowering.kernel.sides import Side
 from ckiree.lowering.kernel.tile_walk import Grid, Walked, Work, fill_spare_rows, share, walk
-from ckiree.lowering.schedules.hopper_gemm.boxes import ROW_BYTES, AnyBoxes
+from ckiree.lowering.schedules.hopper_gemm.boxes import ROW_BYTES, AnyBoxes, row_bytes
 from ckiree.lowering.schedules.hopper_gemm.copiers import (
     DecodingCopier,
     GatheringCopier,
@@ -93,7 +93,8 @@ class HopperGemmKernel:
 
     @cached_property
     def panels(self) -> list[Panel]:
-        return panels_of(self.sides, self.schedule.rows, self.schedule.columns)
+        panels = panels_of(self.sides, self.schedule.rows, self.schedule.columns)
+        return [replace(each, most_row_bytes=row_bytes(self.boxes.get(number))) for number, each in enumerate(panels)]
 
     @cached_property
     def ring(self) -> Ring:
@@ -259,11 +260,12 @@ class HopperGemmKernel:
     ) -> None:
         (a, b), cluster = self.panels, self.schedule.cluster
 
-        def load(number: int, to: Pointer, position: Int, blocks: int = 1) -> None:
-            at = self.boxes[number].corner(
-                work.scope, *((k, position) if self.sides[number].k_major else (position, k))
-            )
-            tma.load_box(to, descriptors[number], at, full, blocks=blocks)
+        def load(number: int, index: Int, position: Int, blocks: int = 1) -> None:
+            panel, k_major = self.panels[number], self.sides[number].k_major
+            for depth in range(0, panel.depth, panel.row_bytes // panel.dtype.bytes if k_major else panel.depth):
+                at = self.boxes[number].corner(work.scope, *((k + depth, position) if k_major else (position, k)))
+                to = stage + (number * a.bytes + panel.unswizzled(index, depth))
+                tma.load_box(to, descriptors[number], at, full, blocks=blocks)
 
         strips = ceil_div(work.row_end - work.row, wgmma.ROWS)
         nvvm.arrive_expecting(
@@ -273,16 +275,17 @@ class HopperGemmKernel:
             for first in range(0, a.count, wgmma.ROWS):
                 with when(work.row + first < work.row_end):
                     for row in range(first, first + wgmma.ROWS, self._box_count(_A)):
-                        load(_A, stage + a.unswizzled(row, 0), work.row + row)
+                        load(_A, row, work.row + row)
         if _B in self.boxes:
             for own in range(0, b.count // cluster, self._box_count(_B)):
                 column = block.index % cluster * (b.count // cluster) + own
                 part, inside = unravel(column, (0, self.grid.columns)) if self.gemm.parts > 1 else (0, column)
                 first = work.scope.bind(n=work.column + inside, part=part).size(self.gemm.column)
-                load(_B, stage + (a.bytes + b.unswizzled(column, 0)), first, cluster)
+                load(_B, column, first, cluster)
 
     def _box_count(self, number: int) -> int:
-        return self.boxes[number].height if self.sides[number].k_major else count_unit(self.sides[number])
+        side = self.sides[number]
+        return self.boxes[number].height if side.k_major else self.panels[number].row_bytes // side.dtype.bytes
 
     def _consume(self, block: Block, warpgroup: Value) -> None:
         most = ceil_div(self.schedule.rows // wgmma.ROWS, CONSUMERS)

@@ -16,7 +16,7 @@ from ckiree.lowering.kernel.ring import MOST_STAGES, room_bytes
 from ckiree.lowering.kernel.sides import Side, sides_of
 from ckiree.lowering.kernel.tile_walk import most_tiles
 from ckiree.lowering.schedules.costs import FITTED
-from ckiree.lowering.schedules.hopper_gemm.boxes import AnyBoxes, Boxes, PlaneBoxes, TableBoxes, WindowBoxes
+from ckiree.lowering.schedules.hopper_gemm.boxes import AnyBoxes, Boxes, PlaneBoxes, TableBoxes, WindowBoxes, row_bytes
 from ckiree.lowering.schedules.hopper_gemm.cost import microseconds
 from ckiree.lowering.schedules.hopper_gemm.kernel import (
     CONSUMERS,
@@ -168,7 +168,8 @@ def _boxes(gemm: Gemm, side: Side) -> AnyBoxes | None:
 
 
 def _window_boxes(side: Side) -> WindowBoxes | None:
-    return WindowBoxes.of(side.operand, side.along, wgmma.ROWS if side.k_major else DEPTH_BYTES // side.dtype.bytes)
+    boxes = WindowBoxes.of(side.operand, side.along, wgmma.ROWS if side.k_major else DEPTH_BYTES // side.dtype.bytes)
+    return None if is_transposed(side) and row_bytes(boxes) < DEPTH_BYTES else boxes
 
 
 def _build(
