@@ -18,7 +18,7 @@ CHOICES = """
     conv_bwd_data/vae_128           h100    HaloStreamed
     conv_bwd_data/resnet_stem       h100    HaloResident Copy
     conv_bwd_weight/resnext_28      h100    HaloWeights GpuReduce
-    conv_bwd_weight/ck_default_3d   h100    HaloWeights
+    conv_bwd_weight/ck_default_3d   h100    HopperGemm
     conv_bwd_weight/resnet_1x1_14   h100    HopperGemm GpuReduce
     conv_bwd_weight/mobilenet_56    h100    Direct GpuReduce
     gemm_ragged/qwen3_up            h100    HopperGemm

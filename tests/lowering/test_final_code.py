@@ -34,6 +34,7 @@ def normalised(c, k):
 
 
 RAGGED = dict(form="ragged_m", mnk=[(512, 256, 256)], groups=2)
+TF32 = dict(groups=1, dtype="f32", compute_dtype="tf32_rounded")
 LAYER = dict(hidden=128, inner=128, experts=4, top=2, dtype="bf16", quantised="mxfp4")
 # A problem, its schedule, and what that must have.
 FEATURES = {
@@ -61,6 +62,8 @@ HOPPER_FEATURES = {
     "cluster": (gemm_problem(**RAGGED), "HopperGemm", {"cluster": 2}),
     "list": (gemm_problem(mnk=[(128, 128, 128)] * 2, dtype="fp8"), "HopperGemm", {"loads": ("tma", "tma")}),
     "threads": (conv("fwd", 64, groups=1), "HopperGemm", {"producers": 2}),
+    "windows": (conv("bwd_data", 64, groups=1, stride=2), "HopperGemm", {"loads": ("tma", "tma")}),
+    "transposed": (conv("bwd_weight", 32, **TF32), "HopperGemm", {"loads": ("transposed", "transposed")}),
     "decoding": (experts_problem(tokens=3, **LAYER), "ThinGemm", {"stages": bool}),
     "hopper totals": (with_totals(), "HopperGemm", {}),
     "six products": (conv("fwd", 64, groups=1, dtype="f32"), "TiledGemm", {"instruction": lambda text: "6 p" in text}),

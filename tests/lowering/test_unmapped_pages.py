@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ckiree.lowering.planning import choice
-from ckiree.lowering.rewrites.implicit import implicit_gemm
+from ckiree.lowering.rewrites.implicit import image_by_image, implicit_gemm
 from ckiree.lowering.schedules.hopper_gemm import plans as hopper_plans
 from ckiree.lowering.spec.specs import Convolution
 from ckiree.ops.reference import check
@@ -29,6 +29,7 @@ for direction in DIRECTIONS:
         "wide": (1, 328, 136, 3),
         "1x1": (1, 264, 328, 1),
         "narrow": (6, 24, 8, 3),
+        "windows": (2, 64, 96, 3),
     }.items():
         PROBLEMS[f"{direction} {name}"] = conv_problem(
             direction=direction,
@@ -40,6 +41,11 @@ for direction in DIRECTIONS:
             input=(27, 29),
             padding=taps // 2,
         )
+    for layout, taps, stride in (("NHWC", 3, 2), ("NCHW", 1, 1)):
+        PROBLEMS[f"{direction} tf32 {layout}"] = conv_problem(
+            direction=direction, groups=1, batch=5, k=96, c=160, filter=(taps, taps), input=(26, 30), stride=stride,
+            padding=taps // 2, layout=layout, dtype="f32", compute_dtype="tf32_rounded",
+        )  # fmt: skip
 
 
 def fenced(torch, array, at_end):
@@ -64,7 +70,7 @@ def fenced(torch, array, at_end):
 
 
 def widest_by_tma(spec, target):
-    gemm = implicit_gemm(spec) if isinstance(spec, Convolution) else spec
+    gemm = image_by_image(spec) or implicit_gemm(spec) if isinstance(spec, Convolution) else spec
     kernels = hopper_plans.kernels(gemm, target) if target.has_tma else ()
     widest = max(kernels, key=lambda each: (len(each.boxes), each.schedule.columns), default=None)
     return hopper_plans.plan_of(widest, target) if widest else choice.plan_for(spec, target)

@@ -1,4 +1,4 @@
-"""A group's matrix as TMA sees it. Boxes are cut off at the group's own edges, so neighbours never leak in."""
+"""The kinds of operand that TMA loads. Boxes are cut off at a group's own edges, so neighbours never leak in."""
 
 from __future__ import annotations
 

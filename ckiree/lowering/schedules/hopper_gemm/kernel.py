@@ -8,9 +8,9 @@ from typing import Any
 
 from ckiree.dialects import nvvm, tma, wgmma
 from ckiree.dialects.control import branch, fold, when
-from ckiree.dialects.dtypes import F32, I8
+from ckiree.dialects.dtypes import I8
 from ckiree.dialects.memory import Pointer
-from ckiree.dialects.values import Int, Value, ceil_div, constant, maximum, minimum, round_up, select, unravel, value_of
+from ckiree.dialects.values import Int, Value, ceil_div, constant, maximum, minimum, select, unravel, value_of
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.copier import Copier, copier_for
 from ckiree.lowering.kernel.epilogue import registers
@@ -19,7 +19,7 @@ from ckiree.lowering.kernel.panel import Panel
 from ckiree.lowering.kernel.ring import SCRATCH_OFFSET, Ring, Turn
 from ckiree.lowering.kernel.sides import Side
 from ckiree.lowering.kernel.tile_walk import Grid, Walked, Work, fill_spare_rows, share, walk
-from ckiree.lowering.schedules.hopper_gemm.boxes import ROW_BYTES, AnyBoxes, row_bytes
+from ckiree.lowering.schedules.hopper_gemm.boxes import AnyBoxes, row_bytes
 from ckiree.lowering.schedules.hopper_gemm.copiers import (
     DecodingCopier,
     GatheringCopier,
@@ -27,54 +27,21 @@ from ckiree.lowering.schedules.hopper_gemm.copiers import (
     skip_absent_strips,
 )
 from ckiree.lowering.schedules.hopper_gemm.scales import Scales
+from ckiree.lowering.schedules.hopper_gemm.schedule import (
+    CONSUMERS,
+    DEPTH_BYTES,
+    HopperGemm,
+    panels_of,
+)
 from ckiree.lowering.schedules.partial_sums import Results
 from ckiree.lowering.spec.specs import Gemm
 
-CONSUMERS = 2
-DEPTH_BYTES = ROW_BYTES
 DESCRIPTORS = "descriptors"
 FP8_COLUMNS = 128  # Of one instruction, whose sums need registers beside the totals.
 STAGING_BYTES = CONSUMERS * registers.STAGING_BYTES
 _LEAD_STEPS = 2
 _A, _B = range(2)
 Sums = tuple[list[list[Value]], Turn]  # Each strip's registers, and the turn after their last step.
-
-
-@dataclass(frozen=True, kw_only=True)
-class HopperGemm:
-    """The consumers take a block's 64-row strips in turn, and skip those past the group's end."""
-
-    rows: int
-    columns: int
-    cluster: int  # Blocks with the same columns. Each loads its part of b for all of them.
-    stages: int
-    splits: int
-    loads: tuple[str, ...]  # For a and b: "tma", "threads", "decoded" by threads, or "transposed" after TMA.
-    producers: int
-    tail: int = 0  # As in `Grid`.
-
-
-def is_transposed(side: Side) -> bool:
-    """wgmma itself transposes only 16 bits."""
-    return not side.k_major and side.dtype == F32
-
-
-def count_unit(side: Side) -> int:
-    """The fewest rows of a, or columns of b, that a box can hold."""
-    return 8 if side.k_major else ROW_BYTES // side.dtype.bytes
-
-
-def panels_of(sides: tuple[Side, Side], rows: int, columns: int) -> list[Panel]:
-    """That of a side which is not K-major is made of whole boxes, so it may be wider than its tile."""
-    return [
-        Panel(
-            dtype=side.dtype,
-            count=round_up(count, count_unit(side)),
-            depth=DEPTH_BYTES // side.dtype.bytes,
-            k_major=side.k_major or is_transposed(side),
-        )
-        for side, count in zip(sides, (rows, columns))
-    ]
 
 
 def _copier_type(side: Side) -> Callable[..., Copier]:

@@ -18,19 +18,16 @@ from ckiree.lowering.kernel.tile_walk import most_tiles
 from ckiree.lowering.schedules.costs import FITTED
 from ckiree.lowering.schedules.hopper_gemm.boxes import AnyBoxes, Boxes, PlaneBoxes, TableBoxes, WindowBoxes, row_bytes
 from ckiree.lowering.schedules.hopper_gemm.cost import microseconds
-from ckiree.lowering.schedules.hopper_gemm.kernel import (
+from ckiree.lowering.schedules.hopper_gemm.kernel import DESCRIPTORS, FP8_COLUMNS, STAGING_BYTES, HopperGemmKernel
+from ckiree.lowering.schedules.hopper_gemm.scales import Scales
+from ckiree.lowering.schedules.hopper_gemm.schedule import (
     CONSUMERS,
     DEPTH_BYTES,
-    DESCRIPTORS,
-    FP8_COLUMNS,
-    STAGING_BYTES,
     HopperGemm,
-    HopperGemmKernel,
     count_unit,
     is_transposed,
     panels_of,
 )
-from ckiree.lowering.schedules.hopper_gemm.scales import Scales
 from ckiree.lowering.schedules.hopper_gemm.transposing import TransposingKernel
 from ckiree.lowering.schedules.partial_sums import Results, finish_microseconds, finish_splits, split_choices
 from ckiree.lowering.schedules.plan import Plan
