@@ -19,7 +19,7 @@ from ckiree.runtime.spaces import Array, Gpu, Space
 
 SCRATCH_ALIGNMENT = 256  # As much as cuMemAlloc gives, and more than TMA descriptors need.
 # Each thread keeps this much scratch for each GPU's default stream, whose work no graph can capture and run elsewhere.
-_KEPT_BYTES = 1 << 20
+_KEPT_BYTES = 8 << 20
 _LEAST_CHAINED = 4  # Launches. Fewer start sooner one by one.
 _LEAST_REPEATED = 3  # The same, if their addresses stay.
 _kept: Any = threading.local()
