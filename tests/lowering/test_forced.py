@@ -16,6 +16,7 @@ from ckiree.lowering.rewrites import repack
 from ckiree.lowering.rewrites.implicit import image_by_image, implicit_gemm
 from ckiree.lowering.schedules.halo import resident_plans, streamed_plans, weights_plans
 from ckiree.lowering.schedules.hopper_gemm import plans as hopper_plans
+from ckiree.lowering.schedules.hopper_gemm.boxes import WindowBoxes
 from ckiree.lowering.schedules.plan import NOTHING
 from ckiree.lowering.schedules.tiled import plans as tiled_plans
 from ckiree.lowering.spec.specs import Convolution
@@ -147,6 +148,20 @@ FEATURES = {
 def test_hopper_gemm(feature, target, data, random):
     problems, wanted = FEATURES[feature]
     verify(data.draw(problems), target, plan_for=any_gemm_plan(hopper_plans, random, wanted))
+
+
+@on_hopper
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("dilation, after, walks", [(2, 6, True), (5, 19, False)])
+def test_windows_are_walked_only_as_far_as_a_descriptor_can_say(dilation, after, walks, direction, target):
+    def plan_for(conv, found):
+        kernel = max(hopper_plans.kernels(implicit_gemm(conv), found), key=lambda each: len(each.boxes))
+        assert any(isinstance(each, WindowBoxes) for each in kernel.boxes.values()) == walks
+        return hopper_plans.plan_of(kernel, found)
+
+    window = dict(filter=(1, 1, 3), dilation=(1, 1, dilation), padding=((0, 0), (0, 0), (0, after)))
+    problem = conv_problem(direction=direction, groups=1, batch=1, k=16, c=16, input=(2, 2, 5), **window)
+    verify(problem, target, plan_for=plan_for)
 
 
 @on_hopper

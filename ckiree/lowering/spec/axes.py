@@ -35,7 +35,7 @@ class Axis:
         span, beyond = (self.filter - 1) * self.dilation + self.stride, self.input_at(self.output - 1, 0) - self.input
         most = abs(typical(beyond)) + self.stride
         is_bounded = is_below(beyond, most + 1) and is_below(-most - 1, beyond)
-        return max(abs(self.padding) + span, most) if is_bounded else None
+        return max(abs(self.padding), most) + span if is_bounded else None
 
     @property
     def typical(self) -> Self:

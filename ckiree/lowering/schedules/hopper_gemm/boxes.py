@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from ckiree.dialects import tma
 from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.dialects.values import Bool, Int, maximum, minimum, on_device, select, unravel
+from ckiree.limits import LARGEST_SIZE
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.spec.expressions import Load, Poly
 from ckiree.lowering.spec.images import Planes, Windows
@@ -154,7 +155,7 @@ class WindowBoxes:
         is_aligned = _are_whole_vectors(origin, origin.offset, operand.first_channel, *strides)
         fits = all(each.reach < farthest and each.step <= tma.MOST_STEP and each.size.terms for each in sweeps)
         is_whole = operand.channels and operand.channels * origin.dtype.bytes % _LEAST_ROW_BYTES == 0
-        is_usable = is_aligned and fits and is_whole and not origin.indices
+        is_usable = is_aligned and fits and is_whole and not origin.indices and operand.all_channels <= LARGEST_SIZE
         return WindowBoxes(windows=operand, height=height) if is_usable else None
 
     @property
