@@ -14,7 +14,7 @@ _HOST_US = 5  # For a launch. The kernels of a class of sizes are launched from 
 
 
 class NoPlan(Exception):
-    """No schedule of this target takes the epilogue's totals. Every other spec has a plan."""
+    """No schedule of this target takes all the work that has joined a spec. Every other spec has a plan."""
 
 
 def plan_for(spec: Spec, target: Target) -> Plan:

@@ -90,6 +90,10 @@ def families_of(spec: Spec, target: Target, breadth: int = 0) -> Iterator[Family
 
 def _both_gradients(both: Convolution, target: Target, breadth: int) -> Iterator[Family]:
     """In one kernel; or in turn, with a computed y written by the first, or before both, or not at all."""
+    if both.bias_gradient or both.recomputed_y:  # The planner weighs this against the steps that it would replace.
+        if not target.is_cpu and _has_few_buffers(both, target):
+            yield Family(direct.candidates(both, target, breadth))
+        return
     schedules = (pointwise, direct) if not target.is_cpu and _has_few_buffers(both, target) else ()
     yield from map(Family, joint := [list(each.candidates(both, target, breadth)) for each in schedules])
     if detour := operands.written_once(both):

@@ -1,6 +1,6 @@
 """Plans all the matches of a function. Equal specs get one plan, and a match may join the kernel that feeds it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,9 +9,9 @@ from ckiree.lowering.planning.choice import NoPlan
 from ckiree.lowering.reading import Reading
 from ckiree.lowering.reading.fusion import Match
 from ckiree.lowering.rewrites import operands
-from ckiree.lowering.rewrites.totals import with_totals
+from ckiree.lowering.rewrites.totals import with_bias_gradient, with_totals
 from ckiree.lowering.schedules.plan import Plan
-from ckiree.lowering.spec.expressions import Buffer, Poly
+from ckiree.lowering.spec.expressions import Buffer, Load, Poly
 from ckiree.lowering.spec.specs import (
     Convolution,
     Elementwise,
@@ -67,6 +67,8 @@ class Planner:
                     break
             else:
                 steps.append(step)
+        for step in list(steps):
+            steps = self._in_one_pass(step, steps, matches, reading) or steps
         return steps
 
     def _step(self, match: Match) -> Step:
@@ -90,6 +92,23 @@ class Planner:
             if spec and all(reading.precedes(name, first) for name in others):
                 reads = list(dict.fromkeys(first.reads + others))
                 return self._step(replace(first, spec=spec, reads=reads, writes=first.writes + conv.writes))
+        return None
+
+    def _in_one_pass(self, both: Step, steps: list[Step], matches: list[Match], reading: Reading) -> list[Step] | None:
+        """The steps, if a layer's two gradients gain by taking over their y's sum, and the work that stores their y."""
+        for whole in _taking_over(both.match, matches, reading):
+            gone = {*whole.writes, *both.match.reads} - set(whole.reads)
+            replaced = [each for each in steps if not gone.isdisjoint(each.match.writes)]
+            first = replaced[0].match
+            if not all(gone.issuperset(each.match.writes) for each in replaced):
+                continue
+            with suppress(NoPlan):
+                if all(reading.precedes(name, first) for name in whole.reads):
+                    joined = self._step(replace(whole, root=first.root))
+                    if joined.plan.microseconds < sum(each.plan.microseconds for each in replaced):
+                        others = [each for each in steps if gone.isdisjoint(each.match.writes)]
+                        place = steps.index(replaced[0])
+                        return [*others[:place], joined, *others[place:]]
         return None
 
     def _with_totals(self, first: Match, reduction: Match, reading: Reading) -> Step | None:
@@ -120,6 +139,27 @@ class Planner:
             if all(len(buffers_of(each)) <= self._target.most_buffers for each in kernels):
                 return self._step(joined)
         return None
+
+
+def _taking_over(both: Match, matches: list[Match], reading: Reading) -> Iterator[Match]:
+    """A layer's two gradients with that of its bias, if it has one: first with their y never stored, then as it is."""
+    if not isinstance(spec := both.spec, Convolution) or not spec.weights_gradient:
+        return
+    if not isinstance(y := spec.inputs["y"], Load):
+        return
+    readers = [each for each in matches if y.buffer in each.reads and each.root != both.root]
+    sums = next((each for each in readers if isinstance(each.spec, Reduction)), None)
+    if sums and isinstance(sums.spec, Reduction) and (summing := with_bias_gradient(spec, sums.spec)):
+        reads = list(dict.fromkeys(both.reads + sums.reads))
+        spec, both = summing, replace(both, spec=summing, reads=reads, writes=both.writes + sums.writes)
+        readers.remove(sums)
+    producer = next((each for each in matches if each.writes == [y.buffer] and not each.initial), None)
+    is_private = producer and not readers and not reading.is_needed_outside(y.buffer)
+    if producer and is_private and (computing := operands.without_stored_y(spec, producer.spec)):
+        reads = [name for name in dict.fromkeys(producer.reads + both.reads) if name != y.buffer]
+        yield replace(both, spec=computing, reads=reads)
+    if spec.bias_gradient:
+        yield both
 
 
 def _with_pairs(reading: Reading) -> list[Match]:

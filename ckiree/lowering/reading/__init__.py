@@ -65,6 +65,10 @@ class Reading:
             return places[name] < places[match.writes[0]]
         return op is None or op.name == "arith.constant" or op.is_before_in_block(match.root)
 
+    def is_needed_outside(self, name: str) -> bool:
+        """Whether anything but the matches might read a buffer."""
+        return self.buffers.tensors()[name] in map(self.buffers.base, self.returned) or bool(self.left_to_iree())
+
     def left_to_iree(self) -> dict[Any, str]:
         """The ops that must still run, in order, each with the reason."""
         pending, seen = [value for op in self.ops() if not is_pure(op) for value in inputs_of(op)], set()

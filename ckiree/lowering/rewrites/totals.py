@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from ckiree.dialects.dtypes import F32, F64
-from ckiree.lowering.spec.epilogues import LINE, Store, Total
-from ckiree.lowering.spec.expressions import Apply, Expr, Load, Poly, converted
+from ckiree.lowering.spec.epilogues import LINE, Epilogue, Store, Total
+from ckiree.lowering.spec.expressions import Apply, Expr, Load, Poly, Sum, adder, converted
 from ckiree.lowering.spec.specs import Convolution, Elements, Gemm, Reduction, Spec, sizes_of
 from ckiree.lowering.spec.strides import count, row_major, static_strides
 
@@ -32,6 +32,19 @@ def with_totals(spec: Spec, reduction: Reduction) -> Gemm | Convolution | None:
         if elements := _in_place_of(loads[0], reduction, stores[loads[0].buffer], kept, folded):
             return _joined(spec, reduction, over_rows, *elements)
     return None
+
+
+def with_bias_gradient(both: Convolution, reduction: Reduction) -> Convolution | None:
+    """For a layer's two gradients. None unless the reduction is the plain sum of their y over its pixels."""
+    if not isinstance(y := both.inputs["y"], Load) or both.bias_gradient:
+        return None
+    storing_y = replace(Epilogue.storing(y), totals=both.epilogue.totals)
+    if not (joined := with_totals(replace(both, direction="y", epilogue=storing_y), reduction)):
+        return None
+    total, *others = joined.epilogue.totals[len(storing_y.totals) :]
+    if others or (total.value, total.combiner) != (converted(Sum(0, y.dtype), both.sum_type), adder(both.sum_type)):
+        return None
+    return replace(both, bias_gradient=total, finishes=joined.finishes)
 
 
 def _cuts(spec: Gemm | Convolution) -> list[tuple[bool, dict[str, int], dict[str, int]]]:

@@ -11,7 +11,7 @@ from typing import Any
 from ckiree.dialects.dtypes import DType
 from ckiree.dialects.tile import ReduceTile, Tile
 from ckiree.lowering.spec.axes import Axis
-from ckiree.lowering.spec.epilogues import Epilogue, Store
+from ckiree.lowering.spec.epilogues import Epilogue, Store, Total
 from ckiree.lowering.spec.expressions import Expr, Extent, Load, Name, Node, Operand, Poly, Same, node
 from ckiree.lowering.spec.sizes import UNKNOWN_SIZE as UNKNOWN_SIZE
 from ckiree.lowering.spec.sizes import Limit, extent
@@ -97,11 +97,13 @@ class Convolution:
     inputs: dict[str, Expr]
     sum_type: DType
     epilogue: Epilogue
-    finishes: tuple[Reduction, ...] = ()  # Of the epilogue's totals.
+    finishes: tuple[Reduction, ...] = ()  # Of all its `totals`.
     options: Options
     most_pixels: int = 0  # With run-time sizes, a bound on the batch's outputs, with a filter's reach on each axis.
     limits: tuple[Limit, ...] = ()
     weights_gradient: Convolution | None = None  # Beside backward-data, and from the same y.
+    bias_gradient: Total | None = None  # Beside those two: the sum of y over its pixels.
+    recomputed_y: Expr | None = None  # Their y, where Sum(0) is the layer's forward sum. `inputs` spells that out.
     operand_copy: Load | None = None  # Where the `image`, which is computed, is also written.
     transformed: Load | None = None  # Constant weights again, in the form that Winograd's method multiplies.
 
@@ -113,6 +115,10 @@ class Convolution:
     @property
     def taps(self) -> int:
         return math.prod(axis.filter for axis in self.axes)
+
+    @property
+    def totals(self) -> tuple[Total, ...]:
+        return (*self.epilogue.totals, *filter(None, [self.bias_gradient]))
 
     @property
     def image(self) -> str:

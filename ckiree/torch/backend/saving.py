@@ -1,7 +1,7 @@
 """Says what the backward pass computes again and what it saves, before PyTorch parts the two passes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch.fx import Graph, Node
@@ -21,7 +21,9 @@ _COPIES = (torch.ops.prims.convert_element_type.default, aten.clone.default)
 _ALIASES = (aten.alias.default, aten.detach.default)
 _AFFINE = {"convert_element_type", "clone", "add", "sub", "mul"}
 _ELEMENTWISE = {*_AFFINE, *pointwise.CHEAP, *pointwise.COSTLY}
+_ACTIVATING = {*_ELEMENTWISE, *pointwise.COMPARISONS, *pointwise.LOGIC, "where", "permute", "alias", "detach"}
 _MOST_DEPTHWISE_PRODUCTS = 25  # For each element of the input.
+_MOST_RECOMPUTED_TAPS = 4
 
 
 def choose_saved(graph: Graph) -> None:
@@ -31,6 +33,7 @@ def choose_saved(graph: Graph) -> None:
         _save_scale_and_shift(node)
     for node in [each for each in graph.nodes if each.target in FORWARDS]:
         _recompute_operand(node)
+        _recompute_result(node)
     for node in graph.find_nodes(op="call_function", target=aten.max_pool2d_with_indices_backward.default):
         _recompute(node.args[1], None)  # It takes only the shape of its input.
 
@@ -62,6 +65,45 @@ def _recompute_operand(convolution: Node) -> None:
     found = routed(convolution) if is_alone and is_static(operand.meta["val"]) else None
     if found and found.is_all_ours and _has_time(found.layer):
         _recompute(operand, convolution)
+
+
+def _recompute_result(convolution: Node) -> None:
+    """If only its activation's gradient needs it, and the kernel for its own gradients has time to find it again."""
+    x, w = convolution.args[:2]
+    gradients = [each for each in x.users if each.target in BACKWARDS and each.args[1:3] == (x, w)]
+    if len(gradients) != 1 or not is_static(x.meta["val"]) or "recompute" in x.meta:
+        return
+    found = routed(gradients[0])
+    if not found or not found.is_all_ours or len(found.problems) < 2 or not _is_short(found.layer):
+        return
+    after = _reached(convolution, lambda node: [each for each in node.users if _name(each) in _ACTIVATING])
+    chain = after & _reached(gradients[0].args[0], lambda node: node.all_input_nodes * (_name(node) in _ACTIVATING))
+    # Whatever else the backward pass computed from the result would take a kernel more.
+    uses = {user for node in after for user in node.users if node in chain or user in after}
+    if not any(each.meta.get("partitioner_tag") == "is_backward" for each in uses - {*chain, *gradients}):
+        for node in chain:
+            node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
+
+
+def _is_short(layer: Layer) -> bool:
+    """Whether it is depthwise, with one axis and few taps, on a GPU."""
+    window = layer.window
+    is_depthwise = layer.w[:2] == (window.groups, 1) and window.stride == window.dilation == (1,)
+    is_on_gpu = not find_target(layer.space.target()).is_cpu
+    return is_depthwise and is_on_gpu and layer.w[2] <= _MOST_RECOMPUTED_TAPS and not layer.output_size
+
+
+def _reached(start: Node, neighbours: Callable[[Node], list[Node]]) -> set[Node]:
+    found, pending = set[Node](), [start]
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += neighbours(node)
+    return found
+
+
+def _name(node: Node) -> str:
+    return getattr(getattr(node.target, "overloadpacket", None), "__name__", "")
 
 
 def _recompute(activation: Node, convolution: Node | None) -> None:
@@ -97,7 +139,7 @@ def _chain(last: Node, names: set[str]) -> list[Node]:
         if (node := pending.pop()) in chain:
             continue
         operands = [each for each in node.all_input_nodes if _sizes(each) == _sizes(node)]
-        if operands and getattr(getattr(node.target, "overloadpacket", None), "__name__", "") in names:
+        if operands and _name(node) in names:
             chain[node] = None
             pending += operands
         else:

@@ -7,7 +7,17 @@ from typing import Any
 import torch
 
 from ckiree.limits import MOST_LAUNCHED_BUFFERS
-from ckiree.torch.backend.arrays import SMALL, Array, Convolved, Map, Sum, View, is_outside, is_widening
+from ckiree.torch.backend.arrays import (
+    SMALL,
+    Array,
+    Convolved,
+    Map,
+    Sum,
+    View,
+    is_bias_gradient,
+    is_outside,
+    is_widening,
+)
 from ckiree.torch.backend.translation import Translation
 
 _MOST_READS = 2  # Of whole arrays, behind an element that several kernels compute.
@@ -209,7 +219,8 @@ def _sums_rows(total: Sum) -> bool:
     (read,) = total.reads
     innermost = read.axes(read.array.order)[-1:] if read.is_whole else []
     is_kept = any(index.name == f"d{each}" for index in total.kept for each in innermost)
-    return not is_kept and math.prod(read.shape) > SMALL
+    is_taken = any(is_bias_gradient(total, each) for each in read.array.readers)
+    return not is_kept and not is_taken and math.prod(read.shape) > SMALL
 
 
 def _wants_channels_last(array: Array) -> bool:

@@ -6,7 +6,18 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ckiree.torch.backend.arrays import Array, Convolved, Indices, Map, Sum, View, composed, own_indices
+from ckiree.torch.backend.arrays import (
+    Array,
+    Convolved,
+    Indices,
+    Map,
+    Sum,
+    View,
+    composed,
+    is_bias_gradient,
+    is_short_depthwise,
+    own_indices,
+)
 from ckiree.torch.backend.storage import Storage
 
 _MOST_STORES, _MOST_SUMS, _MOST_SMALL_STORES = 3, 5, 8
@@ -18,7 +29,8 @@ _RECENT_UNITS = 12  # That a sum may join. Squeeze-and-excitation lies between t
 class Unit:
     """A map; or a convolution or some sums, with the maps of their results, and with sums of the convolution's.
 
-    A layer's two gradients make one unit, and so does a 1 x 1 layer with the map that it reads.
+    A layer's two gradients make one unit, and so does a 1 x 1 layer with the map that it reads. Those of a short
+    depthwise layer also take in their operand, and its sum.
     """
 
     arrays: list[Array]
@@ -125,11 +137,32 @@ class _Grouping:
                 continue
             if root.weights_gradient in self._unit_of:
                 self._merge(unit, self._unit_of[root.weights_gradient])
+                self._join_operand(unit)
             elif (producer := self._unit_of.get(root.reads[0].array)) and self._may_take_over(unit, producer):
-                self._units.remove(unit)
-                self._units.insert(self._units.index(producer), unit)
-                unit.position = producer.position
-                self._merge(unit, producer)
+                self._take_over(unit, producer)
+
+    def _join_operand(self, unit: Unit) -> None:
+        """A layer's two gradients take in that of its bias, and what computes their operand for just those three."""
+        root = unit.arrays[0]
+        if not is_short_depthwise(root) or unit.sums:
+            return
+        operand = root.reads[0].array
+        biases = [each for each in operand.readers if each in self._unit_of and is_bias_gradient(each, root)]
+        others = [self._unit_of[each] for each in biases[:1] if self._unit_of[each].sums == [each]]
+        if (producer := self._unit_of.get(operand)) and producer.sums in ([], biases[:1]):
+            first = producer.arrays[0]
+            is_forward = isinstance(first, Convolved) and first.reads[1] == root.reads[1]
+            others += [producer] * (is_forward or first is operand and bool(others) and not producer.floats)
+        for other in sorted(set(others), key=self._units.index, reverse=True):
+            is_earlier = self._units.index(other) < self._units.index(unit)
+            if is_earlier and (other is producer or isinstance(other.arrays[0], Sum)) and self._could_run(unit, other):
+                self._take_over(unit, other)
+
+    def _take_over(self, unit: Unit, earlier: Unit) -> None:
+        self._units.remove(unit)
+        self._units.insert(self._units.index(earlier), unit)
+        unit.position = earlier.position
+        self._merge(unit, earlier)
 
     def _may_take_over(self, unit: Unit, producer: Unit) -> bool:
         """Whether a 1 x 1 layer can run where the map that it reads does, and so might compute that on the way in."""
@@ -138,8 +171,12 @@ class _Grouping:
         is_pointwise = {*root.problem.filter_size, *root.problem.stride} == {1} and root.problem.direction == "fwd"
         if not is_pointwise or producer.floats or not isinstance(producer.arrays[0], Map):
             return False
+        return self._could_run(unit, producer)
+
+    def _could_run(self, unit: Unit, earlier: Unit) -> bool:
+        """Whether all that it reads is there when an earlier unit runs, or comes from that."""
         read = {leaf.array for array in unit.arrays for leaf in self._leaves[array]}
-        return all(self._precedes(each, producer) for each in read - {*unit.arrays, *producer.arrays})
+        return all(self._precedes(each, earlier) for each in read - {*unit.arrays, *earlier.arrays})
 
     def _merge(self, unit: Unit, other: Unit) -> None:
         self._units.remove(other)

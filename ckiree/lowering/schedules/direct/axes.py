@@ -151,6 +151,18 @@ class ThreadAxis:
         return tuple(each for each in self.sources if first <= each < first + self.source_advance)
 
     @cached_property
+    def reached(self) -> tuple[int, ...]:
+        """The offsets of x that the sources, which are of y, have any tap on."""
+        return tuple(sorted({self.axis.input_at(source, tap) for source in self.sources for tap in range(self.taps)}))
+
+    @property
+    def shares_cover_source(self) -> bool:
+        """Whether each index of the source is in one tile's or step's share, as it is unless padding is wide."""
+        start, stop = self.steps if self.walks else (0, self.tiles)
+        first, end = (self.share[0] + each * self.source_advance for each in (start, stop))
+        return len(self.share) == self.source_advance and first <= 0 and end >= self.source_size
+
+    @cached_property
     def lead(self) -> int:
         """The steps before a tile's own that add to it."""
         return (max(link.held for link in self.links) - self.owned[0]) // self.held_advance

@@ -70,7 +70,8 @@ def step_of(work: Division, storage: Storages) -> Step:
     sources, held = math.prod(len(each.sources) for each in work.windows), across * len(work.walk.owned)
     pixels, carried = {work.source: sources, work.held: held}, across * len(work.walk.carried) * channels
 
-    pixels |= {FACTOR: held} if work.sums_both else {}
+    factors = math.prod(len(work.factor_offsets(each)) for each in work.windows) if work.conv.recomputed_y else held
+    pixels |= {FACTOR: factors} if work.sums_both else {}
     read = {image: storage[image] for image in pixels if image != work.conv.direction}
 
     early = work.schedule.read_ahead * sum(
@@ -84,8 +85,8 @@ def step_of(work: Division, storage: Storages) -> Step:
     fused = min(_MOST_FUSED_REGISTERS, int(max(each.instructions for each in storage.values())) // 2)
 
     fused += sum(ceil_div(work.channels(image) * each.fixed_bytes, 4) for image, each in read.items())
-    fused += work.sums_both * (work.thread_weights + carried + held * channels) * words
-    (for_pixels, for_channels), totals = work.epilogue_loads, work.conv.epilogue.totals
+    fused += work.sums_both * (work.thread_weights + carried + factors * channels) * words
+    (for_pixels, for_channels), totals = work.epilogue_loads, work.conv.totals
     kept = sum(each.dtype.bytes for each in [*for_channels, *(total.value for total in totals)])
     fused += ceil_div(channels * kept, 4) + sum(held * ceil_div(channels * each.dtype.bytes, 4) for each in for_pixels)
     finishing = sum(3 if total.has_short_runs else 1 + total.value.dtype.bytes / 2 for total in totals) + len(
@@ -102,6 +103,7 @@ def step_of(work: Division, storage: Storages) -> Step:
     each_part = arithmetic + _OTHER_CLOCKS * (accesses(work.source) + early / 2 + _LOOP_INSTRUCTIONS)
     once = _OTHER_CLOCKS * (accesses(work.held) + carried * work.sums_weights) + held * channels * finishing
     once += arithmetic + _OTHER_CLOCKS * (accesses(FACTOR) + carried) if work.sums_both else 0
+    once += sources * channels * work.conv.taps if work.conv.recomputed_y else 0
 
     share = math.prod(len(each.share) for each in work.windows) * work.source_width / work.held_width
     new_bytes = sum(
@@ -123,7 +125,8 @@ def _in_runs(work: Division, image: str, storage: Storage) -> tuple[int, float]:
         return 1, 1
     shift = row.part_shift * (is_source and row.parts > 1)
     run = math.gcd(storage.run, row.source_advance if is_source else row.held_advance, shift)
-    offsets = row.sources if is_source else row.owned
+    has_halo = image == FACTOR and work.conv.recomputed_y
+    offsets = row.sources if is_source else work.factor_offsets(row) if has_halo else row.owned
     return run, len({offset // run for offset in offsets}) / len(offsets)
 
 

@@ -5,6 +5,7 @@ In global memory each thread's filter is contiguous, so a warp's own accesses wo
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 
 from ckiree.dialects.control import loop, when
@@ -12,6 +13,7 @@ from ckiree.dialects.memory import VECTOR_BYTES
 from ckiree.dialects.values import Bool, Int, Value, ceil_div, minimum, pack, select
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.epilogue import finish_vector
+from ckiree.lowering.schedules.direct.folding import folded_rows
 from ckiree.lowering.schedules.direct.images import Offsets
 from ckiree.lowering.schedules.direct.schedule import Division
 from ckiree.lowering.spec.epilogues import Epilogue
@@ -78,6 +80,7 @@ class Filters:
             for offset, element in zip(self._lane_offsets(*key), value.elements()):
                 (own + offset).store(element)
         block.sync()
+        rows = folded_rows(work, block, self._shared, self._elements, operator.add)
 
         # The block has a box of the filter, whose elements it numbers. Along each axis, the last box may stick out.
         boxes = {"g": self._column} | {f"f{axis}": index for axis, index in enumerate(part[1:])}
@@ -90,7 +93,7 @@ class Filters:
         lanes = vector_width(epilogue.place.offset, "element", self._elements, widest)
 
         for place in loop(block.thread * lanes, self._elements, work.schedule.threads * lanes):
-            terms = [(self._shared + place + each * self._elements).load(lanes) for each in range(work.tiles_per_block)]
+            terms = [(self._shared + place + each * self._elements).load(lanes) for each in range(rows)]
             scope = block.scope.bind(element=place, split=partial, **{f"{name}_box": boxes[name] for name in limits})
             with when(scope.holds(all_of(checks))):
                 finish_vector(scope, epilogue, "element", [sum(terms[1:], terms[0])])

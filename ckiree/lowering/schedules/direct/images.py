@@ -139,22 +139,27 @@ class ThreadImage:
             loaded |= {run: Words(each, masks) for run, each in words.items()}
         return loaded
 
-    def numbers(self, words: Words, length: int = 1) -> Value:
+    def numbers(self, words: Words, length: int = 1, sums: Sequence[Value] = ()) -> Value:
         """In the image's own type. Padding stays zero."""
         values = [each.bitcast(load.dtype)[: self._lanes * length] for each, load in zip(words.streams, self._streams)]
         if not self._parts:
             return values[0]
-        value = self._scope.evaluate(
-            self._parts.values[0], along="channel", lanes=self._lanes, sums=values + self._fixed
-        )
+        known = [*sums, *values, *self._fixed]
+        value = self._scope.evaluate(self._parts.values[0], along="channel", lanes=self._lanes * length, sums=known)
         return select(reduce(and_, words.masks, True), value, 0)
 
-    def widen(self, loaded: Loaded) -> Pixels:
+    def widen(self, loaded: Loaded, sums: Pixels | None = None) -> Pixels:
+        """A recomputed image takes the forward pass's `sums`."""
         pixels: Pixels = {}
         for run, words in loaded.items():
-            values = self._scope.convert(self.numbers(words, run.length), self._sum_type)
+            own = [pack([sums[pixel] for pixel in run.pixels])] if sums else []
+            values = self._scope.convert(self.numbers(words, run.length, own), self._sum_type)
             pixels.update(zip(run.pixels, values.elements() if run.length > 1 else [values]))
         return pixels
+
+    def masks(self, origin: Sequence[Interval], pixels: Iterable[Offsets]) -> dict[Offsets, Bool]:
+        """Whether each is inside the image, for those that can be."""
+        return {pixel: inside for inside, alike in self._by_mask(origin, pixels) for pixel in alike}
 
     def write(self, origin: Sequence[Interval], sums: Pixels) -> None:
         stores = {pixel: [self._at(each, pixel) for each in self._epilogue.stores] for pixel in sums}

@@ -4,13 +4,20 @@ import functools
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from ckiree.dialects.control import branch, fold, when
 from ckiree.dialects.values import Bool, Int, Value, constant, fma, maximum, select, unravel
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.combining import pairwise_tree
-from ckiree.lowering.schedules.direct.filters import Filters, Weights, filter_keys
+from ckiree.lowering.schedules.direct.filters import Filters, Weights
+from ckiree.lowering.schedules.direct.gradients import (
+    Gradient,
+    Sums,
+    add_to_gradient,
+    recomputed,
+    start_gradient,
+    zero_sums,
+)
 from ckiree.lowering.schedules.direct.images import Interval, Pixels
 from ckiree.lowering.schedules.direct.results import Totals, neutral_totals, put_totals, write_totals
 from ckiree.lowering.schedules.direct.schedule import Division
@@ -18,15 +25,7 @@ from ckiree.lowering.schedules.direct.walk import Loads, Reads, Walk, fold_reads
 from ckiree.lowering.spec.epilogues import Epilogue
 from ckiree.lowering.spec.expressions import Load
 
-
-class _Gradient(NamedTuple):
-    """A thread's sums for the weights, and the rows of their factor that later steps also meet."""
-
-    sums: Weights
-    carried: Pixels
-
-
-_State = tuple[Pixels, Totals, _Gradient]
+_State = tuple[Pixels, Totals, Gradient]
 
 
 class _Place:
@@ -50,7 +49,7 @@ def sum_image(work: Division, gradient: Epilogue | None, block: Block) -> None:
     place.filters.stage()
     put_totals(work, block, neutral_totals(work))
 
-    def walk_image() -> Weights:
+    def walk_image() -> Sums:
         walk.load_fixed()
         weights = place.filters.read(work.part(0)) if work.parts == 1 else {}
         # A later segment's first steps lack the source rows before it. They belong to the segment before.
@@ -65,7 +64,9 @@ def sum_image(work: Division, gradient: Epilogue | None, block: Block) -> None:
         if gradient:  # That does not depend on the weights, so the walk is taken in any case.
             sums = fast(is_finite := _are_finite(work, place.filters, weights))
         elif work.conv.epilogue.totals or _may_update(work.conv.epilogue):
-            return branch(_are_finite(work, place.filters, weights), lambda: fast(True), lambda: exact() or {}, {})
+            return branch(
+                _are_finite(work, place.filters, weights), lambda: fast(True), lambda: exact() or zeros, zeros
+            )
         else:
             sums = fast(True)  # Testing afterwards holds up none of the first loads.
             is_finite = _are_finite(work, place.filters, weights)
@@ -73,13 +74,14 @@ def sum_image(work: Division, gradient: Epilogue | None, block: Block) -> None:
             exact()
         return sums
 
-    zeros = _zero_gradient(work) if gradient else {}
+    zeros = zero_sums(work)
     sums = branch(active, walk_image, lambda: zeros, zeros)
-    if work.conv.epilogue.totals:
+    put_totals(work, block, sums.bias, len(work.conv.epilogue.totals))
+    if work.conv.totals:
         write_totals(work, block, place.row, place.column)
     if gradient:
         block.sync()  # The sums take the place of the weights.
-        place.filters.add_up(sums, place.slot, work.part(0), gradient, place.row)
+        place.filters.add_up(sums.weights, place.slot, work.part(0), gradient, place.row)
 
 
 def _may_update(epilogue: Epilogue) -> bool:
@@ -98,10 +100,10 @@ def _are_finite(work: Division, filters: Filters, weights: Weights) -> Value:
 
 def _walk_image(
     walk: Walk, filters: Filters, weights: Weights, complete_from: Int, is_last: Bool, writes: Bool
-) -> Weights:
+) -> Sums:
     """Without `weights`, the filter outgrows the registers, and is read again in every step, part by part.
 
-    It gives the thread's sums for the weights' gradient, if it takes those too.
+    It gives the thread's sums for the other gradients, if it takes those too.
     """
     work = walk.work
     window, schedule, first_part = work.walk, work.schedule, work.part(0)
@@ -128,9 +130,12 @@ def _walk_image(
     def read(step: Int) -> Loads:
         return walk.read_source(step, first_part) | walk.read_factor(step, window.fresh) if weights else {}
 
-    initial = dict.fromkeys(carried, zero), neutral_totals(work), _start_gradient(walk, _zero_gradient(work))
+    initial = dict.fromkeys(carried, zero), neutral_totals(work), start_gradient(walk, zero_sums(work))
 
-    @fold_reads(walk.start, walk.stop, initial, read, ahead=schedule.read_ahead)
+    def widen(step: Value, loads: Loads, state: _State) -> Reads:
+        return recomputed(walk, step, loads, state[2], weights) if work.conv.recomputed_y else widened(loads)
+
+    @fold_reads(walk.start, walk.stop, initial, read, ahead=schedule.read_ahead, widen=widen)
     def walked(step: Value, reads: Reads, state: _State) -> _State:
         (inherited, totals, gradient), written = state, Interval(step, 0, last_step)
         operands = walk.read_operands(replace(written, value=maximum(step, complete_from)), owned)
@@ -138,7 +143,7 @@ def _walk_image(
         sums = zeros | inherited
         sums = add_products(sums, reads, weights, first_part) if weights else add_parts(sums, step)
         is_own = (walk.segment < 1) | (step >= complete_from) if window.lead else True
-        gradient = _add_to_gradient(walk, reads, gradient, is_own)
+        gradient = add_to_gradient(walk, reads, gradient, is_own)
         write = functools.partial(walk.write_held, written, {pixel: sums[pixel] for pixel in owned}, operands, totals)
         totals = branch((step >= complete_from if window.lead else True) & writes, write, lambda: state[1], totals)
         # Each sum moves to its next register with its first multiply-add, so this costs no instructions.
@@ -156,44 +161,14 @@ def _walk_image(
     return gradient.sums
 
 
-def _zero_gradient(work: Division) -> Weights:
-    return dict.fromkeys(filter_keys(work), constant(0, work.conv.sum_type, work.schedule.channels))
-
-
-def _start_gradient(walk: Walk, sums: Weights) -> _Gradient:
-    if not walk.factor:
-        return _Gradient({}, {})
-    rows, zero = walk.work.walk.carried, constant(0, walk.work.conv.sum_type, walk.work.schedule.channels)
-    before = widened(walk.read_factor(walk.start, rows))[walk.factor]
-    return _Gradient(sums, {pixel: before.get(pixel, zero) for pixel in walk.held_pixels(rows)})
-
-
-def _add_to_gradient(walk: Walk, reads: Reads, gradient: _Gradient, is_own: Bool = True) -> _Gradient:
-    """Adds a step's products, unless another segment does."""
-    if not walk.factor:
-        return gradient
-    factors = gradient.carried | reads[walk.factor]
-
-    def added() -> Weights:
-        sums = dict(gradient.sums)
-        for value, pixel, key in walk.products(reads[walk.source]):
-            if pixel in factors:
-                sums[key] = fma(value, factors[pixel], sums[key])
-        return sums
-
-    zero = constant(0, walk.work.conv.sum_type, walk.work.schedule.channels)
-    carried = {pixel: factors.get(walk.earlier(pixel, 1), zero) for pixel in gradient.carried}
-    return _Gradient(branch(is_own, added, lambda: gradient.sums, gradient.sums), carried)
-
-
 def sum_weights(work: Division, epilogue: Epilogue, block: Block) -> None:
     """`epilogue` may use the name "split"."""
     place, window, schedule = _Place(work, block), work.walk, work.schedule
     partial, part = place.row // work.parts, work.part(place.row % work.parts)
     first_tile, tiles = partial * work.tiles_per_block + place.slot, select(place.active, work.tiles, 0)
 
-    @fold(first_tile, tiles, _zero_gradient(work), step=schedule.partials * work.tiles_per_block)
-    def totals(tile: Value, sums: Weights) -> Weights:
+    @fold(first_tile, tiles, zero_sums(work), step=schedule.partials * work.tiles_per_block)
+    def totals(tile: Value, sums: Sums) -> Sums:
         walk = Walk(work, block, tile, place.channel)
         walk.prefetch_start(part)
         walk.load_fixed()
@@ -201,11 +176,11 @@ def sum_weights(work: Division, epilogue: Epilogue, block: Block) -> None:
         def read(step: Int) -> Loads:
             return walk.read_source(step, part) | walk.read_factor(step, window.fresh)
 
-        @fold_reads(walk.start, walk.stop, _start_gradient(walk, sums), read, ahead=schedule.read_ahead)
-        def final(step: Value, reads: Reads, gradient: _Gradient) -> _Gradient:
+        @fold_reads(walk.start, walk.stop, start_gradient(walk, sums), read, ahead=schedule.read_ahead)
+        def final(step: Value, reads: Reads, gradient: Gradient) -> Gradient:
             walk.prefetch_after(step, part)
-            return _add_to_gradient(walk, reads, gradient)
+            return add_to_gradient(walk, reads, gradient)
 
         return final.sums
 
-    place.filters.add_up(totals, place.slot, part, epilogue, partial)
+    place.filters.add_up(totals.weights, place.slot, part, epilogue, partial)

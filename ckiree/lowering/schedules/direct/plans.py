@@ -13,6 +13,7 @@ from ckiree.lowering.schedules.direct.cost import DirectCosts
 from ckiree.lowering.schedules.direct.schedule import Direct, Division
 from ckiree.lowering.schedules.direct.search import Choice, choices, covers
 from ckiree.lowering.schedules.direct.sizes import run_time_segments, with_whole_tiles
+from ckiree.lowering.schedules.direct.traffic import computed_parts
 from ckiree.lowering.schedules.partial_sums import Partials
 from ckiree.lowering.schedules.plan import Plan
 from ckiree.lowering.schedules.totals import with_finishes
@@ -29,7 +30,8 @@ def candidates(conv: Convolution, target: Target, breadth: int = 0) -> Iterator[
         slowdown *= 1 if conv.typical.axes == conv.axes else _RUN_TIME_SIDES
         return (choice.estimate(costs) + found.estimate(costs)) * slowdown
 
-    is_channels_last = has_channels_last(conv)
+    parts = conv.recomputed_y and computed_parts(conv, "y")
+    is_channels_last = has_channels_last(replace(conv, inputs={"y": parts.streams[0]}) if parts else conv)
     for choice in choices(conv, target, breadth)[: breadth or _CANDIDATES] if covers(conv) else ():
         found = plan(conv, choice.schedule, target, choice.resident_blocks)
         yield replace(found, estimates=(partial(estimate, choice, found),))
@@ -58,6 +60,7 @@ def plan(conv: Convolution, schedule: Direct, target: Target, resident: int = 0)
         blocks_per_processor=resident if target.is_cuda else 0,
     )
     alone = Plan(schedules=(schedule,), dispatches=(dispatch,))
-    if conv.epilogue.totals:
-        alone = with_finishes(alone, conv, target, row_tiles=work.blocks // work.group_blocks)
+    if conv.totals:
+        summed = replace(conv, epilogue=replace(conv.epilogue, totals=conv.totals))
+        alone = with_finishes(alone, summed, target, row_tiles=work.blocks // work.group_blocks)
     return partials.added_up(alone, target)

@@ -13,6 +13,7 @@ from ckiree.lowering.kernel.combining import combined, pairwise_tree
 from ckiree.lowering.kernel.epilogue.stores import store_sums
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.rewrites.totals import in_short_runs
+from ckiree.lowering.schedules.direct.folding import folded_rows
 from ckiree.lowering.schedules.direct.images import Interval, Loaded, Offsets, Pixels, Run, ThreadImage
 from ckiree.lowering.schedules.direct.schedule import Division
 from ckiree.lowering.spec.epilogues import LINE, Epilogue, Total
@@ -24,7 +25,7 @@ Totals = list[Value]  # With a lane for each of the thread's channels.
 def tables(work: Division, block: Block) -> list[Pointer]:
     """For each total, the threads' parts in shared memory."""
     start, found = block.shared + work.weight_bytes, []
-    for total in work.conv.epilogue.totals:
+    for total in work.conv.totals:
         found.append(start.cast(total.value.dtype))
         start += work.schedule.threads * work.schedule.channels * total.value.dtype.bytes
     return found
@@ -38,8 +39,8 @@ def _neutral(total: Total, lanes: int) -> Value:
     return constant(identity(total.combiner, total.value.dtype), total.value.dtype, lanes)
 
 
-def put_totals(work: Division, block: Block, totals: Totals) -> None:
-    for table, values in zip(tables(work, block), totals):
+def put_totals(work: Division, block: Block, totals: Totals, first: int = 0) -> None:
+    for table, values in zip(tables(work, block)[first:], totals):
         (table + block.thread * work.schedule.channels).store(values)
 
 
@@ -47,12 +48,13 @@ def write_totals(work: Division, block: Block, row: Int, column: Int) -> None:
     """Combines the parts of the block's tiles, in a fixed order. All its threads call this."""
     channels, width = dict(list(work.conv.sizes(work.held).items())[-2:]), work.lanes * work.schedule.channels
     block.sync()
+    combiners = [partial(combined, block.target, total.combiner) for total in work.conv.totals]
+    rows = [folded_rows(work, block, table, width, each) for table, each in zip(tables(work, block), combiners)]
     for own in loop(block.thread, width, work.schedule.threads):
         scope = block.scope.bind(channel=column * width + own, **{LINE: row})
         with when(scope.names["channel"] < work.conv.groups * work.held_width):
-            for total, table in zip(work.conv.epilogue.totals, tables(work, block)):
-                parts = [(table + own + tile * width).load() for tile in range(work.tiles_per_block)]
-                value = pairwise_tree(partial(combined, block.target, total.combiner), parts)
+            for total, table, combine, count in zip(work.conv.totals, tables(work, block), combiners, rows):
+                value = pairwise_tree(combine, [(table + own + each * width).load() for each in range(count)])
                 scope.pointer(total.place.flattened("channel", channels)).store(value)
 
 

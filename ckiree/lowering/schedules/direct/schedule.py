@@ -69,6 +69,10 @@ class Division:
         """Of one thread."""
         return self.source_channels if image == self.source else self.schedule.channels
 
+    def factor_offsets(self, window: ThreadAxis) -> tuple[int, ...]:
+        """Of the weights' gradient's factor, in a step. It has a halo if the forward sums are taken again from it."""
+        return window.fresh if window.walks else window.reached if self.conv.recomputed_y else window.owned
+
     def part(self, number: Int) -> list[Int]:
         """Which part of the filter that is along each axis."""
         counts = [each.parts for each in self.windows]
@@ -137,11 +141,11 @@ class Division:
 
     @property
     def shared_bytes(self) -> int:
-        each = sum(total.value.dtype.bytes for total in self.conv.epilogue.totals)
+        each = sum(total.value.dtype.bytes for total in self.conv.totals)
         return self.weight_bytes + each * self.schedule.threads * self.schedule.channels
 
     @property
     def weight_bytes(self) -> int:
         copies = ceil_div(self.schedule.threads, self.lanes) if self.sums_weights or self.sums_both else 1
         size = copies * math.prod(self.filter_sizes.values()) * self.conv.sum_type.bytes
-        return round_up(size, VECTOR_BYTES) if self.conv.epilogue.totals else size
+        return round_up(size, VECTOR_BYTES) if self.conv.totals else size

@@ -48,6 +48,8 @@ def covers(conv: Convolution) -> bool:
     honours_options = conv.options.tile is None and (conv.direction == "w" or conv.options.split_k in (None, 1))
     # In backward-data a thread holds at least a stride of pixels along each axis.
     fits = conv.direction != "x" or math.prod(axis.stride for axis in conv.axes) <= cost.MOST_REGISTERS
+    if conv.bias_gradient or conv.recomputed_y:
+        fits &= conv.c == conv.k == 1 and all(axis.stride == axis.dilation == 1 for axis in conv.axes)
     return narrow and fits and honours_options and all(conv.elements(tensor) for tensor in "xwy")
 
 
@@ -92,6 +94,7 @@ def _ranked(
 
     works = (Division(conv, schedule) for schedule in schedules)
     works = (work for work in works if _has_adjacent_threads(work, storage[work.held]))
+    works = (work for work in works if not conv.bias_gradient or all(each.shares_cover_source for each in work.windows))
     shapes = _promising(((work, cost.step_of(work, storage)) for work in works), target, varies)[:_SHAPES_TRIED]
     if len(shapes) > count:  # One kind of block tells which shapes deserve all of them.
         shapes.sort(key=lambda shape: found.microseconds if (found := best(shape, True)) else math.inf)

@@ -19,17 +19,18 @@ def computed_parts(conv: Convolution, image: str) -> Parts | None:
     """Of an operand that is computed from other images. A thread that reads one keeps to one image of the batch."""
     if not isinstance(value := conv.inputs.get(image), Apply) or not conv.axes:
         return None
-    parts = Parts.of([value], list(conv.sizes(image))[1:-2])
+    recomputed = conv.recomputed_y if image == "y" else None
+    parts = Parts.of([recomputed or value], list(conv.sizes(image))[1:-2], sums=int(bool(recomputed)))
     return parts if parts and parts.streams else None
 
 
 def longest_run(conv: Convolution, image: str) -> int:
     """The most pixels of a row that one access takes."""
-    place = conv.inputs.get(image, conv.epilogue.place)
-    if not isinstance(place, Load):
-        return 1
-    row, size = list(conv.sizes(image).items())[-3]
-    return vector_width(place.offset, row, size, VECTOR_BYTES // place.dtype.bytes)
+    parts, (row, size) = computed_parts(conv, image), list(conv.sizes(image).items())[-3]
+    return min(
+        vector_width(each.offset, row, size, VECTOR_BYTES // each.dtype.bytes) if isinstance(each, Load) else 1
+        for each in (parts.streams if parts else [conv.inputs.get(image, conv.epilogue.place)])
+    )
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Storage:
     @staticmethod
     def of(conv: Convolution, image: str) -> "Storage":
         sizes, value = conv.sizes(image), conv.inputs.get(image, conv.epilogue.stores[0].value)
+        value = image == "y" and conv.recomputed_y or value
         load = main_load(value, sizes) if image in conv.inputs else conv.epilogue.place
         size = load.dtype.bytes if load else conv.sum_type.bytes
         *pixels, group, channel = (int(min(distance(load, name), 2**40)) * size for name in sizes)
@@ -58,9 +60,10 @@ class Storage:
         plain = Storage(size, width, channel, group, tuple(pixels), instructions, longest_run(conv, image))
         if not (parts := computed_parts(conv, image)):
             return plain
+        roundings = 2 if value is conv.recomputed_y else 1
         return replace(
             plain,
-            instructions=fused_instructions(parts.values[0]) + narrow * (len(parts.streams) + 1.5),
+            instructions=fused_instructions(parts.values[0]) + narrow * (len(parts.streams) + 1.5 * roundings),
             streams=len(parts.streams),
             fixed_bytes=parts.fixed_bytes,
             differs_by_batch=any("n" in each.names for each in parts.fixed),

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from ckiree.dialects.control import State, fold, loop, when
-from ckiree.dialects.values import Int, Value, look_up, minimum, pack, unravel
+from ckiree.dialects.values import Bool, Int, Value, look_up, minimum, pack, unravel
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.schedules.direct.filters import Key
 from ckiree.lowering.schedules.direct.images import Interval, Loaded, Offsets, Pixels, ThreadImage
@@ -46,6 +46,10 @@ class Walk:
     def held_pixels(self, rows: Sequence[int]) -> list[Offsets]:
         return list(itertools.product(*(rows if window.walks else window.owned for window in self.work.windows)))
 
+    def factor_pixels(self, rows: Sequence[int]) -> list[Offsets]:
+        work = self.work
+        return list(itertools.product(*(rows if each.walks else work.factor_offsets(each) for each in work.windows)))
+
     def earlier(self, pixel: Offsets, steps: int) -> Offsets:
         """The offsets that a held pixel had `steps` steps before."""
         return (*pixel[: self.axis], pixel[self.axis] + steps * self.work.walk.held_advance, *pixel[self.axis + 1 :])
@@ -57,7 +61,10 @@ class Walk:
     def read_factor(self, step: Int, rows: Sequence[int]) -> Loads:
         if not self.factor:
             return {}
-        return {self.factor: self.factor.read(self._held_origin(self._span(step)), self.held_pixels(rows))}
+        return {self.factor: self.factor.read(self._held_origin(self._span(step)), self.factor_pixels(rows))}
+
+    def factor_masks(self, step: Int, pixels: Sequence[Offsets]) -> dict[Offsets, Bool]:
+        return self.held.masks(self._held_origin(self._span(step)), pixels)
 
     def read_operands(self, step: Interval, pixels: Sequence[Offsets]) -> list[Loaded]:
         """Those of the epilogue."""
@@ -132,7 +139,13 @@ def widened(loads: Loads) -> Reads:
 
 
 def fold_reads(
-    start: Int, stop: Int, initial: State, read: Callable[[Int], Loads], *, ahead: bool
+    start: Int,
+    stop: Int,
+    initial: State,
+    read: Callable[[Int], Loads],
+    *,
+    ahead: bool,
+    widen: Callable[[Value, Loads, State], Reads] | None = None,
 ) -> Callable[[Callable[[Value, Reads, State], State]], State]:
     """Like `fold`, for a body that also takes what `read` loads. With `ahead`, loads start one iteration early."""
 
@@ -140,7 +153,8 @@ def fold_reads(
         @fold(start, stop, (initial, read(start) if ahead else {}))
         def final(index: Value, carried: tuple[State, Loads]) -> tuple[State, Loads]:
             state, loaded = carried
-            values = widened(loaded if ahead else read(index))
+            loaded = loaded if ahead else read(index)
+            values = widen(index, loaded, state) if widen else widened(loaded)
             following = read(minimum(index + 1, stop - 1)) if ahead else {}
             return body(index, values, state), following
 
