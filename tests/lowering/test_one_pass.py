@@ -105,7 +105,7 @@ def assert_one_pass(kernel, before=()):
 @placed(
     {
         "last": (Layer("nlc", (2, 45, 12), wanted={"walk": 1, "channels": 2}), "sm_90a", "gfx942"),
-        "first": (Layer("ncl", (2, 40, 3), wanted={"tile": (1, 8)}), "sm_90a", "gfx942"),
+        "first": (Layer("ncl", (2, 520, 2), wanted={"tile": (1, 8), "groups": 1}), "sm_90a", "gfx942"),
         "odd, with no bias": (Layer("ncl", (2, 13, 3), 2, (1, 0), has_bias=False), "sm_80", "gfx1100"),
         "saved": (Layer("ncl", (2, 24, 3), 3, (1, 1), source="z", wanted={"tile": (1, 8)}), "sm_90a", "gfx942"),
         "longer output": (Layer("nlc", (1, 16, 8), padding=(3, 3), source=""), "sm_90a", "gfx942"),

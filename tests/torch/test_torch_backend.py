@@ -405,3 +405,26 @@ def test_causal_and_same_layers(channels_last, device):
     x = torch.randn(3, 24, 16, device=device).mT
     agree(step(model, x := x if channels_last else x.contiguous()), step(reference, x.cpu().double()))
     assert not ckt.report().left and not any("uneven" in name for name in operators_in(step, model, x))
+
+
+class Mixer(nn.Module):
+    """The causal layer's gradient comes from one of Inductor's kernels."""
+
+    def __init__(self):
+        super().__init__()
+        self.short = nn.Conv1d(16, 16, 4, padding=3, groups=16)
+
+    def forward(self, x):
+        return F.silu(self.short(x)[..., : x.shape[-1]]).cumsum(2)
+
+
+@thorough
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_causal_layer_saves_no_result(channels_last, device, monkeypatch):
+    on_a_gpu, modules, compiled = backend.saving.find_target("sm_90a"), [], backend.rewriting._compiled
+    monkeypatch.setattr(backend.saving, "find_target", lambda _: on_a_gpu)
+    monkeypatch.setattr(backend.rewriting, "_compiled", lambda *given: modules.append(given[0]) or compiled(*given))
+    model, reference = prepared(Mixer(), device, channels_last=False)
+    x = torch.randn(3, 24, 16, device=device).mT
+    agree(step(model, x := x if channels_last else x.contiguous()), step(reference, x.cpu().double()))
+    assert [[len(unit.outputs) for unit in each] for each in modules] == [[1], [3]]

@@ -24,7 +24,7 @@ from ckiree.lowering.spec.specs import Convolution, Elementwise, Options, Spec, 
 from ckiree.lowering.spec.strides import static_strides
 from ckiree.lowering.spec.terms import with_terms
 
-_MOST_RECOMPUTED_TAPS = 9
+MOST_RECOMPUTED_TAPS = 9
 
 
 def together(first: Spec, second: Spec) -> Convolution | None:
@@ -101,7 +101,7 @@ def _produced(conv: Convolution, load: Load, producer: Elementwise) -> Expr | No
 def _is_forward_of(both: Convolution, y: Load, conv: Convolution) -> bool:
     """Whether it is a short depthwise filter on the gradients' own x and w, which stores only their y."""
     is_alike = all(conv.sizes(name) == both.sizes(name) for name in "xwy") and conv.axes == both.axes
-    if conv.direction != "y" or not is_alike or conv.c * conv.k > 1 or conv.taps > _MOST_RECOMPUTED_TAPS:
+    if conv.direction != "y" or not is_alike or conv.c * conv.k > 1 or conv.taps > MOST_RECOMPUTED_TAPS:
         return False
     store, *others = conv.epilogue.stores
     parts = Parts.of([store.value], list(conv.sizes("y"))[1:-2], sums=1)

@@ -17,7 +17,6 @@ Indices = tuple[Poly, ...]  # In terms of a reader's axes d0, d1... An axis of s
 
 ZERO = Poly()
 SMALL = 1 << 19  # Elements. Work on so few takes about as long as its launch, however they are read.
-MOST_SHORT_TAPS = 9
 
 
 @functools.cache
@@ -146,22 +145,6 @@ class Convolved(Array):
 
 def is_outside(array: Array) -> bool:
     return type(array) is Array
-
-
-def is_short_depthwise(array: Array) -> bool:
-    """Whether it is such a layer's data gradient, whose kernel can also find that of the bias, and its own operand."""
-    if not isinstance(array, Convolved) or not array.weights_gradient:
-        return False
-    problem, sizes = array.problem, array.problem.sizes()
-    is_dense = {*problem.stride, *problem.dilation} == {1}
-    return is_dense and sizes["c"] * sizes["k"] == 1 and math.prod(problem.filter_size) <= MOST_SHORT_TAPS
-
-
-def is_bias_gradient(total: Array, data_gradient: Array) -> bool:
-    """Whether it is the sum of the other's operand for each channel, which that kernel can take."""
-    if not isinstance(total, Sum) or not is_short_depthwise(data_gradient):
-        return False
-    return total.reads[0] == data_gradient.reads[0] and {index.name for index in total.kept} - {""} == {"d1"}
 
 
 def is_widening(array: Array) -> bool:

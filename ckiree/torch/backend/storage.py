@@ -7,17 +7,8 @@ from typing import Any
 import torch
 
 from ckiree.limits import MOST_LAUNCHED_BUFFERS
-from ckiree.torch.backend.arrays import (
-    SMALL,
-    Array,
-    Convolved,
-    Map,
-    Sum,
-    View,
-    is_bias_gradient,
-    is_outside,
-    is_widening,
-)
+from ckiree.torch.backend.arrays import SMALL, Array, Convolved, Map, Sum, View, is_outside, is_widening
+from ckiree.torch.backend.short_layers import beside_recomputed, is_a_bias_gradient
 from ckiree.torch.backend.translation import Translation
 
 _MOST_READS = 2  # Of whole arrays, behind an element that several kernels compute.
@@ -44,6 +35,7 @@ class Storage:
         self._streamed = {each for each in read_often - self._wanted - self.exported if _feeds_one_layer(each)}
         self._wanted |= read_often - self._streamed
         self._kept = self._worth_keeping()
+        self._handed_over = {each for array in self._arrays for each in beside_recomputed(array)}
         self._choose_orders(_promised_orders(output, views))
         self.stored: list[Array] = []
         self.borrowed: set[Array] = set()
@@ -139,14 +131,14 @@ class Storage:
             follows_theirs = any(each in theirs and not self._is_in_memory_anyway(each) for each in whole)
             if array in by_rows or follows_theirs or len(sources[array]) > _MOST_SOURCES:
                 theirs.add(array)
-            elif not anchored.isdisjoint(array.operands):
+            elif is_a_bias_gradient(array) or not anchored.isdisjoint(array.operands):
                 anchored.add(array)
             elif any(each in theirs or each in beside for each in whole):
                 beside.add(array)
         return theirs, anchored, beside
 
     def _is_in_memory_anyway(self, array: Array) -> bool:
-        return array in self._wanted or isinstance(array, Map) and array in self._kept
+        return array in self._wanted or array in self._handed_over or isinstance(array, Map) and array in self._kept
 
     def _share_out(self) -> None:
         """From the last array back: we compute what follows our convolutions, and what our kernels need."""
@@ -219,8 +211,7 @@ def _sums_rows(total: Sum) -> bool:
     (read,) = total.reads
     innermost = read.axes(read.array.order)[-1:] if read.is_whole else []
     is_kept = any(index.name == f"d{each}" for index in total.kept for each in innermost)
-    is_taken = any(is_bias_gradient(total, each) for each in read.array.readers)
-    return not is_kept and not is_taken and math.prod(read.shape) > SMALL
+    return not is_kept and not is_a_bias_gradient(total) and math.prod(read.shape) > SMALL
 
 
 def _wants_channels_last(array: Array) -> bool:

@@ -6,18 +6,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ckiree.torch.backend.arrays import (
-    Array,
-    Convolved,
-    Indices,
-    Map,
-    Sum,
-    View,
-    composed,
-    is_bias_gradient,
-    is_short_depthwise,
-    own_indices,
-)
+from ckiree.torch.backend.arrays import Array, Convolved, Indices, Map, Sum, View, composed, own_indices
+from ckiree.torch.backend.short_layers import is_bias_gradient, is_forward, is_short_depthwise
 from ckiree.torch.backend.storage import Storage
 
 _MOST_STORES, _MOST_SUMS, _MOST_SMALL_STORES = 3, 5, 8
@@ -142,20 +132,18 @@ class _Grouping:
                 self._take_over(unit, producer)
 
     def _join_operand(self, unit: Unit) -> None:
-        """A layer's two gradients take in that of its bias, and what computes their operand for just those three."""
+        """A short layer's two gradients take in that of its bias, and then what computes their operand."""
         root = unit.arrays[0]
         if not is_short_depthwise(root) or unit.sums:
             return
-        operand = root.reads[0].array
-        biases = [each for each in operand.readers if each in self._unit_of and is_bias_gradient(each, root)]
-        others = [self._unit_of[each] for each in biases[:1] if self._unit_of[each].sums == [each]]
-        if (producer := self._unit_of.get(operand)) and producer.sums in ([], biases[:1]):
-            first = producer.arrays[0]
-            is_forward = isinstance(first, Convolved) and first.reads[1] == root.reads[1]
-            others += [producer] * (is_forward or first is operand and bool(others) and not producer.floats)
-        for other in sorted(set(others), key=self._units.index, reverse=True):
-            is_earlier = self._units.index(other) < self._units.index(unit)
-            if is_earlier and (other is producer or isinstance(other.arrays[0], Sum)) and self._could_run(unit, other):
+        operand = root.operands[0]
+        bias = [each for each in operand.readers if each in self._unit_of and is_bias_gradient(each, root)][:1]
+        for other in (self._unit_of[each] for each in (*bias, operand) if each in self._unit_of):
+            first = other.arrays[0]
+            is_private = first is operand and bool(bias) and set(operand.readers) <= set(unit.arrays)
+            if other is unit or other.sums not in ([], bias) or self._units.index(other) > self._units.index(unit):
+                continue
+            if (first in bias or is_private or is_forward(first, root)) and self._could_run(unit, other):
                 self._take_over(unit, other)
 
     def _take_over(self, unit: Unit, earlier: Unit) -> None:
