@@ -3,11 +3,10 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ckiree.dialects import simd
 from ckiree.dialects.control import fold, loop, when
 from ckiree.dialects.dtypes import I64
 from ckiree.dialects.memory import Pointer
@@ -18,12 +17,9 @@ from ckiree.lowering.kernel.tile_walk import share
 from ckiree.lowering.schedules.cpu.fetching import Fetch, Fetcher, Runs
 from ckiree.lowering.schedules.cpu.moves import Index, Region, ScratchPanel, clear, clipped, pack
 from ckiree.lowering.schedules.cpu.products import Sums
-from ckiree.lowering.schedules.cpu.views import View
+from ckiree.lowering.schedules.cpu.spreading import spread, word_of
+from ckiree.lowering.schedules.cpu.views import Ranges, Shifts, View
 from ckiree.lowering.spec.expressions import Poly, in_range
-from ckiree.lowering.spec.sizes import is_below
-
-Shifts = tuple[tuple[str, int], ...]  # Steps of some names.
-Ranges = Mapping[str, tuple[int, Int]]  # The least and the most that some names can be.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +84,12 @@ class CpuConvKernel(ABC):
             surplus = (-axis.filter % taps) * axis.dilation * (view.result == "w")
             image[f"i{number}"] = view.words(f"i{number}", axis.span(steps) + surplus)
         channels = self._depth_words if view.side_by_side == 1 else view.words("c", view.c * view.side_by_side)
-        return ScratchPanel(image | {"c": channels}, view.multiplier)
+        return ScratchPanel((dict.fromkeys(image, 1) if self.borrows else image) | {"c": channels}, view.multiplier)
+
+    @property
+    def borrows(self) -> bool:
+        """Whether tiles read x's words in memory. Its panel is then one pixel of zeros."""
+        return False
 
     @property
     def _depth_words(self) -> int:
@@ -124,7 +125,7 @@ class CpuConvKernel(ABC):
     def enter(self, block: Block, image: Pointer) -> tuple[dict[str, Int], Int]:
         """Gives the origin of the task's channels, and its share. Padding that is the same in all boxes is zeroed."""
         whole = (axis for name, axis in zip(self.pixel_names, self.view.axes) if self.counts[name] == 1)
-        if not self.view.in_place and any(axis.overhangs for axis in whole):
+        if self.borrows or not self.view.in_place and any(axis.overhangs for axis in whole):
             clear(self.panels[0], image)
         part, slab = unravel(block.index, (0, self.slabs))
         return self._origin(slab, self.slab_names), part
@@ -217,18 +218,21 @@ class CpuConvKernel(ABC):
             flat = flat * axis.filter + tap
         return flat
 
-    def packed_image(self, start: Pointer, corner: Index) -> Callable[[Shifts], Value]:
-        """Reads x's panel at static distances from a corner. Each lane gets its own group's word."""
-        view, panel, lanes = self.view, self.panels[0], self.view.multiplier.lanes
+    def packed_image(self, start: Pointer, corner: Index, word: Int) -> Callable[[Shifts], Value]:
+        """Reads x's panel at static distances from a corner and a word. Each lane gets its own group's word."""
+        view, panel = self.view, self.panels[0]
         first = start.cast(view.multiplier.word) + panel.offset(corner)
-        count = round_up((view.side_by_side - 1) * view.words("c", view.c) + 1, lanes)
-        count = count if view.side_by_side > 1 or view.as_dots else 1
-        return lambda shifts: self._spread((first + panel.offset(dict(shifts))).load(count, aligned=1))
+
+        def read(shifts: Shifts) -> Value:
+            pixel = dict(shifts)
+            channel = word + pixel.pop("c", 0)
+            return word_of(view, first + panel.offset(pixel), channel)
+
+        return read
 
     def in_place(self, scope: Scope, tensor: str, corner: Index, ranges: Ranges) -> Callable[[Shifts], Value]:
         """Reads "x" or "y" in memory at static distances from a corner, checking what may reach the padding."""
         view, channel = self.view, "c" if tensor == "x" else "k"
-        inputs = {f"i{number}": axis.input for number, axis in enumerate(view.axes)}
         region = Region(
             scope=scope,
             multiplier=view.multiplier,
@@ -238,26 +242,14 @@ class CpuConvKernel(ABC):
 
         def read(shifts: Shifts) -> Value:
             factor = view.tensors[tensor]
-            for name, shift in shifts:
-                if name in ranges and not _is_inside(ranges[name][0] + shift, ranges[name][1] + shift, inputs[name]):
-                    factor = factor.given(Poly.of(name), inputs[name])
+            for name, size in view.unsure(shifts, ranges).items():
+                factor = factor.given(Poly.of(name), size)
             factor = factor.shifted(shifts)
             lanes = region.lanes({}, channel, view.multiplier.lanes).where(*factor.conditions)
             words = scope.convert(lanes.read(factor.content), view.multiplier.word)
-            return self._spread(words) if tensor == "x" else words
+            return spread(view, words) if tensor == "x" else words
 
         return read
-
-    def _spread(self, words: Value) -> Value:
-        view = self.view
-        if view.side_by_side == 1 or view.k == view.c == 1:
-            return words
-        members = (min(lane // view.k, view.side_by_side - 1) for lane in range(view.multiplier.lanes))
-        return simd.shuffle(words, words, [member * view.words("c", view.c) for member in members])
-
-
-def _is_inside(least: int, most: Int, size: Int) -> bool:
-    return least >= 0 and not is_below(most, least) and is_below(most, size)
 
 
 def grid(sizes: Sequence[int]) -> list[tuple[int, ...]]:

@@ -50,6 +50,8 @@ class Cost:
         mean = {name: total / counts[name] for name, total in view.sizes.items()}
         parts = {tensor: view.touched(tensor, mean) for tensor in "xwy"}
         copies = {tensor: self._copying(tensor, extents) for tensor, extents in parts.items()}
+        if kernel.borrows:
+            copies["x"] *= _FETCH / _COPY
 
         per_block, per_task = _BLOCK + copies["x"], _TASK + kernel.panels[0].bytes / LINE_BYTES
         if view.result == "w":

@@ -10,10 +10,11 @@ from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Bool, Int, Value, ceil_div, maximum, minimum
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.scope import Scope
-from ckiree.lowering.schedules.cpu.conv import CpuConvKernel, Shifts, grid, sweep
+from ckiree.lowering.schedules.cpu.conv import CpuConvKernel, grid, sweep
 from ckiree.lowering.schedules.cpu.fetching import Fetch
 from ckiree.lowering.schedules.cpu.moves import Index, allocate, clear, mend, nested, pack, unpack
 from ckiree.lowering.schedules.cpu.products import Sums, Term
+from ckiree.lowering.schedules.cpu.views import Shifts
 
 Factors = tuple[Callable[[Shifts], Value], Callable[[Shifts], Value]]  # Read x and y near one pixel.
 
@@ -91,7 +92,7 @@ class WeightKernel(CpuConvKernel):
         corner = {"g": at["g"], "k": at["k"], **dict(zip(self.pixel_names, pixel))}
         first = gradient.cast(multiplier.word) + panel.offset(corner)
         return (
-            self.packed_image(image, {"g": at["g"], "c": at["c"], **self._inputs(at, pixel)}),
+            self.packed_image(image, {"g": at["g"], **self._inputs(at, pixel)}, at["c"]),
             lambda shifts: (first + panel.offset(dict(shifts))).load(multiplier.lanes),
         )
 

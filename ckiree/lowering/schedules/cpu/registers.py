@@ -6,8 +6,9 @@ import math
 from collections.abc import Iterator
 
 from ckiree.dialects.values import ceil_div
+from ckiree.lowering.schedules.cpu.borrowing import PAGE_BYTES, can_borrow
 from ckiree.lowering.schedules.cpu.conv import CpuConv
-from ckiree.lowering.schedules.cpu.conv_images import LEAST_HALVED
+from ckiree.lowering.schedules.cpu.image_tile import LEAST_HALVED
 from ckiree.lowering.schedules.cpu.products import BROADCAST
 from ckiree.lowering.schedules.cpu.view_axis import ViewAxis
 from ckiree.lowering.schedules.cpu.views import View
@@ -18,11 +19,11 @@ _MOST_PRODUCTS = 200  # In one step. More only costs compile time.
 _LONGEST_RUN = 9  # Of the taps of one axis in a step.
 _LONGEST_WHOLE = 3  # Of so few taps, what a shorter run leaves over takes as long as the run.
 _MOST_STREAMS = 10  # In place, each pixel of a tile is another stream for the prefetchers to follow.
-_PAGE_BYTES = 4096
 _FEW_TAPS = 4  # With more, a long tile saves more loads than its misses cost.
 _ODD_SIDES = 0.5  # The share of sides that are no multiple of the typical one.
 _SPARE_REGISTERS = 2
 _TILE_CYCLES = 15
+_COPYING = 1.05  # The price of a tile that is too long to read the image where it is.
 _SHUFFLED_LOAD = 2  # In plain loads.
 _POINT = ViewAxis(input=1, output=1, filter=1)
 
@@ -47,6 +48,7 @@ def _image_tiles(view: View) -> Iterator[CpuConv]:
     (*_, outer, inner), registers = (_POINT, *view.axes), view.multiplier.target.vector_registers - _SPARE_REGISTERS
     windows = [(1, run) for run in _runs(inner)]
     is_narrow = view.words("c", view.c) < view.multiplier.lanes and not view.in_place
+    is_narrow = is_narrow and not (view.side_by_side > 1 and can_borrow(view, 1))  # Rows in memory share cache sets.
     if is_narrow and outer.phases == 1 and outer.filter in _runs(outer)[1:] and inner.filter in _runs(inner):
         windows.append((outer.filter, inner.filter))  # A loop over so few channels would be too short.
     heights = range(1, min(outer.steps, 1 if view.in_place else _MOST_ROWS) + 1)
@@ -69,22 +71,22 @@ def _image_tiles(view: View) -> Iterator[CpuConv]:
 def _shares_cache_sets(view: View) -> bool:
     """Whether neighbouring pixels lie whole pages apart, so that a few of them fill a set of the first cache."""
     load = view.tensors["x"].main_load
-    return load is not None and distance(load, f"i{len(view.axes) - 1}") * load.dtype.bytes % _PAGE_BYTES == 0
+    return load is not None and distance(load, f"i{len(view.axes) - 1}") * load.dtype.bytes % PAGE_BYTES == 0
 
 
 def _image_cycles(view: View, tile: CpuConv) -> float:
     axes, width, words = view.axes, view.k if view.as_dots else tile.vectors, view.words("c", view.c)
     at_once = math.prod(axis.phases_at_once(taps) for axis, taps in zip(axes, tile.taps))
     sums, weights = math.prod(tile.pixels) * at_once * width, math.prod(tile.taps) * width
-    inputs = math.prod(map(_inputs, axes, tile.pixels, tile.taps))
+    inputs = math.prod(map(ViewAxis.inputs, axes, tile.pixels, tile.taps))
     lines = inputs * (1 if view.as_dots else view.side_by_side / view.multiplier.lanes) / 2
     step = _step_cycles(view, math.prod(tile.pixels) * weights, sums, inputs, weights, lines)
     step *= words / view.multiplier.lanes if view.as_dots else words
     tiles = math.prod(ceil_div(axis.steps, size) * axis.phases for axis, size in zip(axes, tile.pixels)) / at_once
     steps = math.prod(map(_steps, axes, tile.pixels, tile.taps))
-    return _strips(view, tile) * (
-        steps * (step + view.multiplier.core.loop) + tiles * (_TILE_CYCLES + sums * (1 + 3 * view.as_dots))
-    )
+    cycles = steps * (step + view.multiplier.core.loop) + tiles * (_TILE_CYCLES + sums * (1 + 3 * view.as_dots))
+    forces_copy = can_borrow(view, 1) and not can_borrow(view, inputs)
+    return _strips(view, tile) * cycles * (_COPYING if forces_copy else 1)
 
 
 def _weight_tiles(view: View) -> Iterator[CpuConv]:
@@ -103,7 +105,7 @@ def _weight_tiles(view: View) -> Iterator[CpuConv]:
 
 def _weight_cycles(view: View, tile: CpuConv) -> float:
     axes, length, sums = view.axes, tile.pixels[-1], math.prod(tile.taps) * tile.channels * tile.vectors
-    pixels = math.prod(map(_inputs, axes, tile.pixels, tile.taps))
+    pixels = math.prod(map(ViewAxis.inputs, axes, tile.pixels, tile.taps))
     lines = pixels * min(1, view.c * view.side_by_side / view.multiplier.lanes)
     step = _step_cycles(view, sums * length, sums, pixels * tile.channels, length * tile.vectors, lines)
     *outer, inner = (
@@ -132,11 +134,6 @@ def _runs(axis: ViewAxis) -> list[int]:
     runs = sorted({ceil_div(axis.filter, ceil_div(axis.filter, most)) for most in range(1, _LONGEST_RUN + 1)})
     is_cut = axis.phases == 1 and axis.filter > _LONGEST_WHOLE
     return [run for run in runs if is_cut or run in (1, axis.filter)]
-
-
-def _inputs(axis: ViewAxis, pixels: int, taps: int) -> int:
-    """About those that one step loads."""
-    return min(pixels * taps, ((pixels - 1) * axis.stride + (taps - 1) * axis.dilation) // axis.phases + 1)
 
 
 @functools.lru_cache(maxsize=1024)

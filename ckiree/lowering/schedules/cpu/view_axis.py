@@ -48,6 +48,10 @@ class ViewAxis(Axis):
         last = max(self.place(self.phases - 1, 0), self.place(0, self.filter - 1), 0)
         return (steps - 1) * self.pace + (last + 1)
 
+    def inputs(self, pixels: int, taps: int) -> int:
+        """About those that a step of a register tile loads."""
+        return min(pixels * taps, ((pixels - 1) * self.stride + (taps - 1) * self.dilation) // self.phases + 1)
+
     @property
     def overhangs(self) -> bool:
         return self.lowest < 0 or not is_below(self.lowest + self.span(self.steps) - 1, self.input)

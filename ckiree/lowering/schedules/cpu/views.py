@@ -14,7 +14,7 @@ from ckiree.lowering.schedules.cpu.strips import in_strips
 from ckiree.lowering.schedules.cpu.view_axis import ViewAxis
 from ckiree.lowering.spec.epilogues import Epilogue
 from ckiree.lowering.spec.expressions import Digit, Expr, Extent, Load, Node, Poly, digits, flatten, in_range, node
-from ckiree.lowering.spec.sizes import divides, typical
+from ckiree.lowering.spec.sizes import divides, is_below, typical
 from ckiree.lowering.spec.specs import Convolution
 from ckiree.lowering.targets import Target
 
@@ -22,6 +22,9 @@ _TAPS_WORTH_COPYING = 27  # With no more, nothing repays a copy of a depthwise i
 _FIRST_CACHE_BYTES = 32 << 10
 _PRODUCTS_WORTH_HALVING = 256  # For each gradient. With fewer, the slower copy of half images would show.
 _WASTEFUL_BATCH = 8  # Below this, pairing an odd number of images wastes too much.
+
+Shifts = tuple[tuple[str, int], ...]  # Steps of some names.
+Ranges = Mapping[str, tuple[int, Int]]  # The least and the most that some names can be.
 
 
 @node
@@ -116,6 +119,16 @@ class View:
         """The main load of a tensor that, at typical sizes, cannot be in the second cache."""
         load, elements = self.tensors[tensor].main_load, math.prod(self.touched(tensor, self.sizes).values())
         return load if load and elements * load.dtype.bytes > self.multiplier.target.cache_bytes else None
+
+    def unsure(self, shifts: Shifts, ranges: Ranges) -> dict[str, Int]:
+        """The sizes of those axes of x on which a pixel, so far from a corner in these ranges, may be padding."""
+        inputs, found = {f"i{number}": axis.input for number, axis in enumerate(self.axes)}, {}
+        for name, shift in shifts:
+            if name in ranges:
+                least, most = (each + shift for each in ranges[name])
+                if least < 0 or is_below(most, least) or not is_below(most, inputs[name]):
+                    found[name] = inputs[name]
+        return found
 
     def words(self, name: str, count: Int) -> Int:
         """The words that hold so many steps of a name."""
