@@ -10,15 +10,16 @@ import ckiree as ck
 from ckiree.dialects.dtypes import F32
 from ckiree.lowering.planning import alternatives, choice
 from ckiree.lowering.schedules.cpu.fetching import Runs
+from ckiree.lowering.schedules.cpu.row_ends import shortened, spared
 from ckiree.lowering.schedules.cpu.tasks import BLOCKS_PER_CLAIM
 from ckiree.lowering.spec.expressions import Load
 from ckiree.lowering.spec.strides import row_major
 from ckiree.lowering.targets import cpu_with, find_target
 from ckiree.ops.reference import reference
 from ckiree.ops.samples import sample_inputs
-from ckiree.tools.problems import conv_problem, gemm_problem
+from ckiree.tools.problems import conv_problem, function_call, gemm_problem
 from tests.lowering.drawing import DIRECTIONS
-from tests.lowering.running import build, run, schedule_names, spec_of, verify
+from tests.lowering.running import blank, build, run, schedule_names, spec_of, verify
 
 HOSTS = {
     "here": find_target("cpu"),
@@ -83,6 +84,34 @@ def test_convolution(name, direction, host):
 def test_narrow_pixels_are_copied_several_at_once_up_to_the_padding(direction, c, dtype, host):
     problem = conv_problem(direction=direction, **SQUARE | dict(batch=3, k=16, c=c, input=(5, 301), dtype=dtype))
     verify(problem, "cpu", plan_for=planned_for(host))
+
+
+@pytest.mark.parametrize("length", [6, 7, 11, 14])
+def test_shortened_tiles_cover_a_row_once(length):
+    for row in range(1, 100):
+        end = 0
+        for start in range(0, row, length):
+            earlier, is_shortened = shortened(row, length, start)
+            assert start - earlier == end < row
+            end += length - spared(length) * is_shortened
+        assert end >= row
+
+
+@pytest.mark.parametrize(
+    "direction, layer",
+    [
+        ("fwd", dict(groups=1, k=32, c=66, dtype="bf16")),
+        ("bwd_data", dict(groups=1, k=40, c=16, stride=2, dtype="f32")),
+        ("fwd", dict(groups=8, k=4, c=4, stride=2, dtype="f32")),
+        ("bwd_data", dict(groups=32, k=1, c=1, stride=2, dtype="f32")),
+    ],
+)
+def test_an_image_is_read_in_place_at_any_width(direction, layer):
+    for width in (1, 5, 17, 22, 29, 33, 40, 47, 64):
+        problem = conv_problem(direction=direction, **SQUARE | layer | dict(input=(3, width), out_dtype="f32"))
+        inputs = sample_inputs(problem, integers=True)
+        result = function_call(problem, inputs, out=blank(problem.outputs()[0]))()
+        np.testing.assert_array_equal(result, reference(problem, *inputs))
 
 
 @pytest.mark.parametrize("channels, outer, lines", [(64, ("row",), 3 * 40), (16, ("row", "pixel"), 3 * 10)])

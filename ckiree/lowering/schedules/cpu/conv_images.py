@@ -8,18 +8,20 @@ from operator import and_
 
 from ckiree.dialects import simd
 from ckiree.dialects.control import branch, when
+from ckiree.dialects.dtypes import I64
 from ckiree.dialects.memory import Pointer
-from ckiree.dialects.values import Bool, Int, ceil_div
+from ckiree.dialects.values import Bool, Int, ceil_div, minimum, select, value_of
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.epilogue.mending import mended
 from ckiree.lowering.kernel.scope import Scope
 from ckiree.lowering.schedules.cpu.borrowing import can_borrow
 from ckiree.lowering.schedules.cpu.conv import CpuConvKernel
-from ckiree.lowering.schedules.cpu.image_tile import ImageTile
+from ckiree.lowering.schedules.cpu.image_tile import ImageTile, has_long_sums
 from ckiree.lowering.schedules.cpu.lanes import Lanes, Write, is_contiguous, write_all
 from ckiree.lowering.schedules.cpu.moves import Index, Region, allocate, nested, pack, unpack
 from ckiree.lowering.schedules.cpu.next_tile import fetch_next_tile
 from ckiree.lowering.schedules.cpu.products import Sums
+from ckiree.lowering.schedules.cpu.row_ends import LEAST_HALVED, shortened, spared
 from ckiree.lowering.schedules.cpu.view_axis import ViewAxis
 from ckiree.lowering.spec.epilogues import Terms
 from ckiree.lowering.spec.sizes import extent, is_below
@@ -57,13 +59,26 @@ class ImageKernel(CpuConvKernel):
             if not is_one_step:
                 pack_weights(origin)
             extents, results = self.extents(origin), self.region(scope, "y", origin)
-            for at in self._each_tile(scope, origin, image):
+            for nominal in self._each_tile(scope, origin, image):
+                at, is_shortened, written = self._fitted(origin, nominal, results)
                 for phases in nested(dict(zip(self.pixel_names, turns)), {}):
-                    tile = _Tile(self, scope, origin, at, phases, image, weights, fetch, sums=sums)
-                    tile.finish(tile.multiply(extents["c"]), results)
+                    tile = _Tile(self, scope, origin, at, phases, image, weights, fetch, is_shortened, sums=sums)
+                    tile.finish(tile.multiply(extents["c"]), written)
             if not self.writes_tiles:
                 with when(self.is_last_step(origin)):
                     unpack(sums_panel, sums, results, view.tensors["y"].content)
+
+    def _fitted(self, origin: Index, at: Index, results: Region) -> tuple[Index, Bool, Region]:
+        """A tile's place, whether it is shortened, and the results up to its end. It may start before its box."""
+        axis, name, length = self.view.axes[-1], self.pixel_names[-1], self.schedule.pixels[-1]
+        is_free = self.borrows and not self.keeps_results and not isinstance(axis.steps, int)
+        if not (is_free and has_long_sums(self) and length >= LEAST_HALVED):
+            return at, False, results
+        earlier, is_shortened = shortened(value_of(axis.steps, I64), length, origin[name] + at[name])
+        start = at[name] - earlier
+        end = (start + select(is_shortened, length - spared(length), length)) * axis.phases
+        extents = {**results.extents, name: minimum(results.extents[name], end)}
+        return {**at, name: start}, is_shortened, replace(results, extents=extents)
 
     def _each_tile(self, scope: Scope, origin: Index, image: Pointer) -> Iterator[Index]:
         """Builds the loops over a block's register tiles, and readies the image for them."""

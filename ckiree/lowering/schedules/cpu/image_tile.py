@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from operator import and_
 
 from ckiree.dialects import simd
@@ -16,6 +16,7 @@ from ckiree.lowering.schedules.cpu.conv import CpuConvKernel, grid, sweep
 from ckiree.lowering.schedules.cpu.fetching import Fetch
 from ckiree.lowering.schedules.cpu.moves import Index
 from ckiree.lowering.schedules.cpu.products import Sums, Term
+from ckiree.lowering.schedules.cpu.row_ends import LEAST_HALVED, spared
 from ckiree.lowering.schedules.cpu.spreading import word_of
 from ckiree.lowering.schedules.cpu.strips import strip_starts
 from ckiree.lowering.schedules.cpu.views import Ranges, Shifts
@@ -23,8 +24,11 @@ from ckiree.lowering.spec.sizes import is_below
 
 Runs = list[tuple[Int, int]]  # For each axis, the first of a step's taps and their number.
 
-LEAST_HALVED = 6  # Half of a shorter tile would wait for its own sums.
 _SHORT_SUM = 32  # In words.
+
+
+def has_long_sums(kernel: CpuConvKernel) -> bool:
+    return kernel.view.words("c", kernel.schedule.depth) > _SHORT_SUM
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class ImageTile:
     image: Pointer
     weights: Pointer
     fetch: Fetch
+    is_shortened: Bool = False
     is_whole: bool = False  # Whether all its pixels are known to exist.
     absent: int = 0  # The last steps of its rows, which are known not to.
 
@@ -63,7 +68,7 @@ class ImageTile:
         view = self.kernel.view
         axes = zip(self.kernel.pixel_names, view.axes, self.kernel.schedule.pixels)
         # A run-time side may cut a tile at any pixel, so each pixel of such a tile has a check. A long sum hides that.
-        is_short = view.in_place or self.kernel.borrows and view.words("c", self.kernel.schedule.depth) <= _SHORT_SUM
+        is_short = view.in_place or self.kernel.borrows and not has_long_sums(self.kernel)
         fits = [
             self.origin[name] + self.at[name] + pixels <= axis.steps
             for name, axis, pixels in axes
@@ -82,7 +87,9 @@ class ImageTile:
                 return self._multiply(depth)
             left = view.axes[-1].steps - self.origin[name] - self.at[name]
             half = replace(self, absent=length // 2)
-            return either(left <= length - length // 2, half, lambda: self._multiply(depth))
+            short = replace(self, absent=spared(length))
+            longer = partial(either, self.is_shortened, short, lambda: self._multiply(depth))
+            return either(left <= length - length // 2, half, longer)
 
         return either(reduce(and_, fits), replace(self, is_whole=True), cut) if fits else cut()
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from ckiree.dialects.values import ceil_div
 from ckiree.lowering.schedules.cpu.borrowing import PAGE_BYTES, can_borrow
 from ckiree.lowering.schedules.cpu.conv import CpuConv
-from ckiree.lowering.schedules.cpu.image_tile import LEAST_HALVED
 from ckiree.lowering.schedules.cpu.products import BROADCAST
+from ckiree.lowering.schedules.cpu.row_ends import LEAST_HALVED
 from ckiree.lowering.schedules.cpu.view_axis import ViewAxis
 from ckiree.lowering.schedules.cpu.views import View
 from ckiree.lowering.spec.strides import distance
@@ -18,7 +18,8 @@ _MOST_VECTORS, _MOST_ROWS = 5, 4
 _MOST_PRODUCTS = 200  # In one step. More only costs compile time.
 _LONGEST_RUN = 9  # Of the taps of one axis in a step.
 _LONGEST_WHOLE = 3  # Of so few taps, what a shorter run leaves over takes as long as the run.
-_MOST_STREAMS = 10  # In place, each pixel of a tile is another stream for the prefetchers to follow.
+# In place, each pixel of a tile is another stream for the prefetchers to follow. Narrow elements make slower ones.
+_MOST_STREAMS = 10, 14
 _FEW_TAPS = 4  # With more, a long tile saves more loads than its misses cost.
 _ODD_SIDES = 0.5  # The share of sides that are no multiple of the typical one.
 _SPARE_REGISTERS = 2
@@ -47,31 +48,41 @@ def _image_tiles(view: View) -> Iterator[CpuConv]:
     """A step keeps its weights in registers, beside the sums."""
     (*_, outer, inner), registers = (_POINT, *view.axes), view.multiplier.target.vector_registers - _SPARE_REGISTERS
     windows = [(1, run) for run in _runs(inner)]
-    is_narrow = view.words("c", view.c) < view.multiplier.lanes and not view.in_place
-    is_narrow = is_narrow and not (view.side_by_side > 1 and can_borrow(view, 1))  # Rows in memory share cache sets.
-    if is_narrow and outer.phases == 1 and outer.filter in _runs(outer)[1:] and inner.filter in _runs(inner):
-        windows.append((outer.filter, inner.filter))  # A loop over so few channels would be too short.
+    has_window = outer.filter in _runs(outer)[1:] and inner.filter in _runs(inner)
+    if has_window and _takes_whole_windows(view, outer):
+        windows.append((outer.filter, inner.filter))
     heights = range(1, min(outer.steps, 1 if view.in_place else _MOST_ROWS) + 1)
     for taps, vectors, rows in itertools.product(windows, _vector_counts(view), heights):
-        width, phases = view.k if view.as_dots else vectors, inner.phases_at_once(taps[1])
+        width = view.k if view.as_dots else vectors
+        phases = outer.phases_at_once(taps[0]) * inner.phases_at_once(taps[1])
         weights = math.prod(taps) * width
         # LLVM loads ahead in a long step, and would spill.
         sums = registers - weights - (math.prod(taps) > 1) * max(_SPARE_REGISTERS, rows)
         if math.prod(taps) == 1 < vectors:
             sums = view.multiplier.free_registers - weights - (rows > 1)
         if view.in_place:
-            is_crowded = view.taps <= _FEW_TAPS and _shares_cache_sets(view)
-            sums = min(sums, taps[1] + 1 if is_crowded else max(_MOST_STREAMS // inner.pace, 2 * taps[1] - 2, 1))
+            sums = min(sums, _most_streams(view, taps[1]) * outer.phases_at_once(taps[0]))
         for length in range(
             1, min(inner.steps, sums // (rows * width * phases), _MOST_PRODUCTS // (rows * weights)) + 1
         ):
             yield CpuConv(pixels=_last(view, rows, length), taps=_last(view, *taps), channels=1, vectors=vectors)
 
 
-def _shares_cache_sets(view: View) -> bool:
-    """Whether neighbouring pixels lie whole pages apart, so that a few of them fill a set of the first cache."""
-    load = view.tensors["x"].main_load
-    return load is not None and distance(load, f"i{len(view.axes) - 1}") * load.dtype.bytes % PAGE_BYTES == 0
+def _takes_whole_windows(view: View, outer: ViewAxis) -> bool:
+    """Whether a step of one row of taps would be too short: for few channels, or as a phase has one or two rows."""
+    if view.in_place:
+        return outer.phases > 1
+    shares_sets = view.side_by_side > 1 and can_borrow(view, 1)  # As rows in memory often do.
+    return outer.phases == 1 and view.words("c", view.c) < view.multiplier.lanes and not shares_sets
+
+
+def _most_streams(view: View, taps: int) -> int:
+    """The pixels of a row of a tile that is read in place. Many taps hide the misses of more."""
+    load, pace = view.tensors["x"].main_load, view.axes[-1].pace
+    assert load
+    if view.taps <= _FEW_TAPS and distance(load, f"i{len(view.axes) - 1}") * load.dtype.bytes % PAGE_BYTES == 0:
+        return taps + 1  # A few such pixels fill a set of the first cache.
+    return max(_MOST_STREAMS[load.dtype.bytes < view.multiplier.word.bytes] // pace, 2 * (taps - pace + 1), 1)
 
 
 def _image_cycles(view: View, tile: CpuConv) -> float:
