@@ -268,13 +268,27 @@ class _Task:
         kept = self.sums_start.cast(multiplier.sum_type) + sums_panel.offset({"m": row, "n": column})
         places = {place: kept + sums_panel.offset(dict(zip(("m", "part", "n"), place))) for place, _, _ in terms}
 
-        @fold(value_of(0, I64), multiplier.words(depth), dict.fromkeys(places, multiplier.zeros()))
-        def sums(k: Value, sums: Sums) -> Sums:
-            fetch()
-            if coming:
-                simd.prefetch(coming + k * kernel.prefetched_bytes)
-            return multiplier.add_products(sums, terms, lambda i: a(i, k), lambda at: b(at[0], at[1], k))
+        zeros = dict.fromkeys(places, multiplier.zeros())
 
+        def multiply(columns: int) -> Sums:
+            needed = [term for term in terms if term[2][1] < columns]
+
+            @fold(value_of(0, I64), multiplier.words(depth), {place: zeros[place] for place, _, _ in needed})
+            def sums(k: Value, sums: Sums) -> Sums:
+                fetch()
+                if coming:
+                    simd.prefetch(coming + k * kernel.prefetched_bytes)
+                return multiplier.add_products(sums, needed, lambda i: a(i, k), lambda at: b(at[0], at[1], k))
+
+            return zeros | sums
+
+        def narrowest(columns: int) -> Sums:
+            """Where rows have a run-time length, their last tile skips up to half of its vectors."""
+            fewer = columns - multiplier.lanes
+            may_end = kernel.gemm.n.static is None and 2 * fewer >= kernel.strip and self._columns - column <= fewer
+            return branch(may_end, lambda: narrowest(fewer), lambda: multiply(columns), zeros)
+
+        sums = narrowest(kernel.strip)
         if kernel.is_one_step:
             return self._write(sums, row, column)
         totals = branch(

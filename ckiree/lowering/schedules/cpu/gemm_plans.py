@@ -133,17 +133,20 @@ def _shared_out(gemm: Gemm, schedule: CpuGemm, multiplier: Multiplier, tile: Til
     """Tiles are halved until there are enough for the cores. If there are still too few, long sums are split."""
     (groups, m, n, k), cores = gemm.typical, multiplier.target.cores
     strip = schedule.register_vectors * multiplier.lanes
-    copies_only_a = has_packed_b(gemm, multiplier) and not reads_in_place(gemm, multiplier, multiplier.per_word)
+    copies_a, copies_b = not reads_in_place(gemm, multiplier, multiplier.per_word), not has_packed_b(gemm, multiplier)
+    # Smaller tiles would copy both factors more often, which takes longer than adding up a long sum's parts.
+    capacity = _TILES_PER_CORE * cores if copies_a and copies_b and cores > 1 else cores
     while True:
         tiles = max(1, groups * ceil_div(m, schedule.rows) * ceil_div(n * gemm.parts, schedule.columns))
         rows = min(schedule.rows, m)
         may_narrow = not tile.n_per_block and schedule.columns > strip
         may_shorten = not tile.m_per_block and rows > _LEAST_ROWS
-        if cores == 1 or tiles >= _TILES_PER_CORE * cores or not (may_narrow or may_shorten):
+        splits = max(split_choices(gemm, tiles, 2 * k // _LEAST_SPLIT_DEPTH, capacity))
+        enough = tiles * (splits if capacity > cores else 1) >= _TILES_PER_CORE * cores
+        if cores == 1 or enough or not (may_narrow or may_shorten):
             break
-        if may_narrow and (not may_shorten or 2 * schedule.columns >= rows and not copies_only_a):
+        if may_narrow and (not may_shorten or 2 * schedule.columns >= rows and (copies_b or not copies_a)):
             schedule = replace(schedule, columns=round_up(schedule.columns // 2, strip))
         else:
             schedule = replace(schedule, rows=round_up(ceil_div(rows, 2), schedule.register_rows))
-    splits = max(split_choices(gemm, tiles, 2 * k // _LEAST_SPLIT_DEPTH, cores))
     return replace(schedule, splits=splits, tasks=min(tiles * splits, _MOST_TASKS_PER_CORE * cores))
