@@ -23,16 +23,21 @@ PAGE_BYTES = 4096  # Addresses so far apart share a set of the first cache.
 _MOST_IN_A_SET = 12
 
 
-def can_borrow(view: View, inputs: int) -> bool:
-    """For a register tile that reads so many pixels in a step."""
-    image, multiplier = view.tensors["x"], view.multiplier
+def is_words(view: View, tensor: str, pixels: int) -> bool:
+    """Whether the channels of "x" or "y" are runs of words, and the first cache can hold so many of its pixels."""
+    image, multiplier, (channel, letter) = view.tensors[tensor], view.multiplier, "ci" if tensor == "x" else "ko"
     load = image.content
     if view.in_place or image.conditions or not isinstance(load, Load) or load.dtype != multiplier.element:
         return False
-    is_whole = view.c % multiplier.per_word == 0 and is_contiguous(load, "c") and not load.offset.find(Load)
-    stride = int(distance(load, f"i{len(view.axes) - 1}")) * load.dtype.bytes
-    is_crowded = inputs * math.gcd(stride, PAGE_BYTES) > _MOST_IN_A_SET * PAGE_BYTES
-    return is_whole and not is_crowded and (view.side_by_side == 1 or can_permute(view))
+    stride = int(distance(load, f"{letter}{len(view.axes) - 1}")) * load.dtype.bytes
+    is_crowded = pixels * math.gcd(stride, PAGE_BYTES) > _MOST_IN_A_SET * PAGE_BYTES
+    return is_contiguous(load, channel) and not load.offset.find(Load) and not is_crowded
+
+
+def can_borrow(view: View, pixels: int) -> bool:
+    """Whether a register tile that reads so many pixels of x at a time can leave them in memory."""
+    is_whole = view.c % view.multiplier.per_word == 0 and (view.side_by_side == 1 or can_permute(view))
+    return is_whole and is_words(view, "x", pixels)
 
 
 def pixel_starts(

@@ -99,7 +99,7 @@ class CpuConvKernel(ABC):
     def panels(self) -> tuple[ScratchPanel, ...]:
         """Of x, w and y."""
         view, schedule, multiplier, depth = self.view, self.schedule, self.view.multiplier, self._depth_words
-        results = {"g": 0 if view.in_place and view.result == "w" else schedule.bundles}
+        results = {"g": schedule.bundles}
         for name, axis, steps in zip(self.pixel_names, view.axes, schedule.box):
             results[name] = view.words(name, steps * axis.phases) * self.keeps_results
         weights = ScratchPanel(

@@ -52,6 +52,8 @@ class Cost:
         copies = {tensor: self._copying(tensor, extents) for tensor, extents in parts.items()}
         if kernel.borrows:
             copies["x"] *= _FETCH / _COPY
+        if view.result == "w" and not (view.in_place or kernel.keeps_results):
+            copies["y"] *= _FETCH / _COPY
 
         per_block, per_task = _BLOCK + copies["x"], _TASK + kernel.panels[0].bytes / LINE_BYTES
         if view.result == "w":

@@ -15,7 +15,7 @@ from ckiree.lowering.schedules.cpu.conv_cost import Cost
 from ckiree.lowering.schedules.cpu.conv_images import ImageKernel
 from ckiree.lowering.schedules.cpu.conv_weights import WeightKernel
 from ckiree.lowering.schedules.cpu.fetching import list_bytes
-from ckiree.lowering.schedules.cpu.gemm import reads_in_place
+from ckiree.lowering.schedules.cpu.gemm_factors import reads_in_place
 from ckiree.lowering.schedules.cpu.lanes import is_contiguous
 from ckiree.lowering.schedules.cpu.moves import even_block
 from ckiree.lowering.schedules.cpu.registers import register_tiles

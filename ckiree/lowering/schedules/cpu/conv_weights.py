@@ -3,24 +3,43 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 from ckiree.dialects.control import when
 from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Bool, Int, Value, ceil_div, maximum, minimum
 from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.scope import Scope
+from ckiree.lowering.schedules.cpu.borrowing import can_borrow, is_words, pixel_starts
 from ckiree.lowering.schedules.cpu.conv import CpuConvKernel, grid, sweep
 from ckiree.lowering.schedules.cpu.fetching import Fetch
 from ckiree.lowering.schedules.cpu.moves import Index, allocate, clear, mend, nested, pack, unpack
 from ckiree.lowering.schedules.cpu.products import Sums, Term
+from ckiree.lowering.schedules.cpu.spreading import word_of
 from ckiree.lowering.schedules.cpu.views import Shifts
 
-Factors = tuple[Callable[[Shifts], Value], Callable[[Shifts], Value]]  # Read x and y near one pixel.
+Factor = Callable[[list[Int], int], Callable[[Shifts], Value]]  # Reads x or y near a run of pixels.
+
+_FEW_PRODUCTS = 256  # For each element. More repay a copy, which is read faster.
+_RUN = 24  # The pixels that the first cache should hold.
 
 
 class WeightKernel(CpuConvKernel):
     """A task sums its boxes in order. If several share the boxes, each writes the partial sums numbered "split"."""
+
+    @cached_property
+    def borrows(self) -> bool:
+        view = self.view
+        return self._spares_copy(view.k) and view.c % self.schedule.channels == 0 and can_borrow(view, _RUN)
+
+    @cached_property
+    def keeps_results(self) -> bool:
+        view, is_whole = self.view, self.view.sizes["k"] % self.strip == 0
+        return not (view.in_place or self._spares_copy(view.c) and is_whole and is_words(view, "y", _RUN))
+
+    def _spares_copy(self, channels: int) -> bool:
+        """Of the image that meets so many of the other's. Pairs need a copy, and depthwise views have chosen."""
+        return not self.view.multiplier.paired and self.view.c > 1 and channels * self.view.taps <= _FEW_PRODUCTS
 
     def emit(self, block: Block) -> None:
         view, schedule, (_, sums_panel, gradient_panel) = self.view, self.schedule, self.panels
@@ -32,15 +51,15 @@ class WeightKernel(CpuConvKernel):
 
         clear(sums_panel, sums)
         for origin, fetch in self.each_block(block, slab, part):
-            if view.in_place:
-                factors = partial(self._in_place, scope, origin)
-            else:
-                factors = partial(self._packed, image, gradient)
+            if not (view.in_place or self.borrows):
                 self.pack_image(scope, origin, image)
+            if self.keeps_results:
                 region = self.region(scope, "y", origin)
                 pack(view.tensors["y"].content, region, gradient_panel, gradient, "o0", self.pixel_names[-1])
             for at in nested(tiles, steps):
-                self._add_to_panel(at, self._multiply(origin, at, partial(factors, at), fetch), sums)
+                x = partial(self._image, scope, origin, image, at)
+                y = partial(self._gradient, scope, origin, gradient, at)
+                self._add_to_panel(at, self._multiply(origin, at, x, y, fetch), sums)
         results, epilogue = self.region(scope, "w", slab), view.tensors["w"].content
         if epilogue.terms:
             mend(sums_panel, sums, results, epilogue.terms)
@@ -58,7 +77,7 @@ class WeightKernel(CpuConvKernel):
         schedule, columns = self.schedule, range(0, self.strip, self.view.multiplier.lanes)
         return [(taps, c, k) for taps in grid(schedule.taps) for c in range(schedule.channels) for k in columns]
 
-    def _multiply(self, origin: Index, at: Index, factors: Callable[[list[Int], int], Factors], fetch: Fetch) -> Sums:
+    def _multiply(self, origin: Index, at: Index, x: Factor, y: Factor, fetch: Fetch) -> Sums:
         multiplier, axes = self.view.multiplier, self.view.axes
         ranges = [self._pixels_in_image(number, origin, at[f"f{number}"]) for number in range(len(axes))]
 
@@ -67,7 +86,7 @@ class WeightKernel(CpuConvKernel):
                 if len(outer) + 1 < len(axes):
                     return over_pixels([*outer, pixel], is_single, sums)
                 fetch()
-                image, gradient = factors([*outer, pixel], count)
+                image, gradient = x([*outer, pixel], count), y([*outer, pixel], count)
                 # An input that meets no gradient must be dropped, since infinity times zero is NaN.
                 left = (lambda shifts: image(shifts) & 0xFFFF) if is_single else image
                 return multiplier.add_products(sums, self._terms(count), left, gradient)
@@ -87,29 +106,39 @@ class WeightKernel(CpuConvKernel):
         axes = enumerate(zip(self.view.axes, pixel))
         return {f"i{number}": step * axis.stride + at[f"f{number}"] * axis.dilation for number, (axis, step) in axes}
 
-    def _packed(self, image: Pointer, gradient: Pointer, at: Index, pixel: list[Int], _: int) -> Factors:
-        multiplier, panel = self.view.multiplier, self.panels[2]
+    def _gradient(
+        self, scope: Scope, origin: Index, start: Pointer, at: Index, pixel: list[Int], _: int
+    ) -> Callable[[Shifts], Value]:
+        view, panel, lanes = self.view, self.panels[2], self.view.multiplier.lanes
         corner = {"g": at["g"], "k": at["k"], **dict(zip(self.pixel_names, pixel))}
-        first = gradient.cast(multiplier.word) + panel.offset(corner)
-        return (
-            self.packed_image(image, {"g": at["g"], **self._inputs(at, pixel)}, at["c"]),
-            lambda shifts: (first + panel.offset(dict(shifts))).load(multiplier.lanes),
-        )
+        if self.keeps_results:
+            first = start.cast(view.multiplier.word) + panel.offset(corner)
+            return lambda shifts: (first + panel.offset(dict(shifts))).load(lanes)
+        corner = {name: origin[name] + step for name, step in corner.items()}
+        if view.in_place:
+            return self.in_place(scope, "y", corner, {})
+        scope = scope.bind(**corner)
+        return lambda shifts: scope.pointer(view.tensors["y"].shifted(shifts).content).load(lanes, aligned=1)
 
-    def _in_place(self, scope: Scope, origin: Index, at: Index, pixel: list[Int], count: int) -> Factors:
-        bundle = {"g": origin["g"] + at["g"]}
-        outputs = {name: origin[name] + step for name, step in zip(self.pixel_names, pixel)}
-        inputs, ranges = self._inputs(at, list(outputs.values())), {}
-        for (name, position), axis, taps, pixels in zip(
-            inputs.items(), self.view.axes, self.schedule.taps, self.schedule.pixels
-        ):
-            inputs[name] = position - axis.padding
+    def _image(
+        self, scope: Scope, origin: Index, start: Pointer, at: Index, pixel: list[Int], count: int
+    ) -> Callable[[Shifts], Value]:
+        view = self.view
+        if not (view.in_place or self.borrows):
+            return self.packed_image(start, {"g": at["g"], **self._inputs(at, pixel)}, at["c"])
+        corner, ranges = self._inputs(at, [origin[name] + step for name, step in zip(self.pixel_names, pixel)]), {}
+        for name, axis, taps, pixels in zip(corner, view.axes, self.schedule.taps, self.schedule.pixels):
+            corner[name] -= axis.padding
             if taps > 1 or pixels > 1:  # Otherwise the loop leaves the padding out.
-                last = (axis.output - min(pixels, count)) * axis.stride + (
-                    axis.filter - 1
-                ) // taps * taps * axis.dilation
+                last_tap = (axis.filter - 1) // taps * taps
+                last = (axis.output - min(pixels, count)) * axis.stride + last_tap * axis.dilation
                 ranges[name] = -axis.padding, last - axis.padding
-        return self.in_place(scope, "x", bundle | inputs, ranges), self.in_place(scope, "y", bundle | outputs, {})
+        corner["g"] = origin["g"] + at["g"]
+        if view.in_place:
+            return self.in_place(scope, "x", corner, ranges)
+        near = (shifts[:-1] for _, shifts, _ in self._terms(count))
+        starts = pixel_starts(view, scope.bind(c=origin["c"]), corner, ranges, near, start)
+        return lambda shifts: word_of(view, starts[shifts[:-1]], at["c"] + shifts[-1][1])
 
     def _pixels_in_image(self, number: int, origin: Index, tap: Int) -> tuple[Int, Int]:
         """The box's pixels along an axis, but for those at which a single tap meets padding."""

@@ -13,10 +13,11 @@ from ckiree.lowering.kernel.block import Block
 from ckiree.lowering.kernel.epilogue.mending import mended
 from ckiree.lowering.kernel.tile_walk import Grid, Work, fill_spare_rows, walk
 from ckiree.lowering.schedules.cpu.fetching import Fetch, Fetcher, Runs, list_bytes
+from ckiree.lowering.schedules.cpu.gemm_factors import has_packed_b, reads_in_place
 from ckiree.lowering.schedules.cpu.lanes import Lanes, Write, is_contiguous, write_all
 from ckiree.lowering.schedules.cpu.moves import Region, ScratchPanel, allocate, clear, pack, source_of
 from ckiree.lowering.schedules.cpu.products import Multiplier, Sums
-from ckiree.lowering.schedules.cpu.strips import in_strips, strip_starts
+from ckiree.lowering.schedules.cpu.strips import strip_starts
 from ckiree.lowering.schedules.partial_sums import Results
 from ckiree.lowering.spec.expressions import Expr
 from ckiree.lowering.spec.specs import Gemm
@@ -38,21 +39,6 @@ class CpuGemm:
     register_vectors: int
     tasks: int = 1
     splits: int = 1
-
-
-def reads_in_place(gemm: Gemm, multiplier: Multiplier, depth: int) -> bool:
-    """Whether a's rows are runs of whole words in memory, which need no copy."""
-    load, guard, unit = gemm.a.plain, gemm.a.guard, multiplier.per_word
-    if not load or guard and "k" in guard.names or load.dtype != multiplier.element:
-        return False
-    sizes = depth, gemm.k.multiple(), load.offset.multiple({"k": unit})
-    return is_contiguous(load, "k") and all(size % unit == 0 for size in sizes)
-
-
-def has_packed_b(gemm: Gemm, multiplier: Multiplier) -> bool:
-    """Whether b already lies as register tiles read it."""
-    is_plain = gemm.parts == 1 and not gemm.b.guard and gemm.n.static and "k" in gemm.b.names
-    return bool(is_plain) and in_strips(gemm.b_of_part.value, multiplier, "n", {"k": 1})
 
 
 @dataclass(frozen=True)

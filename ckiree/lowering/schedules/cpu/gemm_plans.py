@@ -13,7 +13,8 @@ from ckiree.errors import TileError
 from ckiree.lowering.rewrites.producers import written_out
 from ckiree.lowering.schedules import vectors
 from ckiree.lowering.schedules.cpu import gemm_thin
-from ckiree.lowering.schedules.cpu.gemm import CpuGemm, CpuGemmKernel, has_packed_b, reads_in_place
+from ckiree.lowering.schedules.cpu.gemm import CpuGemm, CpuGemmKernel
+from ckiree.lowering.schedules.cpu.gemm_factors import has_packed_b, reads_in_place
 from ckiree.lowering.schedules.cpu.lanes import is_contiguous
 from ckiree.lowering.schedules.cpu.moves import even_block, source_of
 from ckiree.lowering.schedules.cpu.products import Multiplier
