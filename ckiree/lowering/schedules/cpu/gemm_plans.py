@@ -119,7 +119,13 @@ def _cached(gemm: Gemm, multiplier: Multiplier, tile: Tile) -> CpuGemm:
         register_rows=register_rows,
         register_vectors=width,
     )
-    room = min(2 * cache_bytes, multiplier.target.shared_bytes)
+    return _in_scratch(gemm, schedule, multiplier, tile)
+
+
+def _in_scratch(gemm: Gemm, schedule: CpuGemm, multiplier: Multiplier, tile: Tile) -> CpuGemm:
+    """With fewer rows, or else less depth, until it fits."""
+    room = min(2 * multiplier.target.cache_bytes, multiplier.target.shared_bytes)
+    register_rows, unit = schedule.register_rows, multiplier.lanes * multiplier.per_word
     while CpuGemmKernel(gemm, multiplier, schedule).scratch_bytes >= room:
         if not tile.m_per_block and schedule.rows > register_rows:
             schedule = replace(schedule, rows=max(schedule.rows * 7 // 8 // register_rows, 1) * register_rows)
@@ -150,4 +156,5 @@ def _shared_out(gemm: Gemm, schedule: CpuGemm, multiplier: Multiplier, tile: Til
             schedule = replace(schedule, columns=round_up(schedule.columns // 2, strip))
         else:
             schedule = replace(schedule, rows=round_up(ceil_div(rows, 2), schedule.register_rows))
-    return replace(schedule, splits=splits, tasks=min(tiles * splits, _MOST_TASKS_PER_CORE * cores))
+    schedule = replace(schedule, splits=splits, tasks=min(tiles * splits, _MOST_TASKS_PER_CORE * cores))
+    return _in_scratch(gemm, schedule, multiplier, tile)  # Partial sums may be fetched ahead, which takes a list.
