@@ -13,7 +13,8 @@ from ckiree.errors import TileError
 from ckiree.lowering.rewrites.producers import written_out
 from ckiree.lowering.schedules import vectors
 from ckiree.lowering.schedules.cpu import gemm_thin
-from ckiree.lowering.schedules.cpu.gemm import CpuGemm, CpuGemmKernel, has_packed_b, reads_in_place
+from ckiree.lowering.schedules.cpu.gemm import CpuGemm, CpuGemmKernel
+from ckiree.lowering.schedules.cpu.gemm_factors import has_packed_b, reads_in_place
 from ckiree.lowering.schedules.cpu.lanes import is_contiguous
 from ckiree.lowering.schedules.cpu.moves import even_block, source_of
 from ckiree.lowering.schedules.cpu.products import Multiplier
@@ -118,7 +119,13 @@ def _cached(gemm: Gemm, multiplier: Multiplier, tile: Tile) -> CpuGemm:
         register_rows=register_rows,
         register_vectors=width,
     )
-    room = min(2 * cache_bytes, multiplier.target.shared_bytes)
+    return _in_scratch(gemm, schedule, multiplier, tile)
+
+
+def _in_scratch(gemm: Gemm, schedule: CpuGemm, multiplier: Multiplier, tile: Tile) -> CpuGemm:
+    """With fewer rows, or else less depth, until it fits."""
+    room = min(2 * multiplier.target.cache_bytes, multiplier.target.shared_bytes)
+    register_rows, unit = schedule.register_rows, multiplier.lanes * multiplier.per_word
     while CpuGemmKernel(gemm, multiplier, schedule).scratch_bytes >= room:
         if not tile.m_per_block and schedule.rows > register_rows:
             schedule = replace(schedule, rows=max(schedule.rows * 7 // 8 // register_rows, 1) * register_rows)
@@ -133,17 +140,21 @@ def _shared_out(gemm: Gemm, schedule: CpuGemm, multiplier: Multiplier, tile: Til
     """Tiles are halved until there are enough for the cores. If there are still too few, long sums are split."""
     (groups, m, n, k), cores = gemm.typical, multiplier.target.cores
     strip = schedule.register_vectors * multiplier.lanes
-    copies_only_a = has_packed_b(gemm, multiplier) and not reads_in_place(gemm, multiplier, multiplier.per_word)
+    copies_a, copies_b = not reads_in_place(gemm, multiplier, multiplier.per_word), not has_packed_b(gemm, multiplier)
+    # Smaller tiles would copy both factors more often, which takes longer than adding up a long sum's parts.
+    capacity = _TILES_PER_CORE * cores if copies_a and copies_b and cores > 1 else cores
     while True:
         tiles = max(1, groups * ceil_div(m, schedule.rows) * ceil_div(n * gemm.parts, schedule.columns))
         rows = min(schedule.rows, m)
         may_narrow = not tile.n_per_block and schedule.columns > strip
         may_shorten = not tile.m_per_block and rows > _LEAST_ROWS
-        if cores == 1 or tiles >= _TILES_PER_CORE * cores or not (may_narrow or may_shorten):
+        splits = max(split_choices(gemm, tiles, 2 * k // _LEAST_SPLIT_DEPTH, capacity))
+        enough = tiles * (splits if capacity > cores else 1) >= _TILES_PER_CORE * cores
+        if cores == 1 or enough or not (may_narrow or may_shorten):
             break
-        if may_narrow and (not may_shorten or 2 * schedule.columns >= rows and not copies_only_a):
+        if may_narrow and (not may_shorten or 2 * schedule.columns >= rows and (copies_b or not copies_a)):
             schedule = replace(schedule, columns=round_up(schedule.columns // 2, strip))
         else:
             schedule = replace(schedule, rows=round_up(ceil_div(rows, 2), schedule.register_rows))
-    splits = max(split_choices(gemm, tiles, 2 * k // _LEAST_SPLIT_DEPTH, cores))
-    return replace(schedule, splits=splits, tasks=min(tiles * splits, _MOST_TASKS_PER_CORE * cores))
+    schedule = replace(schedule, splits=splits, tasks=min(tiles * splits, _MOST_TASKS_PER_CORE * cores))
+    return _in_scratch(gemm, schedule, multiplier, tile)  # Partial sums may be fetched ahead, which takes a list.
