@@ -11,6 +11,7 @@ from ckiree.dialects.values import Value, constant, ir_type
 
 LINE_BYTES = 64  # Of a cache.
 _LANE_BITS = 128  # Shuffles that stay within so many bits are the cheap ones.
+PERMUTATIONS = {32: "llvm.x86.avx2.permd", 64: "llvm.x86.avx512.permvar.si.512"}  # By the bytes of a vector.
 _PAIRWISE_PRODUCTS = {4: "llvm.x86.sse2.pmadd.wd", 8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
 
 
@@ -23,6 +24,12 @@ def lane_numbers(lanes: int) -> Value:
 def shuffle(first: Value, second: Value, picks: Sequence[int]) -> Value:
     """The chosen lanes of two vectors, numbered through both."""
     return Value(vector.shuffle(first.ir, second.ir, list(picks)), first.dtype, len(picks))
+
+
+def permuted(words: Value, picks: Value) -> Value:
+    """The lanes of one whole vector, as they are chosen at run time."""
+    name = PERMUTATIONS[words.lanes * I32.bytes]
+    return Value(llvm.call_intrinsic(words.ir.type, name, [words.ir, picks.ir], [], []), I32, words.lanes)
 
 
 def joined(parts: Sequence[Value]) -> Value:

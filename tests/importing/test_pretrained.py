@@ -7,6 +7,7 @@ import ckiree as ck
 torch = pytest.importorskip("torch")
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.filterwarnings("ignore")  # PyTorch's ONNX exporter has many.
 @pytest.mark.parametrize("way", ["onnx", "export"])
 def test_resnet_50_gives_pytorchs_logits(way, module, agree, tmp_path):

@@ -71,11 +71,12 @@ HOPPER_FEATURES = {
     "reduce in a cluster": (ck.Reduce(x=(4, 1 << 16), axis=1), "GpuReduce", {"in_cluster": True}),
 }
 FENCE_OR_WAIT = r"(fence.proxy.tensormap|cp.async.bulk.wait_group.read\s+0|cp.async.bulk.tensor)"
+ALWAYS = ("sm_90a", "sm_80", "gfx942")
 PAIRS = [
     (feature, name)
     for number, feature in enumerate(FEATURES | CUDA_FEATURES)
-    for name, target in TARGETS.items()
-    if not target.is_cpu and (EFFORT or name not in IN_TURN or IN_TURN.index(name) == number)
+    for turn, (name, target) in enumerate(TARGETS.items())
+    if not target.is_cpu and (EFFORT or name in ALWAYS or (number - turn) % (15 if name in IN_TURN else 5) == 0)
     if feature in FEATURES or target.is_cuda
 ]
 

@@ -1,20 +1,16 @@
 """Gives each lane its own group's word of a pixel, where narrow groups share a vector."""
 
-from iree.compiler.dialects import llvm
-
 from ckiree.dialects import simd
 from ckiree.dialects.dtypes import I32
 from ckiree.dialects.memory import Pointer
 from ckiree.dialects.values import Int, Value, minimum, round_up, value_of
 from ckiree.lowering.schedules.cpu.views import View
 
-_PERMUTATIONS = {32: "llvm.x86.avx2.permd", 64: "llvm.x86.avx512.permvar.si.512"}  # By the bytes of a vector.
-
 
 def can_permute(view: View) -> bool:
     """Whether one load takes just the words of a bundle, and one instruction spreads any of them."""
     multiplier, words = view.multiplier, view.side_by_side * view.words("c", view.c)
-    has_instruction = multiplier.target.vector_bytes in _PERMUTATIONS and multiplier.word.bits == I32.bits
+    has_instruction = multiplier.target.vector_bytes in simd.PERMUTATIONS and multiplier.word.bits == I32.bits
     return has_instruction and multiplier.lanes % words == 0 and view.c > 1 < view.side_by_side
 
 
@@ -28,9 +24,7 @@ def word_of(view: View, pixel: Pointer, word: Int) -> Value:
     bundle = pixel.load(view.side_by_side * words, aligned=1).bitcast(I32)
     bundle = simd.shuffle(bundle, bundle, [lane if lane < bundle.lanes else -1 for lane in range(lanes)])
     picks = minimum(simd.lane_numbers(lanes) // view.k, view.side_by_side - 1) * words + value_of(word).resize(I32)
-    name = _PERMUTATIONS[view.multiplier.target.vector_bytes]
-    permuted = llvm.call_intrinsic(bundle.ir.type, name, [bundle.ir, picks.ir], [], [])
-    return Value(permuted, I32, lanes).bitcast(pixel.dtype)
+    return simd.permuted(bundle, picks).bitcast(pixel.dtype)
 
 
 def spread(view: View, words: Value) -> Value:
