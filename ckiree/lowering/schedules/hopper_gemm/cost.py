@@ -30,7 +30,7 @@ class HopperGemmCosts:
     cluster_launch_us: float
     l2_bytes_per_clock: float
     straddling_loads: float  # How much slower rows load that start inside a sector.
-    narrow_row: float  # What a box takes more for each row that is shorter than a line.
+    narrow_row: float  # For TMA to load a row that is shorter than a line.
     matrix_line: float  # For a warpgroup to copy 128 bytes of a matrix,
     window_line: float  # of a window, which checks its padding,
     pixel_line: float  # of a window that finds a new pixel for each line,
@@ -91,8 +91,8 @@ def _step_clocks(kernel: HopperGemmKernel, strips: float, fit: HopperGemmCosts) 
         straddles = side.operand.plain and _straddles(side.operand.plain, side.along, _SECTOR_BYTES)
         load += size * side.stored_bytes / side.dtype.bytes * (fit.straddling_loads if straddles else 1)
         issue += panel.count * _line_clocks(kernel.gemm, side, panel, fit) if how in ("threads", "decoded") else 0
-    narrow_rows = sum(size / panel.row_bytes for size, panel in zip(own_bytes, (a, b)) if panel.row_bytes < DEPTH_BYTES)
-    load = load / fit.l2_bytes_per_clock + narrow_rows * fit.narrow_row
+    narrow_rows = sum(size / panel.row_bytes for size, panel in zip(filled, (a, b)) if panel.row_bytes < DEPTH_BYTES)
+    load = max(load / fit.l2_bytes_per_clock, narrow_rows * fit.narrow_row)
     bound = max(multiply, shared, load, issue / schedule.producers + fit.producer_wait)
     gathers_alone = kernel.gemm.ragged and schedule.loads[0] == "threads" and schedule.producers == 1
     if gathers_alone and kernel.gemm.m.static is None and kernel.gemm.typical[1] >= schedule.rows:
