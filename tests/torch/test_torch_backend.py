@@ -423,6 +423,7 @@ class Mixer(nn.Module):
 def test_a_causal_layer_saves_no_result(channels_last, device, monkeypatch):
     on_a_gpu, modules, compiled = backend.saving.find_target("sm_90a"), [], backend.rewriting._compiled
     monkeypatch.setattr(backend.saving, "find_target", lambda _: on_a_gpu)
+    monkeypatch.setattr("torch._inductor.decomposition.is_gpu", lambda _: True)
     monkeypatch.setattr(backend.rewriting, "_compiled", lambda *given: modules.append(given[0]) or compiled(*given))
     model, reference = prepared(Mixer(), device, channels_last=False)
     x = torch.randn(3, 24, 16, device=device).mT

@@ -49,8 +49,17 @@ def _absorb_backward(node: Node, layer: Layer) -> None:
             x, margins = padded, _own_margins(layer)
     is_spread = _is_plain(dy, aten.slice_scatter.default) and is_zero(dy.args[0])
     if is_spread and (less := _cropped(layer, margins, *dy.args[2:])):
+        _sum_without_zeros(dy)
         dy, margins = dy.args[1], less
     _set_margins(node, layer, margins, {0: dy, 1: x})
+
+
+def _sum_without_zeros(spread: Node) -> None:
+    """On a GPU, Inductor has already made the bias's gradient a sum of its own."""
+    _, values, axis, *_ = *spread.args, 0
+    for user in list(spread.users):
+        if _is_plain(user, aten.sum.dim_IntList) and axis in (user.args[1] or ()):
+            user.update_arg(0, values)
 
 
 def _own_margins(layer: Layer) -> Margins:

@@ -80,7 +80,8 @@ def _recompute_result(convolution: Node) -> None:
     chain = after & _reached(gradients[0].args[0], lambda node: node.all_input_nodes * (_name(node) in _ACTIVATING))
     # Whatever else the backward pass computed from the result would take a kernel more.
     uses = {user for node in after for user in node.users if node in chain or user in after}
-    if not any(each.meta.get("partitioner_tag") == "is_backward" for each in uses - {*chain, *gradients}):
+    to_bias = [each for each in gradients[0].args[0].users if each.target is aten.sum.dim_IntList]
+    if not any(each.meta.get("partitioner_tag") == "is_backward" for each in uses - {*chain, *gradients, *to_bias}):
         for node in chain:
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
 
