@@ -52,7 +52,7 @@ def widths(verb, code):
     return set(re.findall(rf"global_{verb}_(\w+)", code))
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("name, target", EVERY if EFFORT else [*SAMPLE, ("gemm_ragged/qwen3_up", "gfx908")])
 def test_default_schedule(name, target):
     manifest, (text,) = compiled(representative(PROBLEMS[name]), target)

@@ -54,7 +54,7 @@ def assert_pipelined(step):
     assert loads[0] < products[0] < waits[0] and loads[-1] < min(products[-1], waits[0])
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("ones", [False, True], ids=["groups", "ones"])
 @pytest.mark.parametrize("number", range(len(INSTANCES)) if EFFORT else random.Random(1).sample(range(169), 5))
 def test_an_instance_reaches_the_isa_and_runs(number, ones):
@@ -121,7 +121,7 @@ FUSED = {
 }
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name, target", list(zip([*FUSED, "swiglu"], AMD)))
 @pytest.mark.parametrize("clusters", [False, True], ids=["layout", "clusters"])
 def test_cks_data_movement_gives_right_results(name, target, clusters):
@@ -133,7 +133,7 @@ def test_cks_data_movement_gives_right_results(name, target, clusters):
     assert kernel.manifest.tile_notes["a_lds_extra"] == kernel.manifest.tile_notes["num_prefetch"] == "honoured"
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "name, target, is_direct",
     [("swiglu", "gfx950", True), ("ragged_k", "gfx942", True), ("bwd_data", "gfx90a", True), ("odd", "gfx942", False)],

@@ -49,7 +49,7 @@ def test_an_empty_batch(direction, target):
     verify(conv_problem(direction=direction, bias=True, **PLANE | dict(batch=0)), target)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @everywhere
 @pytest.mark.parametrize("direction", DIRECTIONS)
 def test_split_k_gives_the_same_bits_on_every_run(direction, target):
@@ -57,7 +57,7 @@ def test_split_k_gives_the_same_bits_on_every_run(direction, target):
     twice(problem, target, sample_inputs(problem))
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @everywhere
 def test_the_three_directions_have_one_inner_product(target):
     forward, data, weight = (conv_problem(direction=way, out_dtype="f32", **VOLUME, stride=2) for way in DIRECTIONS)
@@ -98,7 +98,7 @@ def test_specializations(direction, name, window, not_held):
         ck.compile(problem, ck.Tile(specialization=not_held))
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @everywhere
 @seeded(4)
 @given(problem=convs())

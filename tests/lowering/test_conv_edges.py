@@ -68,7 +68,7 @@ def test_a_window_that_meets_only_padding(direction, target):
     verify(conv_problem(direction=direction, groups=1, batch=2, k=8, c=8, bias=True, **window), target)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("target", ["cpu", "sm_90a"])
 @pytest.mark.parametrize("width, stride", [(1, 1), (3, 2), (56, 2), (65, 1)])
 def test_group_widths(width, stride, target):
@@ -76,7 +76,7 @@ def test_group_widths(width, stride, target):
     verify(problem, target, integers=True, lockstep=True)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @everywhere
 @pytest.mark.parametrize("layout, c, size", [("NHWC", 3, 16), ("NHWC", 8, 17), ("NCHW", 3, 16), ("GNHWC", 8, 16)])
 def test_the_data_gradient_of_patches(layout, c, size, target):

@@ -104,7 +104,7 @@ def test_more_than_2_to_the_31_elements(direction, big_torch):
         assert torch.equal(kernel(image, torch.eye(64, device="cuda").half().view(64, 1, 1, 64), out=other), image)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("pattern", ["N{}C", "NC{}"])
 @pytest.mark.parametrize("case", LARGEST if not EFFORT else CONVS, ids=lambda case: case["name"])
 def test_the_workspace_is_bounded(case, pattern):

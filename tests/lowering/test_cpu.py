@@ -122,7 +122,7 @@ def test_a_block_is_fetched_in_its_longest_runs(channels, outer, lines):
     assert (runs.outer, runs.lines) == (outer, lines)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name, host", two_hosts_each(zip(GEMMS)))
 def test_gemm(name, host):
     case, schedule = GEMMS[name]

@@ -112,7 +112,7 @@ def draw_schedule(draw, conv):
     return replace(schedule, segments=work.segments_near(draw(st.integers(1, 4))))
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("target", TARGETS)
 @QUICK
 @given(problem=problems(), data=st.data())
@@ -136,7 +136,7 @@ CASES = {
 }
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize("case", CASES)

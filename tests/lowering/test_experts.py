@@ -42,7 +42,7 @@ LAYERS = {
 }
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @placed(LAYERS)
 def test_a_layer_is_only_our_launches(case, target):
     kernel = verify(case, target)
@@ -92,7 +92,7 @@ GRADIENTS = {
 }
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @placed(GRADIENTS)
 def test_gradients_give_the_change_along_any_direction(case, target):
     is_whole = case.activation in ("swiglu", "gpt_oss")

@@ -72,7 +72,7 @@ ENGINES = [
 ]  # fmt: skip
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize(
     "engine, types, target",
     [pytest.param(*row, id=f"{row[0]}-{row[2]}", marks=NVIDIA.marks if row[2] == "cuda" else ()) for row in ENGINES],
@@ -91,7 +91,7 @@ WIDE = {
 }
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("target", ["sm_80", NVIDIA])
 @pytest.mark.parametrize("name", WIDE)
 @seeded(2)
@@ -106,7 +106,7 @@ def test_warps_of_64_by_64(name, target, random):
     verify(WIDE[name], target, plan_for=plan_for)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     "compute_dtype, target",
     [(None, "sm_90a"), *(("bf16x3", each) for each in ("sm_90a", "sm_80", "gfx942", "gfx1100"))]
@@ -140,7 +140,7 @@ FEATURES = {
 }
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 @on_hopper
 @pytest.mark.parametrize("feature", FEATURES)
 @seeded(4)
@@ -226,7 +226,7 @@ def test_halo_tiles(shape, direction, target, data, random):
     assert_no_conflicts(verify(data.draw(convs(**shape, direction=direction)), target, plan_for=plan_for))
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 @on_hopper
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize("k, c, stride", [(4, 4, 1), (8, 4, 2), (2, 16, 1)])
@@ -250,7 +250,7 @@ def test_infinity_stays_in_its_group(k, c, stride, direction, target, random):
     assert [g for g, (got, want) in enumerate(zip(*by_group)) if not np.array_equal(got, want)] == [5, 10]
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 @with_each_engine
 @pytest.mark.parametrize("direction", ["fwd", "bwd_data"])
 @seeded(3)
@@ -272,7 +272,7 @@ REPACKINGS = {
 }
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("target", ["gfx942", *HOPPER])
 @pytest.mark.parametrize("kind", REPACKINGS)
 @seeded(4)
@@ -290,7 +290,7 @@ def test_repacking(kind, target, data):
     verify(data.draw(problems), target, plan_for=plan_for)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 @on_hopper
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @seeded(2)
@@ -305,7 +305,7 @@ def test_a_batch_in_halves(direction, target, data):
     verify(data.draw(convs(direction=direction, batch=5)), target, plan_for=plan_for)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("target", ["cpu", "sm_80", "gfx942", *HOPPER])
 @seeded(6)
 @given(problem=gemms() | convs(), tile=tiles())
@@ -354,7 +354,7 @@ def test_rounded_tf32_has_no_bias(target, schedule, direction, layout, taps):
     np.testing.assert_array_equal(almost, whole)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 @on_hopper
 @pytest.mark.parametrize("direction", ["fwd", "bwd_data"])
 @pytest.mark.parametrize("schedule", ["HaloResident", "HaloStreamed"])

@@ -45,7 +45,7 @@ def test_case(case, target):
     verify(gemm_problem(**case), target)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @everywhere
 @pytest.mark.parametrize("form", [ODD_LIST, ROWS | dict(mnk=[(40, 24, 700)]), DEPTH], ids=["list", "rows", "depth"])
 def test_split_k_gives_the_same_bits_on_every_run(form, target):
@@ -53,7 +53,7 @@ def test_split_k_gives_the_same_bits_on_every_run(form, target):
     twice(problem, target, sample_inputs(problem))
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("target", ["cpu", CUDA])
 @pytest.mark.parametrize("split_k", [None, 3])
 @pytest.mark.parametrize("mnk", data("gemm_cases"))
@@ -65,7 +65,7 @@ def test_ck_problem(mnk, split_k, target):
     check(problem, run(kernel, problem, inputs), *inputs)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @everywhere
 @seeded(4)
 @given(problem=gemms())

@@ -44,7 +44,7 @@ def test_spare_rows_get_beta_but_no_bias(target):
     verify(problem, target, inputs=[a, b, np.int32([5, 9]), bias])
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @everywhere
 @pytest.mark.parametrize("form", ["list", "ragged_m", "ragged_k"])
 def test_nan_stays_in_its_group(form, target):
@@ -61,7 +61,7 @@ def test_nan_stays_in_its_group(form, target):
     verify(problem, target, inputs=inputs)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @everywhere
 @pytest.mark.parametrize("k", [1, 31, 33, 1001])
 def test_a_partial_last_step(k, target):
@@ -69,7 +69,7 @@ def test_a_partial_last_step(k, target):
     assert (twice(problem, target, inputs, ck.Tile(k_per_block=32)) == k).all()
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @pytest.mark.forced
 @everywhere
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_gathering_from_no_rows(target):
     verify(gemm_problem(form="ragged_m", mnk=[(9, 8, 8)], groups=2, tokens=0, bias=True), target)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @pytest.mark.forced
 @everywhere
 @pytest.mark.parametrize(
@@ -169,7 +169,7 @@ def test_more_than_2_to_the_31_elements(form, big_torch):
         assert torch.equal(ck.grouped_gemm(a, torch.stack([identity] * 2), offsets=ends), a)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @everywhere
 def test_a_list_of_small_results_with_long_sums_is_split(target):
     problem = ck.GroupedGemm(a=[(5, 4104), (130, 64)], b=[(4104, 8), (64, 16)])

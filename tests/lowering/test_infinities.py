@@ -50,7 +50,7 @@ def check_with_specials(kernel, problem, places):
     assert not np.isfinite(result[touched].astype(np.float32)).any()
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize(
     "schedule, direction, target",
     [

@@ -61,7 +61,7 @@ PROBLEMS = {
 }
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @placed(PROBLEMS)
 def test_quantised_operands_are_read_as_they_are_stored(case, target):
     kernel = verify(case, target)

@@ -16,7 +16,7 @@ DTYPES = (*FLOATS, "int8", "int32")
 LAYOUTS = [((5, 48), 1), ((19, 48), 0), ((3, 37, 5), (0, 2))]
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(6)
 @everywhere
 @pytest.mark.parametrize("case", CK_CASES, ids=lambda case: f"{case['shape']}{case['axes']}")
 def test_ck_cases(case, target):
@@ -47,7 +47,7 @@ def test_every_fp8_number(dtype, target):
         np.testing.assert_array_equal(result(each, target, axis=()), each.astype(np.float32))
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @everywhere
 @pytest.mark.parametrize("op, nan", [("max", "propagate"), ("min", "skip")])
 @pytest.mark.parametrize("order, axis", [((0, 1, 2), (1, 2)), ((1, 2, 0), (1, 2)), ((0, 2, 1), (1, 2))])
@@ -61,7 +61,7 @@ def test_ties_and_nans(order, axis, op, nan, target):
     verify(problem, target, x=x)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @everywhere
 @pytest.mark.parametrize(
     "options",

@@ -21,7 +21,7 @@ def schedules_of(shape, axis):
     return compilation.lowered(ck.Reduce(x=shape, axis=axis, dtype="f32"), None, target).manifest.schedules
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("shape", "axis", "options", "vector_bytes", "along_kept"),
     [

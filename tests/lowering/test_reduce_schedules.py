@@ -106,7 +106,7 @@ def test_random_tiles(target, problem, tile):
     assert set(kernel.manifest.tile_notes.values()) <= {"honoured"}
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("op", ["sum", "min"])
 @pytest.mark.parametrize(
     "shape, axis, wanted",

@@ -124,7 +124,7 @@ def convolve(x, w):
     return np.einsum("nhwcyx,kyxc->nhwk", windows, w)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("schedule, target", CONVS)
 def test_a_convolution_with_its_statistics(schedule, target):
     function = Function(*(types := ("2x9x11x16xf16", "24x3x3x16xf16", "24xf32")))

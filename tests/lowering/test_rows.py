@@ -37,7 +37,7 @@ def test_sum(case, target):
     check("sum", case, target, [x, index, ends], expected)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("op", ["swiglu", "swiglu_gradient"])
 @spread(SIZES)
 def test_swiglu(op, case, target):

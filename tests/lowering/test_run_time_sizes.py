@@ -63,7 +63,7 @@ SCHEDULES = [
 ]
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @pytest.mark.forced
 @pytest.mark.parametrize(
     "schedule, directions, options, target",
@@ -95,7 +95,7 @@ def test_a_class_takes_all_its_sizes(target, problem, random):
             verify_at(kernel, each)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("target", ["sm_90a", CUDA])
 @pytest.mark.parametrize("direction", DIRECTIONS)
 def test_tiles_that_a_side_cuts_and_those_that_it_does_not(direction, target):

@@ -45,7 +45,7 @@ def in_turn(*lists):
     return [pytest.param(*(each[n % len(each)] for each in lists)) for n in range(max(map(len, lists)))]
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("target", FINAL_CODE)
 @pytest.mark.parametrize(
     "op, dtype, axis",
@@ -101,7 +101,7 @@ SCHEDULES = [
 ]
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize("schedule, dtype, width, target", SCHEDULES)
 def test_convolutions_keep_subnormal_operands(schedule, dtype, width, target, direction):

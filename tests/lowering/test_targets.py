@@ -53,7 +53,7 @@ def assemble(ptx, target, folder):
     return done.stderr
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("target", ["cpu", "sm_80", "sm_90a", "gfx942"])
 @pytest.mark.parametrize("with_tile", [False, True], ids=["chosen", "ck"])
 @pytest.mark.parametrize("name", EXAMPLES)
@@ -102,7 +102,7 @@ PAIRS = [
 ]
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name, target", PAIRS)
 def test_arithmetic_compiles(name, target, tmp_path):
     _, texts = compiled(gemm_problem(form="ragged_m", mnk=[(64, 64, 128)], groups=2, **ARITHMETIC[name]), target)

@@ -49,7 +49,7 @@ def test_every_instance_is_accepted_and_accounted_for(target):
 SMALLEST = min(INSTANCES, key=lambda pair: pair[1].m_per_block * pair[1].n_per_block)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @spread(dict(enumerate([SMALLEST, *random.Random(0).sample(INSTANCES, 3 * EFFORT or 3)])))
 def test_an_instance_runs(case, target):
     problem, tile = case

@@ -56,7 +56,7 @@ def _absorb_backward(node: Node, layer: Layer) -> None:
 
 def _sum_without_zeros(spread: Node) -> None:
     """On a GPU, Inductor has already made the bias's gradient a sum of its own."""
-    _, values, axis, *_ = *spread.args, 0
+    values, axis = spread.args[1], spread.args[2] if len(spread.args) > 2 else 0
     for user in list(spread.users):
         if _is_plain(user, aten.sum.dim_IntList) and axis in (user.args[1] or ()):
             user.update_arg(0, values)
