@@ -114,7 +114,10 @@ def _as_windows(
     if not isinstance(load, Load) or not (linear := load.offset.linear_in(sizes)):
         return operand
     (origin, strides), (_, *spatial, _, channel) = linear, sizes
-    if strides[channel].static != 1 or strides["g"].static is None or not all(axis.reach for axis in conv.axes):
+    if strides[channel].static != 1 or strides["g"].static is None:
+        return operand
+    reaches = [reach for axis in conv.axes if (reach := axis.reach)]
+    if len(reaches) < len(conv.axes):
         return operand
     sweeps = tuple(
         Sweep(
@@ -125,9 +128,9 @@ def _as_windows(
             taps=Poly.of(path.taps),
             tap_step=path.tap_step,
             first=Poly.of(path.first),
-            reach=axis.reach or 0,
+            reach=reach,
         )
-        for name, path, axis in zip(spatial, paths, conv.axes)
+        for name, path, reach in zip(spatial, paths, reaches)
     )
     return Windows(
         operand.value,

@@ -18,10 +18,7 @@ from ckiree.lowering.schedules.costs import FITTED, Costs, element_instructions
 from ckiree.lowering.schedules.hopper_gemm import cost, plans
 from ckiree.lowering.schedules.hopper_gemm.boxes import Boxes
 from ckiree.lowering.schedules.hopper_gemm.kernel import STAGING_BYTES, HopperGemmKernel, Sums
-from ckiree.lowering.schedules.hopper_gemm.schedule import (
-    CONSUMERS,
-    DEPTH_BYTES,
-)
+from ckiree.lowering.schedules.hopper_gemm.schedule import CONSUMERS, DEPTH_BYTES
 from ckiree.lowering.schedules.plan import Plan
 from ckiree.lowering.spec.expressions import Load, Operand
 from ckiree.lowering.spec.parts import Parts

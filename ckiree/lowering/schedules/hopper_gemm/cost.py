@@ -10,9 +10,7 @@ from ckiree.lowering.kernel.ring import SHARED_BYTES_PER_CLOCK
 from ckiree.lowering.kernel.sides import Side
 from ckiree.lowering.schedules.costs import Costs
 from ckiree.lowering.schedules.hopper_gemm.kernel import HopperGemmKernel
-from ckiree.lowering.schedules.hopper_gemm.schedule import (
-    DEPTH_BYTES,
-)
+from ckiree.lowering.schedules.hopper_gemm.schedule import DEPTH_BYTES
 from ckiree.lowering.spec.expressions import Load, Multiple
 from ckiree.lowering.spec.images import Planes, Windows
 from ckiree.lowering.spec.specs import Gemm, typical

@@ -27,12 +27,7 @@ from ckiree.lowering.schedules.hopper_gemm.copiers import (
     skip_absent_strips,
 )
 from ckiree.lowering.schedules.hopper_gemm.scales import Scales
-from ckiree.lowering.schedules.hopper_gemm.schedule import (
-    CONSUMERS,
-    DEPTH_BYTES,
-    HopperGemm,
-    panels_of,
-)
+from ckiree.lowering.schedules.hopper_gemm.schedule import CONSUMERS, DEPTH_BYTES, HopperGemm, panels_of
 from ckiree.lowering.schedules.partial_sums import Results
 from ckiree.lowering.spec.specs import Gemm
 

@@ -15,10 +15,7 @@ from ckiree.lowering.kernel.ring import Ring, Turn
 from ckiree.lowering.kernel.tile_walk import Work
 from ckiree.lowering.schedules.hopper_gemm.boxes import ROW_BYTES
 from ckiree.lowering.schedules.hopper_gemm.kernel import HopperGemmKernel
-from ckiree.lowering.schedules.hopper_gemm.schedule import (
-    CONSUMERS,
-    is_transposed,
-)
+from ckiree.lowering.schedules.hopper_gemm.schedule import CONSUMERS, is_transposed
 
 _WARP = 32
 _BOX = Panel(dtype=F32, count=ROW_BYTES // F32.bytes, depth=ROW_BYTES // F32.bytes, k_major=True)
